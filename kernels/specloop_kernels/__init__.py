@@ -1,0 +1,33 @@
+"""Kernels for speculative decoding. Each op is a Triton kernel and a torch twin behind one signature.
+
+Shapes use B requests, N tree nodes (at most 256), V vocabulary and R rows. Integer tensors are int64. A tree is
+`tokens` and `parents`, both [B, N]: node 0 is the root, parents come before children, an empty slot holds -1 in both,
+and a request whose root token is -1 is idle. No op reads a tensor's values on the host.
+"""
+
+from .ancestry import tree_ancestry
+from .backend import resolve_backend
+from .choose import choose_tokens
+from .compact import compact_kv
+from .ngram import ngram_search
+from .noise import gumbel_noise
+from .penalties import apply_penalties
+from .sampling import SamplingParams
+from .truncation import truncation_threshold
+from .verify import verify_greedy, verify_match
+from .walk import walk_tree
+
+__all__ = [
+    "SamplingParams",
+    "apply_penalties",
+    "choose_tokens",
+    "compact_kv",
+    "gumbel_noise",
+    "ngram_search",
+    "resolve_backend",
+    "tree_ancestry",
+    "truncation_threshold",
+    "verify_greedy",
+    "verify_match",
+    "walk_tree",
+]

@@ -1,0 +1,55 @@
+"""Argument checks. They look at shapes, dtypes, strides and devices, and never at values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MAX_NODES = 256
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str],
+    dtype: torch.dtype | tuple[torch.dtype, ...] = torch.int64,
+    device: torch.device | None = None,
+) -> None:
+    """Require a dtype, a device and a shape, in which a letter stands for any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.shape != shape and (
+        tensor.ndim != len(shape)
+        or any(not isinstance(want, str) and want != got for want, got in zip(shape, tensor.shape, strict=True))
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device} with the other arguments, got {tensor.device}")
+
+
+def check_unit_stride(name: str, tensor: Tensor) -> None:
+    if tensor.shape[-1] > 1 and tensor.numel() and tensor.stride(-1) != 1:
+        raise ValueError(f"{name} must have unit stride along the last dimension, got strides {tensor.stride()}")
+
+
+def check_logits(logits: Tensor) -> None:
+    check("logits", logits, "BNV", FLOATS)
+    if logits.shape[2] == 0:
+        raise ValueError("logits must have a vocabulary of at least one token")
+    check_unit_stride("logits", logits)
+
+
+def check_nodes(nodes: int) -> None:
+    if not 1 <= nodes <= MAX_NODES:
+        raise ValueError(f"a tree has 1 to {MAX_NODES} nodes, got {nodes}")
+
+
+def check_tree(tokens: Tensor, parents: Tensor, like: Tensor) -> None:
+    """Require a tree with one node for each of the leading [B, N] entries of `like`."""
+    check("tokens", tokens, like.shape[:2], device=like.device)
+    check("parents", parents, like.shape[:2], device=like.device)
+    check_nodes(like.shape[1])

@@ -1,0 +1,75 @@
+"""Counter-based sampling noise: a pure function of (stream, token, position, step, purpose).
+
+The generator is Philox4x32-10 (Salmon et al., 2011). Its key is the stream, low half first; its counter is
+(token // 4, position, step, purpose), each modulo 2^32; a token takes output word token % 4.
+"""
+
+import torch
+from torch import Tensor
+
+from .backend import resolve_backend
+from .checks import check
+
+_ROUNDS = 10
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_LOW_32 = 0xFFFFFFFF
+_BELOW_ONE = 1 - 2**-24
+
+
+def gumbel_noise(
+    streams: Tensor,
+    positions: Tensor,
+    vocab_size: int,
+    *,
+    steps: Tensor | None = None,
+    purpose: int | Tensor = 0,
+    backend: str = "auto",
+) -> Tensor:
+    """streams, positions and steps [R] -> standard Gumbel noise, float32 [R, V], always finite.
+
+    `purpose` is one number for all rows (an int or a 0-d tensor) or [R]. `choose_tokens` and `verify_match` use step 0
+    and purpose 0. A token's noise does not depend on `vocab_size`.
+    """
+    check("streams", streams, "R")
+    if steps is None:
+        steps = torch.zeros_like(streams)
+    if isinstance(purpose, int):
+        purpose = torch.full_like(streams, purpose)
+    elif isinstance(purpose, Tensor) and purpose.ndim == 0:
+        purpose = purpose.expand_as(streams)
+    for name, field in (("positions", positions), ("steps", steps), ("purpose", purpose)):
+        check(name, field, streams.shape, device=streams.device)
+    if vocab_size < 1:
+        raise ValueError(f"vocab_size must be at least 1, got {vocab_size}")
+    resolve_backend(backend, streams.device)
+    return gumbel_torch(streams, positions, steps, purpose, vocab_size)
+
+
+def philox_torch(stream: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[Tensor]:
+    """The four output words of a counter, as int64 in [0, 2^32). The arguments broadcast."""
+    rounds = torch.arange(_ROUNDS, device=stream.device)
+    keys0 = (stream[..., None] + rounds * _KEY_STEPS[0]).unbind(-1)
+    keys1 = ((stream[..., None] >> 32) + rounds * _KEY_STEPS[1]).unbind(-1)
+    c0, c1, c2, c3, _ = torch.broadcast_tensors(c0 & _LOW_32, c1, c2 & _LOW_32, c3, stream)
+    # A 32 x 32-bit product wraps in int64 but keeps its bits. Only the multiplied words need clean upper halves.
+    for key0, key1 in zip(keys0, keys1, strict=True):
+        product0, product1 = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
+        c0 = (product1 >> 32).bitwise_xor_(c1).bitwise_xor_(key0).bitwise_and_(_LOW_32)
+        c2 = (product0 >> 32).bitwise_xor_(c3).bitwise_xor_(key1).bitwise_and_(_LOW_32)
+        c1, c3 = product1, product0
+    return [c0, c1.bitwise_and_(_LOW_32), c2, c3.bitwise_and_(_LOW_32)]
+
+
+def uniform_torch(word: Tensor) -> Tensor:
+    """32 random bits -> float32 strictly inside (0, 1), spaced 2^-32 near 0."""
+    return word.float().add_(0.5).mul_(2**-32).clamp_(max=_BELOW_ONE)
+
+
+def gumbel_torch(streams: Tensor, positions: Tensor, steps: Tensor, purposes: Tensor, vocab: int) -> Tensor:
+    """Four tensors that broadcast to [...] -> float32 [..., V]."""
+    groups = torch.arange((vocab + 3) // 4, device=streams.device)
+    words = philox_torch(streams[..., None], groups, positions[..., None], steps[..., None], purposes[..., None])
+    uniform = uniform_torch(torch.stack(words, dim=-1).flatten(-2)[..., :vocab])
+    # -log(-log(1 - u)): large noise, which wins an argmax, comes from small u, where float32 is finest.
+    return uniform.neg_().log1p_().neg_().log_().neg_()
