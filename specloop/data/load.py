@@ -1,0 +1,48 @@
+"""From a path to a list of prompts."""
+
+from importlib import resources
+from pathlib import Path
+
+from specloop.data.files import read_rows
+from specloop.data.prompt import PROMPT_FIELDS, Prompt, to_prompt
+from specloop.data.sampling import sample_evenly
+from specloop.errors import SpecloopError
+
+MAX_ROWS = 5_000_000
+
+
+def load_prompts(
+    path: str | Path | None = None,
+    *,
+    limit: int | None = None,
+    column: str | None = None,
+    chat: bool | None = None,
+    seed: int = 0,
+) -> list[Prompt]:
+    """Read the prompts of a file, or the bundled ones, in input order.
+
+    `limit` samples evenly across categories with `seed`; every row is checked, sampled or not. `column` names the
+    prompt field. `chat` overrides each row's default for whether the chat template applies.
+    """
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise SpecloopError(f"data.limit must be a positive integer or null, not {limit!r}")
+    if column is not None and not (isinstance(column, str) and column.strip()):
+        raise SpecloopError(f"data.column must be a field name or null, not {column!r}")
+    if chat is not None and not isinstance(chat, bool):
+        raise SpecloopError(f"data.chat must be true, false or null, not {chat!r}")
+    if type(seed) is not int:
+        raise SpecloopError(f"data.seed must be an integer, not {seed!r}")
+    if path is None:
+        with resources.as_file(resources.files("specloop.data") / "prompts" / "evaluation.jsonl") as bundled:
+            return load_prompts(bundled, limit=limit, column=column, chat=chat, seed=seed)
+    if not isinstance(path, str | Path):
+        raise SpecloopError(f"data.path must name one file, not {path!r}")
+
+    prompts = []
+    for index, (source, row) in enumerate(read_rows(Path(path), (column,) if column else PROMPT_FIELDS)):
+        if index == MAX_ROWS:
+            raise SpecloopError(f"{source}: over the limit of {MAX_ROWS:,} rows; split the file")
+        prompts.append(to_prompt(row, index=index, source=source, column=column, chat=chat))
+    if not prompts:
+        raise SpecloopError(f"{path}: the file is empty: it holds no prompts")
+    return prompts if limit is None else sample_evenly(prompts, limit, seed)
