@@ -57,17 +57,17 @@ def read_rows(path: Path, prompt_fields: Collection[str]) -> Rows:
 
 
 def _read_bytes(path: Path) -> bytes:
-    if path.expanduser().is_dir():
-        raise SpecloopError(f"{path}: this is a folder; name one prompt file in it")
     try:
+        if path.expanduser().is_dir():
+            raise SpecloopError(f"{path}: this is a folder; name one prompt file in it")
         with path.expanduser().open("rb") as file:
             data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(MAX_BYTES + 1)
     except FileNotFoundError:
         raise SpecloopError(f"{path}: no such file (looked for {path.expanduser().absolute()})") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise SpecloopError(f"{path}: damaged gzip file: {error}") from None
-    except OSError as error:
-        raise SpecloopError(f"{path}: cannot be read: {error.strerror}") from None
+    except (OSError, RuntimeError) as error:  # The latter: "~name" with no such user.
+        raise SpecloopError(f"{path}: cannot be read: {error}") from None
     _check_size(path, len(data))
     return data
 
@@ -184,9 +184,8 @@ def _table_rows(path: Path, text: str, names: set[str]) -> Rows:
 def _find_header(path: Path, lines: list[str], names: set[str]) -> tuple[int, str]:
     """The header's index and separator. `csv.Sniffer` is no use here: prose and code mislead it."""
     widest: tuple[int, list[str]] = (0, [])
+    separators = ",\t;|" if ".csv" in path.name.lower() else "\t,;|"  # With one column, the first of them wins.
     for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
-        # On a tie (one column) the first separator wins.
-        separators = "\t,;|" if ".csv" not in path.name.lower() else ",\t;|"
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in separators}
         if marks := [mark for mark, cells in splits.items() if names & {field_name(cell) for cell in cells}]:
             return index, max(marks, key=lambda mark: len(splits[mark]))

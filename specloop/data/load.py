@@ -1,7 +1,9 @@
 """From a path to a list of prompts."""
 
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from unicodedata import normalize
 
 from specloop.data.files import read_rows
 from specloop.data.prompt import PROMPT_FIELDS, Prompt, to_prompt
@@ -39,10 +41,14 @@ def load_prompts(
         raise SpecloopError(f"data.path must name one file, not {path!r}")
 
     prompts = []
+    spellings: dict[str, str] = {}
     for index, (source, row) in enumerate(read_rows(Path(path), (column,) if column else PROMPT_FIELDS)):
         if index == MAX_ROWS:
             raise SpecloopError(f"{source}: over the limit of {MAX_ROWS:,} rows; split the file")
-        prompts.append(to_prompt(row, index=index, source=source, column=column, chat=chat))
+        prompt = to_prompt(row, index=index, source=source, column=column, chat=chat)
+        # "Code" and "code" are one category: as two, they would get a double share of a sample.
+        category = spellings.setdefault(normalize("NFKC", prompt.category).casefold(), prompt.category)
+        prompts.append(prompt if category == prompt.category else replace(prompt, category=category))
     if not prompts:
         raise SpecloopError(f"{path}: the file is empty: it holds no prompts")
     return prompts if limit is None else sample_evenly(prompts, limit, seed)

@@ -12,11 +12,11 @@ MAX_CHARACTERS = 10_000_000
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 _TEXT_FIELDS = ("instruction", "prompt", "question", "problem", "query")
-_LAST_RESORT_FIELDS = ("text", "input")
-PROMPT_FIELDS = _LIST_FIELDS + _TEXT_FIELDS + _LAST_RESORT_FIELDS
+PROMPT_FIELDS = (*_LIST_FIELDS, *_TEXT_FIELDS, "text")
 
-# Beside a question, these usually hold the rest of it; no convention says how to join them.
-_COMPANION_FIELDS = ("input", "context", "passage", "text", "choices", "options")
+# Beside a question, these usually hold the rest of it. Only for an instruction's input is there a way to join them.
+_INPUT_FIELDS = ("input", "context")
+_COMPANION_FIELDS = ("passage", "choices", "options")
 _ID_FIELDS = ("id", "question_id", "task_id", "uid")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -54,7 +54,7 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
         if sum(map(len, turns)) + sum(len(message["content"]) for message in context) > MAX_CHARACTERS:
             raise SpecloopError(f"the prompt is over the limit of {MAX_CHARACTERS:,} characters")
         if chat is None:
-            chat = bool(context) or "entry_point" not in _filled(fields, "entry_point")  # HumanEval's mark.
+            chat = bool(context) or not _filled(fields, "entry_point")  # The mark of HumanEval's code to continue.
         if context and not chat:
             raise SpecloopError("a system prompt or earlier messages need the chat template; leave data.chat unset")
         row_id = _label(fields, _ID_FIELDS, index)
@@ -69,14 +69,15 @@ def _prompt_field(fields: dict[str, Any], column: str | None) -> str:
         if field_name(column) not in fields:
             raise SpecloopError(f"no column {column!r}; the columns are {list(fields)}")
         return field_name(column)
-    # An empty instruction is an error, and no reason to take `input` for the prompt.
+    # `text` comes last: beside an instruction or messages, it is the same row already rendered, answer included.
     present = [name for name in _LIST_FIELDS + _TEXT_FIELDS if name in fields]
-    present = present or [name for name in _LAST_RESORT_FIELDS if name in fields]
-    if not present:
+    if not present and "text" not in fields:
         raise SpecloopError(f"no prompt field among {list(fields)}; set data.column to the one that holds it")
-    names = _filled(fields, *_LIST_FIELDS) or _filled(fields, *present) or present[:1]
-    if names[0] in _TEXT_FIELDS and names[0] != "instruction":
+    names = _filled(fields, *_LIST_FIELDS) or _filled(fields, *present) or present[:1] or ["text"]
+    if names[0] == "instruction":
         names += _filled(fields, *_COMPANION_FIELDS)
+    elif names[0] not in _LIST_FIELDS:
+        names += [name for name in _filled(fields, *_COMPANION_FIELDS, *_INPUT_FIELDS, "text") if name not in names]
     if len(names) > 1:
         raise SpecloopError(f"the prompt could be in any of {names}; set data.column to one, or join them in the file")
     return names[0]
@@ -123,7 +124,7 @@ def _instruction_inputs(fields: dict[str, Any]) -> list[str]:
         if len(instances) > 1:
             raise SpecloopError(f"{len(instances)} instances in one row; give each a row of its own")
         holders += [_fields(instance, "an instance") for instance in instances]
-    return [_text(holder[key], key) for holder in holders for key in _filled(holder, "input", "context")]
+    return [_text(holder[key], key) for holder in holders for key in _filled(holder, *_INPUT_FIELDS)]
 
 
 def _history(pairs: list[Any]) -> list[Message]:
