@@ -1,12 +1,16 @@
 """The target's choice after each node: an argmax, with or without Gumbel noise."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
 from .backend import resolve_backend
 from .checks import check, check_logits
-from .noise import gumbel_torch
-from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, compute_dtype
+from .logits import compute_dtype, divide, is_finite, load_logits, locate_row, nan_to_inf
+from .noise import gumbel, gumbel_torch, token_words
+from .runtime import block_size, cdiv, jit, launch, next_power_of_2, tl
+from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
 
 
 def choose_tokens(
@@ -30,9 +34,16 @@ def choose_tokens(
     check_choice(logits, params, positions, thresholds)
     if live is not None:
         check("live", live, logits.shape[:2], torch.bool, logits.device)
-    resolve_backend(backend, logits.device)
-    choices = choose_torch(logits, params, positions, thresholds)
-    return choices if live is None else choices.where(live, -1)
+    if resolve_backend(backend, logits.device) == "torch":
+        choices = choose_torch(logits, params, positions, thresholds)
+        return choices if live is None else choices.where(live, -1)
+    scores, ids = split_argmax(logits, params, positions, thresholds, live=live)
+    choices = logits.new_empty(logits.shape[:2], dtype=torch.int64)
+    rows, slices = scores.shape
+    block = 32
+    chunk = merge_chunk(scores, block)
+    launch(_merge_kernel, (cdiv(rows, block),), scores, ids, choices, rows, slices, ROWS=block, CHUNK=chunk)
+    return choices
 
 
 def check_choice(
@@ -65,3 +76,111 @@ def choose_torch(
             scores.masked_fill_(logits < thresholds[:, :, None].where(sampled, -torch.inf), -torch.inf)
     best, choices = scores.max(2)  # a NaN wins, so one test finds all three kinds of invalid row
     return choices.where(best.isfinite(), -1)
+
+
+def split_argmax(
+    logits: Tensor,
+    params: SamplingParams | None,
+    positions: Tensor | None,
+    thresholds: Tensor | None,
+    *,
+    live: Tensor | None = None,
+    tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The best score and its lowest token in each vocabulary slice, both [B * N, S], for `merge_slices`.
+
+    A row is skipped, and scores -inf, if `live` is false there or `tokens` marks it as empty or idle.
+    """
+    batch, nodes, vocab = logits.shape
+    # Philox holds several words for each token in registers, so a sampled slice is shorter.
+    block = block_size(logits.device, vocab, gpu=4096 if params is None else 2048)
+    grid = (batch * nodes, cdiv(vocab, block))
+    scores, ids = logits.new_empty(grid, dtype=compute_dtype(logits)), logits.new_empty(grid, dtype=torch.int32)
+    sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)
+    optional = (None if tensor is None else tensor.contiguous() for tensor in (*sampling, live, tokens))
+    launch(_split_argmax_kernel, grid, logits, *logits.stride()[:2], nodes, vocab, scores, ids, *optional, BLOCK=block)
+    return scores, ids
+
+
+def merge_chunk(scores: Tensor, rows: int) -> int:
+    """How many slices `merge_slices` takes at once from each of `rows` rows."""
+    slices = scores.shape[1]
+    return min(next_power_of_2(slices), block_size(scores.device, slices, gpu=2048 // rows))
+
+
+@jit
+def _split_argmax_kernel(
+    logits: tl.tensor,
+    stride_b: tl.tensor,
+    stride_n: tl.tensor,
+    nodes: tl.tensor,
+    vocab: tl.tensor,
+    scores: tl.tensor,
+    ids: tl.tensor,
+    temperatures: tl.tensor,
+    streams: tl.tensor,
+    positions: tl.tensor,
+    thresholds: tl.tensor,
+    live: tl.tensor,
+    tokens: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each row and slice. Arguments from `temperatures` on may be None."""
+    row, request, logits = locate_row(logits, stride_b, stride_n, nodes)
+    first = tl.program_id(1) * BLOCK
+    slot = row * tl.num_programs(1) + tl.program_id(1)
+
+    wanted = tl.full((), True, tl.int1)
+    if live is not None:
+        wanted &= tl.load(live + row) != 0
+    if tokens is not None:
+        wanted &= (tl.load(tokens + row) >= 0) & (tl.load(tokens + request * nodes) >= 0)
+    if not wanted:
+        tl.store(scores + slot, float("-inf"))
+        tl.store(ids + slot, -1)
+        return
+
+    score = load_logits(logits, first + tl.arange(0, BLOCK), vocab)
+    if temperatures is not None:
+        temperature = tl.load(temperatures + request)
+        if temperature > 0:
+            if thresholds is not None:
+                score = tl.where(score < tl.load(thresholds + row), float("-inf"), score)
+            words = token_words(tl.load(streams + request), tl.load(positions + row), 0, 0, first, BLOCK)
+            score = divide(score, floor_temperature(temperature).to(score.dtype)) + gumbel(words)
+    best, offset = tl.max(nan_to_inf(score), 0, return_indices=True, return_indices_tie_break_left=True)
+    tl.store(scores + slot, best)
+    tl.store(ids + slot, first + offset)
+
+
+@jit
+def merge_slices(
+    scores: tl.tensor, ids: tl.tensor, row: tl.tensor, mask: tl.tensor, slices: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """The choice of each `row` from `split_argmax`'s output, int32, -1 where the row is invalid or masked."""
+    best = tl.full(row.shape, float("-inf"), scores.dtype.element_ty)
+    winner = tl.zeros(row.shape, tl.int32)
+    first = 0
+    while first < slices:
+        part = first + tl.arange(0, CHUNK)[None, :]
+        inside = mask[:, None] & (part < slices)
+        score = tl.load(scores + row[:, None] * slices + part, mask=inside, other=float("-inf"))
+        top, offset = tl.max(score, 1, return_indices=True, return_indices_tie_break_left=True)
+        winner = tl.where(top > best, first + offset, winner)  # strict, so a tie stays with the earlier slice
+        best = tl.maximum(best, top)
+        first += CHUNK
+    return tl.load(ids + row * slices + winner, mask=is_finite(best), other=-1)
+
+
+@jit
+def _merge_kernel(
+    scores: tl.tensor,
+    ids: tl.tensor,
+    choices: tl.tensor,
+    rows: tl.tensor,
+    slices: tl.tensor,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tl.store(choices + row, merge_slices(scores, ids, row, row < rows, slices, CHUNK), mask=row < rows)

@@ -4,17 +4,19 @@ The generator is Philox4x32-10 (Salmon et al., 2011). Its key is the stream, low
 (token // 4, position, step, purpose), each modulo 2^32; a token takes output word token % 4.
 """
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
 from .backend import resolve_backend
 from .checks import check
+from .runtime import block_size, cdiv, jit, launch, tl
 
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _LOW_32 = 0xFFFFFFFF
-_BELOW_ONE = 1 - 2**-24
 
 
 def gumbel_noise(
@@ -42,8 +44,13 @@ def gumbel_noise(
         check(name, field, streams.shape, device=streams.device)
     if vocab_size < 1:
         raise ValueError(f"vocab_size must be at least 1, got {vocab_size}")
-    resolve_backend(backend, streams.device)
-    return gumbel_torch(streams, positions, steps, purpose, vocab_size)
+    if resolve_backend(backend, streams.device) == "torch":
+        return gumbel_torch(streams, positions, steps, purpose, vocab_size)
+    noise = streams.new_empty((len(streams), vocab_size), dtype=torch.float32)
+    block = block_size(streams.device, vocab_size, gpu=1024)
+    keys = (field.contiguous() for field in (streams, positions, steps, purpose))
+    launch(_noise_kernel, (len(streams), cdiv(vocab_size, block)), noise, *keys, vocab_size, BLOCK=block)
+    return noise
 
 
 def philox_torch(stream: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[Tensor]:
@@ -63,7 +70,7 @@ def philox_torch(stream: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor)
 
 def uniform_torch(word: Tensor) -> Tensor:
     """32 random bits -> float32 strictly inside (0, 1), spaced 2^-32 near 0."""
-    return word.float().add_(0.5).mul_(2**-32).clamp_(max=_BELOW_ONE)
+    return word.float().add_(0.5).mul_(2**-32).clamp_(max=1 - 2**-24)
 
 
 def gumbel_torch(streams: Tensor, positions: Tensor, steps: Tensor, purposes: Tensor, vocab: int) -> Tensor:
@@ -73,3 +80,57 @@ def gumbel_torch(streams: Tensor, positions: Tensor, steps: Tensor, purposes: Te
     uniform = uniform_torch(torch.stack(words, dim=-1).flatten(-2)[..., :vocab])
     # -log(-log(1 - u)): large noise, which wins an argmax, comes from small u, where float32 is finest.
     return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+@jit
+def philox(
+    stream: tl.tensor, group: tl.tensor, position: tl.tensor, step: tl.tensor, purpose: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The four uint32 output words of each counter, in the shape of `group`."""
+    c0 = group.to(tl.uint32)
+    c1 = tl.broadcast_to(tl.cast(position, tl.uint32), c0.shape)
+    c2 = tl.broadcast_to(tl.cast(step, tl.uint32), c0.shape)
+    c3 = tl.broadcast_to(tl.cast(purpose, tl.uint32), c0.shape)
+    return tl.philox(stream, c0, c1, c2, c3, 10)
+
+
+@jit
+def token_words(
+    stream: tl.tensor, position: tl.tensor, step: tl.tensor, purpose: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """32 random bits for each of the BLOCK tokens from `first`, which is a multiple of 4."""
+    w0, w1, w2, w3 = philox(stream, first // 4 + tl.arange(0, BLOCK // 4), position, step, purpose)
+    return tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
+
+
+@jit
+def uniform(word: tl.tensor) -> tl.tensor:
+    """32 random bits -> float32 strictly inside (0, 1), spaced 2^-32 near 0."""
+    return tl.minimum((word.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+@jit
+def gumbel(word: tl.tensor) -> tl.tensor:
+    """32 random bits -> -log(-log(1 - u)), float32."""
+    u = uniform(word)
+    # The interpreter has no log1p. Kahan's form cancels the rounding of 1 - u.
+    rest = 1 - u
+    return -tl.log(tl.where(rest == 1, u, tl.log(rest) * (u / (rest - 1))))
+
+
+@jit
+def _noise_kernel(
+    noise: tl.tensor,
+    streams: tl.tensor,
+    positions: tl.tensor,
+    steps: tl.tensor,
+    purposes: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
+    stream, position = tl.load(streams + row), tl.load(positions + row)
+    words = token_words(stream, position, tl.load(steps + row), tl.load(purposes + row), first, BLOCK)
+    token = first + tl.arange(0, BLOCK)
+    tl.store(noise + row * vocab + token, gumbel(words), mask=token < vocab)

@@ -1,4 +1,6 @@
-"""Per-request sampling settings, and the precision that they are applied in."""
+"""Per-request sampling settings."""
+
+from __future__ import annotations
 
 from typing import NamedTuple
 
@@ -6,9 +8,11 @@ import torch
 from torch import Tensor
 
 from .checks import check
+from .runtime import constant, jit, tl
 
 # Positive temperatures below this are raised to it, so that logit / temperature stays finite in float32.
-MIN_TEMPERATURE = 1e-20
+MIN_TEMPERATURE = 2.0**-64
+_MIN_TEMPERATURE = constant(MIN_TEMPERATURE)
 
 
 class SamplingParams(NamedTuple):
@@ -29,5 +33,6 @@ def check_params(params: SamplingParams, logits: Tensor) -> None:
         check(f"params.{name}", field, logits.shape[:1], dtype, logits.device)
 
 
-def compute_dtype(logits: Tensor) -> torch.dtype:
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
+@jit
+def floor_temperature(temperature: tl.tensor) -> tl.tensor:
+    return tl.maximum(temperature, _MIN_TEMPERATURE)

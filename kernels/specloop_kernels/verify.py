@@ -1,12 +1,16 @@
 """Verification by matching: choose a token after every node, then follow the children that guessed it."""
 
+from __future__ import annotations
+
 from torch import Tensor
 
+from .ancestry import node_block
 from .backend import resolve_backend
 from .checks import check_tree
-from .choose import check_choice, choose_torch
+from .choose import check_choice, choose_torch, merge_chunk, merge_slices, split_argmax
+from .runtime import jit, launch, tl
 from .sampling import SamplingParams
-from .walk import walk_torch
+from .walk import empty_verdict, walk, walk_torch
 
 
 def verify_greedy(
@@ -48,5 +52,32 @@ def _verify(
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_choice(logits, params, positions, thresholds)
     check_tree(tokens, parents, logits)
-    resolve_backend(backend, logits.device)
-    return walk_torch(choose_torch(logits, params, positions, thresholds), tokens, parents)
+    if resolve_backend(backend, logits.device) == "torch":
+        return walk_torch(choose_torch(logits, params, positions, thresholds), tokens, parents)
+    batch, nodes = tokens.shape
+    tokens, parents = tokens.contiguous(), parents.contiguous()
+    scores, ids = split_argmax(logits, params, positions, thresholds, tokens=tokens)
+    verdict = empty_verdict(tokens)
+    block = node_block(nodes)
+    args = (scores, ids, tokens, parents, *verdict, nodes, scores.shape[1])
+    launch(_merge_and_walk_kernel, (batch,), *args, NODES=block, CHUNK=merge_chunk(scores, block))
+    return verdict
+
+
+@jit
+def _merge_and_walk_kernel(
+    scores: tl.tensor,
+    ids: tl.tensor,
+    tokens: tl.tensor,
+    parents: tl.tensor,
+    path: tl.tensor,
+    emitted: tl.tensor,
+    count: tl.tensor,
+    nodes: tl.tensor,
+    slices: tl.tensor,
+    NODES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    node = tl.arange(0, NODES)
+    choice = merge_slices(scores, ids, tl.program_id(0).to(tl.int64) * nodes + node, node < nodes, slices, CHUNK)
+    walk(choice, tokens, parents, path, emitted, count, nodes, NODES)

@@ -1,11 +1,14 @@
 """The accepted path through a tree, given the target's choice after each node."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
-from .ancestry import lineage_torch
+from .ancestry import DOUBLINGS, lineage_torch, node_block
 from .backend import resolve_backend
 from .checks import check, check_tree
+from .runtime import jit, launch, tl
 
 
 def walk_tree(
@@ -20,8 +23,17 @@ def walk_tree(
     """
     check("choices", choices, "BN")
     check_tree(tokens, parents, choices)
-    resolve_backend(backend, choices.device)
-    return walk_torch(choices, tokens, parents)
+    if resolve_backend(backend, choices.device) == "torch":
+        return walk_torch(choices, tokens, parents)
+    batch, nodes = tokens.shape
+    verdict = empty_verdict(tokens)
+    inputs = (tensor.contiguous() for tensor in (choices, tokens, parents))
+    launch(_walk_kernel, (batch,), *inputs, *verdict, nodes, NODES=node_block(nodes))
+    return verdict
+
+
+def empty_verdict(tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return tokens.new_empty(tokens.shape), tokens.new_empty(tokens.shape), tokens.new_empty(tokens.shape[0])
 
 
 def walk_torch(choices: Tensor, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,3 +48,62 @@ def walk_torch(choices: Tensor, tokens: Tensor, parents: Tensor) -> tuple[Tensor
     padding = node >= count[:, None]
     emitted = choices.gather(1, path).masked_fill_(padding, -1)
     return path.masked_fill_(padding, -1), emitted, count
+
+
+@jit
+def walk(
+    choice: tl.tensor,
+    tokens: tl.tensor,
+    parents: tl.tensor,
+    path: tl.tensor,
+    emitted: tl.tensor,
+    count: tl.tensor,
+    nodes: tl.tensor,
+    NODES: tl.constexpr,
+) -> None:
+    """Store the verdict of request `program_id(0)`, given its block of choices."""
+    request = tl.program_id(0).to(tl.int64)
+    node = tl.arange(0, NODES)
+    row = request * nodes + node
+    token = tl.load(tokens + row, mask=node < nodes, other=-1)
+    parent = tl.load(parents + row, mask=node < nodes, other=-1).to(tl.int32)
+    up = tl.where(parent < 0, node, parent)
+    right = (token >= 0) & ((node == 0) | ((parent >= 0) & (token == tl.gather(choice, up, 0))))
+
+    # Sum along each path by pointer doubling. A wrong node counts NODES, which no true depth reaches.
+    depth = tl.where(right, (node > 0).to(tl.int32), NODES)
+    jump = up
+    for level in tl.static_range(DOUBLINGS):
+        if (1 << level) < NODES:
+            depth += tl.gather(depth, jump, 0)
+            jump = tl.gather(jump, jump, 0)
+    length, last = tl.max(
+        tl.where(depth < NODES, depth + 1, 0), 0, return_indices=True, return_indices_tie_break_left=True
+    )
+
+    # Entry k of the path lies length - 1 - k steps above the last node: climb them bit by bit.
+    steps = tl.maximum(length - 1 - node, 0)
+    entry = tl.zeros_like(node) + last
+    for level in tl.static_range(DOUBLINGS):
+        if (1 << level) < NODES:
+            entry = tl.where((steps >> level) & 1 == 1, tl.gather(up, entry, 0), entry)
+            up = tl.gather(up, up, 0)
+    tl.store(path + row, tl.where(node < length, entry, -1), mask=node < nodes)
+    tl.store(emitted + row, tl.where(node < length, tl.gather(choice, entry, 0), -1), mask=node < nodes)
+    tl.store(count + request, length)
+
+
+@jit
+def _walk_kernel(
+    choices: tl.tensor,
+    tokens: tl.tensor,
+    parents: tl.tensor,
+    path: tl.tensor,
+    emitted: tl.tensor,
+    count: tl.tensor,
+    nodes: tl.tensor,
+    NODES: tl.constexpr,
+) -> None:
+    node = tl.arange(0, NODES)
+    choice = tl.load(choices + tl.program_id(0).to(tl.int64) * nodes + node, mask=node < nodes, other=-1)
+    walk(choice, tokens, parents, path, emitted, count, nodes, NODES)
