@@ -8,7 +8,7 @@ from torch import Tensor
 from .backend import resolve_backend
 from .checks import check, check_logits
 from .logits import compute_dtype, divide, is_finite, load_logits, locate_row, nan_to_inf
-from .noise import gumbel, gumbel_torch, token_words
+from .noise import gumbel, noise_torch, token_words
 from .runtime import block_size, cdiv, jit, launch, next_power_of_2, tl
 from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
 
@@ -69,13 +69,24 @@ def choose_torch(
         temperature = params.temperature[:, None, None]
         sampled = temperature > 0
         zero = positions.new_zeros(())
-        noise = gumbel_torch(params.stream[:, None], positions, zero, zero, logits.shape[2])
+        noise = noise_torch(params.stream[:, None], positions, zero, zero, logits.shape[2])
         scale = temperature.clamp(min=MIN_TEMPERATURE).where(sampled, 1).to(dtype)
         scores = (logits.to(dtype) / scale).add_(noise.mul_(sampled))
         if thresholds is not None:
             scores.masked_fill_(logits < thresholds[:, :, None].where(sampled, -torch.inf), -torch.inf)
-    best, choices = scores.max(2)  # a NaN wins, so one test finds all three kinds of invalid row
+    best, choices = _max_torch(scores)  # a NaN wins, so one test finds all three kinds of invalid row
     return choices.where(best.isfinite(), -1)
+
+
+def _max_torch(scores: Tensor, width: int = 256) -> tuple[Tensor, Tensor]:
+    """`scores.max(2)`, which a CPU does not vectorise. It does vectorise `amax`, so find the best slice with that."""
+    vocab = scores.shape[2]
+    if vocab < 8 * width:
+        return scores.max(2)
+    tops = torch.cat([scores.unfold(2, width, width).amax(3), scores[:, :, -width:].amax(2, keepdim=True)], dim=2)
+    first = (tops.argmax(2) * width).clamp_(max=vocab - width)
+    best, offset = scores.gather(2, first[:, :, None] + torch.arange(width, device=scores.device)).max(2)
+    return best, first + offset
 
 
 def split_argmax(

@@ -45,7 +45,7 @@ def gumbel_noise(
     if vocab_size < 1:
         raise ValueError(f"vocab_size must be at least 1, got {vocab_size}")
     if resolve_backend(backend, streams.device) == "torch":
-        return gumbel_torch(streams, positions, steps, purpose, vocab_size)
+        return noise_torch(streams, positions, steps, purpose, vocab_size)
     noise = streams.new_empty((len(streams), vocab_size), dtype=torch.float32)
     block = block_size(streams.device, vocab_size, gpu=1024)
     keys = (field.contiguous() for field in (streams, positions, steps, purpose))
@@ -73,13 +73,16 @@ def uniform_torch(word: Tensor) -> Tensor:
     return word.float().add_(0.5).mul_(2**-32).clamp_(max=1 - 2**-24)
 
 
-def gumbel_torch(streams: Tensor, positions: Tensor, steps: Tensor, purposes: Tensor, vocab: int) -> Tensor:
-    """Four tensors that broadcast to [...] -> float32 [..., V]."""
-    groups = torch.arange((vocab + 3) // 4, device=streams.device)
+def gumbel_torch(word: Tensor) -> Tensor:
+    """32 random bits -> -log(-log(1 - u)). Large noise, which wins an argmax, comes from small u, where u is finest."""
+    return uniform_torch(word).neg_().log1p_().neg_().log_().neg_()
+
+
+def noise_torch(streams: Tensor, positions: Tensor, steps: Tensor, purposes: Tensor, vocab: int) -> Tensor:
+    """Four tensors that broadcast to [...] -> Gumbel noise, float32 [..., V]."""
+    groups = torch.arange(cdiv(vocab, 4), device=streams.device)
     words = philox_torch(streams[..., None], groups, positions[..., None], steps[..., None], purposes[..., None])
-    uniform = uniform_torch(torch.stack(words, dim=-1).flatten(-2)[..., :vocab])
-    # -log(-log(1 - u)): large noise, which wins an argmax, comes from small u, where float32 is finest.
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+    return gumbel_torch(torch.stack(words, dim=-1).flatten(-2)[..., :vocab])
 
 
 @jit

@@ -38,6 +38,8 @@ def verify_match(
     positions   [B, N], the absolute position of the token chosen after each node
     thresholds  [B, N] from `truncation_threshold`. None truncates nothing, whatever the filters in `params`
     """
+    if params is None:
+        raise TypeError("params must be SamplingParams, got None: verify_greedy takes none")
     return _verify(logits, tokens, parents, params, positions, thresholds, backend)
 
 

@@ -1,0 +1,45 @@
+"""A valid call of every op, at any size and on any device."""
+
+from functools import partial
+
+import torch
+
+import specloop_kernels as kernels
+
+
+def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.float32):
+    """Name -> a call that lacks only `backend`. Optional arguments that select other code get a call of their own."""
+
+    def ints(*shape):
+        return torch.zeros(shape, dtype=torch.int64, device=device)
+
+    logits = torch.zeros(batch, nodes, vocab, dtype=dtype, device=device)
+    tokens, history, lengths = ints(batch, nodes), ints(batch, context), ints(batch) + 1
+    path = tokens + torch.arange(nodes, device=device)
+    parents = path - 1
+    half = lengths.double() / 2
+    params = kernels.SamplingParams(half, lengths, half, half, lengths)
+    thresholds = tokens.to(torch.promote_types(dtype, torch.float32))
+    cache = torch.zeros(2, batch, 3, min(context, 300), 192, dtype=dtype, device=device)
+    ngram = partial(kernels.ngram_search, history, lengths, min_ngram=1)
+    return {
+        "tree_ancestry": partial(kernels.tree_ancestry, parents),
+        "gumbel_noise": partial(kernels.gumbel_noise, lengths, lengths, vocab),
+        "truncation_threshold": partial(kernels.truncation_threshold, logits, params),
+        "choose_tokens": partial(kernels.choose_tokens, logits),
+        "choose_tokens/sampled": partial(
+            kernels.choose_tokens, logits, params, path, thresholds=thresholds, live=tokens == 0
+        ),
+        "walk_tree": partial(kernels.walk_tree, tokens, tokens, parents),
+        "verify_greedy": partial(kernels.verify_greedy, logits, tokens, parents),
+        "verify_match": partial(kernels.verify_match, logits, tokens, parents, params, path),
+        "verify_match/truncated": partial(
+            kernels.verify_match, logits, tokens, parents, params, path, thresholds=thresholds
+        ),
+        "apply_penalties": partial(
+            kernels.apply_penalties, logits, history, lengths, lengths, tokens, parents, half, half, half
+        ),
+        "ngram_search": partial(ngram, max_ngram=1, depth=1),
+        "ngram_search/several": partial(ngram, max_ngram=4, depth=8, matches=64, pick="latest"),
+        "compact_kv": partial(kernels.compact_kv, cache, lengths, path, lengths),
+    }

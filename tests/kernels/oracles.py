@@ -1,0 +1,125 @@
+"""Each op's definition in plain Python, one request at a time. Nothing here shares code with the package."""
+
+import math
+from collections import Counter
+
+import torch
+
+
+def path_to(node, parents):
+    path = [node]
+    while parents[path[0]] >= 0:
+        path.insert(0, parents[path[0]])
+    return path
+
+
+def padded(values, size):
+    return values + [-1] * (size - len(values))
+
+
+def ancestry(parents):
+    """Depths, and each node's mask as signed 64-bit words."""
+    paths = [path_to(node, parents) for node in range(len(parents))]
+    size = 8 * math.ceil(len(parents) / 64)
+    masks = [sum(1 << node for node in path).to_bytes(size, "little") for path in paths]
+    words = [[int.from_bytes(mask[at : at + 8], "little", signed=True) for at in range(0, size, 8)] for mask in masks]
+    return [len(path) - 1 for path in paths], words
+
+
+def walk(choices, tokens, parents):
+    accepted = {0: [0]} if tokens[0] >= 0 else {}
+    for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+        if parent in accepted and token >= 0 and token == choices[parent]:
+            accepted[node] = [*accepted[parent], node]
+    path = max(accepted.values(), key=len, default=[])
+    emitted = [tokens[node] for node in path[1:]] + [choices[node] for node in path[-1:]]
+    return padded(path, len(tokens)), padded(emitted, len(tokens)), len(path)
+
+
+def assert_verdict(verdict, choices, tokens, parents):
+    expected = [walk(*request) for request in zip(choices, tokens.tolist(), parents.tolist(), strict=True)]
+    assert all(part.dtype == torch.int64 for part in verdict)
+    assert list(zip(*(part.tolist() for part in verdict), strict=True)) == expected
+
+
+def philox(counter, key):
+    (c0, c1, c2, c3), (k0, k1) = counter, key
+    for _ in range(10):
+        high0, low0 = divmod(0xD2511F53 * c0, 2**32)
+        high1, low1 = divmod(0xCD9E8D57 * c2, 2**32)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    return [c0, c1, c2, c3]
+
+
+def gumbel_of(word):
+    u = min(torch.tensor(word, dtype=torch.int64).float().add(0.5).item() / 2**32, 1 - 2**-24)
+    return -math.log(-math.log1p(-u))
+
+
+def gumbel(stream, position, token, step=0, purpose=0):
+    counter = [field % 2**32 for field in (token // 4, position, step, purpose)]
+    return gumbel_of(philox(counter, (stream % 2**32, (stream >> 32) % 2**32))[token % 4])
+
+
+def choose(row, temperature=0.0, stream=0, position=0, threshold=-math.inf):
+    if any(math.isnan(x) for x in row) or not math.isfinite(max(row)):
+        return -1
+    if temperature > 0:
+        row = [
+            x / temperature + gumbel(stream, position, v) if x >= threshold else -math.inf for v, x in enumerate(row)
+        ]
+    return row.index(max(row))
+
+
+def choices(logits, params=None, positions=None, thresholds=None):
+    """`choose` over [B, N, V]."""
+
+    def settings(b, n):
+        if params is None:
+            return ()
+        threshold = -math.inf if thresholds is None else thresholds[b, n].item()
+        return params.temperature[b].item(), params.stream[b].item(), positions[b, n].item(), threshold
+
+    return [[choose(row, *settings(b, n)) for n, row in enumerate(rows)] for b, rows in enumerate(logits.tolist())]
+
+
+def kept_by_transformers(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """bool [V]: what transformers' processors keep in float64, and whatever ties with that."""
+    from transformers.generation import logits_process as hf
+
+    processors = [hf.TemperatureLogitsWarper(temperature)]
+    processors += [hf.TopKLogitsWarper(top_k)] if top_k else []
+    processors += [hf.TopPLogitsWarper(top_p)] if top_p < 1 else []
+    processors += [hf.MinPLogitsWarper(min_p)] if min_p else []
+    scores = row.double()[None]
+    for processor in processors:
+        scores = processor(None, scores)
+    return row >= row[scores[0].isfinite()].min()
+
+
+def penalised(row, prompt, output, repetition, presence, frequency):
+    from transformers.generation.logits_process import RepetitionPenaltyLogitsProcessor
+
+    text = torch.tensor([prompt + output], dtype=torch.int64)
+    row = RepetitionPenaltyLogitsProcessor(repetition)(text, row.double()[None].clone())[0]
+    for token, count in Counter(output).items():
+        row[token] -= presence + count * frequency
+    return row
+
+
+def ngram(history, *, min_ngram, max_ngram, depth, matches=1, pick="earliest"):
+    found = []
+    for n in range(max_ngram, min_ngram - 1, -1):
+        starts = [at for at in range(n, len(history)) if history[at - n : at] == history[-n:] and at not in found]
+        found += starts if pick == "earliest" else starts[::-1]
+    guesses = [history[at : at + depth] for at in found] + [[]] * matches
+    return [padded(guess, depth) for guess in guesses[:matches]]
+
+
+def compacted(cache, starts, paths):
+    result = cache.clone()
+    for request, (start, path) in enumerate(zip(starts, paths, strict=True)):
+        for k, node in enumerate(path):
+            result[:, request, :, start + k] = cache[:, request, :, start + node]
+    return result
