@@ -109,14 +109,15 @@ def split_argmax(
     scores, ids = logits.new_empty(grid, dtype=compute_dtype(logits)), logits.new_empty(grid, dtype=torch.int32)
     sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)
     optional = (None if tensor is None else tensor.contiguous() for tensor in (*sampling, live, tokens))
-    launch(_split_argmax_kernel, grid, logits, *logits.stride()[:2], nodes, vocab, scores, ids, *optional, BLOCK=block)
+    args = (logits, *logits.stride()[:2], nodes, vocab, scores, ids, *optional)
+    launch(_split_argmax_kernel, grid, *args, BLOCK=block, num_warps=8)
     return scores, ids
 
 
 def merge_chunk(scores: Tensor, rows: int) -> int:
     """How many slices `merge_slices` takes at once from each of `rows` rows."""
     slices = scores.shape[1]
-    return min(next_power_of_2(slices), block_size(scores.device, slices, gpu=2048 // rows))
+    return min(next_power_of_2(slices), block_size(scores.device, slices, gpu=1024 // rows))
 
 
 @jit

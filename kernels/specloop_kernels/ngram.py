@@ -78,7 +78,7 @@ def _search_triton(
     slices = cdiv(capacity, block)
     keys, guesses = history.new_empty(batch, slices, matches), history.new_empty(batch, matches, depth)
     args = (history, history.stride(0), capacity, lengths.contiguous(), keys, matches)
-    launch(_rank_kernel, (batch, slices), *args, min_ngram, max_ngram, LATEST=latest, BLOCK=block)
+    launch(_rank_kernel, (batch, slices), *args, min_ngram, max_ngram, LATEST=latest, BLOCK=block, num_warps=8)
     blocks = {"SLICES": next_power_of_2(max(slices, 32)), "DEPTH": next_power_of_2(max(depth, 32))}
     launch(_guess_kernel, (batch,), *args, slices, guesses, depth, LATEST=latest, **blocks)
     return guesses

@@ -58,12 +58,16 @@ def philox_torch(stream: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor)
     rounds = torch.arange(_ROUNDS, device=stream.device)
     keys0 = (stream[..., None] + rounds * _KEY_STEPS[0]).unbind(-1)
     keys1 = ((stream[..., None] >> 32) + rounds * _KEY_STEPS[1]).unbind(-1)
-    c0, c1, c2, c3, _ = torch.broadcast_tensors(c0 & _LOW_32, c1, c2 & _LOW_32, c3, stream)
+    # Only c0 is as long as the vocabulary at first: the other words stay small until a round mixes it into them.
+    c1, c2, c3, _ = torch.broadcast_tensors(c1, c2 & _LOW_32, c3, stream)
+    c0 = c0 & _LOW_32
+    # An op with a 0-d tensor is quicker than with an int, which it would wrap each time.
+    multiplier0, multiplier1, half, low = (stream.new_full((), value) for value in (*_MULTIPLIERS, 32, _LOW_32))
     # A 32 x 32-bit product wraps in int64 but keeps its bits. Only the multiplied words need clean upper halves.
     for key0, key1 in zip(keys0, keys1, strict=True):
-        product0, product1 = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
-        c0 = (product1 >> 32).bitwise_xor_(c1).bitwise_xor_(key0).bitwise_and_(_LOW_32)
-        c2 = (product0 >> 32).bitwise_xor_(c3).bitwise_xor_(key1).bitwise_and_(_LOW_32)
+        product0, product1 = c0 * multiplier0, c2 * multiplier1
+        c0 = ((product1 >> half) ^ c1).bitwise_xor_(key0).bitwise_and_(low)
+        c2 = ((product0 >> half) ^ c3).bitwise_xor_(key1).bitwise_and_(low)
         c1, c3 = product1, product0
     return [c0, c1.bitwise_and_(_LOW_32), c2, c3.bitwise_and_(_LOW_32)]
 

@@ -38,8 +38,8 @@ def _threshold_torch(logits: Tensor, params: SamplingParams) -> Tensor:
     vocab, dtype = logits.shape[2], compute_dtype(logits)
     temperature, top_k, top_p, min_p = (field[:, None, None] for field in params[:4])
     scale = temperature.clamp(min=MIN_TEMPERATURE)
-    ranked = logits.sort(dim=2, descending=True).values.to(dtype)  # NaN sorts first
-    best = ranked[:, :, :1]
+    ranked = _sort_descending(logits.to(dtype))
+    best = ranked.amax(2, keepdim=True)  # NaN if there is one, wherever it was sorted to
 
     kth = ranked.gather(2, (top_k - 1).clamp(0, vocab - 1).expand_as(best))
     by_count = kth.where((top_k > 0) & (top_k < vocab), -torch.inf)
@@ -52,6 +52,19 @@ def _threshold_torch(logits: Tensor, params: SamplingParams) -> Tensor:
     by_ratio = (best + scale * min_p.clamp(0, 1).log()).to(dtype)
     threshold = by_count.maximum(by_mass).maximum(by_ratio)
     return threshold.where((temperature > 0) & best.isfinite(), -torch.inf).squeeze(2)
+
+
+def _sort_descending(x: Tensor) -> Tensor:
+    if x.device.type != "cpu" or x.dtype != torch.float32 or x.shape[2] < 2**15 or x.numel() == 0:
+        return x.sort(dim=2, descending=True).values
+
+    def reorder(bits: Tensor) -> Tensor:
+        """Float bits <-> integers in the same order."""
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+    # On a CPU torch radix-sorts long 1-D integer tensors, several times faster than it sorts anything else.
+    rows = [row.sort().values for row in reorder(x.view(torch.int32)).flatten(0, 1)]
+    return reorder(torch.stack(rows)).view(torch.float32).view(x.shape).flip(2)
 
 
 @jit

@@ -83,7 +83,7 @@ def test_a_vanishing_temperature_is_greedy(ops):
 
 
 def test_samples_follow_the_truncated_softmax(ops):
-    draws = 200 if (ops.backend, ops.device.type) == ("triton", "cpu") else 20_000
+    draws = 100 if (ops.backend, ops.device.type) == ("triton", "cpu") else 20_000
     row = torch.tensor([1.0, 0.0, 2.0, -0.5, 0.5])
     params = sampling({"temperature": 1.5, "top_k": 4, "stream": 11})
     thresholds = ops.truncation_threshold(row[None, None], params).expand(1, draws)

@@ -44,6 +44,13 @@ def test_real_vocabulary(ops, dtype):
     assert_keeps_what_transformers_keeps(ops, (torch.randn(2, 1, 70_001) * 4).to(dtype), [SETTINGS[3], SETTINGS[9]])
 
 
+def test_long_rows_with_negative_and_invalid_logits(ops):
+    logits = torch.randn(1, 4, 2**15) - 3
+    logits[0, 1, 9], logits[0, 2, 9], logits[0, 3, 1:] = NAN, -NAN, -INF
+    thresholds = ops.truncation_threshold(strided(logits, NAN), sampling({"top_k": 999}))
+    assert thresholds.tolist() == [[logits[0, 0].topk(999).values[-1].item(), -INF, -INF, -INF]]
+
+
 @each_dtype
 def test_top_k_is_exact_to_the_last_bit(ops, dtype):
     info = torch.finfo(dtype)
