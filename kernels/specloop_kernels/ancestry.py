@@ -73,4 +73,5 @@ def _ancestry_kernel(
             depth += tl.gather(depth, jump, 0)
             jump = tl.gather(jump, jump, 0)
     tl.store(ancestors + row * tl.num_programs(1) + word, bits, mask=node < nodes)
-    tl.store(depths + row, depth, mask=(node < nodes) & (word == 0))
+    if word == 0:
+        tl.store(depths + row, depth, mask=node < nodes)

@@ -103,8 +103,8 @@ def split_argmax(
     A row is skipped, and scores -inf, if `live` is false there or `tokens` marks it as empty or idle.
     """
     batch, nodes, vocab = logits.shape
-    # Philox holds several words for each token in registers, so a sampled slice is shorter.
-    block = block_size(logits.device, vocab, gpu=4096 if params is None else 2048)
+    # Registers bound a slice: Philox's state halves it, and so does float64.
+    block = block_size(logits.device, vocab, gpu=(16384 if params is None else 8192) // compute_dtype(logits).itemsize)
     grid = (batch * nodes, cdiv(vocab, block))
     scores, ids = logits.new_empty(grid, dtype=compute_dtype(logits)), logits.new_empty(grid, dtype=torch.int32)
     sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)

@@ -154,6 +154,6 @@ def _guess_kernel(
         best = tl.max(head, 0)
         cursor += ((head == best) & (best > 0)).to(tl.int64)
         source = _preference(best & 0x7FFFFFFF, LATEST) + offset
-        guess = tl.load(history + request * stride_b + source, mask=(best > 0) & (source < length), other=-1)
+        guess = tl.load(history + request * stride_b + source, mask=source < tl.where(best > 0, length, 0), other=-1)
         tl.store(guesses + (request * matches + rank) * depth + offset, guess, mask=offset < depth)
         rank += 1

@@ -46,9 +46,8 @@ def _move(value, device):
     if not isinstance(value, torch.Tensor) or value.device.type == device.type:
         return value
     # `.to` would make a view contiguous, and strides are under test.
-    storage = value.untyped_storage().to(device=device)
-    moved = torch.empty(0, dtype=value.dtype, device=device)
-    return moved.set_(storage, value.storage_offset(), value.shape, value.stride())
+    whole = value.new_empty(0).set_(value.untyped_storage())
+    return whole.to(device).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
 @pytest.fixture(scope="session")
