@@ -1,0 +1,3 @@
+# A function: drafter.fn=file.py:name. A Drafter subclass: drafter._target_=file.py:Class +drafter.argument=value.
+_target_: specloop.FunctionDrafter
+fn: null

@@ -1,0 +1,11 @@
+# @package _global_
+# SmolLM2-135M drafts for SmolLM2-360M.
+defaults:
+  - override /target: smollm2_360m
+  - override /drafter: draft_model
+
+tree:
+  depth: 3
+data:
+  limit: 12
+  max_new_tokens: 64

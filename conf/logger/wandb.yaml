@@ -1,0 +1,7 @@
+_target_: specloop.reporting.WandbLogger
+project: specloop
+entity: null
+name: null  # default: the overrides
+group: null  # default: the sweep's folder
+tags: []
+mode: auto  # online if you are logged in, else offline

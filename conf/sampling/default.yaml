@@ -1,0 +1,10 @@
+_target_: specloop.Sampling
+temperature: 0.0  # greedy
+top_k: 0
+top_p: 1.0
+min_p: 0.0
+repetition_penalty: 1.0
+presence_penalty: 0.0
+frequency_penalty: 0.0
+seed: 0
+stop: []

@@ -1,0 +1,8 @@
+_target_: specloop.Target.from_pretrained
+name: ???  # a hub id or a folder
+revision: null
+device: auto  # cuda if there is one, else cpu
+dtype: auto  # float32 on a CPU, the checkpoint's own on a GPU
+load_format: auto  # dummy: random weights from the config alone
+matmul: auto  # on a CPU: fbgemm, onednn or torch
+trust_remote_code: false

@@ -1,0 +1,2 @@
+_target_: specloop.Chain
+depth: 4

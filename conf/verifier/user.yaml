@@ -1,0 +1,3 @@
+# A function: verifier.fn=file.py:name. A Verifier subclass: verifier._target_=file.py:Class.
+_target_: specloop.FunctionVerifier
+fn: null

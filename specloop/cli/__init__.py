@@ -1,0 +1,1 @@
+"""What the commands share. Only they know Hydra, and no config object travels below them."""

@@ -1,0 +1,50 @@
+"""The distribution q that a sampled draft came from. Rejection sampling and its kin are exact only with the true one."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from specloop.errors import SpecloopError, require_choice
+
+_SELECTED = {"top_k": "picked as the top k of q", "pruned": "sampled and then pruned or reordered by score"}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """logits  [B, n, Vq]: row i is the unnormalised log of the distribution that node i's children were drawn from,
+            after the drafter's own temperature and truncation. Nodes from n on have no children.
+    drawn   how siblings came from it, in node order: "without_replacement" or "with_replacement". The rules that need
+            true samples refuse the other two, "top_k" and "pruned".
+    d2t     [Vq] int64 for a reduced vocabulary: draft id i is target id i + d2t[i]. Otherwise ids from Vq on have q = 0.
+    """
+
+    logits: Tensor
+    _: KW_ONLY
+    drawn: str
+    d2t: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("a proposal's drawn", self.drawn, ["without_replacement", "with_replacement", *_SELECTED])
+
+    @property
+    def replacement(self) -> bool:
+        return self.drawn == "with_replacement"
+
+    def require_samples(self, verifier: str) -> None:
+        if self.drawn in _SELECTED:
+            raise SpecloopError(
+                f"verifier {verifier} would be biased: the draft's children were {_SELECTED[self.drawn]}, so they do "
+                "not follow the q that it divides by. Return the tree without a proposal, which verifies each child as "
+                "a certain guess and is exact, or use verifier=match"
+            )
+
+    def over_target(self, nodes: int, vocab_size: int) -> Tensor:
+        """The logits as [B, N, V], by target id."""
+        rows, scored, size = self.logits.shape
+        if (scored, size) == (nodes, vocab_size) and self.d2t is None:
+            return self.logits
+        full = self.logits.new_full((rows, nodes, vocab_size), -torch.inf)
+        ids = torch.arange(size, device=full.device)
+        full[:, :scored].index_copy_(2, ids if self.d2t is None else ids + self.d2t, self.logits)
+        return full

@@ -1,0 +1,78 @@
+"""How one request picks its tokens, and where its noise comes from."""
+
+import hashlib
+import math
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specloop.errors import SpecloopError, require_int, require_number
+
+# Dividing by a smaller temperature overflows float32 logits.
+_LOWEST_TEMPERATURE = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Settings for one request, applied in transformers' order: penalties, temperature, top-k, top-p, min-p.
+
+    Temperature 0 is greedy. The defaults switch each filter off, and tokens tied at a filter's edge are all kept.
+    The repetition penalty is transformers' and counts the prompt; presence and frequency count the output alone.
+    The output ends with the token that completes one of the `stop` strings, and its text ends before that string.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    stop: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_int("sampling.top_k", self.top_k, 0)
+        require_int("sampling.seed", self.seed, 0)
+        if self.temperature != 0:
+            require_number(
+                "sampling.temperature", self.temperature, _LOWEST_TEMPERATURE, math.inf, "0 (greedy) or positive"
+            )
+        require_number("sampling.top_p", self.top_p, math.ulp(0), 1, "above 0 and at most 1")
+        require_number("sampling.min_p", self.min_p, 0, 1, "between 0 and 1")
+        require_number(
+            "sampling.repetition_penalty", self.repetition_penalty, math.ulp(0), math.inf, "positive (1 is off)"
+        )
+        for name in ("presence_penalty", "frequency_penalty"):
+            require_number(f"sampling.{name}", getattr(self, name), -math.inf, math.inf, "a finite number (0 is off)")
+        object.__setattr__(self, "top_k", min(self.top_k, 2**31 - 1))  # past any vocabulary, and within a kernel's int
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise SpecloopError(f"sampling.stop must be a list of non-empty strings, got {self.stop!r}")
+        object.__setattr__(self, "stop", tuple(stop))
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def penalises(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+class Streams:
+    """Gives each request of one call its noise stream.
+
+    A stream depends on the seed, the prompt, and how often that pair came before. So repeats of a prompt differ, while
+    order, batch size and the other prompts do not matter. Stored results rely on this hash: never change it.
+    """
+
+    def __init__(self) -> None:
+        self._repeats: Counter[bytes] = Counter()
+
+    def next(self, seed: int, prompt_ids: Sequence[int]) -> int:
+        request = hashlib.blake2b(b"%d:" % seed + struct.pack(f"<{len(prompt_ids)}q", *prompt_ids)).digest()
+        stream = hashlib.blake2b(request + struct.pack("<q", self._repeats[request]), digest_size=8).digest()
+        self._repeats[request] += 1
+        return int.from_bytes(stream, "little", signed=True)

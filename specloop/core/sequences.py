@@ -1,0 +1,140 @@
+"""The committed text of every request in flight."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specloop.core.sampling import Sampling
+from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
+from specloop.core.verdict import Verdict
+from specloop_kernels import SamplingParams, apply_penalties, truncation_threshold
+
+
+class Penalties(NamedTuple):
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+
+
+class Sequences:
+    """Preallocated device buffers, one row for each slot of the batch. Plug-ins read them and never write.
+
+    tokens          [B, C] int64: prompt and output so far; entries past `lengths` mean nothing.
+    lengths         [B] int64, the root included.
+    prompt_lengths  [B] int64.
+    active          [B] bool: the rows that are decoding. Every other row is idle.
+    steps           [B] int64: the verdicts committed for the request so far.
+    params          each row's sampling settings and noise stream, as the kernels take them.
+    backend         the kernels' back end for this run.
+    """
+
+    def __init__(
+        self, *, slots: int, max_length: int, eos_ids: Sequence[int], device: torch.device, backend: str, static: bool
+    ) -> None:
+        def column(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
+            return torch.full((slots,), value, dtype=dtype, device=device)
+
+        self.max_length = max_length
+        self.backend = backend
+        self.static = static  # shapes may not depend on values, and no value may be read on the host
+        self.longest = 1  # the host's upper bound on `lengths`
+        self.sampling: dict[int, Sampling] = {}
+        # The margin lets a whole padded verdict be written at any length.
+        self.tokens = torch.full((slots, max_length + MAX_NODES), EMPTY, device=device)
+        self.lengths, self.prompt_lengths, self.limits, self.steps = column(1), column(1), column(1), column(0)
+        self.active = column(False, torch.bool)
+        self.params = SamplingParams(
+            temperature=column(0, torch.float64),
+            top_k=column(0),
+            top_p=column(1, torch.float64),
+            min_p=column(0, torch.float64),
+            stream=column(0),
+        )
+        self.penalties = Penalties(*(column(value, torch.float64) for value in (1, 0, 0)))
+        self._eos_ids = torch.tensor(eos_ids, dtype=torch.int64, device=device)
+
+    def __len__(self) -> int:
+        return self.tokens.shape[0]
+
+    @property
+    def roots(self) -> Tensor:
+        """[B]: each row's last committed token, or -1 for an idle row."""
+        return torch.where(self.active, self.tokens.gather(1, self.lengths[:, None] - 1)[:, 0], EMPTY)
+
+    @property
+    def any_sampled(self) -> bool:
+        return any(sampling.temperature > 0 for sampling in self.sampling.values())
+
+    @property
+    def any_truncated(self) -> bool:
+        return any(sampling.truncates for sampling in self.sampling.values())
+
+    def history(self, row: int) -> list[int]:
+        """One row's prompt and output so far. This reads the device, so it is for host drafters."""
+        return self.tokens[row, : int(self.lengths[row])].tolist()
+
+    def admit(
+        self,
+        rows: Sequence[int],
+        prompts: Sequence[Sequence[int]],
+        *,
+        limits: Sequence[int],
+        samplings: Sequence[Sampling],
+        streams: Sequence[int],
+    ) -> None:
+        """Start requests in idle rows. Each ends at its limit of tokens, the prompt included."""
+        index = self.lengths.new_tensor(rows)
+        lengths = [len(prompt) for prompt in prompts]
+        width = max(lengths)
+        columns: list[tuple[Tensor, Sequence[object]]] = [
+            (self.tokens[:, :width], [[*prompt, *[EMPTY] * (width - len(prompt))] for prompt in prompts]),
+            (self.lengths, lengths),
+            (self.prompt_lengths, lengths),
+            (self.limits, limits),
+            (self.params.stream, streams),
+        ]
+        for buffers in (self.params, self.penalties):
+            settings = [name for name in buffers._fields if name != "stream"]
+            columns += [(getattr(buffers, name), [getattr(each, name) for each in samplings]) for name in settings]
+        for buffer, values in columns:
+            buffer[index] = buffer.new_tensor(values)
+        self.steps[index], self.active[index] = 0, True
+        self.sampling.update(zip(rows, samplings, strict=True))
+
+    def release(self, rows: Sequence[int]) -> None:
+        index = self.lengths.new_tensor(rows)
+        self.active[index], self.lengths[index] = False, 1
+        for row in rows:
+            del self.sampling[row]
+
+    def penalise(self, logits: Tensor, tree: DraftTree) -> Tensor:
+        """[B, N, V] with each request's penalties, which at a node count its own ancestors and no other draft token."""
+        if not any(sampling.penalises for sampling in self.sampling.values()):
+            return logits
+        text = (self.tokens[:, : self.max_length], self.lengths, self.prompt_lengths)
+        return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
+
+    def thresholds(self, logits: Tensor) -> Tensor | None:
+        """[B, n, V] -> [B, n]: the lowest logit that top-k, top-p and min-p keep. None if no request uses them."""
+        return truncation_threshold(logits, self.params, backend=self.backend) if self.any_truncated else None
+
+    def commit(self, verdict: Verdict) -> Verdict:
+        """Append the emitted tokens up to an EOS, the length limit or a failure, and return the part that was kept."""
+        emitted = verdict.emitted
+        offsets = torch.arange(emitted.shape[1], device=emitted.device)
+        columns = self.lengths[:, None] + offsets
+        offered = offsets < verdict.count[:, None]
+        failed = emitted == EMPTY
+        ends = offered & (
+            failed | (emitted[..., None] == self._eos_ids).any(-1) | (columns + 1 >= self.limits[:, None])
+        )
+        kept = offered & ~failed & (ends.cumsum(1) == ends)
+
+        self.tokens.scatter_(1, columns, emitted)
+        count = kept.sum(1)
+        self.lengths += count
+        self.steps += verdict.count > 0
+        self.active &= ~ends.any(1)
+        return Verdict(torch.where(kept, verdict.path, EMPTY), torch.where(kept, emitted, EMPTY), count)

@@ -1,0 +1,165 @@
+"""Tree shapes: which guesses are worth a node."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
+from specloop.errors import SpecloopError, require_int
+
+Draw = Literal["coupled", "sampled", "greedy"]
+# (the tree so far, the nodes of one level, k) -> their k best next tokens, [B, nodes, k], padded with -1
+NextTokens = Callable[[DraftTree, slice, int], Tensor]
+
+
+class _Tables(NamedTuple):
+    parents: Tensor  # [N]
+    ranks: Tensor  # [N]: which of its parent's children a node is
+    children: Tensor  # [N + 1, width + 1]: node, rank -> child. N stands for "no such node", here and as an index.
+
+
+class StaticTree:
+    """The same shape at every step, given as Medusa-style choices.
+
+    Each choice lists the rank taken at each level on the way to one node: [0, 1] is the second-best child of the best
+    first token. `depth` drops the choices that are deeper.
+    """
+
+    DEFAULT_CHOICES = ((0,), (1,), (0, 0), (0, 1), (1, 0), (0, 0, 0), (0, 0, 0, 0))
+
+    def __init__(self, choices: Sequence[Sequence[int]] | None = None, *, depth: int | None = None) -> None:
+        paths = _checked_paths(self.DEFAULT_CHOICES if choices is None else choices)
+        if depth is not None:
+            require_int("tree.depth", depth, 1)
+            if depth > len(paths[-1]):
+                raise SpecloopError(
+                    f"tree.depth is {depth}, but the deepest of tree.choices has {len(paths[-1])} levels"
+                )
+            paths = [path for path in paths if len(path) <= depth]
+        if len(paths) > MAX_NODES:
+            raise SpecloopError(f"a tree has at most {MAX_NODES} nodes, the root included; this one has {len(paths)}")
+        self.paths = paths
+        self.nodes = len(paths)
+        self.depth = len(paths[-1])
+        self.width = 1 + max(path[-1] for path in paths[1:])
+        starts = [sum(len(path) < level for path in paths) for level in range(self.depth + 2)]
+        self._levels = [slice(start, stop) for start, stop in pairwise(starts)]
+        self._tables: dict[torch.device, _Tables] = {}
+
+    def __repr__(self) -> str:
+        return f"StaticTree({[list(path) for path in self.paths[1:]]})"
+
+    def grow(self, roots: Tensor, next_tokens: NextTokens) -> DraftTree:
+        """Fill the shape level by level from a drafter that can rank the tokens after any node."""
+        tables = self._on(roots.device)
+        tokens = roots[:, None]
+        for above, level in pairwise(self._levels):
+            candidates = next_tokens(self._tree(tokens), above, self.width)
+            parents = tables.parents[level]
+            children = candidates[:, parents - above.start, tables.ranks[level]]
+            tokens = torch.cat([tokens, torch.where(tokens[:, parents] == EMPTY, EMPTY, children)], dim=1)
+        return self._tree(tokens)
+
+    def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:
+        """Fill the shape from whole continuations, [B, M, at most depth], best first and padded with -1.
+
+        A node's children are the distinct next tokens of the guesses that pass through it, in the guesses' order.
+        """
+        rows, count, depth = guesses.shape
+        children = self._on(roots.device).children
+        order = torch.arange(count, device=roots.device)
+        earlier = order[None, :] < order[:, None]
+        tokens = torch.full((rows, self.nodes + 1), EMPTY, device=roots.device)
+        tokens[:, 0] = roots
+        node = torch.zeros_like(guesses[:, :, 0])
+        for level in range(depth):
+            token = guesses[:, :, level]
+            siblings = node[:, :, None] == node[:, None, :]
+            twins = siblings & (token[:, :, None] == token[:, None, :])
+            opens_branch = (token != EMPTY) & ~(twins & earlier).any(2)
+            branches_before = (siblings & earlier & opens_branch[:, None, :]).sum(2)
+            rank = branches_before.gather(1, twins.int().argmax(2)).clamp(max=self.width)
+            node = torch.where(token == EMPTY, self.nodes, children[node, rank])
+            tokens.scatter_(1, node, token)
+        return self._tree(tokens[:, :-1])
+
+    def _tree(self, tokens: Tensor) -> DraftTree:
+        parents = self._on(tokens.device).parents[: tokens.shape[1]]
+        return DraftTree(tokens, torch.where(tokens == EMPTY, EMPTY, parents))
+
+    def _on(self, device: torch.device) -> _Tables:
+        if device not in self._tables:
+            node_of = {path: node for node, path in enumerate(self.paths)}
+            children = [
+                [node_of.get((*path, rank), self.nodes) for rank in range(self.width + 1)] for path in self.paths
+            ]
+            self._tables[device] = _Tables(
+                parents=torch.tensor([EMPTY] + [node_of[path[:-1]] for path in self.paths[1:]], device=device),
+                ranks=torch.tensor([0] + [path[-1] for path in self.paths[1:]], device=device),
+                children=torch.tensor([*children, [self.nodes] * (self.width + 1)], device=device),
+            )
+        return self._tables[device]
+
+
+class Chain(StaticTree):
+    """The best guess alone, `depth` tokens long."""
+
+    def __init__(self, depth: int = 4) -> None:
+        require_int("tree.depth", depth, 1)
+        if depth >= MAX_NODES:
+            raise SpecloopError(f"tree.depth must be below {MAX_NODES}, got {depth}")
+        super().__init__([[0] * length for length in range(1, depth + 1)])
+
+    def __repr__(self) -> str:
+        return f"Chain(depth={self.depth})"
+
+    def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:
+        return DraftTree.from_chain(roots, guesses[:, 0])
+
+
+class Constraint(Protocol):
+    def __call__(self, logits: Tensor, tree: DraftTree, nodes: slice, d2t: Tensor | None = None) -> Tensor:
+        """Draft logits [B, nodes, Vq] after these nodes of `tree`, with -inf for what each row's grammar forbids."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How much a drafter may guess in this step, and how.
+
+    shape      the tree to fill.
+    depth      [B] int64: the most draft tokens on any path of each row. The engine drops deeper nodes.
+    draw       what suits the verifier, for a drafter that has a distribution: "coupled" (add the target's own noise),
+               "sampled" (draw independently, and attach the `Proposal`) or "greedy" (the likeliest tokens).
+    constrain  None unless a request is guided. Using it only raises acceptance: the target is masked anyway.
+    """
+
+    shape: StaticTree
+    depth: Tensor
+    draw: Draw = "coupled"
+    constrain: Constraint | None = None
+
+
+def _checked_paths(choices: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The root's empty path, then the choices by depth and rank."""
+    if not isinstance(choices, Sequence) or not choices:
+        raise SpecloopError(f"tree.choices must be a list of paths such as [[0], [1], [0, 0]], got {choices!r}")
+    paths: set[tuple[int, ...]] = {()}
+    for choice in choices:
+        if (
+            not isinstance(choice, Sequence)
+            or not choice
+            or not all(type(rank) is int and rank >= 0 for rank in choice)
+        ):
+            raise SpecloopError(f"each of tree.choices must be a list of ranks such as [0, 1], got {choice!r}")
+        if tuple(choice) in paths:
+            raise SpecloopError(f"tree.choices lists {list(choice)} twice")
+        paths.add(tuple(choice))
+    for *above, rank in choices:
+        for needed in (above, [*above, max(rank - 1, 0)]):
+            if tuple(needed) not in paths:
+                raise SpecloopError(f"tree.choices lists {[*above, rank]} without {needed}")
+    return sorted(paths, key=lambda path: (len(path), path))

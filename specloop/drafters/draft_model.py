@@ -1,0 +1,108 @@
+"""Classic speculation: a smaller model that shares the target's tokenizer."""
+
+import os
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, StaticTree
+from specloop.core.tree import EMPTY, DraftTree
+from specloop.drafters.base import Drafter
+from specloop.drafters.picking import draft_tree
+from specloop.errors import SpecloopError
+from specloop.target import Block, Target
+
+
+class DraftModel(Drafter):
+    """`name` is a hub id or a folder, loaded with the target's device and dtype; or a model, or a `Target`.
+
+    For a sampled request it samples in the way that suits the verifier, unless `greedy` makes it always guess its
+    likeliest tokens. Its cache keeps committed text only. Each step feeds it the tokens emitted since the last one, then one level of
+    the tree at a time.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str] | PreTrainedModel | Target,
+        *,
+        revision: str | None = None,
+        load_format: str = "auto",
+        greedy: bool = False,
+    ) -> None:
+        self._source, self._revision, self._load_format = name, revision, load_format
+        self._greedy = greedy
+
+    def attach(self, target: Target, shape: StaticTree) -> None:
+        model = self._source
+        if isinstance(model, str | os.PathLike):
+            model = Target.from_pretrained(
+                model, revision=self._revision, load_format=self._load_format, device=target.device, dtype=target.dtype
+            )
+        self._model = self._source = model if isinstance(model, Target) else Target(model)
+        if self._model.device != target.device:
+            raise SpecloopError(f"the draft model is on {self._model.device}, and the target on {target.device}")
+        _require_same_tokenizer(self._model, target)
+        self._vocab_size = target.vocab_size
+        exact = self._model.exact_length
+        self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit
+
+    def allocate(self, sequences: Sequences, shape: StaticTree) -> None:
+        self._cache = self._model.new_cache(slots=len(sequences), positions=sequences.max_length + shape.nodes)
+        self._cached = torch.zeros_like(sequences.lengths)
+
+    def start_request(self, sequences: Sequences, row: int) -> None:
+        self._cache.clear(row)  # a failed request may have left NaN
+
+    def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
+        self._cached[rows] = span.stop
+        if self.context_limit is None or span.stop < self.context_limit:
+            tokens = self._known(sequences.tokens[rows, span])
+            self._model.forward(self._cache, [Block.prompt(tokens, row=rows.start, start=span.start, score_last=False)])
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        def score(tree: DraftTree, nodes: slice, wanted: Tensor) -> Tensor:
+            if nodes.start == 0:
+                block = self._catch_up(sequences, wanted, budget.shape.depth + 1)
+            else:
+                block = self._level(sequences, wanted, tree, nodes)
+            return self._model.forward(self._cache, [block])[0].logits[..., : self._vocab_size]
+
+        return draft_tree(sequences, budget, "greedy" if self._greedy else budget.draw, score)
+
+    def _catch_up(self, sequences: Sequences, wanted: Tensor, width: int) -> Block:
+        """The tokens that the last step emitted, scored at the newest."""
+        starts = self._cached.minimum(sequences.lengths - 1)  # an idle row's count is stale
+        columns = starts[:, None] + torch.arange(width, device=starts.device)
+        pending = wanted[:, None] & (columns < sequences.lengths[:, None])
+        self._cached += pending.sum(1)
+        return Block.text(
+            self._known(torch.where(pending, sequences.tokens.gather(1, columns), EMPTY)),
+            starts,
+            context=Block.context_for(sequences, width),
+            scored=(pending.sum(1, keepdim=True) - 1).clamp(min=0),
+        )
+
+    def _level(self, sequences: Sequences, wanted: Tensor, tree: DraftTree, level: slice) -> Block:
+        depths, visible = tree.ancestry(sequences.backend)
+        tokens = torch.where(wanted[:, None], tree.tokens[:, level], EMPTY)
+        return Block(tokens, sequences.lengths - 1, depths, visible[:, level], Block.context_for(sequences, level.stop))
+
+    def _known(self, tokens: Tensor) -> Tensor:
+        """A target with a padded head can emit ids that this model lacks. Any stand-in keeps the output right."""
+        return tokens.clamp(max=self._model.vocab_size - 1)
+
+
+def _require_same_tokenizer(draft: Target, target: Target) -> None:
+    if draft.tokenizer is None or target.tokenizer is None:
+        return
+    ours, theirs = draft.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+    # One may have extra tokens past the other's end, as the sizes of one family often do.
+    fewer, more = sorted([ours, theirs], key=len)
+    if clashes := [token for token, index in fewer.items() if more.get(token) != index]:
+        token = min(clashes, key=fewer.__getitem__)
+        raise SpecloopError(
+            f"the draft model {draft.name} and the target {target.name} have different tokenizers: {len(clashes)} "
+            f"tokens differ, such as {token!r} (id {ours.get(token, 'missing')} against {theirs.get(token, 'missing')})"
+        )

@@ -1,0 +1,39 @@
+"""Prompt lookup: guess that the text goes on as it did before."""
+
+import specloop_kernels
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget
+from specloop.core.tree import DraftTree
+from specloop.drafters.base import Drafter
+from specloop.errors import require_choice, require_int
+
+_MOST_MATCHES = 64
+
+
+class NGram(Drafter):
+    """Finds earlier occurrences of the request's last `min_ngram` to `max_ngram` tokens, and proposes what followed.
+
+    Longer matches come first, and `pick` orders equal ones. A chain follows the best match; a tree branches where the
+    best matches disagree.
+    """
+
+    def __init__(self, *, max_ngram: int = 3, min_ngram: int = 1, pick: str = "latest") -> None:
+        require_int("drafter.min_ngram", min_ngram, 1)
+        require_int("drafter.max_ngram", max_ngram, min_ngram)
+        require_choice("drafter.pick", pick, ["earliest", "latest"])
+        self.max_ngram, self.min_ngram, self.pick = max_ngram, min_ngram, pick
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        shape = budget.shape
+        guesses = specloop_kernels.ngram_search(
+            sequences.tokens[:, : sequences.max_length if sequences.static else sequences.longest],
+            sequences.lengths,
+            min_ngram=self.min_ngram,
+            max_ngram=self.max_ngram,
+            depth=shape.depth,
+            # Matches often agree, so a tree needs more of them than it has branches.
+            matches=1 if shape.width == 1 else min(2 * shape.nodes, _MOST_MATCHES),
+            pick=self.pick,
+            backend=sequences.backend,
+        )
+        return shape.fit(sequences.roots, guesses)

@@ -1,0 +1,27 @@
+"""The one exception that means "the input is at fault", as opposed to a bug."""
+
+import difflib
+import math
+from collections.abc import Iterable
+
+
+class SpecloopError(ValueError):
+    """A refusal whose message names the cause. The command line prints it without a traceback."""
+
+
+def require_int(name: str, value: object, minimum: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+        raise SpecloopError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+
+
+def require_number(name: str, value: object, low: float, high: float, expected: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high or math.isinf(value):
+        raise SpecloopError(f"{name} must be {expected}, got {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        nearest = difflib.get_close_matches(str(value), choices, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise SpecloopError(f"{name} must be one of {', '.join(choices)}; got {value!r}.{hint}")

@@ -1,0 +1,1 @@
+"""Measuring a drafter against plain decoding."""

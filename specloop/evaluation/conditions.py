@@ -1,0 +1,66 @@
+"""What a reader needs in order to trust or repeat a run: the machine, and anything that qualifies the figures."""
+
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specloop import __version__
+from specloop.engine import Engine
+from specloop.evaluation.live import LiveEvaluation, Turn
+
+
+def environment(engine: Engine) -> dict[str, Any]:
+    target = engine.target
+    versions = {"specloop": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "transformers"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return {
+        "versions": versions,
+        "platform": platform.platform(),
+        "device": device_name(target.device),
+        "cpu_count": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "dtype": str(target.dtype).removeprefix("torch."),
+        "backend": engine.backend,
+        "matmul": target.matmul,
+        "target": target.name,
+        "target_commit": getattr(target.model.config, "_commit_hash", None),
+    }
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
+    engine = evaluation.engine
+    target, drafter = engine.target, engine.drafter
+    found = [f"Not asked, nor any later turn of it: {reason}" for reason in evaluation.unasked]
+    found += [f"Prompt {turn.output.id} failed: {turn.output.error}" for turn in turns if turn.output.error]
+    lengths = [len(turn.output.prompt_ids) + len(turn.output.token_ids) for turn in turns]
+    if cut := sum(length >= target.context_limit for length in lengths):
+        found.append(f"{cut} outputs ended at the target's context limit of {target.context_limit} tokens.")
+    if not evaluation.has_template and any(prompt.chat for prompt in evaluation.prompts):
+        found.append(f"{target.name} has no chat template, so the prompts were continued as plain text.")
+    if engine.backend == "triton" and target.device.type == "cpu":
+        found.append("The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.")
+    if drafter is None:
+        found.append("No drafter: both sides are plain decoding, so the speed-up shows this machine's timing noise.")
+    elif (limit := drafter.context_limit) is not None and (past := sum(length > limit for length in lengths)):
+        found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")
+    if drafter is not None and drafter.on_host and target.device.type != "cpu":
+        found.append(f"The drafter {drafter.name} runs on the host, so the device waits for it at every step.")
+    return found

@@ -1,0 +1,32 @@
+"""95% intervals for statistics of sums."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+
+def jackknife_interval(
+    units: Sequence[Sequence[float]],
+    statistic: Callable[..., NDArray[np.float64]],
+    *,
+    lowest: float = 0,
+    highest: float = math.inf,
+) -> list[float] | None:
+    """For `statistic(*column sums)` over independent units; None if there are too few to tell.
+
+    The jackknife's standard error with Student's t keeps its coverage on a dozen prompts, where a percentile bootstrap
+    is too narrow.
+    """
+    count = len(units)
+    if count < 2:
+        return None
+    table = np.asarray(units, dtype=np.float64)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        estimate, without_one = statistic(*table.sum(0)), statistic(*(table.sum(0) - table).T)
+    if not np.isfinite(without_one).all():
+        return None
+    radius = stdtrit(count - 1, 0.975) * math.sqrt((count - 1) * without_one.var())
+    return [max(float(estimate - radius), lowest), min(float(estimate + radius), highest)]

@@ -1,0 +1,51 @@
+"""The files of a run's folder. docs/metrics.md describes them."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from specloop.evaluation.live import Turn
+
+FORMAT = 1
+
+
+def output_row(turn: Turn) -> dict[str, Any]:
+    row = {"format": FORMAT, "turn": turn.number, **asdict(turn.output)}
+    if turn.output.token_ids != turn.baseline.token_ids:
+        row["baseline_token_ids"] = turn.baseline.token_ids
+    return row
+
+
+class RunFolder:
+    """Finished turns are saved as they come, so an error part-way loses none; the final files appear whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._partial = path / "outputs.partial.jsonl"
+        self._partial.unlink(missing_ok=True)
+
+    def save_progress(self, turns: Iterable[Turn]) -> None:
+        with self._partial.open("a") as file:
+            file.write(_json_lines(turns))
+
+    def save(self, results: Mapping[str, Any], turns: Iterable[Turn]) -> None:
+        _replace(self.path / "outputs.jsonl", _json_lines(turns))
+        _replace(self.path / "results.json", json.dumps({"format": FORMAT, **results}, indent=1, default=str) + "\n")
+        self._partial.unlink(missing_ok=True)
+
+
+def _json_lines(turns: Iterable[Turn]) -> str:
+    # ASCII escapes keep a U+2028 in a text from ending a line for readers that split on it.
+    return "".join(json.dumps(output_row(turn)) + "\n" for turn in turns)
+
+
+def _replace(path: Path, text: str) -> None:
+    scratch = path.with_name(f".{path.name}.tmp")
+    with scratch.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.replace(path)

@@ -1,0 +1,120 @@
+"""Progress while a run lasts, and its figures afterwards."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from specloop.evaluation.live import Round
+
+_SHOWN_DIVERGENCES = 10
+
+
+def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
+    """It redraws between rounds only: a refreshing thread would take time from the code being timed."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("Decoding with and without the drafter", total=total_turns)
+        done = 0
+        for round in rounds:
+            before, done = done, done + len(round.turns)
+            progress.update(task, completed=done, refresh=True)
+            if not console.is_terminal and done * 10 // total_turns > before * 10 // total_turns:
+                console.print(f"Decoded {done} of {total_turns} turns")
+            yield round
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
+    for table in (_headline(results), _categories(results), _depths(results), _seconds(results)):
+        if table.row_count:
+            console.print(table)
+    for note in results["notes"]:
+        console.print(f"Note: {note}", style="yellow", soft_wrap=True)
+    divergences = sorted(results["divergences"], key=lambda divergence: divergence["kind"] != "fault")
+    for divergence in divergences[:_SHOWN_DIVERGENCES]:
+        console.print(_describe(divergence), style="red" if divergence["kind"] == "fault" else "yellow", soft_wrap=True)
+    console.print(_verdict(results), style="bold", soft_wrap=True)
+
+
+def _table(title: str, first: str, *others: str) -> Table:
+    table = Table(first, title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    for name in others:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _headline(results: Mapping[str, Any]) -> Table:
+    counts, environment = results["counts"], results["environment"]
+    title = (
+        f"{environment['target']}, {environment['dtype']}: {counts['turns']} turns, {counts['new_tokens']} new tokens"
+    )
+    table = _table(title, "", "value", "95% interval")
+    table.min_width = min(len(title), 78)
+    for key, label, form in [
+        ("acceptance_length", "Acceptance length (tokens a step)", "{:.2f}"),
+        ("acceptance_rate", "Acceptance rate", "{:.1%}"),
+        ("tokens_per_second", "Tokens a second", "{:.1f}"),
+        ("baseline_tokens_per_second", "Tokens a second, plain", "{:.1f}"),
+        ("speedup", "Speed-up", "{:.2f}×"),
+        ("decode_speedup", "Speed-up without the prompt pass", "{:.2f}×"),
+    ]:
+        table.add_row(label, _figure(results["metrics"][key], form), _interval(results["intervals"].get(key), form))
+    return table
+
+
+def _categories(results: Mapping[str, Any]) -> Table:
+    table = _table("By category", "", "turns", "length", "95% interval", "rate")
+    for name, row in results["by_category"].items():
+        table.add_row(
+            "".join(character if character.isprintable() else repr(character)[1:-1] for character in name),
+            str(row["counts"]["turns"]),
+            _figure(row["acceptance_length"], "{:.2f}"),
+            _interval(row["intervals"]["acceptance_length"], "{:.2f}"),
+            _figure(row["acceptance_rate"], "{:.1%}"),
+        )
+    return table
+
+
+def _depths(results: Mapping[str, Any]) -> Table:
+    table = _table("Accepted by depth", "depth", "of all steps", "when tried")
+    for row in results["by_depth"]:
+        table.add_row(str(row["depth"]), _figure(row["rate"], "{:.1%}"), _figure(row["conditional_rate"], "{:.1%}"))
+    return table
+
+
+def _seconds(results: Mapping[str, Any]) -> Table:
+    table = _table("Seconds", "", *results["seconds"]["baseline"])
+    for side, label in (("speculative", "speculative"), ("baseline", "plain")):
+        table.add_row(label, *(f"{seconds:.2f}" for seconds in results["seconds"][side].values()))
+    return table
+
+
+def _describe(divergence: Mapping[str, Any]) -> str:
+    return (
+        f"Prompt {divergence['id']} leaves plain decoding at new token {divergence['position']}: "
+        f"{divergence['token']} for {divergence['baseline_token']}, margin {_figure(divergence['margin'], '{:.2g}')}, "
+        f"tolerance {_figure(divergence['tolerance'], '{:.2g}')}: {divergence['kind'].replace('_', ' ')}"
+    )
+
+
+def _verdict(results: Mapping[str, Any]) -> str:
+    counts, divergences = results["counts"], results["divergences"]
+    if results["metrics"]["identical_fraction"] is None:
+        return "This verifier does not promise plain decoding's tokens, so they were not compared."
+    equal = f"{counts['identical_turns']} of {counts['turns']} outputs equal plain decoding, token for token."
+    if faults := sum(divergence["kind"] == "fault" for divergence in divergences):
+        return f"NOT LOSSLESS: {faults} outputs differ by more than rounding explains. {equal}"
+    return f"{equal} {len(divergences)} part from it at a near-tie, which rounding explains." if divergences else equal
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "–" if value is None else form.format(value)
+
+
+def _interval(bounds: list[float] | None, form: str) -> str:
+    return "" if bounds is None else " to ".join(map(form.format, bounds))

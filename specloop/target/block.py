@@ -1,0 +1,74 @@
+"""The unit of work in a forward pass: a piece of a prompt, or a batch of trees."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from specloop.core.sequences import Sequences
+from specloop.core.tree import EMPTY
+
+# With static shapes the attended context grows in steps of this many positions.
+CONTEXT_BUCKET = 128
+
+
+@dataclass(frozen=True)
+class Block:
+    """New tokens for b consecutive cache slots. They are the last n of m nodes that follow each slot's cached text.
+
+    tokens    [b, n] int64; -1 is skipped.
+    starts    [b] int64: the length of the cached text, and so the cache entry of node 0.
+    depths    [b, m] int64: a node's position is `starts` plus its depth.
+    visible   [b, n, m] bool: the nodes that each new token sees, besides all of the text.
+    context   an upper bound on `starts` + m when shapes must be static; None lets the target read and trim.
+    scored    [b, s] int64: the new tokens whose logits are wanted. None means all.
+    first_row the slot of row 0.
+    """
+
+    tokens: Tensor
+    starts: Tensor
+    depths: Tensor
+    visible: Tensor
+    context: int | None = None
+    scored: Tensor | None = None
+    first_row: int = 0
+
+    @classmethod
+    def text(
+        cls,
+        tokens: Tensor,
+        starts: Tensor,
+        *,
+        context: int | None = None,
+        scored: Tensor | None = None,
+        first_row: int = 0,
+    ) -> Self:
+        """Ordinary causal text."""
+        rows, count = tokens.shape
+        order = torch.arange(count, device=tokens.device)
+        visible = (order[:, None] >= order).expand(rows, count, count)
+        return cls(tokens, starts, order.expand(rows, count), visible, context, scored, first_row)
+
+    @classmethod
+    def prompt(cls, tokens: Tensor, *, row: int, start: int, score_last: bool) -> Self:
+        """Tokens [b, n] of the prompts in the slots from `row` on, from position `start` on."""
+        rows, count = tokens.shape
+        scored = tokens.new_full((rows, int(score_last)), count - 1)
+        return cls.text(tokens, tokens.new_full((rows,), start), context=start + count, scored=scored, first_row=row)
+
+    @staticmethod
+    def context_for(sequences: Sequences, nodes: int) -> int | None:
+        """The `context` of a block that puts this many nodes after the text of each of `sequences`."""
+        if not sequences.static:
+            return None
+        return min(-(-sequences.longest // CONTEXT_BUCKET) * CONTEXT_BUCKET, sequences.max_length) + nodes
+
+    @property
+    def first_node(self) -> int:
+        return self.depths.shape[1] - self.tokens.shape[1]
+
+    @property
+    def positions(self) -> Tensor:
+        """[b, n]. Skipped tokens get 0, which every position table has."""
+        return torch.where(self.tokens == EMPTY, 0, self.starts[:, None] + self.depths[:, self.first_node :])

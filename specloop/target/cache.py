@@ -1,0 +1,68 @@
+"""The keys and values of every layer, in one tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import specloop_kernels
+from specloop.core.verdict import Verdict
+from specloop.errors import SpecloopError
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
+class KVCache:
+    """[layers, slots, KV heads, positions, key size + value size].
+
+    One tensor lets one launch compact all layers. Entry i of a slot holds position i of its text, and a tree's nodes
+    lie after the text in node order. Rejected nodes need no clearing: they are masked, then overwritten.
+    """
+
+    def __init__(
+        self, layers: Sequence[LayerShape], *, slots: int, positions: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._layers = layers
+        heads = max(layer.kv_heads for layer in layers)
+        channels = max(layer.key_size + layer.value_size for layer in layers)
+        self._store = torch.empty((len(layers), slots, heads, 0, channels), dtype=dtype, device=device)
+        self.reserve(positions)
+
+    def reserve(self, positions: int) -> None:
+        """Make room for this many positions in each slot. It grows only for a tree wider than its shape promised."""
+        old = self._store
+        layers, slots, heads, held, channels = old.shape
+        if positions <= held:
+            return
+        try:
+            # Zeros, because a masked entry is still multiplied by its weight of 0, and stale memory may hold NaN.
+            self._store = old.new_zeros((layers, slots, heads, positions, channels))
+        except RuntimeError as error:
+            gigabytes = layers * slots * heads * positions * channels * old.element_size() / 1e9
+            raise SpecloopError(
+                f"a KV cache for {slots} requests of {positions} tokens needs {gigabytes:.1f} GB, which {old.device} "
+                "does not have; lower engine.batch_size or max_new_tokens"
+            ) from error
+        self._store[:, :, :, :held] = old
+        self._views = [
+            self._store[index, :, : layer.kv_heads, :, : layer.key_size + layer.value_size]
+            for index, layer in enumerate(self._layers)
+        ]
+
+    def layer(self, index: int) -> Tensor:
+        """[slots, KV heads, positions, key size + value size]"""
+        return self._views[index]
+
+    def keep_path(self, starts: Tensor, verdict: Verdict, backend: str) -> None:
+        """Move the accepted nodes of the trees rooted at `starts` [B] to the end of the text."""
+        if verdict.path.shape[1] > 1:
+            specloop_kernels.compact_kv(self._store, starts, verdict.path, verdict.count, backend=backend)
+
+    def clear(self, row: int) -> None:
+        self._store[:, row] = 0

@@ -1,0 +1,105 @@
+"""Where a block's tokens lie in the flat forward pass and in the cache, and what each may see."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specloop.core.tree import EMPTY
+from specloop.target.block import Block
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back one layer attends: a sliding window, a chunk, or (both None) all the way."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+
+class Layout:
+    """Maps a block's [b, n] grid to t flat tokens and back.
+
+    With static shapes every slot is computed. Otherwise (on a CPU, where reads are free and padding is not) only the
+    live tokens are, and attention covers the smallest rectangle around them.
+    """
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._biases: dict[tuple[Reach, int], Tensor] = {}
+        height, width = block.tokens.shape
+        if block.context is None:
+            rows, columns = (block.tokens != EMPTY).nonzero(as_tuple=True)
+            top, bottom, width = (int(rows[0]), int(rows[-1]) + 1, int(columns.max()) + 1) if len(rows) else (0, 1, 0)
+            self.context = int(block.starts[top:bottom].max()) + block.first_node + width
+        else:
+            cells = torch.arange(height * width, device=block.tokens.device)
+            rows, columns, top, bottom = cells // width, cells % width, 0, height
+            self.context = block.context
+        self._rows, self._columns, self._span, self._width = rows, columns, slice(top, bottom), width
+        self.count = len(rows)
+        self._cells = None if self.count == (bottom - top) * width else (rows - top) * width + columns
+
+        self.tokens = block.tokens[rows, columns].clamp(min=0)
+        self.positions = block.positions[rows, columns]
+        self.slots = slice(block.first_row + top, block.first_row + bottom)
+        self.cache_slots = block.first_row + rows
+        self.cache_entries = block.starts[rows] + block.first_node + columns
+
+    def to_rectangle(self, flat: Tensor) -> Tensor:
+        """[t, ...] -> [rows, columns, ...] of the attended rectangle."""
+        height = self._span.stop - self._span.start
+        if self._cells is not None:
+            flat = flat.new_zeros(height * self._width, *flat.shape[1:]).index_copy_(0, self._cells, flat)
+        return flat.unflatten(0, (height, self._width))
+
+    def from_rectangle(self, rectangle: Tensor) -> Tensor:
+        flat = rectangle.flatten(0, 1)
+        return flat if self._cells is None else flat.index_select(0, self._cells)
+
+    def to_grid(self, flat: Tensor) -> Tensor:
+        """[t, C] -> [b, n, C]. What skipped tokens hold means nothing."""
+        shape = self._block.tokens.shape
+        if self.count == shape.numel():
+            return flat.unflatten(0, shape)
+        return flat.new_zeros(*shape, flat.shape[1]).index_put_((self._rows, self._columns), flat)
+
+    def scored_tokens(self) -> Tensor:
+        """Flat indices of the tokens that need logits."""
+        flat = torch.arange(self.count, device=self.tokens.device)
+        if self._block.scored is None:
+            return flat
+        return self.to_grid(flat[:, None])[..., 0].gather(1, self._block.scored).flatten()
+
+    def to_scored(self, logits: Tensor) -> Tensor:
+        """The logits of `scored_tokens` -> [b, s, V]."""
+        scored = self._block.scored
+        return self.to_grid(logits) if scored is None else logits.unflatten(0, scored.shape)
+
+    def bias(self, reach: Reach, group: int, dtype: torch.dtype) -> Tensor:
+        """The additive mask [rows, 1, columns * group, context], each token's row repeated for its query heads."""
+        if (reach, group) not in self._biases:
+            visible = self._visible(reach)
+            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            self._biases[reach, group] = bias[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)[:, None]
+        return self._biases[reach, group]
+
+    def _visible(self, reach: Reach) -> Tensor:
+        block, width = self._block, self._width
+        starts, depths = block.starts[self._span, None], block.depths[self._span]
+        entries = torch.arange(self.context, device=starts.device)
+        node = entries - starts  # [rows, context]; negative within the text
+        in_text, in_tree = node < 0, (node >= 0) & (node < depths.shape[1])
+        node = node.clamp(0, depths.shape[1] - 1)
+        related = block.visible[self._span, :width].gather(2, node[:, None].expand(-1, width, -1))
+        visible = in_text[:, None] | (in_tree[:, None] & related)
+        if reach == Reach():
+            return visible
+        # Distance goes by position, and a node's position is not its cache entry.
+        keys = torch.where(in_text, entries, starts + depths.gather(1, node))[:, None, :]
+        queries = (starts + depths[:, block.first_node : block.first_node + width])[:, :, None]
+        if reach.window is not None:
+            visible &= queries - keys < reach.window
+        if reach.chunk is not None:
+            visible &= queries // reach.chunk == keys // reach.chunk
+        return visible

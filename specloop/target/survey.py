@@ -1,0 +1,96 @@
+"""Learning a model's attention layers by watching one forward pass, and refusing what cannot be served exactly."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+
+from specloop.errors import SpecloopError
+from specloop.target.attention import attention
+from specloop.target.cache import LayerShape
+from specloop.target.layout import Reach
+
+_SURVEY = "specloop_survey"
+_SERVED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def _reach_as_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_ignored: Any) -> Reach:
+    """Stand in for transformers' mask builder, so that each layer is handed its reach where it expects its mask.
+
+    Some families state their window only through the mask, and some configs carry a window that the model ignores.
+    """
+    if local_size is None:
+        return Reach()
+    zero = torch.tensor(0)
+    sees_previous_chunk = mask_function(zero, zero, zero + local_size, zero + local_size - 1)
+    return Reach(window=local_size) if sees_previous_chunk else Reach(chunk=local_size)
+
+
+AttentionInterface.register(_SURVEY, attention)
+AttentionMaskInterface.register(_SURVEY, _reach_as_mask)
+
+
+@contextmanager
+def attending_by(model: PreTrainedModel, implementation: str) -> Iterator[None]:
+    previous = model.config._attn_implementation
+    model.config._attn_implementation = implementation
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = previous
+
+
+def refusal(model: PreTrainedModel, reason: str) -> SpecloopError:
+    return SpecloopError(f"{type(model).__name__} cannot be served exactly: {reason}")
+
+
+def check_architecture(model: PreTrainedModel) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise SpecloopError(f"a target is a transformers causal model, got {type(model).__name__}; see from_pretrained")
+    if model.config.is_encoder_decoder:
+        raise refusal(model, "it is an encoder-decoder")
+    if model.get_output_embeddings() is None:
+        raise refusal(model, "it has no language-model head; load it with AutoModelForCausalLM")
+    unserved = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _SERVED_LAYER_TYPES
+    if unserved or getattr(model, "_is_stateful", False):
+        kinds = ", ".join(sorted(unserved)) or "recurrent"
+        raise refusal(model, f"it has {kinds} layers, and a recurrent state cannot be rolled back after a rejection")
+    if not model.is_backend_compatible():
+        raise refusal(model, "its attention bypasses transformers' AttentionInterface")
+    if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
+        raise refusal(model, f"its weights lie on several devices ({', '.join(sorted(devices))})")
+
+
+def survey_layers(model: PreTrainedModel) -> tuple[list[LayerShape], list[Reach]]:
+    """The KV shape and the reach of each attention call, in order."""
+    shapes, reaches = [], []
+
+    def record(query: Tensor, key: Tensor, value: Tensor, mask: Reach | None, **options: Any) -> Tensor:
+        if not isinstance(mask, Reach | None):
+            raise refusal(model, "it builds an attention mask of its own")
+        shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
+        reaches.append(mask or Reach(window=options.get("sliding_window")))
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    tokens = torch.zeros((1, 2), dtype=torch.int64, device=model.device)
+    with attending_by(model, _SURVEY):
+        model(input_ids=tokens, use_cache=False, specloop=record)
+    if not shapes:
+        raise refusal(model, "its attention bypasses transformers' AttentionInterface")
+    return shapes, reaches
+
+
+def exact_length(config: PreTrainedConfig) -> tuple[int, str] | None:
+    """The length past which the model's arithmetic depends on the shape of a forward pass, with the cause."""
+    if getattr(config, "attn_temperature_tuning", False):
+        return int(config.floor_scale) - 1, "attention temperature tuning"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(nested for nested in rope.values() if isinstance(nested, dict))]:
+        if settings.get("rope_type") == "longrope":
+            return settings["original_max_position_embeddings"], "longrope"
+        if settings.get("rope_type") == "dynamic":
+            return config.max_position_embeddings, "dynamic RoPE"
+    return None

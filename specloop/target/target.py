@@ -1,0 +1,161 @@
+"""The model whose output must be kept."""
+
+import copy
+import os
+import sys
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from specloop.core.tree import DraftTree
+from specloop.target import survey
+from specloop.target.attention import IMPLEMENTATION, CachedAttention
+from specloop.target.block import Block
+from specloop.target.cache import KVCache
+from specloop.target.layout import Layout
+from specloop.target.loading import load_model, load_tokenizer
+from specloop.target.matmul import pack_linears
+from specloop.target.taps import Taps
+
+
+class TargetOutput(NamedTuple):
+    """What the target computed for one block. Entries at empty slots mean nothing.
+
+    logits    [B, N, V]: the next-token logits after each node.
+    features  [B, N, taps * hidden]: the tapped hidden states side by side, or None without taps.
+    """
+
+    logits: Tensor
+    features: Tensor | None
+
+
+class Target:
+    """A transformers causal model that scores trees over its own KV cache.
+
+    The caller's model is not changed and stays usable. The target shares its weights, except that on a CPU it packs a
+    copy of the linear layers' (see `matmul`): make a new target after changing them.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, *, tokenizer: PreTrainedTokenizerBase | None = None, matmul: str = "auto"
+    ) -> None:
+        survey.check_architecture(model)
+        self.model = model
+        self.name = model.name_or_path or type(model).__name__
+        self.device, self.dtype = model.device, model.dtype
+        config = model.config.get_text_config()
+        self.context_limit: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.exact_length = survey.exact_length(config)
+        eos = getattr(model.generation_config, "eos_token_id", None)
+        self.eos_ids: tuple[int, ...] = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
+        self._tokenizer, self._tokenizer_source = tokenizer, model.name_or_path if tokenizer is None else ""
+
+        self._model = _structural_copy(model)
+        self._taps = Taps(self._model, config.num_hidden_layers)
+        try:
+            with torch.inference_mode():
+                self._layers, self._reaches = survey.survey_layers(self._model)
+                expected = self._probe_eagerly()
+                self.vocab_size: int = expected.shape[-1]
+                self.matmul = pack_linears(self._model, matmul)
+                self._check_probe(expected)
+        except (AttributeError, IndexError, RuntimeError, TypeError) as error:
+            raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        load_format: str = "auto",
+        matmul: str = "auto",
+        trust_remote_code: bool = False,
+    ) -> Self:
+        """Load a hub id, a folder, or "tiny" (a built-in random model).
+
+        `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
+        """
+        name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+        hub = {"revision": None if revision is None else str(revision), "trust_remote_code": trust_remote_code}
+        model = load_model(name, device=device, dtype=dtype, load_format=load_format, **hub)
+        return cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The one given, else the one stored with the model, if there is one."""
+        if source := self._tokenizer_source:
+            self._tokenizer, self._tokenizer_source = load_tokenizer(source, trust_remote_code=False), ""
+        return self._tokenizer
+
+    def new_cache(self, *, slots: int, positions: int) -> KVCache:
+        return KVCache(self._layers, slots=slots, positions=positions, dtype=self.dtype, device=self.device)
+
+    def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
+        """Score the blocks in one flat pass, and leave their keys and values in the cache."""
+        layouts = [Layout(block) for block in blocks]
+        counts = [layout.count for layout in layouts]
+        scored = [
+            layout.scored_tokens() + first for layout, first in zip(layouts, accumulate([0, *counts]), strict=False)
+        ]
+        cache.reserve(max(layout.context for layout in layouts))
+        with self._taps.capture(taps) as states:
+            logits = self._model(
+                input_ids=torch.cat([layout.tokens for layout in layouts])[None],
+                position_ids=torch.cat([layout.positions for layout in layouts])[None],
+                use_cache=False,
+                logits_to_keep=torch.cat(scored),
+                specloop=CachedAttention(cache, self._reaches, layouts),
+            ).logits[0]
+        logits = logits.split([len(tokens) for tokens in scored])
+        features = torch.cat([states[tap] for tap in taps], dim=-1).split(counts) if taps else None
+        return [
+            TargetOutput(layout.to_scored(logits[index]), layout.to_grid(features[index]) if features else None)
+            for index, layout in enumerate(layouts)
+        ]
+
+    def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
+        """A short text, a tree after it, and the tree's two paths."""
+        tokens = (torch.arange(8, device=self.device) * 37 + 101) % self._model.get_input_embeddings().weight.shape[0]
+        parents = torch.tensor([[-1, 0, 0, 1, 2]], device=self.device)
+        return tokens[:3], DraftTree(tokens[None, 3:], parents), [[0, 1, 3], [0, 2, 4]]
+
+    def _probe_eagerly(self) -> Tensor:
+        text, tree, paths = self._probe()
+        with survey.attending_by(self._model, "eager"):
+            texts = torch.stack([torch.cat([text, tree.tokens[0, path]]) for path in paths])
+            return self._model(input_ids=texts, use_cache=False).logits[:, len(text) :]
+
+    def _check_probe(self, expected: Tensor) -> None:
+        """The last line of defence against a family that mixes tokens in a way that the survey cannot see."""
+        text, tree, paths = self._probe()
+        cache = self.new_cache(slots=1, positions=len(text))
+        self.forward(cache, [Block.prompt(text[None], row=0, start=0, score_last=False)])
+        block = Block(tree.tokens, text.new_full((1,), len(text)), *tree.ancestry("torch"))
+        logits = self.forward(cache, [block])[0].logits[0]
+        found, expected = (x.double().nan_to_num(0, 0, 0) for x in (torch.stack([logits[p] for p in paths]), expected))
+        error = float((found - expected).norm() / expected.norm())
+        # Half precision, and TF32 on a GPU, differ by rounding alone far more than fp32 does.
+        if error > (0.1 if self.dtype.itemsize < 4 else 1e-2 if self.device.type == "cuda" else 1e-4):
+            raise survey.refusal(self.model, f"a tree's logits differ from its own eager logits by {error:.2%}")
+
+
+def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """New modules and config around the same tensors, attending through specloop."""
+    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    twin = copy.deepcopy(model, shared).eval()
+    twin.config._attn_implementation = IMPLEMENTATION
+    if model.dtype == torch.float64:
+        twin.config._experts_implementation = "eager"  # the grouped products have no float64 form
+    for module in twin.modules():
+        if getattr(module, "attn_temperature_tuning", False):
+            # It goes by index in the flat pass, not by position, and is the identity up to `exact_length`.
+            vars(module)["attn_temperature_tuning"] = False
+    return twin

@@ -1,0 +1,42 @@
+"""The interface of every verifier."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from specloop.core.sampling import Sampling
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Draw, StaticTree
+from specloop.core.tree import DraftTree
+from specloop.core.verdict import Verdict
+from specloop.target import Target
+
+
+class Verifier(ABC):
+    """Chooses a path through each row's tree, and one more token.
+
+    lossless   whether the output has the target's distribution; None if nobody has shown it either way.
+    identical  whether it is also plain decoding's output, token for token, for the same seed.
+    wants      how a drafter with a distribution should draw its children; see `Budget.draw`.
+    """
+
+    lossless: bool | None = None
+    identical: bool = False
+    wants: Draw = "sampled"
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def attach(self, target: Target, shape: StaticTree) -> None:
+        """An engine is being built: refuse a tree that this rule cannot serve."""
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Refuse settings that this rule would ignore."""
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
+        """`logits` [B, N, V] follow each node, with penalties and grammar applied but not temperature or truncation.
+
+        `depths` is [B, N]. The first token of each request comes from a call with N = 1.
+        """

@@ -1,0 +1,12 @@
+import os
+
+import pytest
+import torch
+
+os.environ["WANDB_MODE"] = "offline"  # a developer's login must not receive test runs
+torch.set_num_threads(1)  # tiny models gain nothing from more, and test processes share the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

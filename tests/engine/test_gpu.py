@@ -1,0 +1,57 @@
+"""The engine on a CUDA device. These need neither Hydra nor a download."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import specloop
+from specloop import DraftModel, Engine, NGram, Sampling, StaticTree
+from specloop.evaluation.divergence import find_divergence
+from tests.host_reads import guard_steps
+from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
+
+pytestmark = pytest.mark.gpu
+PROMPTS = [prompt * 2 for prompt in random_prompts([1, 5, 17, 3])]
+
+
+def engine_on_gpu(model, drafter="model"):
+    drafter = DraftModel(perturbed(model)) if drafter == "model" else NGram()
+    return Engine(specloop.Target(model), drafter=drafter, tree=StaticTree(), batch_size=3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_equals_generate(family):
+    model = tiny_model(family).cuda()
+    engine = engine_on_gpu(model)
+    assert engine.backend == "triton"
+    assert tokens_of(engine.generate(PROMPTS, max_new_tokens=20)) == [reference(model, p, 20) for p in PROMPTS]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_sampled_output_differs_from_plain_only_at_near_ties(dtype):
+    engine = engine_on_gpu(tiny_model(dtype=dtype).cuda())
+    requests = engine._requests(PROMPTS, 30, Sampling(temperature=0.8, top_p=0.9))
+    plain, outputs = Engine(engine.target)._run(requests).outputs, engine._run(requests).outputs
+    for request, expected, output in zip(requests, plain, outputs, strict=True):
+        divergence = find_divergence(engine.target, request, output.token_ids, expected.token_ids)
+        assert divergence is None or divergence.kind != "fault"
+
+
+@contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_the_step_never_waits_for_the_device(monkeypatch, drafter):
+    engine = engine_on_gpu(tiny_model(dtype=torch.bfloat16).cuda(), drafter)
+    options = dict(max_new_tokens=8, sampling=Sampling(temperature=0.8, top_k=9))
+    warm = engine.generate(PROMPTS, **options)
+    steps = guard_steps(monkeypatch, no_synchronisation)
+    assert engine.generate(PROMPTS, **options) == warm
+    assert steps
