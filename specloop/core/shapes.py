@@ -22,7 +22,15 @@ class _Tables(NamedTuple):
     children: Tensor  # [N + 1, width + 1]: node, rank -> child. N stands for "no such node", here and as an index.
 
 
-class StaticTree:
+class TreeShape:
+    """The bounds of a step's tree: `nodes` with the root, `depth` draft tokens on a path, `width` children of a node."""
+
+    nodes: int
+    depth: int
+    width: int
+
+
+class StaticTree(TreeShape):
     """The same shape at every step, given as Medusa-style choices.
 
     Each choice lists the rank taken at each level on the way to one node: [0, 1] is the second-best child of the best
@@ -137,7 +145,7 @@ class Budget:
     constrain  None unless a request is guided. Using it only raises acceptance: the target is masked anyway.
     """
 
-    shape: StaticTree
+    shape: TreeShape
     depth: Tensor
     draw: Draw = "coupled"
     constrain: Constraint | None = None

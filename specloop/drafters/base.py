@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, StaticTree
+from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.target import Target, TargetOutput
@@ -27,10 +27,10 @@ class Drafter(ABC):
     def name(self) -> str:
         return type(self).__name__
 
-    def attach(self, target: Target, shape: StaticTree) -> None:
+    def attach(self, target: Target, shape: TreeShape) -> None:
         """An engine is being built: load what depends on the target, or refuse the pairing."""
 
-    def allocate(self, sequences: Sequences, shape: StaticTree) -> None:
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         """A call to `generate` begins: size any buffers by `len(sequences)` and `sequences.max_length`."""
 
     def start_request(self, sequences: Sequences, row: int) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, StaticTree
+from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.drafters.base import Drafter
 from specloop.drafters.picking import draft_tree
@@ -34,7 +34,7 @@ class DraftModel(Drafter):
         self._source, self._revision, self._load_format = name, revision, load_format
         self._greedy = greedy
 
-    def attach(self, target: Target, shape: StaticTree) -> None:
+    def attach(self, target: Target, shape: TreeShape) -> None:
         model = self._source
         if isinstance(model, str | os.PathLike):
             model = Target.from_pretrained(
@@ -48,7 +48,7 @@ class DraftModel(Drafter):
         exact = self._model.exact_length
         self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit
 
-    def allocate(self, sequences: Sequences, shape: StaticTree) -> None:
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         self._cache = self._model.new_cache(slots=len(sequences), positions=sequences.max_length + shape.nodes)
         self._cached = torch.zeros_like(sequences.lengths)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, Chain, StaticTree
+from specloop.core.shapes import Budget, Chain, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.user_code import function_name, load_function
 from specloop.drafters.base import Drafter
@@ -34,7 +34,7 @@ class FunctionDrafter(Drafter):
     def name(self) -> str:
         return function_name(self._function)
 
-    def attach(self, target: Target, shape: StaticTree) -> None:
+    def attach(self, target: Target, shape: TreeShape) -> None:
         self._vocab_size = target.vocab_size
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:

@@ -8,7 +8,7 @@ import torch
 import specloop_kernels
 from specloop.core.sampling import Sampling, Streams
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Chain, StaticTree
+from specloop.core.shapes import Chain, TreeShape
 from specloop.core.user_code import blamed_on
 from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
@@ -46,7 +46,7 @@ class Engine:
         target: Target,
         *,
         drafter: Drafter | ProposeFunction | None = None,
-        tree: StaticTree | None = None,
+        tree: TreeShape | None = None,
         verifier: Verifier | VerifyFunction | None = None,
         batch_size: int = 1,
         max_num_tokens: int = 1024,
@@ -60,7 +60,7 @@ class Engine:
         self.drafter: Drafter | None = _as_part(drafter, Drafter, FunctionDrafter)
         self.tree = Chain() if tree is None else tree
         self.verifier: Verifier = _as_part(Match() if verifier is None else verifier, Verifier, FunctionVerifier)
-        _require_instance("tree", self.tree, StaticTree, "use Chain(depth=...) or StaticTree(choices)")
+        _require_instance("tree", self.tree, TreeShape, "use Chain(depth=...) or StaticTree(choices)")
         _require_instance("verifier", self.verifier, Verifier, "use Match(), for example")
         self.batch_size, self.max_num_tokens = batch_size, max_num_tokens
         try:

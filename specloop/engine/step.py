@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, StaticTree
+from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
@@ -50,7 +50,7 @@ class Stepper:
         self,
         target: Target,
         drafter: Drafter | None,
-        shape: StaticTree,
+        shape: TreeShape,
         verifier: Verifier,
         sequences: Sequences,
         stopwatch: Stopwatch,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specloop.core.sampling import Sampling
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Draw, StaticTree
+from specloop.core.shapes import Draw, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.target import Target
@@ -28,7 +28,7 @@ class Verifier(ABC):
     def name(self) -> str:
         return type(self).__name__
 
-    def attach(self, target: Target, shape: StaticTree) -> None:
+    def attach(self, target: Target, shape: TreeShape) -> None:
         """An engine is being built: refuse a tree that this rule cannot serve."""
 
     def check_sampling(self, sampling: Sampling) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import specloop_kernels
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import StaticTree
+from specloop.core.shapes import TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError, require_int, require_number
@@ -59,7 +59,7 @@ class Relaxed(Verifier):
             )
         self.top_k, self.delta, self.span = top_k, delta, span
 
-    def attach(self, target: Target, shape: StaticTree) -> None:
+    def attach(self, target: Target, shape: TreeShape) -> None:
         self._span_ids = [_token_id(marker, target) for marker in self.span or ()]
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 import specloop_kernels
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import StaticTree
+from specloop.core.shapes import TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
@@ -63,9 +63,9 @@ class BlockVerification(_RatioRule):
 
     _kernel = "verify_block"
 
-    def attach(self, target: Target, shape: StaticTree) -> None:
+    def attach(self, target: Target, shape: TreeShape) -> None:
         if shape.width > 1:
-            raise self._refusal("tree=static branches")
+            raise self._refusal("this tree branches")
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         if not sequences.static and _most_siblings(tree) > 1:
