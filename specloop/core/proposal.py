@@ -1,4 +1,4 @@
-"""The distribution q that a sampled draft came from. Rejection sampling and its kin are exact only with the true one."""
+"""The distribution q that a sampled draft came from. Rejection sampling is exact only with the true one."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -16,7 +16,7 @@ class Proposal:
             after the drafter's own temperature and truncation. Nodes from n on have no children.
     drawn   how siblings came from it, in node order: "without_replacement" or "with_replacement". The rules that need
             true samples refuse the other two, "top_k" and "pruned".
-    d2t     [Vq] int64 for a reduced vocabulary: draft id i is target id i + d2t[i]. Otherwise ids from Vq on have q = 0.
+    d2t     [Vq] int64 for a reduced vocabulary: draft id i is target id i + d2t[i]. Else ids from Vq on have q = 0.
     """
 
     logits: Tensor

@@ -23,7 +23,7 @@ class _Tables(NamedTuple):
 
 
 class TreeShape:
-    """The bounds of a step's tree: `nodes` with the root, `depth` draft tokens on a path, `width` children of a node."""
+    """A tree's bounds: `nodes` with the root, `depth` draft tokens on a path, `width` children of a node."""
 
     nodes: int
     depth: int

@@ -19,8 +19,8 @@ class DraftModel(Drafter):
     """`name` is a hub id or a folder, loaded with the target's device and dtype; or a model, or a `Target`.
 
     For a sampled request it samples in the way that suits the verifier, unless `greedy` makes it always guess its
-    likeliest tokens. Its cache keeps committed text only. Each step feeds it the tokens emitted since the last one, then one level of
-    the tree at a time.
+    likeliest tokens. Its cache keeps committed text only. Each step feeds it the tokens emitted since the last one,
+    then one level of the tree at a time.
     """
 
     def __init__(

@@ -45,7 +45,8 @@ def _length_limit(target: Target, prompt_ids: list[int], max_new_tokens: int) ->
         raise SpecloopError(f"token id {outside[0]} is outside the vocabulary (0 to {target.vocab_size - 1})")
     if len(prompt_ids) >= target.context_limit:
         raise SpecloopError(
-            f"its {len(prompt_ids)} tokens leave no room in the context of {target.name}, which is {target.context_limit}"
+            f"its {len(prompt_ids)} tokens leave no room in the context of {target.name}, "
+            f"which is {target.context_limit}"
         )
     limit = min(len(prompt_ids) + max_new_tokens, target.context_limit)
     if target.exact_length and limit > target.exact_length[0]:
