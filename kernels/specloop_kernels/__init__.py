@@ -9,9 +9,11 @@ from .ancestry import tree_ancestry
 from .backend import resolve_backend
 from .choose import choose_tokens
 from .compact import compact_kv
+from .lossy import verify_relaxed, verify_typical
 from .ngram import ngram_search
 from .noise import gumbel_noise
 from .penalties import apply_penalties
+from .rejection import verify_block, verify_rejection, verify_traversal
 from .sampling import SamplingParams
 from .truncation import truncation_threshold
 from .verify import verify_greedy, verify_match
@@ -27,7 +29,12 @@ __all__ = [
     "resolve_backend",
     "tree_ancestry",
     "truncation_threshold",
+    "verify_block",
     "verify_greedy",
     "verify_match",
+    "verify_rejection",
+    "verify_relaxed",
+    "verify_traversal",
+    "verify_typical",
     "walk_tree",
 ]

@@ -74,11 +74,11 @@ def choose_torch(
         scores = (logits.to(dtype) / scale).add_(noise.mul_(sampled))
         if thresholds is not None:
             scores.masked_fill_(logits < thresholds[:, :, None].where(sampled, -torch.inf), -torch.inf)
-    best, choices = _max_torch(scores)  # a NaN wins, so one test finds all three kinds of invalid row
+    best, choices = max_torch(scores)  # a NaN wins, so one test finds all three kinds of invalid row
     return choices.where(best.isfinite(), -1)
 
 
-def _max_torch(scores: Tensor, width: int = 256) -> tuple[Tensor, Tensor]:
+def max_torch(scores: Tensor, width: int = 256) -> tuple[Tensor, Tensor]:
     """`scores.max(2)`, which a CPU does not vectorise. It does vectorise `amax`, so find the best slice with that."""
     vocab = scores.shape[2]
     if vocab < 8 * width:

@@ -37,17 +37,35 @@ def empty_verdict(tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def walk_torch(choices: Tensor, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    path, count = longest_path_torch(matches_torch(choices, tokens, parents), tokens, parents)
+    return path, choices.gather(1, path.clamp(min=0)).masked_fill_(path < 0, -1), count
+
+
+def matches_torch(choices: Tensor, tokens: Tensor, parents: Tensor) -> Tensor:
+    """bool [B, N]: the nodes that hold their parent's choice."""
+    return tokens == choices.gather(1, parents.clamp(min=0))
+
+
+def longest_path_torch(right: Tensor, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    """The longest path [B, N] whose draft nodes are all `right`, padded with -1, and its length [B]."""
     nodes = tokens.shape[1]
     node = torch.arange(nodes, device=tokens.device)
-    wrong = (tokens != choices.gather(1, parents.clamp(min=0))) | (parents < 0)
-    wrong = (wrong & (node > 0)) | (tokens < 0)
+    wrong = ((~right | (parents < 0)) & (node > 0)) | (tokens < 0)
     lineage = lineage_torch(parents)
     count, last = lineage.sum(2).masked_fill_((lineage & wrong[:, None]).any(2), 0).max(1)
     on_path = lineage.gather(1, last[:, None, None].expand(-1, 1, nodes)).squeeze(1)
-    path = on_path.argsort(dim=1, descending=True, stable=True)
-    padding = node >= count[:, None]
-    emitted = choices.gather(1, path).masked_fill_(padding, -1)
-    return path.masked_fill_(padding, -1), emitted, count
+    return on_path.argsort(dim=1, descending=True, stable=True).masked_fill_(node >= count[:, None], -1), count
+
+
+def last_node_torch(path: Tensor) -> Tensor:
+    """[B, 1]: where each path ends, or 0 for an idle request."""
+    return path.amax(1, keepdim=True).clamp_(min=0)
+
+
+def emit_torch(path: Tensor, bonus: Tensor, tokens: Tensor) -> Tensor:
+    """[B, N]: the path's draft tokens, then `bonus` [B, 1], padded with -1."""
+    following = torch.nn.functional.pad(path[:, 1:], (0, 1), value=-1)
+    return tokens.gather(1, following.clamp(min=0)).where(following >= 0, bonus).masked_fill_(path < 0, -1)
 
 
 @jit
