@@ -8,3 +8,7 @@ presence_penalty: 0.0
 frequency_penalty: 0.0
 seed: 0
 stop: []
+# At most one of these guides the output.
+json_schema: null  # a mapping, JSON text or a .json file
+regex: null
+grammar: null  # Lark or GBNF, as text or a file

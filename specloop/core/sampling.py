@@ -1,25 +1,37 @@
 """How one request picks its tokens, and where its noise comes from."""
 
 import hashlib
+import json
 import math
+import os
+import re
+import reprlib
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from specloop.errors import SpecloopError, require_int, require_number
 
 # Dividing by a smaller temperature overflows float32 logits.
 _LOWEST_TEMPERATURE = 1e-6
+_FIRST_RULE = re.compile(r"(?m)^\s*start\s*:|::=")  # in Lark, or in GBNF
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Settings for one request, applied in transformers' order: penalties, temperature, top-k, top-p, min-p.
+    """Settings for one request, applied in transformers' order: penalties, grammar, temperature, top-k, top-p, min-p.
 
     Temperature 0 is greedy. The defaults switch each filter off, and tokens tied at a filter's edge are all kept.
     The repetition penalty is transformers' and counts the prompt; presence and frequency count the output alone.
     The output ends with the token that completes one of the `stop` strings, and its text ends before that string.
+
+    At most one of these guides the output. A file is read at once, and the field then holds its text.
+    json_schema  a dict, JSON text, or the path of a .json file.
+    regex        matched against the whole output.
+    grammar      Lark or GBNF text, or the path of a file that holds it.
     """
 
     temperature: float = 0.0
@@ -31,6 +43,9 @@ class Sampling:
     frequency_penalty: float = 0.0
     seed: int = 0
     stop: Sequence[str] = ()
+    json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    regex: str | None = None
+    grammar: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         require_int("sampling.top_k", self.top_k, 0)
@@ -51,6 +66,19 @@ class Sampling:
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise SpecloopError(f"sampling.stop must be a list of non-empty strings, got {self.stop!r}")
         object.__setattr__(self, "stop", tuple(stop))
+        guides = [name for name in _GUIDES if getattr(self, name) is not None]
+        if len(guides) > 1:
+            raise SpecloopError(f"a request takes at most one of {', '.join(_GUIDES)}; got {' and '.join(guides)}")
+        for name in guides:
+            object.__setattr__(self, name, _GUIDES[name](getattr(self, name)))
+
+    @property
+    def guide(self) -> tuple[str, str] | None:
+        """The name of the field that guides the output, and its text."""
+        for name in _GUIDES:
+            if (text := getattr(self, name)) is not None:
+                return name, text
+        return None
 
     @property
     def truncates(self) -> bool:
@@ -59,6 +87,48 @@ class Sampling:
     @property
     def penalises(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+def _schema_text(schema: Any) -> str:
+    if isinstance(schema, os.PathLike) or (isinstance(schema, str) and schema.endswith(".json")):
+        schema = _read_file("sampling.json_schema", schema)
+    expected = "sampling.json_schema must be a dict, the JSON text of one, or the path of a .json file"
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(parsed, Mapping):
+            return json.dumps(dict(parsed), allow_nan=False)  # unsorted: properties are written in the schema's order
+    except (TypeError, ValueError) as error:
+        raise SpecloopError(f"{expected}; {reprlib.repr(schema)} is not JSON: {error}") from error
+    raise SpecloopError(f"{expected}, got {reprlib.repr(schema)}")
+
+
+def _regex_text(regex: Any) -> str:
+    if not isinstance(regex, str) or not regex:
+        raise SpecloopError(f"sampling.regex must be a non-empty string, got {regex!r}")
+    return regex
+
+
+def _grammar_text(grammar: Any) -> str:
+    is_name = isinstance(grammar, str) and re.fullmatch(r"[^\s:]+|.*\.(lark|gbnf)", grammar)
+    if isinstance(grammar, os.PathLike) or (is_name and not _FIRST_RULE.search(grammar)):
+        grammar = _read_file("sampling.grammar", grammar)
+    if not isinstance(grammar, str) or not _FIRST_RULE.search(grammar):
+        raise SpecloopError(
+            "sampling.grammar must be Lark with a rule `start:`, GBNF with a rule `root ::=`, or the path of a file "
+            f"that holds one; got {reprlib.repr(grammar)}"
+        )
+    return grammar
+
+
+def _read_file(key: str, name: str | os.PathLike[str]) -> str:
+    path = Path(name).expanduser()
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SpecloopError(f"{key}: cannot read {path.absolute()}: {getattr(error, 'strerror', error)}") from error
+
+
+_GUIDES = {"json_schema": _schema_text, "regex": _regex_text, "grammar": _grammar_text}
 
 
 class Streams:

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from specloop.core.sampling import Sampling, Streams
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
+from specloop.guided import start_grammar
 from specloop.target import Target
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -30,6 +31,7 @@ def make_request(
     try:
         prompt_ids = _encode(target, prompt)
         limit = _length_limit(target, prompt_ids, max_new_tokens)
+        start_grammar(target, sampling)  # refuses a bad one now, and compiles a good one before any timing
     except SpecloopError as error:
         raise SpecloopError(f"{source}: {error}") from error
     if sampling.stop and target.tokenizer is None:

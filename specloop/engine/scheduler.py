@@ -43,7 +43,9 @@ class Scheduler:
             )
         for row, request in requests.items():
             self._stepper.tell_drafter("start_request", row)
-            self._running[row] = Transcript(request, self._stepper.target)
+            transcript = self._running[row] = Transcript(request, self._stepper.target)
+            if transcript.grammar:
+                self._stepper.grammars[row] = transcript.grammar
         return {row: self._running[row] for row in requests}
 
     def _read(self, result: StepResult, transcripts: dict[int, Transcript]) -> None:
@@ -53,12 +55,15 @@ class Scheduler:
         rows = result.rows()
         for row, transcript in transcripts.items():
             transcript.record(rows[row])
+            if transcript.grammar:
+                stepper.grammars[row] = transcript.grammar
         if finished := [row for row, transcript in transcripts.items() if transcript.finished]:
             self._release(finished)
 
     def _release(self, rows: list[int]) -> None:
         for row in rows:
             self._stepper.tell_drafter("end_request", row)
+            self._stepper.grammars.pop(row, None)
             if self._running.pop(row).output.finish_reason == "error":
                 self._stepper.cache.clear(row)  # masked NaN would still spread to the slot's next request
         self._sequences.release(rows)

@@ -1,7 +1,8 @@
-"""The device's work: the prompt pass and the step. Neither reads a device value on the host."""
+"""The device's work: the prompt pass and the step. Neither reads a device value on the host, but for a grammar."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from specloop.drafters import Drafter
 from specloop.engine import screening
 from specloop.engine.prefill import plan_prompt_passes
 from specloop.engine.stopwatch import Stopwatch
+from specloop.guided import GrammarState, mask_logits
 from specloop.target import Block, Target
 from specloop.verifiers import Verifier
 
@@ -57,6 +59,8 @@ class Stepper:
     ) -> None:
         self.target, self.drafter, self.shape, self.verifier = target, drafter, shape, verifier
         self.sequences, self.stopwatch = sequences, stopwatch
+        self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
+        self._mask = partial(mask_logits, self.grammars, target.vocab_size)
         self.taps = drafter.taps if drafter else ()
         nodes = shape.nodes if drafter else 1
         self.cache = target.new_cache(slots=len(sequences), positions=sequences.max_length + nodes)
@@ -112,7 +116,8 @@ class Stepper:
         room = sequences.limits - sequences.lengths - 1  # the target's own token must fit too
         if self.drafter and self.drafter.context_limit is not None:
             room = room.minimum(self.drafter.context_limit - sequences.lengths)
-        return Budget(self.shape, room.clamp(0, self.shape.depth) * sequences.active, self.verifier.wants)
+        depth = room.clamp(0, self.shape.depth) * sequences.active
+        return Budget(self.shape, depth, self.verifier.wants, self._mask if self.grammars else None)
 
     def _propose(self, budget: Budget) -> DraftTree:
         roots = self.sequences.roots
@@ -133,6 +138,8 @@ class Stepper:
 
     def _verify(self, logits: Tensor, tree: DraftTree, depths: Tensor) -> Verdict:
         logits = self.sequences.penalise(logits, tree)
+        if self.grammars:
+            logits = self._mask(logits, tree)
         with blamed_on(f"verifier {self.verifier.name}"):
             return self.verifier(logits, tree, self.sequences, depths)
 

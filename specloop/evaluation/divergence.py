@@ -1,8 +1,8 @@
 """Telling a near-tie from a fault, where two outputs that should be equal are not.
 
 Rounding changes with the shape of a forward pass, so two equally right runs can part where two tokens score almost
-the same. The position is scored afresh: a divergence is a near-tie only if logits within the tolerance of these could
-have given either token.
+the same. The position is scored afresh, with its penalties and its grammar mask: a divergence is a near-tie only if
+logits within the tolerance of these could have given either token.
 """
 
 import math
@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 import specloop_kernels
+from specloop.core.sequences import Penalties
+from specloop.core.tree import DraftTree
 from specloop.engine.request import Request
+from specloop.guided import mask_logits, start_grammar
 from specloop.target import Block, Target
 
 # As a share of the largest logit's size. transformers does norms in fp32 even for a float64 model.
@@ -52,8 +55,13 @@ def find_divergence(
         return Divergence(position=position, token=ours, baseline_token=theirs)
 
     text = [*request.prompt_ids, *tokens[:position]]
-    logits = _next_logits(target, text).double()
-    tolerance = RELATIVE_TOLERANCE[target.dtype] * float(logits.nan_to_num(0, 0, 0).abs().max())
+    raw = _next_logits(target, text).double()
+    rounding = RELATIVE_TOLERANCE[target.dtype] * float(raw.nan_to_num(0, 0, 0).abs().max())
+    logits = _penalised(raw, request, text)
+    # The repetition penalty scales a logit, and its rounding error with it.
+    scaled = (_penalised(raw + rounding, request, text) - logits)[[ours, theirs]]
+    tolerance = max(rounding, float(scaled.nan_to_num(0, 0, 0).max()))
+    logits = _masked(logits, target, request, text)
     noise = specloop_kernels.gumbel_noise(torch.tensor([request.stream]), torch.tensor([len(text)]), len(logits))[0]
     scores = logits + request.sampling.temperature * noise.double()
     margin = abs(float(scores[ours] - scores[theirs]))
@@ -61,7 +69,7 @@ def find_divergence(
     surely_kept = (logits >= _threshold(logits, request, -tolerance) + tolerance) | (logits == logits.max())
     maybe_kept = logits >= _threshold(logits, request, tolerance) - tolerance
     could_win = maybe_kept & (scores >= scores.masked_fill(~surely_kept, -math.inf).max() - tolerance)
-    explained = bool(could_win[ours] & could_win[theirs])
+    explained = math.isfinite(margin) and bool(could_win[ours] & could_win[theirs])
     return Divergence(
         position=position,
         token=ours,
@@ -77,6 +85,26 @@ def _next_logits(target: Target, text: list[int]) -> Tensor:
     for index, piece in enumerate(torch.tensor(text, device=target.device).split(_CHUNK)):
         (output,) = target.forward(cache, [Block.prompt(piece[None], row=0, start=index * _CHUNK, score_last=True)])
     return output.logits[0, 0].cpu()
+
+
+def _penalised(logits: Tensor, request: Request, text: list[int]) -> Tensor:
+    sampling, root = request.sampling, DraftTree.from_roots(torch.tensor(text[-1:]))
+    lengths = torch.tensor([[len(text)], [len(request.prompt_ids)]])
+    penalties = logits.new_tensor([[getattr(sampling, name)] for name in Penalties._fields])
+    return specloop_kernels.apply_penalties(
+        logits[None, None], torch.tensor([text]), *lengths, root.tokens, root.parents, *penalties
+    )[0, 0]
+
+
+def _masked(logits: Tensor, target: Target, request: Request, text: list[int]) -> Tensor:
+    if request.sampling.guide is None:
+        return logits
+    state = start_grammar(target, request.sampling)
+    for token in text[len(request.prompt_ids) :]:
+        state = state and state.after(token)
+    if state is None:  # both outputs have already left the grammar
+        return torch.full_like(logits, -math.inf)
+    return mask_logits({0: state}, len(logits), logits[None, None], DraftTree.from_roots(torch.tensor(text[-1:])))[0, 0]
 
 
 def _threshold(logits: Tensor, request: Request, slack: float) -> Tensor:

@@ -1,0 +1,82 @@
+"""From a request's schema, regex or grammar to its first state. llguidance is imported on first use."""
+
+import json
+import re
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from specloop.core.sampling import Sampling
+from specloop.errors import SpecloopError
+from specloop.guided.keywords import check_keywords
+from specloop.guided.state import GrammarState
+from specloop.target import Target
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Between JSON tokens: one space, or a line break and its indentation. Given more, small models write blanks for ever.
+_JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
+_INLINE_SCHEMA = re.compile(r"%json\s*(?=\{)")
+_RULE_TEMPERATURE = re.compile(r"(?m)^\s*[\w?!-]+\s*\[[^\n]*\btemperature\s*=")
+
+
+def start_grammar(target: Target, sampling: Sampling) -> GrammarState | None:
+    """The state before a request's first new token, or None if it is not guided. Refuses what cannot be enforced.
+
+    Each call gives a state of its own, so that a run never finds its masks computed by the run it is timed against.
+    """
+    if sampling.guide is None:
+        return None
+    kind, text = sampling.guide
+    try:
+        if target.tokenizer is None:
+            raise SpecloopError(f"guided decoding needs a tokenizer, and {target.name} has none")
+        vocabulary = _vocabulary(target.tokenizer, len(target.tokenizer), target.eos_ids)
+        matcher = _compile(vocabulary, kind, text).deep_copy()
+    except ValueError as error:
+        raise SpecloopError(f"sampling.{kind}: {error}") from error
+    eos_bits = sum(1 << token for token in set(target.eos_ids) if token < target.vocab_size)
+    # The head may be padded past the tokenizer, or lack its last tokens.
+    text_bits = ((1 << min(target.vocab_size, vocabulary.vocab_size)) - 1) & ~eos_bits
+    state = GrammarState(matcher, text_bits=text_bits, eos_bits=eos_bits)
+    if state.error:
+        raise SpecloopError(f"sampling.{kind} allows no output: {state.error}")
+    return state
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Any, size: int, eos_ids: tuple[int, ...]) -> "LLTokenizer":
+    from llguidance.hf import from_tokenizer
+
+    if not (known := [token for token in eos_ids if token < size]):
+        raise SpecloopError("a guided output ends with an EOS token; set the model's generation_config.eos_token_id")
+    return from_tokenizer(tokenizer, eos_token=known)
+
+
+@lru_cache(maxsize=256)
+def _compile(vocabulary: "LLTokenizer", kind: str, text: str) -> "LLMatcher":
+    from llguidance import LLMatcher, grammar_from
+
+    if kind == "json_schema":
+        check_keywords(schema := json.loads(text))
+        options = schema.get("x-guidance")
+        # A default pattern would outrank the schema's own choice.
+        pattern = None if isinstance(options, dict) and "whitespace_flexible" in options else _JSON_WHITESPACE
+        grammar = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": pattern})
+    elif kind == "regex":
+        grammar = LLMatcher.grammar_from_regex(text)
+    else:
+        _check_lark_extensions(text)
+        grammar = grammar_from("grammar", text)
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    # A warning means that some part would not be enforced.
+    if cause := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise SpecloopError(cause.strip())
+    return matcher
+
+
+def _check_lark_extensions(text: str) -> None:
+    if _RULE_TEMPERATURE.search(text):
+        raise SpecloopError("a rule's own temperature is not supported; use sampling.temperature")
+    for inline in _INLINE_SCHEMA.finditer(text):
+        check_keywords(json.JSONDecoder().raw_decode(text, inline.end())[0])
