@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specloop.audit import AuditReport, audit_verifier
+    from specloop.core.batch import Statistics, TrainingBatch
+    from specloop.core.dynamic_tree import DynamicTree
     from specloop.core.proposal import Proposal
     from specloop.core.sampling import Sampling
     from specloop.core.sequences import Sequences
     from specloop.core.shapes import Budget, Chain, StaticTree
     from specloop.core.tree import DraftTree
     from specloop.core.verdict import Verdict
-    from specloop.drafters import Drafter, DraftModel, FunctionDrafter, NGram
+    from specloop.drafters import (
+        MTP,
+        DFlash,
+        Drafter,
+        DraftModel,
+        Eagle3,
+        FunctionDrafter,
+        Level,
+        NGram,
+        TrainableDrafter,
+        draft_tree,
+    )
     from specloop.engine import Engine, Output
     from specloop.errors import SpecloopError
     from specloop.target import Target, TargetOutput
@@ -31,17 +44,22 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "MTP",
     "AuditReport",
     "BlockVerification",
     "Budget",
     "Chain",
+    "DFlash",
     "DraftModel",
     "DraftTree",
     "Drafter",
+    "DynamicTree",
+    "Eagle3",
     "Engine",
     "FunctionDrafter",
     "FunctionVerifier",
     "Greedy",
+    "Level",
     "Match",
     "NGram",
     "Output",
@@ -53,13 +71,17 @@ __all__ = [
     "Sequences",
     "SpecloopError",
     "StaticTree",
+    "Statistics",
     "Target",
     "TargetOutput",
+    "TrainableDrafter",
+    "TrainingBatch",
     "Traversal",
     "Typical",
     "Verdict",
     "Verifier",
     "audit_verifier",
+    "draft_tree",
 ]
 
 # Searched in the order of the imports, so a name loads no more than it needs.
@@ -70,6 +92,8 @@ _MODULES = (
     "core.verdict",
     "core.shapes",
     "core.sequences",
+    "core.dynamic_tree",
+    "core.batch",
     "target",
     "verifiers",
     "drafters",

@@ -1,5 +1,6 @@
 """Tree shapes: which guesses are worth a node."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,12 +9,14 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int
 
 Draw = Literal["coupled", "sampled", "greedy"]
-# (the tree so far, the nodes of one level, k) -> their k best next tokens, [B, nodes, k], padded with -1
-NextTokens = Callable[[DraftTree, slice, int], Tensor]
+# (the tree so far, the nodes of one level, their depth) -> the best `width` next tokens of each, [B, nodes, width],
+# padded with -1, and their log-probabilities if the shape is `pruned`
+Expand = Callable[[DraftTree, slice, int], tuple[Tensor, Tensor]]
 
 
 class _Tables(NamedTuple):
@@ -22,12 +25,23 @@ class _Tables(NamedTuple):
     children: Tensor  # [N + 1, width + 1]: node, rank -> child. N stands for "no such node", here and as an index.
 
 
-class TreeShape:
-    """A tree's bounds: `nodes` with the root, `depth` draft tokens on a path, `width` children of a node."""
+class TreeShape(ABC):
+    """What a step may draft.
+
+    nodes, depth, width  the most nodes (with the root), draft tokens on a path, and children of one node.
+    scratch_nodes        the most nodes that a drafter is asked to score while the tree grows.
+    pruned               whether nodes are kept by their scores, so that they are no longer samples of a distribution.
+    """
 
     nodes: int
     depth: int
     width: int
+    scratch_nodes: int
+    pruned = False
+
+    @abstractmethod
+    def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
+        """Build a tree level by level from a drafter that can rank the tokens after any node."""
 
 
 class StaticTree(TreeShape):
@@ -51,7 +65,7 @@ class StaticTree(TreeShape):
         if len(paths) > MAX_NODES:
             raise SpecloopError(f"a tree has at most {MAX_NODES} nodes, the root included; this one has {len(paths)}")
         self.paths = paths
-        self.nodes = len(paths)
+        self.nodes = self.scratch_nodes = len(paths)
         self.depth = len(paths[-1])
         self.width = 1 + max(path[-1] for path in paths[1:])
         starts = [sum(len(path) < level for path in paths) for level in range(self.depth + 2)]
@@ -61,12 +75,11 @@ class StaticTree(TreeShape):
     def __repr__(self) -> str:
         return f"StaticTree({[list(path) for path in self.paths[1:]]})"
 
-    def grow(self, roots: Tensor, next_tokens: NextTokens) -> DraftTree:
-        """Fill the shape level by level from a drafter that can rank the tokens after any node."""
-        tables = self._on(roots.device)
-        tokens = roots[:, None]
-        for above, level in pairwise(self._levels):
-            candidates = next_tokens(self._tree(tokens), above, self.width)
+    def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
+        tokens = sequences.roots[:, None]
+        tables = self._on(tokens.device)
+        for depth, (above, level) in enumerate(pairwise(self._levels)):
+            candidates, _ = expand(self._tree(tokens), above, depth)
             parents = tables.parents[level]
             children = candidates[:, parents - above.start, tables.ranks[level]]
             tokens = torch.cat([tokens, torch.where(tokens[:, parents] == EMPTY, EMPTY, children)], dim=1)

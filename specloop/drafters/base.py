@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, TreeShape
+from specloop.core.shapes import Budget, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
+from specloop.errors import SpecloopError
 from specloop.target import Target, TargetOutput
 
 
@@ -48,3 +49,12 @@ class Drafter(ABC):
 
     def end_request(self, sequences: Sequences, row: int) -> None:
         """The request in this row has finished."""
+
+    def _fixed(self, shape: TreeShape) -> StaticTree:
+        """For a drafter that has no probabilities."""
+        if not isinstance(shape, StaticTree):
+            raise SpecloopError(
+                f"tree=dynamic ranks nodes by draft probability, and drafter {self.name} has none; "
+                "use tree=chain or tree=static"
+            )
+        return shape

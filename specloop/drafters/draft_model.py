@@ -1,6 +1,7 @@
 """Classic speculation: a smaller model that shares the target's tokenizer."""
 
 import os
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.drafters.base import Drafter
-from specloop.drafters.picking import draft_tree
+from specloop.drafters.picking import Level, draft_tree
 from specloop.errors import SpecloopError
 from specloop.target import Block, Target
 
@@ -49,7 +50,7 @@ class DraftModel(Drafter):
         self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
-        self._cache = self._model.new_cache(slots=len(sequences), positions=sequences.max_length + shape.nodes)
+        self._cache = self._model.new_cache(slots=len(sequences), positions=sequences.max_length + shape.scratch_nodes)
         self._cached = torch.zeros_like(sequences.lengths)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
@@ -62,32 +63,16 @@ class DraftModel(Drafter):
             self._model.forward(self._cache, [Block.prompt(tokens, row=rows.start, start=span.start, score_last=False)])
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        def score(tree: DraftTree, nodes: slice, wanted: Tensor) -> Tensor:
-            if nodes.start == 0:
-                block = self._catch_up(sequences, wanted, budget.shape.depth + 1)
+        def score(level: Level) -> Tensor:
+            if level.depth:
+                block = Block.level(sequences, level.tree, level.nodes, level.wanted)
             else:
-                block = self._level(sequences, wanted, tree, nodes)
+                block = Block.uncached(sequences, self._cached, level.wanted, budget.shape.depth + 1)
+                block = replace(block, tokens=self._known(block.tokens))
+                self._cached += (block.tokens != EMPTY).sum(1)
             return self._model.forward(self._cache, [block])[0].logits[..., : self._vocab_size]
 
-        return draft_tree(sequences, budget, "greedy" if self._greedy else budget.draw, score)
-
-    def _catch_up(self, sequences: Sequences, wanted: Tensor, width: int) -> Block:
-        """The tokens that the last step emitted, scored at the newest."""
-        starts = self._cached.minimum(sequences.lengths - 1)  # an idle row's count is stale
-        columns = starts[:, None] + torch.arange(width, device=starts.device)
-        pending = wanted[:, None] & (columns < sequences.lengths[:, None])
-        self._cached += pending.sum(1)
-        return Block.text(
-            self._known(torch.where(pending, sequences.tokens.gather(1, columns), EMPTY)),
-            starts,
-            context=Block.context_for(sequences, width),
-            scored=(pending.sum(1, keepdim=True) - 1).clamp(min=0),
-        )
-
-    def _level(self, sequences: Sequences, wanted: Tensor, tree: DraftTree, level: slice) -> Block:
-        depths, visible = tree.ancestry(sequences.backend)
-        tokens = torch.where(wanted[:, None], tree.tokens[:, level], EMPTY)
-        return Block(tokens, sequences.lengths - 1, depths, visible[:, level], Block.context_for(sequences, level.stop))
+        return draft_tree(sequences, budget, score, greedy=self._greedy)
 
     def _known(self, tokens: Tensor) -> Tensor:
         """A target with a padded head can emit ids that this model lacks. Any stand-in keeps the output right."""

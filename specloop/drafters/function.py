@@ -35,10 +35,11 @@ class FunctionDrafter(Drafter):
         return function_name(self._function)
 
     def attach(self, target: Target, shape: TreeShape) -> None:
+        self._fixed(shape)
         self._vocab_size = target.vocab_size
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        room = None if isinstance(budget.shape, Chain) else set(budget.shape.paths)
+        room = None if isinstance(budget.shape, Chain) else set(self._fixed(budget.shape).paths)
         trees = []
         for row, (root, depth) in enumerate(zip(sequences.roots.tolist(), budget.depth.tolist(), strict=True)):
             guesses = self._checked(self._function(sequences.history(row), depth), depth) if depth else []

@@ -2,10 +2,11 @@
 
 import specloop_kernels
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget
+from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.drafters.base import Drafter
 from specloop.errors import require_choice, require_int
+from specloop.target import Target
 
 _MOST_MATCHES = 64
 
@@ -23,8 +24,11 @@ class NGram(Drafter):
         require_choice("drafter.pick", pick, ["earliest", "latest"])
         self.max_ngram, self.min_ngram, self.pick = max_ngram, min_ngram, pick
 
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        self._fixed(shape)
+
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        shape = budget.shape
+        shape = self._fixed(budget.shape)
         guesses = specloop_kernels.ngram_search(
             sequences.tokens[:, : sequences.max_length if sequences.static else sequences.longest],
             sequences.lengths,

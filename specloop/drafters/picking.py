@@ -2,18 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import specloop_kernels
 from specloop.core.proposal import Proposal
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Draw
 from specloop.core.tree import EMPTY, DraftTree
+from specloop.core.vocabulary import DraftVocabulary
 
-# (the tree so far, the nodes of one level, [B] bool: the rows that need it) -> logits [B, nodes, V]
-ScoreLevel = Callable[[DraftTree, slice, Tensor], Tensor]
+
+class Level(NamedTuple):
+    """The nodes whose next-token logits a drafter is asked for.
+
+    tree    the tree so far, which ends with them.
+    nodes   their indices.
+    depth   their depth; 0 is the root alone.
+    wanted  [B] bool: the rows that need them.
+    """
+
+    tree: DraftTree
+    nodes: slice
+    depth: int
+    wanted: Tensor
+
 
 _DRAFT_NOISE = 1000  # plus the node's index; the verifiers' noise has purposes below it
 
@@ -27,14 +43,14 @@ def shape_like_target(logits: Tensor, sequences: Sequences) -> Tensor:
     return scores / torch.where(temperature > 0, temperature, 1)[:, None, None]
 
 
-def draft_noise(scores: Tensor, sequences: Sequences, draw: Draw, nodes: slice, depth: int) -> Tensor:
+def draft_noise(sequences: Sequences, draw: Draw, nodes: slice, depth: int, vocab_size: int) -> Tensor:
     """Gumbel noise for the scores after `nodes`, which lie at `depth`. The top k of the sum are k samples, in order.
 
     Coupled noise is the very noise that the target will add, which lets `match` accept a sampled draft often. Sampled
     noise is new for each step and node: a rejected position is drafted again, and its old noise is no longer
     independent of the text.
     """
-    rows, count, vocab_size = scores.shape
+    rows, count = len(sequences), nodes.stop - nodes.start
     streams, positions = sequences.params.stream, sequences.lengths + depth
     if draw == "coupled":
         noise = specloop_kernels.gumbel_noise(streams, positions, vocab_size, backend=sequences.backend)
@@ -42,38 +58,54 @@ def draft_noise(scores: Tensor, sequences: Sequences, draw: Draw, nodes: slice, 
         streams, positions, steps = (
             x[:, None].expand(rows, count).flatten() for x in (streams, positions, sequences.steps)
         )
-        purpose = _DRAFT_NOISE + torch.arange(nodes.start, nodes.stop, device=scores.device).repeat(rows)
+        purpose = _DRAFT_NOISE + torch.arange(nodes.start, nodes.stop, device=streams.device).repeat(rows)
         noise = specloop_kernels.gumbel_noise(
             streams, positions, vocab_size, steps=steps, purpose=purpose, backend=sequences.backend
         )
     return noise.view(rows, -1, vocab_size) * (sequences.params.temperature > 0)[:, None, None]
 
 
-def best_tokens(scores: Tensor, count: int) -> Tensor:
-    """[B, n, V] -> [B, n, count], best first, padded with -1 where too few tokens are possible."""
-    best, tokens = scores.topk(min(count, scores.shape[2]), dim=2)
-    return torch.nn.functional.pad(torch.where(best.isfinite(), tokens, EMPTY), (0, count - best.shape[2]), value=EMPTY)
+def draft_tree(
+    sequences: Sequences,
+    budget: Budget,
+    score: Callable[[Level], Tensor],
+    *,
+    greedy: bool = False,
+    vocabulary: DraftVocabulary | None = None,
+) -> DraftTree:
+    """Grow the budget's shape from any model of the next token, drawing in the way that suits the verifier.
 
-
-def draft_tree(sequences: Sequences, budget: Budget, draw: Draw, score: ScoreLevel) -> DraftTree:
-    """Grow the budget's shape from any model of the next token."""
-    draw = draw if sequences.any_sampled else "greedy"
+    `score` gives logits [B, nodes, V], or [B, 1, V] for all nodes alike; over `vocabulary` if there is one.
+    """
+    shape, d2t = budget.shape, vocabulary.d2t if vocabulary else None
+    # Pruning spoils samples, whereas any rule is exact on chosen children.
+    chosen = greedy or not sequences.any_sampled or (shape.pruned and budget.draw == "sampled")
+    draw = "greedy" if chosen else budget.draw
     levels: list[Tensor] = []
 
-    def next_tokens(tree: DraftTree, nodes: slice, count: int) -> Tensor:
-        depth = len(budget.shape.paths[nodes.start])
+    def expand(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:
         wanted = budget.depth > depth
-        if not sequences.static and not (wanted[:, None] & tree.live[:, nodes]).any():
-            return tree.tokens.new_full((len(sequences), nodes.stop - nodes.start, count), EMPTY)
-        scores = score(tree, nodes, wanted)
+        parents = wanted[:, None] & tree.live[:, nodes]
+        if not sequences.static and not parents.any():
+            nothing = tree.tokens.new_full((*parents.shape, shape.width), EMPTY)
+            return nothing, nothing.float()
+        scores = score(Level(tree, nodes, depth, wanted)).expand(*parents.shape, -1)
         if budget.constrain is not None:
-            scores = budget.constrain(scores, tree, nodes)
+            scores = budget.constrain(scores, tree, nodes, d2t)
         if draw != "greedy":
             levels.append(shape_like_target(scores, sequences))
-            scores = levels[-1] + draft_noise(scores, sequences, draw, nodes, depth)
-        return torch.where(wanted[:, None, None], best_tokens(scores, count), EMPTY)
+            size = vocabulary.target_size if vocabulary else scores.shape[2]
+            noise = draft_noise(sequences, draw, nodes, depth, size)
+            scores = levels[-1] + (noise.index_select(2, vocabulary.ids) if vocabulary else noise)
+        best, tokens = scores.topk(min(shape.width, scores.shape[2]), dim=2)
+        if shape.pruned:
+            best = scores.log_softmax(2, dtype=torch.promote_types(scores.dtype, torch.float32)).gather(2, tokens)
+        tokens = vocabulary.ids[tokens] if vocabulary else tokens
+        tokens = torch.where(parents[..., None] & best.isfinite(), tokens, EMPTY)
+        missing = (0, shape.width - best.shape[2])
+        return pad(tokens, missing, value=EMPTY), pad(best, missing)
 
-    tree = budget.shape.grow(sequences.roots, next_tokens)
+    tree = shape.grow(sequences, expand)
     if draw != "sampled" or not levels:
         return tree
-    return replace(tree, proposal=Proposal(torch.cat(levels, dim=1), drawn="without_replacement"))
+    return replace(tree, proposal=Proposal(torch.cat(levels, dim=1), drawn="without_replacement", d2t=d2t))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.tree import EMPTY
+from specloop.core.tree import EMPTY, DraftTree
 
 # With static shapes the attended context grows in steps of this many positions.
 CONTEXT_BUCKET = 128
@@ -56,6 +56,26 @@ class Block:
         rows, count = tokens.shape
         scored = tokens.new_full((rows, int(score_last)), count - 1)
         return cls.text(tokens, tokens.new_full((rows,), start), context=start + count, scored=scored, first_row=row)
+
+    @classmethod
+    def level(cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor) -> Self:
+        """Some nodes of a growing tree, whose earlier nodes are cached, for the rows that are `wanted` [B]."""
+        depths, visible = tree.ancestry(sequences.backend)
+        tokens = torch.where(wanted[:, None], tree.tokens[:, nodes], EMPTY)
+        return cls(tokens, sequences.lengths - 1, depths, visible[:, nodes], cls.context_for(sequences, nodes.stop))
+
+    @classmethod
+    def uncached(cls, sequences: Sequences, cached: Tensor, wanted: Tensor, width: int) -> Self:
+        """The at most `width` tokens of each wanted row after its first `cached` [B], scored at the newest."""
+        starts = cached.minimum(sequences.lengths - 1)  # an idle row's count is stale
+        columns = starts[:, None] + torch.arange(width, device=starts.device)
+        pending = wanted[:, None] & (columns < sequences.lengths[:, None])
+        return cls.text(
+            torch.where(pending, sequences.tokens.gather(1, columns), EMPTY),
+            starts,
+            context=cls.context_for(sequences, width),
+            scored=(pending.sum(1, keepdim=True) - 1).clamp(min=0),
+        )
 
     @staticmethod
     def context_for(sequences: Sequences, nodes: int) -> int | None:

@@ -11,10 +11,26 @@ from specloop.target.block import Block
 
 @dataclass(frozen=True)
 class Reach:
-    """How far back one layer attends: a sliding window, a chunk, or (both None) all the way."""
+    """How far back one layer attends: a sliding window, a chunk, or (both None) all the way.
+
+    For draft heads: no row before position `first` exists, and `causal` hides the later tokens of a block.
+    """
 
     window: int | None = None
     chunk: int | None = None
+    first: int = 0
+    causal: bool = False
+
+    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Whether a token at each position of `queries` reaches one at `keys`. It always reaches itself."""
+        allowed = (keys >= self.first) | (keys == queries)
+        if self.window is not None:
+            allowed &= queries - keys < self.window
+        if self.chunk is not None:
+            allowed &= queries // self.chunk == keys // self.chunk
+        if self.causal:
+            allowed &= keys <= queries
+        return allowed
 
 
 class Layout:
@@ -45,6 +61,10 @@ class Layout:
         self.slots = slice(block.first_row + top, block.first_row + bottom)
         self.cache_slots = block.first_row + rows
         self.cache_entries = block.starts[rows] + block.first_node + columns
+
+    def from_grid(self, grid: Tensor) -> Tensor:
+        """[b, n, C] -> [t, C]"""
+        return grid[self._rows, self._columns]
 
     def to_rectangle(self, flat: Tensor) -> Tensor:
         """[t, ...] -> [rows, columns, ...] of the attended rectangle."""
@@ -98,8 +118,4 @@ class Layout:
         # Distance goes by position, and a node's position is not its cache entry.
         keys = torch.where(in_text, entries, starts + depths.gather(1, node))[:, None, :]
         queries = (starts + depths[:, block.first_node : block.first_node + width])[:, :, None]
-        if reach.window is not None:
-            visible &= queries - keys < reach.window
-        if reach.chunk is not None:
-            visible &= queries // reach.chunk == keys // reach.chunk
-        return visible
+        return visible & reach.allows(queries, keys)

@@ -5,9 +5,12 @@ preference here follows `experiments/matmul.py`. Both packed products are privat
 `F.linear` before use, and each keeps a second copy of the weights.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
+from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from specloop.errors import SpecloopError, require_choice
 
 Product = Callable[[Tensor], Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 _TYPICAL_ROWS = 8
 
@@ -52,6 +56,11 @@ def works_here(name: str) -> bool:
         return product is not None and torch.allclose(product(x), nn.functional.linear(x, weight, bias), atol=1e-4)
     except (AttributeError, RuntimeError):  # this build of torch lacks the op, or this CPU the instructions
         return False
+
+
+def sharing_tensors(module: Module) -> Module:
+    """New modules around the same tensors, which can be packed without changing the original."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())})
 
 
 def pack_linears(model: nn.Module, matmul: str) -> dict[str, int]:

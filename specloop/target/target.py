@@ -1,10 +1,9 @@
 """The model whose output must be kept."""
 
-import copy
 import os
 import sys
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,8 +18,10 @@ from specloop.target.block import Block
 from specloop.target.cache import KVCache
 from specloop.target.layout import Layout
 from specloop.target.loading import load_model, load_tokenizer
-from specloop.target.matmul import pack_linears
+from specloop.target.matmul import pack_linears, sharing_tensors
 from specloop.target.taps import Taps
+
+_READ_CHUNK = 1024
 
 
 class TargetOutput(NamedTuple):
@@ -56,7 +57,8 @@ class Target:
         self._tokenizer, self._tokenizer_source = tokenizer, model.name_or_path if tokenizer is None else ""
 
         self._model = _structural_copy(model)
-        self._taps = Taps(self._model, config.num_hidden_layers)
+        self.layer_count: int = config.num_hidden_layers
+        self._taps = Taps(self._model, self.layer_count)
         try:
             with torch.inference_mode():
                 self._layers, self._reaches = survey.survey_layers(self._model)
@@ -121,6 +123,22 @@ class Target:
             for index, layout in enumerate(layouts)
         ]
 
+    @torch.inference_mode()
+    def read(self, tokens: Tensor, taps: Sequence[int] = ()) -> TargetOutput:
+        """One text [n] on its own: the logits after its last token, [1, 1, V], and every token's features."""
+        cache, outputs = self.new_cache(slots=1, positions=len(tokens)), []
+        for index, piece in enumerate(tokens.to(self.device).split(_READ_CHUNK)):
+            block = Block.prompt(piece[None], row=0, start=index * _READ_CHUNK, score_last=True)
+            outputs += self.forward(cache, [block], taps)
+        features = [output.features for output in outputs if output.features is not None]
+        return TargetOutput(outputs[-1].logits, torch.cat(features, dim=1) if features else None)
+
+    def feature_size(self, tap: int) -> int:
+        """The width of one tap. The last need not be the hidden size."""
+        features = self.read(torch.zeros(1, dtype=torch.int64), [tap]).features
+        assert features is not None
+        return features.shape[-1]
+
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""
         tokens = (torch.arange(8, device=self.device) * 37 + 101) % self._model.get_input_embeddings().weight.shape[0]
@@ -149,8 +167,7 @@ class Target:
 
 def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
     """New modules and config around the same tensors, attending through specloop."""
-    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    twin = copy.deepcopy(model, shared).eval()
+    twin = sharing_tensors(model).eval()
     twin.config._attn_implementation = IMPLEMENTATION
     if model.dtype == torch.float64:
         twin.config._experts_implementation = "eager"  # the grouped products have no float64 form

@@ -1,0 +1,12 @@
+_target_: specloop.DFlash
+checkpoint: null  # a hub id or a folder; without one, a head is trained first
+revision: null
+load_format: auto  # dummy: random weights
+vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU
+greedy: false  # true: guess the likeliest tokens even for a sampled request
+taps: null  # indices into the target's hidden_states: the checkpoint's, or [2, L // 2, L - 3]
+layers: null  # of a fresh head: 2
+block_size: null  # of a fresh head, with the root: 6
+anchors: 64  # blocks drawn from each training text
+decay: 0.7  # the weight of each depth in the loss, against the one before
+layout: auto  # of the export: specforge or speculators

@@ -1,0 +1,62 @@
+"""What a trainable drafter learns from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specloop.core.vocabulary import DraftVocabulary
+
+
+class Statistics(NamedTuple):
+    """Of the training answers.
+
+    token_counts  [V] int64.
+    feature_rms   [taps * H]: the size of each channel of the drafter's taps.
+    output_rms    [H]: the same for the state that the target's `lm_head` reads.
+    """
+
+    token_counts: Tensor
+    feature_rms: Tensor
+    output_rms: Tensor
+
+
+@dataclass(frozen=True)
+class TrainingBatch:
+    """Texts padded on the right. Row t stands for a step whose root is token t + 1, with features known up to t.
+
+    tokens      [B, T] int64; padding is 0.
+    features    [B, T, taps * H]: the drafter's taps at each token; 0 at the last token and in the padding.
+    supervised  [B, T] bool: the tokens of the answers.
+    """
+
+    tokens: Tensor
+    features: Tensor
+    supervised: Tensor
+    _distil: Callable[[Tensor, Tensor, int, DraftVocabulary | None], Tensor]
+
+    def ahead(self, steps: int) -> Tensor:
+        """[B, T]: token t + `steps` at each row t."""
+        return shifted(self.tokens, steps)
+
+    def rows(self, depth: int) -> Tensor:
+        """[B, T] bool: the rows whose draft token at this depth, token t + 1 + depth, belongs to an answer."""
+        return shifted(self.supervised, 1 + depth)
+
+    def distil(
+        self, logits: Tensor, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
+    ) -> Tensor:
+        """The run's loss against the target's distribution, summed over `logits` [R, V]. It also counts accuracy.
+
+        `logits` are the drafts at `depth` of `rows`, in row-major order: by default `rows(depth)`, or a part of it.
+        """
+        rows = self.rows(depth) if rows is None else rows
+        return self._distil(logits, shifted(rows, -1 - depth), depth, vocabulary)
+
+
+def shifted(values: Tensor, steps: int) -> Tensor:
+    """[B, T] -> entry t + `steps` at each t, and 0 past either end."""
+    steps = max(-values.shape[1], min(steps, values.shape[1]))
+    return torch.nn.functional.pad(values, (-steps, steps))

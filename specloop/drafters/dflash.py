@@ -1,0 +1,155 @@
+"""DFlash: a whole block of tokens drafted in one pass."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import Qwen3Config
+
+from specloop.core.batch import TrainingBatch
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, TreeShape
+from specloop.core.tree import EMPTY, DraftTree
+from specloop.core.verdict import Verdict
+from specloop.drafters import checkpoints
+from specloop.drafters.heads import DFlashHead, sizing
+from specloop.drafters.learned import HeadDrafter, Source
+from specloop.drafters.picking import Level, draft_tree
+from specloop.drafters.unroll import fill_blocks
+from specloop.errors import SpecloopError, require_choice, require_int
+from specloop.target import Block, CachedAttention, KVCache, LayerShape, Layout, Target, TargetOutput
+
+_LAYERS, _BLOCK_SIZE = 2, 6
+
+
+class DFlash(HeadDrafter[DFlashHead]):
+    """The block's logits do not depend on the tokens drafted before, so all nodes of a level get the same children.
+
+    `layers` (2) and `block_size` (6, the root included) shape a fresh head. Training draws up to `anchors` blocks from
+    each text. `taps` and `layout` are as for `Eagle3`, and `HeadDrafter` describes the other options.
+    """
+
+    def __init__(
+        self,
+        *,
+        checkpoint: Source | None = None,
+        revision: str | None = None,
+        load_format: str = "auto",
+        vocab_size: int | None = None,
+        taps: Sequence[int] | None = None,
+        layers: int | None = None,
+        block_size: int | None = None,
+        greedy: bool = False,
+        anchors: int = 64,
+        decay: float = 0.7,
+        layout: str = "auto",
+    ) -> None:
+        super().__init__(
+            checkpoint=checkpoint,
+            revision=revision,
+            load_format=load_format,
+            vocab_size=vocab_size,
+            greedy=greedy,
+            decay=decay,
+        )
+        for key, value, least in [("layers", layers, 1), ("block_size", block_size, 2), ("anchors", anchors, 1)]:
+            if value is not None:
+                require_int(f"drafter.{key}", value, least)
+        require_choice("drafter.layout", layout, checkpoints.LAYOUTS)
+        self._taps, self._layers, self._block_size = taps, layers, block_size
+        self._anchors, self._layout = anchors, layout
+
+    def _fresh(self, target: Target) -> DFlashHead:
+        taps = sizing.default_taps(target) if self._taps is None else self._taps
+        mask = getattr(target.tokenizer, "mask_token_id", None)
+        return DFlashHead(
+            Qwen3Config(**sizing.layer_sizes(target, layers=self._layers or _LAYERS)),
+            taps=taps,
+            tap_sizes=sizing.tap_sizes(target, taps),
+            block_size=self._block_size or _BLOCK_SIZE,
+            mask_token_id=target.vocab_size - 1 if mask is None else mask,  # any rare token serves
+        )
+
+    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> DFlashHead:
+        head = checkpoints.load_dflash(source, target, revision=revision, dummy=dummy, taps=self._taps)
+        self._require_as_stored("layers", self._layers, len(head.layers))
+        self._require_as_stored("block_size", self._block_size, head.block_size)
+        return head
+
+    def _check_shape(self, shape: TreeShape) -> None:
+        if shape.depth > self.head.depth:
+            raise SpecloopError(
+                f"a DFlash block of {self.head.block_size} drafts {self.head.depth} tokens, but tree.depth is "
+                f"{shape.depth}; lower it, or train with a larger drafter.block_size"
+            )
+
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
+        checkpoints.save_dflash(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        head, usable = self.head, batch.rows(1)
+        count = max(1, min(self._anchors, int(usable.sum(1).max())))
+        # Drawn for the usable rows alone, so that padding does not change the draw.
+        keys = torch.full(usable.shape, -1.0).masked_scatter(usable.cpu(), torch.rand(int(usable.sum())))
+        rows = keys.topk(count).indices.sort().values.to(usable.device)
+        states, drawn = fill_blocks(head, batch, rows), torch.zeros_like(usable).scatter(1, rows, True) & usable
+        losses = []
+        for depth in range(1, head.depth + 1):
+            drawn = drawn & batch.rows(depth)
+            logits = head.logits(states[:, :, depth - 1][drawn.gather(1, rows)])
+            loss = batch.distil(logits, depth=depth, rows=drawn, vocabulary=head.vocabulary)
+            losses.append(self._decay ** (depth - 1) * loss)
+        return torch.stack(losses).sum()
+
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
+        super().allocate(sequences, shape)
+        config, target = self.head.config, self.target
+        self._cache = KVCache(
+            [LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)] * config.num_hidden_layers,
+            slots=len(sequences),
+            positions=sequences.max_length + self.head.block_size + 1,
+            dtype=target.dtype,
+            device=target.device,
+        )
+
+    def start_request(self, sequences: Sequences, row: int) -> None:
+        self._cache.clear(row)  # a failed request may have left NaN
+
+    def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
+        assert features is not None
+        self._remember(features, sequences.lengths.new_full((len(features), 1), span.start), rows)
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        assert output.features is not None
+        kept = verdict.path[:, : self.head.depth + 1, None].clamp(min=0)
+        roots = sequences.lengths - verdict.count - 1
+        self._remember(output.features.take_along_dim(kept, dim=1), roots[:, None], slice(None))
+
+    def _remember(self, features: Tensor, starts: Tensor, rows: slice) -> None:
+        """What lands past a row's text is masked, and later overwritten."""
+        positions = starts + torch.arange(features.shape[1], device=starts.device)
+        for index, keys_and_values in enumerate(self._decoder.context(features, positions)):
+            entries = torch.cat(keys_and_values, dim=-1)
+            self._cache.layer(index)[rows].scatter_(2, positions[:, None, :, None].expand_as(entries), entries)
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        head = self._decoder
+        logits: list[Tensor] = []
+
+        def score(level: Level) -> Tensor:
+            if level.depth == 0:
+                states = self._fill(sequences, level.wanted)[:, -head.depth :]
+                logits.extend(head.logits(states[:, : budget.shape.depth]).split(1, dim=1))
+            return logits[level.depth]
+
+        return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=head.vocabulary)
+
+    def _fill(self, sequences: Sequences, wanted: Tensor) -> Tensor:
+        head, size = self._decoder, self.head.block_size
+        tokens = torch.where(wanted[:, None], head.blocks(sequences.roots), EMPTY)
+        depths = torch.arange(size, device=tokens.device).expand_as(tokens)
+        everything = wanted.new_ones(len(tokens), size, size)
+        layout = Layout(Block(tokens, sequences.lengths - 1, depths, everything, Block.context_for(sequences, size)))
+        attend = CachedAttention(self._cache, head.reaches(), [layout])
+        return layout.to_grid(head(layout.tokens[None], layout.positions[None], attend)[0])

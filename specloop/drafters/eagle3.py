@@ -1,0 +1,57 @@
+"""Eagle3: one layer that reads a low, a middle and a high state of the target."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig
+
+from specloop.drafters import checkpoints
+from specloop.drafters.heads import Eagle3Head, Eagle3Variant, sizing
+from specloop.drafters.learned import Source
+from specloop.drafters.recurrent import RecurrentDrafter
+from specloop.errors import require_choice
+from specloop.target import Target
+
+
+class Eagle3(RecurrentDrafter[Eagle3Head]):
+    """`taps` index transformers' `hidden_states` and override a checkpoint's. `layout` is the one that `save` writes.
+
+    `HeadDrafter` and `RecurrentDrafter` describe the other options.
+    """
+
+    def __init__(
+        self,
+        *,
+        checkpoint: Source | None = None,
+        revision: str | None = None,
+        load_format: str = "auto",
+        vocab_size: int | None = None,
+        taps: Sequence[int] | None = None,
+        greedy: bool = False,
+        passes: int = 3,
+        decay: float = 0.8,
+        layout: str = "auto",
+    ) -> None:
+        super().__init__(
+            checkpoint=checkpoint,
+            revision=revision,
+            load_format=load_format,
+            vocab_size=vocab_size,
+            greedy=greedy,
+            passes=passes,
+            decay=decay,
+        )
+        require_choice("drafter.layout", layout, checkpoints.LAYOUTS)
+        self._taps, self._layout = taps, layout
+
+    def _fresh(self, target: Target) -> Eagle3Head:
+        taps = sizing.default_taps(target) if self._taps is None else self._taps
+        config = LlamaConfig(**sizing.layer_sizes(target, layers=1))
+        return Eagle3Head(config, taps=taps, tap_sizes=sizing.tap_sizes(target, taps), variant=Eagle3Variant())
+
+    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> Eagle3Head:
+        return checkpoints.load_eagle3(source, target, revision=revision, dummy=dummy, taps=self._taps)
+
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
+        checkpoints.save_eagle3(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)

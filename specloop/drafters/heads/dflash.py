@@ -1,0 +1,77 @@
+"""The DFlash network: a few Qwen3 layers that fill a block of mask tokens in one pass."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3DecoderLayer,
+    Qwen3RMSNorm,
+    Qwen3RotaryEmbedding,
+    apply_rotary_pos_emb,
+)
+
+from specloop.drafters.heads.base import Attend, Head, layer_windows
+from specloop.target import Reach
+
+
+class DFlashHead(Head):
+    """A block is the root (the anchor) and then mask tokens. It attends to itself and to the target's features.
+
+    causal_windows  whether sliding-window layers hide the later tokens of the block.
+    from_anchor     row j predicts the token after its position, not at it, so that the anchor's row drafts too.
+    """
+
+    def __init__(
+        self,
+        config: Qwen3Config,
+        *,
+        taps: Sequence[int],
+        tap_sizes: Sequence[int],
+        block_size: int,
+        mask_token_id: int,
+        causal_windows: bool = False,
+        from_anchor: bool = False,
+    ) -> None:
+        super().__init__(config, taps)
+        own: Any = self.config
+        self.tap_sizes, self.block_size, self.mask_token_id = list(tap_sizes), block_size, mask_token_id
+        self.causal_windows, self.from_anchor = causal_windows, from_anchor
+        self.fc = nn.Linear(sum(tap_sizes), own.hidden_size, bias=False)
+        self.hidden_norm = Qwen3RMSNorm(own.hidden_size, eps=own.rms_norm_eps)
+        self.layers = nn.ModuleList(Qwen3DecoderLayer(own, index) for index in range(own.num_hidden_layers))
+        self.norm = Qwen3RMSNorm(own.hidden_size, eps=own.rms_norm_eps)
+        self.rotary_emb = Qwen3RotaryEmbedding(own)
+
+    @property
+    def depth(self) -> int:
+        """The draft tokens in a block: they come from its last `depth` rows."""
+        return self.block_size - (not self.from_anchor)
+
+    def reaches(self) -> list[Reach]:
+        windows = layer_windows(self.config)
+        return [Reach(window=window, causal=self.causal_windows and window is not None) for window in windows]
+
+    def blocks(self, anchors: Tensor) -> Tensor:
+        """[...] -> [..., block_size]"""
+        return torch.nn.functional.pad(anchors[..., None], (0, self.block_size - 1), value=self.mask_token_id)
+
+    def context(self, features: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """[b, t, taps * H] and [b, t] -> each layer's keys and values, [b, KV heads, t, D]."""
+        fused = self.hidden_norm(self.fc(self._scaled(features)))
+        rotation = self.rotary_emb(fused, positions)
+        for layer in self.layers:
+            attention: Any = layer.self_attn
+            keys = attention.k_norm(attention.k_proj(fused).unflatten(-1, (-1, attention.head_dim))).transpose(1, 2)
+            values = attention.v_proj(fused).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+            yield apply_rotary_pos_emb(keys, keys, *rotation)[0], values
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[b, t] each -> the states that `logits` reads."""
+        states = self.embed_tokens(tokens).to(self.norm.weight.dtype)
+        rotation = self.rotary_emb(states, positions)
+        for layer in self.layers:
+            states = layer(states, position_embeddings=rotation, attention_mask=None, specloop=attend)
+        return self.norm(states)

@@ -1,0 +1,143 @@
+"""What Eagle3, MTP and DFlash share: where their head comes from, and how it is made ready to train or decode."""
+
+import os
+from abc import abstractmethod
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+
+from specloop.core.batch import Statistics
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import TreeShape
+from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters.heads import Head
+from specloop.drafters.trainable import TrainableDrafter
+from specloop.errors import SpecloopError, require_choice, require_int, require_number
+from specloop.target import Target
+
+H = TypeVar("H", bound=Head)
+Source = str | os.PathLike[str]
+
+# On a CPU, the whole of a large `lm_head` would cost more than the rest of a head.
+_CPU_VOCAB_SIZE, _GPU_VOCAB_SIZE = 8192, 32000
+
+
+class HeadDrafter(TrainableDrafter, Generic[H]):
+    """checkpoint   a hub id or a folder. Without one the head is fresh, and must be trained.
+    load_format  "dummy": random weights, shaped by the checkpoint's config if there is one.
+    vocab_size   the most tokens that a fresh head predicts; by default 8,192 on a CPU and 32,000 on a GPU.
+    greedy       guess the likeliest tokens even for a sampled request.
+    decay        in training, each depth's loss counts this much of the one before.
+    """
+
+    head: H
+
+    def __init__(
+        self,
+        *,
+        checkpoint: Source | None,
+        revision: str | None,
+        load_format: str,
+        vocab_size: int | None,
+        greedy: bool,
+        decay: float,
+    ) -> None:
+        super().__init__()
+        require_choice("drafter.load_format", load_format, ["auto", "dummy"])
+        require_number("drafter.decay", decay, 0, 1, "between 0 and 1")
+        if vocab_size is not None:
+            require_int("drafter.vocab_size", vocab_size, 1)
+        self._checkpoint = None if checkpoint is None else os.path.expanduser(str(checkpoint))  # noqa: PTH111
+        self._revision = None if revision is None else str(revision)
+        self._dummy, self._vocab_size, self._greedy, self._decay = load_format == "dummy", vocab_size, greedy, decay
+        self._target: Target | None = None
+        self._blank = False  # neither loaded, nor asked to be random, nor in training
+        self._decoding: tuple[object, H] | None = None
+
+    @abstractmethod
+    def _fresh(self, target: Target) -> H: ...
+
+    @abstractmethod
+    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> H: ...
+
+    def _source(self, target: Target) -> str | None:
+        return self._checkpoint
+
+    def _check_shape(self, shape: TreeShape) -> None: ...
+
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        if self._target is None:
+            self._build(target)
+        elif self._target.model is not target.model:
+            raise SpecloopError(f"this {self.name} serves {self._target.name}; make a new drafter for another target")
+        self._check_shape(shape)
+
+    def _build(self, target: Target) -> None:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            if (source := self._source(target)) is not None:
+                head = self._read(source, target, revision=self._revision, dummy=self._dummy)
+                wanted = self._vocab_size and min(self._vocab_size, target.vocab_size)
+                self._require_as_stored("vocab_size", wanted, head.lm_head.out_features)
+            else:
+                size = self._draft_size(target)
+                spread = DraftVocabulary.of(torch.arange(size) * target.vocab_size // size, target.vocab_size)
+                head = self._fresh(target).randomise()
+                head.set_tables(target, vocabulary=spread if size < target.vocab_size else None)
+        self._target = target
+        self._adopt(head)
+        self.needs_training = self._blank = source is None and not self._dummy
+
+    def _adopt(self, head: H) -> None:
+        self.head, self.taps, self._decoding = head, head.taps, None
+        self.context_limit = head.config.max_position_embeddings
+
+    def _draft_size(self, target: Target) -> int:
+        default = _CPU_VOCAB_SIZE if target.device.type == "cpu" else _GPU_VOCAB_SIZE
+        return min(self._vocab_size or default, target.vocab_size)
+
+    def _require_as_stored(self, key: str, given: int | None, stored: int) -> None:
+        if given not in (None, stored):
+            raise SpecloopError(f"drafter.{key} is {given}, but the checkpoint's is {stored}; leave it unset")
+
+    @property
+    def target(self) -> Target:
+        if self._target is None:
+            raise SpecloopError(f"this {self.name} has no target yet; give it to an Engine first")
+        return self._target
+
+    @torch.no_grad()
+    def prepare(self, statistics: Statistics) -> None:
+        """A loaded head keeps its vocabulary: its rows mean those tokens, whatever the new data's counts."""
+        if not self._blank:
+            return
+        head, self._blank = self.head.randomise(), False
+        if head.vocabulary:
+            commonest = DraftVocabulary.commonest(statistics.token_counts, len(head.vocabulary))
+            head.set_tables(self.target, vocabulary=commonest)
+        if hasattr(head, "fc"):  # a few channels of a residual stream are far larger than the rest
+            head.feature_scale = 1 / statistics.feature_rms.clamp(min=1e-3 * float(statistics.feature_rms.median()))
+        for norm in head.output_norms:  # the frozen `lm_head` expects states of this size
+            norm.get_parameter("weight").copy_(statistics.output_rms)
+        self._decoding = None
+
+    def load(self, folder: str | Path) -> None:
+        self._adopt(self._read(str(folder), self.target, revision=None, dummy=False))
+        self.needs_training = self._blank = False
+
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
+        if self._blank:
+            raise SpecloopError(
+                f"this {self.name} has no weights: train it, give it a checkpoint, or ask for load_format=dummy"
+            )
+        versions = [weight._version for weight in self.head.parameters() if weight.requires_grad]
+        if self._decoding is None or self._decoding[0] != versions:
+            with torch.inference_mode(False), torch.no_grad():
+                self._decoding = versions, self.head.for_decoding(self.target)
+
+    @property
+    def _decoder(self) -> H:
+        """The head as it decodes. It is remade whenever the weights have changed."""
+        assert self._decoding is not None
+        return self._decoding[1]

@@ -1,0 +1,71 @@
+"""Multi-token prediction: modules that go on from the target's last hidden state."""
+
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig
+
+from specloop.core.shapes import TreeShape
+from specloop.drafters import checkpoints
+from specloop.drafters.heads import MTPHead, sizing
+from specloop.drafters.learned import Source
+from specloop.drafters.recurrent import RecurrentDrafter
+from specloop.errors import SpecloopError, require_int
+from specloop.target import Target
+
+
+class MTP(RecurrentDrafter[MTPHead]):
+    """Without a `checkpoint` it takes the modules in the target's own files if there are any, and else fresh ones.
+
+    `modules=1` reuses one module at every depth; more give each depth its own. The default is all that a checkpoint
+    has, or 1. `HeadDrafter` and `RecurrentDrafter` describe the other options.
+    """
+
+    def __init__(
+        self,
+        *,
+        checkpoint: Source | None = None,
+        revision: str | None = None,
+        load_format: str = "auto",
+        vocab_size: int | None = None,
+        modules: int | None = None,
+        greedy: bool = False,
+        passes: int = 3,
+        decay: float = 0.8,
+    ) -> None:
+        super().__init__(
+            checkpoint=checkpoint,
+            revision=revision,
+            load_format=load_format,
+            vocab_size=vocab_size,
+            greedy=greedy,
+            passes=passes,
+            decay=decay,
+        )
+        if modules is not None:
+            require_int("drafter.modules", modules, 1)
+        self._module_count = modules
+
+    def _source(self, target: Target) -> str | None:
+        if self._checkpoint is None and not self._dummy and checkpoints.has_mtp(target):
+            return target.name
+        return self._checkpoint
+
+    def _fresh(self, target: Target) -> MTPHead:
+        config = target.model.config
+        if config.model_type not in ("deepseek_v3", "glm4_moe"):
+            config = LlamaConfig(**sizing.layer_sizes(target, layers=1))
+        return MTPHead(config, tap=target.layer_count, modules=self._module_count or 1)
+
+    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> MTPHead:
+        return checkpoints.load_mtp(source, target, revision=revision, dummy=dummy, modules=self._module_count)
+
+    def _check_shape(self, shape: TreeShape) -> None:
+        if 1 < (modules := self.head.stages) < shape.depth:
+            raise SpecloopError(
+                f"{modules} MTP modules draft {modules} tokens, but tree.depth is {shape.depth}; "
+                "lower it, or reuse the first module with drafter.modules=1"
+            )
+
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
+        checkpoints.save_mtp(self.head, Path(folder), self.target, dtype=dtype)
