@@ -1,5 +1,6 @@
 """python -m specloop.train_eval: build the parts from a config, evaluate, and report."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,26 @@ from omegaconf import DictConfig
 
 from specloop.cli.config import CONFIG_DIR, build, refusals_without_traceback, require_keys, resolved
 from specloop.data import Prompt, load_prompts
-from specloop.errors import SpecloopError
+from specloop.errors import SpecloopError, require_int
 
 _GROUPS = ("target", "drafter", "tree", "verifier", "sampling", "data", "engine", "logger")
+_DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
 
 
 @hydra.main(config_path=CONFIG_DIR, config_name="config", version_base="1.3")
 def main(config: DictConfig) -> float | None:
     """Returns the speed-up, as the objective for Hydra's sweepers."""
+    if HydraConfig.get().mode is RunMode.MULTIRUN:
+        gc.collect()  # the job before may have left a model in a reference cycle
     with refusals_without_traceback():
         return _job(resolved(config))
 
 
 def _job(config: dict[str, Any]) -> float | None:
     # What is cheap to check comes before the model is loaded.
-    require_keys("the config", config, _GROUPS)
+    require_keys("the config", config, [*_GROUPS, "train", "cache_dir"])
+    _require_present(config, _GROUPS)
     prompts = _prompts(config["data"])
     sampling, tree, verifier, drafter, logger = (
         build(group, config[group]) for group in ("sampling", "tree", "verifier", "drafter", "logger")
@@ -54,7 +59,7 @@ def _job(config: dict[str, Any]) -> float | None:
     results = {
         "config": config,
         "environment": conditions.environment(engine),
-        **summarise(rounds, promises_identity=engine.verifier.identical),
+        **summarise(rounds),
         "notes": conditions.notes(evaluation, turns),
     }
     folder.save(results, turns)
@@ -69,16 +74,25 @@ def _job(config: dict[str, Any]) -> float | None:
     if any(divergence["kind"] == "fault" for divergence in results["divergences"]):
         raise SpecloopError("the output differs from plain decoding by more than rounding explains")
     if failed := results["counts"]["failed_turns"]:
-        raise SpecloopError(f"{failed} of {len(turns)} turns failed; outputs.jsonl gives each one's error")
+        raise SpecloopError(f"{failed} of {len(turns)} turns failed; the notes give each one's error")
     return results["metrics"]["speedup"]
 
 
 def _prompts(data: dict[str, Any]) -> list[Prompt]:
-    require_keys("data", data, ["path", "limit", "max_new_tokens", "column", "chat", "seed"])
+    require_keys("data", data, _DATA_KEYS)
+    _require_present(data, _DATA_KEYS, prefix="data.")
+    require_int("data.max_new_tokens", data["max_new_tokens"], 1)
     path, limit = data["path"], data["limit"]
     if limit == "auto":
         limit = _BUNDLED_LIMIT if path is None else None
-    return load_prompts(path and str(path), limit=limit, column=data["column"], chat=data["chat"], seed=data["seed"])
+    options = {key: data[key] for key in ("categories", "column", "chat", "seed")}
+    return load_prompts(path and str(path), limit=limit, **options)
+
+
+def _require_present(config: dict[str, Any], keys: tuple[str, ...], prefix: str = "") -> None:
+    for key in keys:
+        if key not in config:
+            raise SpecloopError(f"{prefix}{key} was deleted from the config, and the run needs it")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 path: null  # the bundled prompts
 limit: auto  # 18 of the bundled prompts, or all of your file's; null is always all
+categories: null  # [code, maths] keeps these alone, before the limit
 max_new_tokens: 96
 column: null  # the field that holds the prompt, where its name is unusual
 chat: null  # false: continue the text as it is, with no chat template

@@ -1,5 +1,6 @@
 """From a path to a list of prompts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -8,7 +9,7 @@ from unicodedata import normalize
 from specloop.data.files import read_rows
 from specloop.data.prompt import PROMPT_FIELDS, Prompt, to_prompt
 from specloop.data.sampling import sample_evenly
-from specloop.errors import SpecloopError
+from specloop.errors import SpecloopError, require_choice
 
 MAX_ROWS = 5_000_000
 
@@ -17,17 +18,20 @@ def load_prompts(
     path: str | Path | None = None,
     *,
     limit: int | None = None,
+    categories: Sequence[str] | None = None,
     column: str | None = None,
     chat: bool | None = None,
     seed: int = 0,
 ) -> list[Prompt]:
     """Read the prompts of a file, or the bundled ones, in input order.
 
-    `limit` samples evenly across categories with `seed`; every row is checked, sampled or not. `column` names the
-    prompt field. `chat` overrides each row's default for whether the chat template applies.
+    `categories` keeps those alone. `limit` then samples evenly across categories with `seed`; every row is checked,
+    kept or not. `column` names the prompt field. `chat` overrides each row's default for whether the chat template
+    applies.
     """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise SpecloopError(f"data.limit must be a positive integer or null, not {limit!r}")
+    names = _category_names(categories)
     if column is not None and not (isinstance(column, str) and column.strip()):
         raise SpecloopError(f"data.column must be a field name or null, not {column!r}")
     if chat is not None and not isinstance(chat, bool):
@@ -36,7 +40,7 @@ def load_prompts(
         raise SpecloopError(f"data.seed must be an integer, not {seed!r}")
     if path is None:
         with resources.as_file(resources.files("specloop.data") / "prompts" / "evaluation.jsonl") as bundled:
-            return load_prompts(bundled, limit=limit, column=column, chat=chat, seed=seed)
+            return load_prompts(bundled, limit=limit, categories=categories, column=column, chat=chat, seed=seed)
     if not isinstance(path, str | Path):
         raise SpecloopError(f"data.path must name one file, not {path!r}")
 
@@ -47,8 +51,27 @@ def load_prompts(
             raise SpecloopError(f"{source}: over the limit of {MAX_ROWS:,} rows; split the file")
         prompt = to_prompt(row, index=index, source=source, column=column, chat=chat)
         # "Code" and "code" are one category: as two, they would get a double share of a sample.
-        category = spellings.setdefault(normalize("NFKC", prompt.category).casefold(), prompt.category)
+        category = spellings.setdefault(_folded(prompt.category), prompt.category)
         prompts.append(prompt if category == prompt.category else replace(prompt, category=category))
     if not prompts:
         raise SpecloopError(f"{path}: the file is empty: it holds no prompts")
+    if names:
+        wanted = [spellings.get(_folded(name), name) for name in names]
+        for name in wanted:
+            require_choice("each of data.categories", name, spellings.values())
+        prompts = [prompt for prompt in prompts if prompt.category in wanted]
     return prompts if limit is None else sample_evenly(prompts, limit, seed)
+
+
+def _category_names(categories: object) -> list[str]:
+    """A command line turns a name such as 2024 into a number, and a sweep gives one name at a time."""
+    if categories is None:
+        return []
+    names = categories if isinstance(categories, list | tuple) else [categories]
+    if not names or not all(type(name) in (str, int) for name in names):
+        raise SpecloopError(f"data.categories must be a list of one or more names, or null, not {categories!r}")
+    return list(map(str, names))
+
+
+def _folded(category: str) -> str:
+    return normalize("NFKC", category).casefold()

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from specloop import __version__
 from specloop.engine import Engine
 from specloop.evaluation.live import LiveEvaluation, Turn
+from specloop.verifiers import FunctionVerifier
 
 
 def environment(engine: Engine) -> dict[str, Any]:
@@ -48,8 +49,23 @@ def device_name(device: torch.device) -> str:
 def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
     engine = evaluation.engine
     target, drafter = engine.target, engine.drafter
-    found = [f"Not asked, nor any later turn of it: {reason}" for reason in evaluation.unasked]
-    found += [f"Prompt {turn.output.id} failed: {turn.output.error}" for turn in turns if turn.output.error]
+    found = []
+    if evaluation.fidelity == "lossy":
+        found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
+    if evaluation.fidelity == "unproven":
+        found.append(
+            f"The verifier {engine.verifier.name} is unproven, and a biased rule looks faster. "
+            "Test it with `python -m specloop.audit` and the same verifier overrides."
+        )
+    found += [f"Not asked, nor any later turn of it: {reason}" for reason in evaluation.unasked]
+    for turn in turns:
+        if turn.output.error:
+            found.append(f"Prompt {turn.output.id} failed: {turn.output.error}")
+        elif turn.baseline.error:
+            found.append(f"Prompt {turn.output.id} failed in plain decoding: {turn.baseline.error}")
+    sampling = evaluation.sampling
+    if sampling.temperature == 0 and (sampling.top_k, sampling.top_p, sampling.min_p) != (0, 1, 0):
+        found.append("At temperature 0, sampling.top_k, top_p and min_p have no effect.")
     lengths = [len(turn.output.prompt_ids) + len(turn.output.token_ids) for turn in turns]
     if cut := sum(length >= target.context_limit for length in lengths):
         found.append(f"{cut} outputs ended at the target's context limit of {target.context_limit} tokens.")
@@ -58,9 +74,21 @@ def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
     if engine.backend == "triton" and target.device.type == "cpu":
         found.append("The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.")
     if drafter is None:
-        found.append("No drafter: both sides are plain decoding, so the speed-up shows this machine's timing noise.")
+        found.append("No drafter: the tree has no effect, and the speed-up shows this machine's timing noise.")
     elif (limit := drafter.context_limit) is not None and (past := sum(length > limit for length in lengths)):
         found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")
-    if drafter is not None and drafter.on_host and target.device.type != "cpu":
-        found.append(f"The drafter {drafter.name} runs on the host, so the device waits for it at every step.")
+    if target.device.type != "cpu":
+        found += [
+            f"{part} runs on the host, so the device waits for it at every step." for part in _on_host(evaluation)
+        ]
     return found
+
+
+def _on_host(evaluation: LiveEvaluation) -> Iterator[str]:
+    drafter, verifier = evaluation.engine.drafter, evaluation.engine.verifier
+    if drafter is not None and drafter.on_host:
+        yield f"The drafter {drafter.name}"
+    if isinstance(verifier, FunctionVerifier):
+        yield f"The verifier {verifier.name}"
+    if any(getattr(evaluation.sampling, key, None) is not None for key in ("json_schema", "regex", "grammar")):
+        yield "The grammar"

@@ -11,7 +11,7 @@ from specloop.evaluation.live import Turn
 class Counts:
     turns: int = 0
     identical_turns: int = 0
-    failed_turns: int = 0
+    failed_turns: int = 0  # on either side
     prompt_tokens: int = 0
     new_tokens: int = 0
     baseline_new_tokens: int = 0
@@ -34,7 +34,7 @@ class Counts:
         return cls(
             turns=1,
             identical_turns=int(output.token_ids == turn.baseline.token_ids and output.finish_reason != "error"),
-            failed_turns=int(output.finish_reason == "error"),
+            failed_turns=int("error" in (output.finish_reason, turn.baseline.finish_reason)),
             prompt_tokens=len(output.prompt_ids),
             new_tokens=len(output.token_ids),
             baseline_new_tokens=len(turn.baseline.token_ids),

@@ -30,3 +30,14 @@ def jackknife_interval(
         return None
     radius = stdtrit(count - 1, 0.975) * math.sqrt((count - 1) * without_one.var())
     return [max(float(estimate - radius), lowest), min(float(estimate + radius), highest)]
+
+
+def ratio_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
+    """For (Σa / Σb) / (Σc / Σd) over units (a, b, c, d). On a log scale, so swapping the sides inverts it."""
+    bounds = jackknife_interval(units, lambda a, b, c, d: np.log(a / b / (c / d)), lowest=-math.inf)
+    return None if bounds is None else np.exp(bounds).tolist()
+
+
+def difference_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
+    """For Σa / Σb − Σc / Σd over units (a, b, c, d)."""
+    return jackknife_interval(units, lambda a, b, c, d: a / b - c / d, lowest=-math.inf)

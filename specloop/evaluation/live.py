@@ -13,19 +13,27 @@ from specloop.engine.request import Request
 from specloop.errors import SpecloopError, require_int
 from specloop.evaluation.conversation import Conversation
 from specloop.evaluation.divergence import Divergence, find_divergence
+from specloop.evaluation.fidelity import Fidelity, fidelity_of
+from specloop.evaluation.likelihood import log_likelihoods
 
 # Enough requests that slots refill, few enough that the machine's drift hits both sides alike.
 _REQUESTS_PER_SLOT = 4
 _WARM_UP_TOKENS = 12
+_WARM_UP_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One request, decoded both ways. If equal tokens were promised they are compared; otherwise both are scored."""
+
     prompt_index: int
     number: int  # within its conversation, from 0
     output: Output
     baseline: Output
+    fidelity: Fidelity = "identical"
     divergence: Divergence | None = None
+    log_likelihood: float | None = None  # summed over the new tokens
+    baseline_log_likelihood: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,12 +52,13 @@ class LiveEvaluation:
         require_int("data.max_new_tokens", max_new_tokens, 1)
         engine.verifier.check_sampling(sampling)
         target = engine.target
-        self.engine, self.prompts = engine, prompts
+        self.engine, self.prompts, self.sampling = engine, prompts, sampling
+        self.fidelity = fidelity_of(engine.verifier)
         self.baseline = Engine(
             target, batch_size=engine.batch_size, max_num_tokens=engine.max_num_tokens, backend=engine.backend
         )
         self.has_template = bool(target.tokenizer is not None and target.tokenizer.chat_template)
-        self._max_new_tokens, self._sampling, self._streams = max_new_tokens, sampling, Streams()
+        self._max_new_tokens, self._streams = max_new_tokens, Streams()
         conversations = [
             Conversation(index, prompt, prompt.chat and self.has_template) for index, prompt in enumerate(prompts)
         ]
@@ -75,12 +84,14 @@ class LiveEvaluation:
     def _warm_up(self) -> None:
         """Untimed, on text of its own: a drafter that remembers must not have seen an evaluation prompt."""
         first = self._waiting[0][1]
-        text = [first.prompt_ids[0], first.prompt_ids[-1]] * 8
-        text = text[: len(first.prompt_ids)]
-        limit = min(len(text) + _WARM_UP_TOKENS, first.limit)
-        requests = [replace(first, prompt_ids=text, limit=limit)] * min(self.engine.batch_size, len(self._waiting))
+        ids, slots = first.prompt_ids, min(self.engine.batch_size, len(self._waiting))
         for engine in (self.engine, self.baseline):
-            engine._run(requests)
+            # A text that the target ends at once runs no step, and would leave compilation to the first timed round.
+            for attempt in range(_WARM_UP_ATTEMPTS):
+                text = ([ids[0], ids[(-1 - attempt) % len(ids)]] * 8)[: len(ids)]
+                request = replace(first, prompt_ids=text, limit=min(len(text) + _WARM_UP_TOKENS, first.limit))
+                if engine._run([request] * slots).steps:
+                    break
 
     def _request(self, conversation: Conversation) -> Request:
         return make_request(
@@ -90,15 +101,18 @@ class LiveEvaluation:
             id=conversation.prompt.id,
             category=conversation.prompt.category,
             max_new_tokens=self._max_new_tokens,
-            sampling=self._sampling,
+            sampling=self.sampling,
             streams=self._streams,
         )
 
     def _turn(self, conversation: Conversation, request: Request, output: Output, baseline: Output) -> Turn:
-        divergence = None
-        if self.engine.verifier.identical:
-            divergence = find_divergence(self.engine.target, request, output.token_ids, baseline.token_ids)
-        turn = Turn(conversation.index, len(conversation.answers), output, baseline, divergence)
+        target = self.engine.target
+        turn = Turn(conversation.index, len(conversation.answers), output, baseline, self.fidelity)
+        if self.fidelity == "identical":
+            turn = replace(turn, divergence=find_divergence(target, request, output.token_ids, baseline.token_ids))
+        else:
+            ours, plain = log_likelihoods(target, request.prompt_ids, [output.token_ids, baseline.token_ids])
+            turn = replace(turn, log_likelihood=ours, baseline_log_likelihood=plain)
         # The baseline's answer, so that later turns are the same prompts whatever the drafter or verifier.
         conversation.answers.append(baseline.text)
         if not conversation.finished:

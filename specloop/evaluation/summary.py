@@ -1,5 +1,6 @@
 """From rounds to the figures of `results.json`. docs/metrics.md defines each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
@@ -8,11 +9,11 @@ from typing import Any
 
 from specloop.engine.engine import Run
 from specloop.evaluation.counts import Counts
-from specloop.evaluation.intervals import jackknife_interval
+from specloop.evaluation.intervals import difference_of_rates_interval, jackknife_interval, ratio_of_rates_interval
 from specloop.evaluation.live import Round, Turn
 
 
-def summarise(rounds: Sequence[Round], *, promises_identity: bool) -> dict[str, Any]:
+def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
     turns = in_input_order(rounds)
     counts = Counts.of(turns)
     seconds = _seconds([round.speculative for round in rounds])
@@ -23,8 +24,9 @@ def summarise(rounds: Sequence[Round], *, promises_identity: bool) -> dict[str, 
     baseline_decode_speed = _ratio(counts.baseline_steps, baseline_seconds["total"] - baseline_seconds["prompt"])
     batch_steps = sum(round.speculative.steps for round in rounds)
     return {
+        "fidelity": turns[0].fidelity,
         "metrics": {
-            **_acceptance(counts, promises_identity),
+            **quality(turns),
             "tokens_per_second": speed,
             "baseline_tokens_per_second": baseline_speed,
             "speedup": _ratio(speed, baseline_speed),
@@ -33,16 +35,17 @@ def summarise(rounds: Sequence[Round], *, promises_identity: bool) -> dict[str, 
             "decode_speedup": _ratio(decode_speed, baseline_decode_speed),
             "mean_batch_size": _ratio(counts.steps, batch_steps),
         },
-        "intervals": {**_acceptance_intervals(turns), **_speed_intervals(rounds)},
+        "intervals": {**quality_intervals(turns), **_speed_intervals(rounds)},
         "counts": {**asdict(counts), "batch_steps": batch_steps},
+        "log_likelihood_sums": dict(zip(("speculative", "baseline"), _likelihood_sums(turns), strict=True)),
         "by_depth": [
             {"depth": index + 1, "rate": _ratio(accepted, counts.steps), "conditional_rate": _ratio(accepted, tried)}
             for index, (accepted, tried) in enumerate(zip(counts.accepted_by_depth, counts.tried_by_depth, strict=True))
         ],
         "by_category": {
             category: {
-                **_acceptance(Counts.of(members), promises_identity),
-                "intervals": _acceptance_intervals(members),
+                **quality(members),
+                "intervals": quality_intervals(members),
                 "counts": asdict(Counts.of(members)),
             }
             for category, members in _grouped(turns, lambda turn: turn.output.category).items()
@@ -59,32 +62,61 @@ def in_input_order(rounds: Sequence[Round]) -> list[Turn]:
     return sorted((turn for round in rounds for turn in round.turns), key=lambda turn: (turn.prompt_index, turn.number))
 
 
-def _acceptance(counts: Counts, promises_identity: bool) -> dict[str, float | None]:
+def quality(turns: Sequence[Turn]) -> dict[str, float | None]:
+    """The figures that need no clock."""
+    counts = Counts.of(turns)
+    total, baseline_total = _likelihood_sums(turns)
+    ours, plain = _ratio(total, counts.new_tokens), _ratio(baseline_total, counts.baseline_new_tokens)
     return {
         "acceptance_length": _ratio(counts.emitted, counts.steps),
         "acceptance_rate": _ratio(counts.accepted, counts.proposed),
-        "identical_fraction": _ratio(counts.identical_turns, counts.turns) if promises_identity else None,
+        "identical_fraction": _ratio(counts.identical_turns, counts.turns)
+        if turns[0].fidelity == "identical"
+        else None,
+        "log_likelihood": ours,
+        "baseline_log_likelihood": plain,
+        "log_likelihood_difference": None if ours is None or plain is None else ours - plain,
     }
 
 
-def _acceptance_intervals(turns: Sequence[Turn]) -> dict[str, list[float] | None]:
+def quality_intervals(turns: Sequence[Turn]) -> dict[str, list[float] | None]:
     """The unit is the prompt: its steps, and its turns, are not independent of one another."""
-    prompts = [Counts.of(members) for members in _grouped(turns, lambda turn: turn.prompt_index).values()]
+    groups = _grouped(turns, lambda turn: turn.prompt_index).values()
+    prompts = [Counts.of(members) for members in groups]
+    scored = [
+        (ours, counts.new_tokens, plain, counts.baseline_new_tokens)
+        for counts, (ours, plain) in zip(prompts, map(_likelihood_sums, groups), strict=True)
+        if ours is not None and plain is not None
+    ]
     return {
         "acceptance_length": jackknife_interval([(c.emitted, c.steps) for c in prompts], truediv, lowest=1),
         "acceptance_rate": jackknife_interval([(c.accepted, c.proposed) for c in prompts], truediv, highest=1),
+        "log_likelihood_difference": difference_of_rates_interval(scored if len(scored) == len(prompts) else []),
     }
+
+
+def _likelihood_sums(turns: Sequence[Turn]) -> tuple[float | None, float | None]:
+    return _sum([turn.log_likelihood for turn in turns]), _sum([turn.baseline_log_likelihood for turn in turns])
+
+
+def _sum(values: Sequence[float | None]) -> float | None:
+    total = sum(math.nan if value is None else value for value in values)
+    return total if math.isfinite(total) else None
 
 
 def _speed_intervals(rounds: Sequence[Round]) -> dict[str, list[float] | None]:
     """The unit is the round, which keeps each timing paired with its baseline's."""
-    rows = [tuple(_round_row(round).values()) for round in rounds]
+    rows = [_round_row(round) for round in rounds]
+
+    def paired(*names: str) -> list[list[float]]:
+        return [[row[side + name] for side in ("", "baseline_") for name in names] for row in rows]
+
+    whole = paired("new_tokens", "seconds")
     return {
-        "tokens_per_second": jackknife_interval([row[:2] for row in rows], truediv),
-        "baseline_tokens_per_second": jackknife_interval([row[2:] for row in rows], truediv),
-        "speedup": jackknife_interval(
-            rows, lambda tokens, time, plain, plain_time: tokens / time / (plain / plain_time)
-        ),
+        "tokens_per_second": jackknife_interval([row[:2] for row in whole], truediv),
+        "baseline_tokens_per_second": jackknife_interval([row[2:] for row in whole], truediv),
+        "speedup": ratio_of_rates_interval(whole),
+        "decode_speedup": ratio_of_rates_interval(paired("emitted", "decode_seconds")),
     }
 
 
@@ -93,6 +125,8 @@ def _round_row(round: Round) -> dict[str, float]:
     for prefix, run in (("", round.speculative), ("baseline_", round.baseline)):
         row[f"{prefix}new_tokens"] = sum(len(output.token_ids) for output in run.outputs)
         row[f"{prefix}seconds"] = sum(run.seconds.values())
+        row[f"{prefix}emitted"] = sum(sum(output.emitted_per_step) for output in run.outputs)
+        row[f"{prefix}decode_seconds"] = row[f"{prefix}seconds"] - run.seconds["prompt"]
     return row
 
 

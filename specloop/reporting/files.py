@@ -1,6 +1,7 @@
 """The files of a run's folder. docs/metrics.md describes them."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -13,9 +14,15 @@ FORMAT = 1
 
 
 def output_row(turn: Turn) -> dict[str, Any]:
-    row = {"format": FORMAT, "turn": turn.number, **asdict(turn.output)}
+    row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
     if turn.output.token_ids != turn.baseline.token_ids:
         row["baseline_token_ids"] = turn.baseline.token_ids
+    for key, value in (
+        ("log_likelihood_sum", turn.log_likelihood),
+        ("baseline_log_likelihood_sum", turn.baseline_log_likelihood),
+    ):
+        if value is not None:
+            row[key] = value if math.isfinite(value) else None  # JSON has no infinity
     return row
 
 

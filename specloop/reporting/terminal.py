@@ -11,6 +11,11 @@ from rich.table import Table
 from specloop.evaluation.live import Round
 
 _SHOWN_DIVERGENCES = 10
+_NOT_COMPARED = {
+    "lossless": "This verifier keeps plain decoding's distribution but not its tokens, so they were not compared.",
+    "unproven": "UNPROVEN: nothing shows that this verifier keeps the target's distribution.",
+    "lossy": "LOSSY: this verifier changes the output. Quote the log-likelihood beside the speed-up.",
+}
 
 
 def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
@@ -53,16 +58,25 @@ def _headline(results: Mapping[str, Any]) -> Table:
     title = (
         f"{environment['target']}, {environment['dtype']}: {counts['turns']} turns, {counts['new_tokens']} new tokens"
     )
+    if results["fidelity"] in ("lossy", "unproven"):
+        title = f"{results['fidelity'].upper()}. {title}"
     table = _table(title, "", "value", "95% interval")
     table.min_width = min(len(title), 78)
-    for key, label, form in [
+    rows = [
         ("acceptance_length", "Acceptance length (tokens a step)", "{:.2f}"),
         ("acceptance_rate", "Acceptance rate", "{:.1%}"),
         ("tokens_per_second", "Tokens a second", "{:.1f}"),
         ("baseline_tokens_per_second", "Tokens a second, plain", "{:.1f}"),
         ("speedup", "Speed-up", "{:.2f}×"),
         ("decode_speedup", "Speed-up without the prompt pass", "{:.2f}×"),
-    ]:
+    ]
+    if results["fidelity"] != "identical":
+        rows += [
+            ("log_likelihood", "Log-likelihood a token", "{:.3f}"),
+            ("baseline_log_likelihood", "Log-likelihood a token, plain", "{:.3f}"),
+            ("log_likelihood_difference", "Difference in log-likelihood", "{:+.3f}"),
+        ]
+    for key, label, form in rows:
         table.add_row(label, _figure(results["metrics"][key], form), _interval(results["intervals"].get(key), form))
     return table
 
@@ -96,7 +110,8 @@ def _seconds(results: Mapping[str, Any]) -> Table:
 
 def _describe(divergence: Mapping[str, Any]) -> str:
     return (
-        f"Prompt {divergence['id']} leaves plain decoding at new token {divergence['position']}: "
+        f"Prompt {divergence['id']}, turn {divergence['turn'] + 1}, "
+        f"leaves plain decoding at new token {divergence['position']}: "
         f"{divergence['token']} for {divergence['baseline_token']}, margin {_figure(divergence['margin'], '{:.2g}')}, "
         f"tolerance {_figure(divergence['tolerance'], '{:.2g}')}: {divergence['kind'].replace('_', ' ')}"
     )
@@ -104,8 +119,8 @@ def _describe(divergence: Mapping[str, Any]) -> str:
 
 def _verdict(results: Mapping[str, Any]) -> str:
     counts, divergences = results["counts"], results["divergences"]
-    if results["metrics"]["identical_fraction"] is None:
-        return "This verifier does not promise plain decoding's tokens, so they were not compared."
+    if results["fidelity"] in _NOT_COMPARED:
+        return _NOT_COMPARED[results["fidelity"]]
     equal = f"{counts['identical_turns']} of {counts['turns']} outputs equal plain decoding, token for token."
     if faults := sum(divergence["kind"] == "fault" for divergence in divergences):
         return f"NOT LOSSLESS: {faults} outputs differ by more than rounding explains. {equal}"

@@ -1,0 +1,37 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from specloop.reporting.files import RunFolder
+from specloop.reporting.terminal import print_results
+
+
+def test_any_text_stays_on_its_line_and_the_files_are_strict_json(job, tmp_path):
+    results, (turn, *_) = job(lossy=True)
+    text = "a\u2028b\nc\x85\ud800é"
+    odd = replace(turn, output=replace(turn.output, text=text), log_likelihood=-float("inf"))
+    folder = RunFolder(tmp_path)
+    folder.save_progress([odd])
+    folder.save(results, [odd, odd])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["outputs.jsonl", "results.json"]
+    rows = [
+        json.loads(line, parse_constant=pytest.fail) for line in (tmp_path / "outputs.jsonl").read_text().splitlines()
+    ]
+    assert [(row["text"], row["log_likelihood_sum"]) for row in rows] == [(text, None)] * 2
+
+
+def test_a_users_category_is_printed_as_text(job, capsys):
+    print_results(job()[0])
+    printed = capsys.readouterr().out
+    assert "[red]a" in printed and "b\\x1b" in printed and "ikelihood" not in printed
+
+
+def test_a_fault_is_shown_before_any_number_of_near_ties(job, capsys):
+    tie = dict(id=7, turn=0, position=3, token=1, baseline_token=2, margin=1e-6, tolerance=1e-4, kind="near_tie")
+    print_results({**job()[0], "divergences": [tie]})
+    printed = capsys.readouterr().out
+    assert "rounding explains" in printed and "NOT LOSSLESS" not in printed
+    print_results({**job()[0], "divergences": [tie] * 30 + [{**tie, "margin": 2.5, "kind": "fault"}]})
+    printed = capsys.readouterr().out
+    assert "new token 3: 1 for 2, margin 2.5" in printed and "NOT LOSSLESS: 1 outputs" in printed

@@ -1,0 +1,103 @@
+"""The real client, offline. `wandb_runs` fails any test in which it opens a connection."""
+
+import os
+import subprocess
+from urllib.parse import urlsplit
+
+import pytest
+
+from specloop import SpecloopError
+from specloop.reporting import WandbLogger
+from specloop.reporting.files import output_row
+
+
+@pytest.fixture
+def log(job, tmp_path, wandb_runs, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("W&B prompted"))
+
+    def call(logger, lossy=False, **options):
+        results, turns = job(lossy)
+        outputs = [{**output_row(turn), "prompt": "asked"} for turn in turns]
+        logger.log(results, outputs, folder=tmp_path, name="a job", group=None, **options)
+        return results, wandb_runs(tmp_path)
+
+    return call
+
+
+def test_config_metrics_and_table_with_no_error_reports(log, monkeypatch, capsys):
+    commands, start = [], subprocess.Popen.__init__
+
+    def recorded(process, command, *arguments, **options):
+        commands.append(command)
+        start(process, command, *arguments, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", recorded)
+    results, (run,) = log(WandbLogger(tags="mine"))
+    assert (run.name, run.group, run.tags, run.config["tree"]) == ("a job", "", ["mine", "identical"], {"depth": 4})
+    (logged,) = run.history
+    assert {key: logged.get(key) for key in results["metrics"]} == results["metrics"]
+    assert logged["intervals/speedup_low"] == results["intervals"]["speedup"][0]
+    assert logged["counts/steps"] == results["counts"]["steps"]
+    assert [(row["id"], row["turn"], row["identical"]) for row in run.table] == [
+        ("7", 0, True),
+        ("7", 1, True),
+        ("x", 0, True),
+    ]
+    assert "wandb sync" in capsys.readouterr().out
+    (service,) = (command for command in commands if "wandb-core" in str(command[0]))
+    assert "--no-observability" in service
+
+
+def test_a_lossy_run_with_training_curves(log):
+    history = [{"step": 10, "loss": 2.5}, {"step": 20, "loss": 1.5}, {"step": 20, "acceptance_length": 9.0}]
+    results, (run,) = log(WandbLogger(), lossy=True, history=history)
+    assert (run.name, run.tags, run.summary["fidelity"]) == ("[lossy] a job", ["lossy"], "lossy")
+    assert {row["fidelity"] for row in run.table} == {"lossy"}
+    *curves, final = run.history
+    assert [{key[6:]: value for key, value in row.items() if key.startswith("train/")} for row in curves] == history
+    assert run.metrics["train/*"] == "train/step"
+    for key in ("acceptance_length", "log_likelihood", "baseline_log_likelihood"):
+        assert final[key] == results["metrics"][key]
+
+
+def test_history_needs_steps(log):
+    with pytest.raises(SpecloopError, match="step"):
+        log(WandbLogger(), history=[{"loss": 1.0}])
+
+
+@pytest.mark.parametrize(
+    ("mode", "login", "variable", "tried"),
+    [
+        ("online", None, None, ["offline"]),
+        ("auto", None, "shared", ["offline"]),
+        ("auto", "key", None, ["online", "offline"]),
+        ("auto", "netrc", None, ["online", "offline"]),
+        ("auto", "key", "offline", ["offline"]),
+        ("offline", "key", None, ["offline"]),
+    ],
+)
+def test_online_only_when_logged_in_and_kept_when_unreachable(log, monkeypatch, tmp_path, mode, login, variable, tried):
+    import wandb
+
+    if login == "key":
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    host = urlsplit(os.environ["WANDB_BASE_URL"]).netloc if login == "netrc" else "another.invalid"
+    (tmp_path / "netrc").write_text(f"machine {host} login user password {'0' * 40}\n")
+    if variable:
+        monkeypatch.setenv("WANDB_MODE", variable)
+    modes, init = [], wandb.init
+
+    def unreachable(*, mode, **options):
+        modes.append(mode)
+        if mode != "offline":
+            raise wandb.errors.CommError("no route")
+        return init(mode=mode, **options)
+
+    monkeypatch.setattr(wandb, "init", unreachable)
+    _, runs = log(WandbLogger(mode=mode))
+    assert (modes, len(runs)) == (tried, 1)
+
+
+def test_disabled_writes_nothing(log, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert log(WandbLogger())[1] == []
