@@ -89,10 +89,10 @@ def _next_logits(target: Target, text: list[int]) -> Tensor:
 
 def _penalised(logits: Tensor, request: Request, text: list[int]) -> Tensor:
     sampling, root = request.sampling, DraftTree.from_roots(torch.tensor(text[-1:]))
-    lengths = torch.tensor([[len(text)], [len(request.prompt_ids)]])
+    length, prompt_length = torch.tensor([[len(text)], [len(request.prompt_ids)]])
     penalties = logits.new_tensor([[getattr(sampling, name)] for name in Penalties._fields])
     return specloop_kernels.apply_penalties(
-        logits[None, None], torch.tensor([text]), *lengths, root.tokens, root.parents, *penalties
+        logits[None, None], torch.tensor([text]), length, prompt_length, root.tokens, root.parents, *penalties
     )[0, 0]
 
 

@@ -82,6 +82,16 @@ def test_output_equals_plain_guided_decoding(plain, drafter, mode, shape, batch_
     assert (accepted == 0) == (drafter == "illegal")
 
 
+@pytest.mark.parametrize(("mode", "shape"), [("sampled", StaticTree()), ("greedy", specloop.DynamicTree())])
+@pytest.mark.parametrize("kind", ["Eagle3", "MTP", "DFlash"])
+def test_learned_drafters_are_constrained_through_a_reduced_vocabulary(plain, kind, mode, shape):
+    """Even an untrained head guesses the tokens that the grammar forces, if its vocabulary holds them."""
+    drafter = getattr(specloop, kind)(load_format="dummy", vocab_size=150)
+    outputs = generate(Engine(byte_target(), drafter=drafter, tree=shape, batch_size=5), mode)
+    assert tokens_of(outputs) == tokens_of(plain[mode])
+    assert sum(outputs[1].accepted_per_step) >= 4
+
+
 def test_padded_shapes_and_chunked_prompts_change_nothing(plain):
     target = byte_target()
     engine = Engine(target, drafter=DraftModel(target), tree=StaticTree(), batch_size=3, max_num_tokens=7)
@@ -131,7 +141,7 @@ def test_sampled_output_follows_the_masked_distribution(verifier, shape, drafter
         """Samples from a q that puts mass on forbidden tokens."""
 
         def propose(self, sequences, budget):
-            def leak(logits, tree, nodes):
+            def leak(logits, tree, nodes, d2t=None):
                 return logits.masked_fill(~allowed_after("[abcz]", ""), -torch.inf)
 
             return super().propose(sequences, specloop.Budget(budget.shape, budget.depth, budget.draw, leak))
