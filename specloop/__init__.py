@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from specloop.engine import Engine, Output
     from specloop.errors import SpecloopError
     from specloop.target import Target, TargetOutput
+    from specloop.training import Training, TrainingData, train_drafter
     from specloop.verifiers import (
         BlockVerification,
         FunctionVerifier,
@@ -75,13 +76,16 @@ __all__ = [
     "Target",
     "TargetOutput",
     "TrainableDrafter",
+    "Training",
     "TrainingBatch",
+    "TrainingData",
     "Traversal",
     "Typical",
     "Verdict",
     "Verifier",
     "audit_verifier",
     "draft_tree",
+    "train_drafter",
 ]
 
 # Searched in the order of the imports, so a name loads no more than it needs.
@@ -98,6 +102,7 @@ _MODULES = (
     "verifiers",
     "drafters",
     "engine",
+    "training",
     "audit",
 )
 

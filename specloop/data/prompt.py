@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ PROMPT_FIELDS = (*_LIST_FIELDS, *_TEXT_FIELDS, "text")
 # Beside a question, these usually hold the rest of it. Only for an instruction's input is there a way to join them.
 _INPUT_FIELDS = ("input", "context")
 _COMPANION_FIELDS = ("passage", "choices", "options")
+_REPLY_FIELDS = ("output", "response", "completion", "answer")
 _ID_FIELDS = ("id", "question_id", "task_id", "uid")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -42,6 +44,8 @@ class Prompt:
     """False for text to be continued without a chat template."""
     source: str = field(default="", compare=False)
     """Where the row starts, as "file:line"."""
+    reply: str | None = field(default=None, compare=False)
+    """The row's own answer to its last turn, if it has one as text. Only training on given answers reads it."""
 
 
 def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bool | None) -> Prompt:
@@ -50,7 +54,8 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
         if isinstance(row, str | list):
             row = {"prompt": row}
         fields = _fields(row, "a row")
-        context, turns = _conversation(fields, _prompt_field(fields, column))
+        name = _prompt_field(fields, column)
+        context, turns = _conversation(fields, name)
         if sum(map(len, turns)) + sum(len(message["content"]) for message in context) > MAX_CHARACTERS:
             raise SpecloopError(f"the prompt is over the limit of {MAX_CHARACTERS:,} characters")
         if chat is None:
@@ -59,7 +64,7 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
             raise SpecloopError("a system prompt or earlier messages need the chat template; leave data.chat unset")
         row_id = _label(fields, _ID_FIELDS, index)
         category = str(_label(fields, ("category",), "all")).strip()
-        return Prompt(row_id, category, tuple(turns), tuple(context), chat, source)
+        return Prompt(row_id, category, tuple(turns), tuple(context), chat, source, _reply(fields, name))
     except SpecloopError as error:
         raise SpecloopError(f"{source}: {error}") from None
 
@@ -114,6 +119,22 @@ def _conversation(fields: dict[str, Any], name: str) -> tuple[list[Message], lis
         raise SpecloopError("a system message follows the last user message; move it before")
     context += [{"role": roles[index], "content": _content(messages[index])} for index in range(last)]
     return context, [_text(_content(messages[last]), "the last user message")]
+
+
+def _reply(fields: dict[str, Any], name: str) -> str | None:
+    """What cannot be read is no reply: a row that serves as a prompt must not fail for it."""
+    with suppress(SpecloopError):
+        if name in _LIST_FIELDS or isinstance(fields[name], list):
+            messages = [_fields(item, "a message") for item in _list(fields[name], name)]
+            last = max(index for index, message in enumerate(messages) if _role(message) == "user")
+            if replies := list(map(_content, messages[last + 1 :])):
+                return _text("\n\n".join(replies), "the reply")
+    with suppress(SpecloopError):
+        instances = _list(fields["instances"], "instances") if _filled(fields, "instances") else []
+        for holder in [fields, *(_fields(instance, "an instance") for instance in instances)]:
+            for key in _filled(holder, *(key for key in _REPLY_FIELDS if key != name)):
+                return _text(holder[key], key)
+    return None
 
 
 def _instruction_inputs(fields: dict[str, Any]) -> list[str]:

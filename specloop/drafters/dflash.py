@@ -87,6 +87,9 @@ class DFlash(HeadDrafter[DFlashHead]):
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
         checkpoints.save_dflash(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
 
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}"
+
     def loss(self, batch: TrainingBatch) -> Tensor:
         head, usable = self.head, batch.rows(1)
         count = max(1, min(self._anchors, int(usable.sum(1).max())))

@@ -101,6 +101,10 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         if given not in (None, stored):
             raise SpecloopError(f"drafter.{key} is {given}, but the checkpoint's is {stored}; leave it unset")
 
+    def extra_repr(self) -> str:
+        """What shapes training besides the weights' sizes. A run resumes only if it is unchanged."""
+        return f"checkpoint={self._checkpoint!r}, revision={self._revision!r}, dummy={self._dummy}, decay={self._decay}"
+
     @property
     def target(self) -> Target:
         if self._target is None:

@@ -31,6 +31,9 @@ class RecurrentDrafter(HeadDrafter[R]):
         require_int("drafter.passes", passes, 1)
         self._passes = passes
 
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, passes={self._passes}"
+
     def loss(self, batch: TrainingBatch) -> Tensor:
         head, losses = self.head, []
         passes = self._passes if head.stages == 1 else head.stages

@@ -121,7 +121,14 @@ class Engine:
         for request in requests:
             self.verifier.check_sampling(request.sampling)
         stopwatch = Stopwatch(self.target.device)
-        sequences = Sequences(
+        sequences = self._sequences_for(requests)
+        stepper = Stepper(self.target, self.drafter, self.tree, self.verifier, sequences, stopwatch)
+        scheduler = Scheduler(stepper, max_num_tokens=self.max_num_tokens)
+        outputs = scheduler.run(requests)
+        return Run(outputs, stopwatch.stop(), scheduler.steps)
+
+    def _sequences_for(self, requests: Sequence[Request]) -> Sequences:
+        return Sequences(
             slots=min(self.batch_size, len(requests)),
             max_length=max(request.limit for request in requests),
             eos_ids=self.target.eos_ids,
@@ -129,10 +136,6 @@ class Engine:
             backend=self.backend,
             static=self._static,
         )
-        stepper = Stepper(self.target, self.drafter, self.tree, self.verifier, sequences, stopwatch)
-        scheduler = Scheduler(stepper, max_num_tokens=self.max_num_tokens)
-        outputs = scheduler.run(requests)
-        return Run(outputs, stopwatch.stop(), scheduler.steps)
 
 
 def _as_part(part: Any, kind: type, wrap: Callable[[Any], Any]) -> Any:

@@ -59,6 +59,7 @@ class Target:
         self._model = _structural_copy(model)
         self.layer_count: int = config.num_hidden_layers
         self._taps = Taps(self._model, self.layer_count)
+        self._feature_sizes: dict[int, int] = {}
         try:
             with torch.inference_mode():
                 self._layers, self._reaches = survey.survey_layers(self._model)
@@ -135,9 +136,11 @@ class Target:
 
     def feature_size(self, tap: int) -> int:
         """The width of one tap. The last need not be the hidden size."""
-        features = self.read(torch.zeros(1, dtype=torch.int64), [tap]).features
-        assert features is not None
-        return features.shape[-1]
+        if tap not in self._feature_sizes:
+            features = self.read(torch.zeros(1, dtype=torch.int64), [tap]).features
+            assert features is not None
+            self._feature_sizes[tap] = features.shape[-1]
+        return self._feature_sizes[tap]
 
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""

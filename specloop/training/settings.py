@@ -1,0 +1,80 @@
+"""What to train on, and how."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from specloop.errors import require_choice, require_int, require_number
+from specloop.training.optimizers import LinearSchedule, Muon
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    """path, limit, column, chat, seed  a prompt file, read as for evaluation. By default, the bundled training prompts.
+    prompts         in place of a file: strings, chats or lists of token ids.
+    answers         "target" answers each prompt anew. "given" learns the assistant messages of the conversations.
+    temperature     of the target's answers, each of at most `max_new_tokens`.
+    max_length      of a whole text. A longer one is cut, or skipped if no answer is left.
+    held_out        the most prompts kept back for validation, and never more than a fifth.
+    batch_size      requests in flight while the target answers.
+    features        "disk" keeps the target's hidden states, "recompute" makes them at each use, and "auto" takes
+                    the first if there is room.
+    """
+
+    path: str | os.PathLike[str] | None = None
+    limit: int | None = None
+    column: str | None = None
+    chat: bool | None = None
+    seed: int = 0
+    prompts: Sequence[Any] | None = None
+    answers: str = "target"
+    temperature: float = 0.0
+    max_new_tokens: int = 128
+    max_length: int = 2048
+    held_out: int = 48
+    batch_size: int = 64
+    features: str = "auto"
+
+    def __post_init__(self) -> None:
+        for key, least in dict(max_new_tokens=3, max_length=4, held_out=1, batch_size=1).items():
+            require_int(f"train.data.{key}", getattr(self, key), least)
+        require_number("train.data.temperature", self.temperature, 0, math.inf, "0 (greedy) or positive")
+        require_choice("train.data.answers", self.answers, ["target", "given"])
+        require_choice("train.data.features", self.features, ["auto", "disk", "recompute"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """batch_size    texts in one pass. An optimiser step takes `accumulation` passes.
+    loss          "soft_ce", "lk_log" or "lk_hybrid", against the target's distribution at `temperature`.
+    precision     "bf16" (mixed), "full", or "auto": the first where the device has bf16 arithmetic.
+    clip          the largest gradient norm; 0 is off.
+    validations   in each epoch.
+    optimizer     (parameters) -> a torch optimiser.
+    schedule      (step, steps) -> a factor on its learning rate.
+    """
+
+    epochs: int = 3
+    batch_size: int = 8
+    accumulation: int = 1
+    loss: str = "soft_ce"
+    temperature: float = 1.0
+    precision: str = "auto"
+    clip: float = 1.0
+    validations: int = 1
+    seed: int = 0
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] = Muon
+    schedule: Callable[[int, int], float] = field(default_factory=LinearSchedule)
+
+    def __post_init__(self) -> None:
+        for key, least in dict(epochs=1, batch_size=1, accumulation=1, validations=1, seed=0).items():
+            require_int(f"train.{key}", getattr(self, key), least)
+        require_number("train.temperature", self.temperature, 1e-3, math.inf, "positive")
+        require_number("train.clip", self.clip, 0, math.inf, "0 (off) or positive")
+        require_choice("train.loss", self.loss, ["soft_ce", "lk_log", "lk_hybrid"])
+        require_choice("train.precision", self.precision, ["auto", "bf16", "full"])

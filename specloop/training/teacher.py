@@ -1,0 +1,108 @@
+"""The target's distribution at training tokens, recovered from its last hidden state, and the loss against it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from specloop.core.batch import Statistics, TrainingBatch, shifted
+from specloop.core.vocabulary import DraftVocabulary
+from specloop.errors import SpecloopError
+from specloop.target import Target
+from specloop.training.corpus import Text
+from specloop.training.settings import Training
+from specloop_kernels.distillation import distillation_loss
+
+_TEXTS_FOR_SIZES = 64
+_COVERAGE_ROWS = 256
+
+
+class Teacher:
+    """Makes batches, and counts by depth the drafts that they are asked to judge."""
+
+    def __init__(self, target: Target, taps: Sequence[int], training: Training, backend: str) -> None:
+        self._target, self._training, self._backend = target, training, backend
+        self.taps = (*taps, target.layer_count)
+        self._dtype = torch.promote_types(target.dtype, torch.float32)
+        self._counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64, device=target.device))
+        self._check_readout()
+
+    def statistics(self, texts: Sequence[Text]) -> Statistics:
+        answers = torch.cat([text.tokens[text.supervised] for text in texts])
+        squares, rows = torch.zeros(()), 0
+        for text in texts[:: -(-len(texts) // _TEXTS_FOR_SIZES)]:
+            features = torch.cat(text.features(self._target, self.taps), dim=1)[text.supervised[1:]].double()
+            squares, rows = squares + features.square().sum(0), rows + len(features)
+        sizes = self._split((squares / rows).sqrt().to(self._target.device, self._dtype))
+        return Statistics(answers.bincount(minlength=self._target.vocab_size), *sizes)
+
+    def batch(self, texts: Sequence[Text]) -> TrainingBatch:
+        device = self._target.device
+        tokens = pad_sequence([text.tokens for text in texts], batch_first=True).to(device)
+        supervised = pad_sequence([text.supervised for text in texts], batch_first=True).to(device)
+        states = [pad(torch.cat(text.features(self._target, self.taps), dim=1), (0, 0, 0, 1)) for text in texts]
+        features, final = self._split(pad_sequence(states, batch_first=True).to(device).to(self._dtype))
+        supervised[:, 0] = False
+        final, labels = final[shifted(supervised, 1)], tokens[supervised]
+        taught: dict[int, tuple[Tensor, Tensor | None]] = {}  # made once, whatever the number of depths
+
+        def distil(logits: Tensor, predicted: Tensor, depth: int, vocabulary: DraftVocabulary | None) -> Tensor:
+            if id(vocabulary) not in taught:
+                taught[id(vocabulary)] = self._teach(final, vocabulary)
+            (wanted, coverage), chosen = taught[id(vocabulary)], predicted[supervised]
+            if logits.shape != (expected := (int(chosen.sum()), wanted.shape[1])):
+                raise SpecloopError(f"distil needs logits of shape {list(expected)}, got {list(logits.shape)}")
+            if not chosen.all():
+                wanted, coverage = wanted[chosen], None if coverage is None else coverage[chosen]
+            result = distillation_loss(
+                logits, wanted, kind=self._training.loss, coverage=coverage, backend=self._backend
+            )
+            right = result.agrees & vocabulary.t2d[labels[chosen]] if vocabulary else result.agrees
+            self._counts[depth] += torch.stack([right.sum(), chosen.sum()])
+            return result.loss.sum()
+
+        return TrainingBatch(tokens, features, supervised, distil)
+
+    def take_accuracy(self) -> dict[int, float]:
+        """By depth, since the last call."""
+        counts = {depth: pair.tolist() for depth, pair in sorted(self._counts.items())}
+        self._counts.clear()
+        return {depth: right / total for depth, (right, total) in counts.items() if total}
+
+    def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        size = self._target.feature_size(self.taps[-1])
+        return states[..., :-size], states[..., -size:]
+
+    @torch.no_grad()
+    def _teach(self, final: Tensor, vocabulary: DraftVocabulary | None) -> tuple[Tensor, Tensor | None]:
+        """Logits over the draft vocabulary, and the target's mass inside it if the loss is about acceptance."""
+        temperature = self._training.temperature
+        logits = self._logits(final, vocabulary.ids if vocabulary else slice(None)) / temperature
+        if vocabulary is None or self._training.loss == "soft_ce":
+            return logits, None
+        whole = (self._logits(rows, slice(None)).to(self._dtype) for rows in final.split(_COVERAGE_ROWS))
+        total = torch.cat([(rows / temperature).logsumexp(1) for rows in whole])
+        return logits, (logits.to(self._dtype).logsumexp(1) - total).exp().clamp(max=1)
+
+    def _logits(self, final: Tensor, ids: Tensor | slice) -> Tensor:
+        head: Any = self._target.model.get_output_embeddings()
+        config = self._target.model.config.get_text_config()
+        logits = linear(final.to(head.weight.dtype), head.weight[ids], None if head.bias is None else head.bias[ids])
+        if (scale := (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)) != 1:
+            logits = logits * scale
+        cap = getattr(config, "final_logit_softcapping", None)
+        return logits if cap is None else (logits / cap).tanh() * cap
+
+    @torch.inference_mode()
+    def _check_readout(self) -> None:
+        logits, final = self._target.read(torch.arange(3) % self._target.vocab_size, self.taps[-1:])
+        assert final is not None
+        found, expected = self._logits(final[0, -1], slice(None)).double(), logits[0, 0].double()
+        if found.shape != expected.shape or (found - expected).norm() > 0.02 * expected.norm():
+            raise SpecloopError(
+                f"cannot train for {self._target.name}: its logits are not its lm_head of its last hidden state"
+            )
