@@ -1,26 +1,61 @@
 """What the benchmarks share."""
 
+import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
 
 import torch
+import transformers
 
+from specloop import Target
+from specloop.data import Prompt
 from specloop.evaluation.conditions import device_name
+from specloop.evaluation.conversation import Conversation
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 
+MODELS_HELP = "135M, 360M, a hub id, a folder or tiny"
+
+
 def describe_machine(device: torch.device) -> str:
-    return f"{device_name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{device_name(device)}, {torch.get_num_threads()} threads, {versions}"
+
+
+def print_table(title: str, device: torch.device, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Markdown, under a line that names the machine."""
+    print(f"\n{title}. {describe_machine(device)}.\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def with_interval(value: float | None, bounds: Sequence[float] | None, form: str = ".2f") -> str:
+    if value is None:
+        return "–"
+    return f"{value:{form}}" + (f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
+
+
+def now() -> float:
+    """Seconds, once the GPU has done what it was asked."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def interleaved_medians(jobs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """Median milliseconds of each job. They take turns, so that a drifting machine slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
+    order = random.Random(0)  # so that no job always finds the caches as the same other job left them
     for _ in range(1 + repeats):
-        for name, job in jobs.items():
-            started = time.perf_counter()
-            job()
-            times[name].append(1000 * (time.perf_counter() - started))
+        for name in order.sample(list(jobs), len(jobs)):
+            started = now()
+            jobs[name]()
+            times[name].append(1000 * (now() - started))
     return {name: median(samples[1:]) for name, samples in times.items()}  # the first round warms up
+
+
+def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[str | Sequence[dict[str, str]]]:
+    has_template = bool(target.tokenizer and target.tokenizer.chat_template)
+    return [Conversation(0, prompt, prompt.chat and has_template).next_turn() for prompt in prompts]

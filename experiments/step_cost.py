@@ -1,26 +1,29 @@
 """What one whole engine step costs, by nodes and by sampling: python -m experiments.step_cost"""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from experiments.common import MODELS, describe_machine, interleaved_medians
+from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
 from specloop import Budget, Chain, Drafter, DraftTree, Match, Sampling, Sequences, Target
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
 from specloop_kernels import resolve_backend
 
 TEXT = "The committee met on Tuesday to go over the plans for the new bridge, and the engineer explained that "
-SAMPLED = Sampling(temperature=0.7)
-FILTERED = Sampling(temperature=0.7, top_p=0.9)
+SETTINGS = {
+    "greedy": Sampling(),
+    "temperature 0.7": Sampling(temperature=0.7),
+    "temperature 0.7, top-p 0.9": Sampling(temperature=0.7, top_p=0.9),
+}
 
 
 class Fixed(Drafter):
     """Fills the chain with tokens chosen beforehand, so that drafting costs nothing."""
 
     def __init__(self, tokens: list[int], device: torch.device) -> None:
-        self.guesses = torch.tensor([tokens], device=device)
+        self.guesses = torch.tensor([tokens], dtype=torch.int64, device=device)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         return DraftTree.from_chain(sequences.roots, self.guesses)
@@ -30,7 +33,7 @@ def repeatable_step(
     target: Target, prompt: list[int], nodes: int, sampling: Sampling, accepted: int
 ) -> Callable[[], None]:
     """One step after the prompt, which accepts exactly `accepted` draft tokens and is then undone."""
-    limit = len(prompt) + 64
+    limit = len(prompt) + nodes + 2
     sequences = Sequences(
         slots=1,
         max_length=limit,
@@ -43,21 +46,48 @@ def repeatable_step(
     sequences.longest = limit
     stepper = Stepper(target, None, Chain(max(nodes - 1, 1)), Match(), sequences, Stopwatch(target.device))
     stepper.read_prompts({0: len(prompt)}, 1024)
-    truth = [stepper.step().rows()[0].emitted[0] for _ in range(accepted + 1)]
-    if nodes > 1:
-        stepper.drafter = Fixed(truth[:-1] + [truth[-1] ^ 1] * (nodes - 1 - accepted), target.device)
+    drafter = Fixed([0] * (nodes - 1), target.device)
+    stepper.drafter = drafter if nodes > 1 else None
+
+    def emit() -> list[int]:
+        sequences.lengths.fill_(len(prompt) + 1)
+        return stepper.step().rows()[0].emitted
+
+    # The right tokens come from steps of this very shape: another shape rounds differently, and could break a near-tie.
+    for depth in range(min(accepted + 1, nodes - 1)):
+        drafter.guesses[0, depth] = (emit()[depth] + (depth == accepted)) % target.vocab_size
 
     def step() -> None:
-        sequences.lengths.fill_(len(prompt) + 1)
-        assert stepper.step().rows()[0].accepted == accepted
+        if len(emit()) != accepted + 1:
+            raise RuntimeError(f"a step of {nodes} nodes did not accept {accepted} tokens")
 
     return step
 
 
 @torch.inference_mode()
+def print_step_costs(target: Target, prompt: list[int], nodes: Sequence[int], repeats: int) -> None:
+    """Every setting at 1 and 8 nodes, and greedy at `nodes` too."""
+    cases = [(name, count) for name in SETTINGS for count in (sorted({1, 8, *nodes}) if name == "greedy" else (1, 8))]
+    steps = {
+        f"{name} {count}": repeatable_step(target, prompt, count, SETTINGS[name], accepted=min(count - 1, 1))
+        for name, count in cases
+    }
+    times = interleaved_medians(steps, repeats)
+    rows = []
+    for (name, count), time in zip(cases, times.values(), strict=True):
+        rows.append(
+            [name, count, f"{time:.2f}", f"{time / times['greedy 1']:.2f}", f"{time / times[f'greedy {count}']:.2f}"]
+        )
+    title = (
+        f"One step of {target.name} at batch 1 and context {len(prompt)}, {target.dtype}, products {target.matmul}; "
+        f"a draft accepts one token; medians of {repeats}"
+    )
+    print_table(title, target.device, ["sampling", "nodes", "ms", "÷ greedy, 1 node", "÷ greedy, same nodes"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), help="135M, 360M, a hub id, a folder or tiny")
+    parser.add_argument("--models", nargs="+", default=list(MODELS), help=MODELS_HELP)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=30)
     parser.add_argument("--matmul", default="auto")
@@ -66,17 +96,7 @@ def main() -> None:
         target = Target.from_pretrained(MODELS.get(model, model), matmul=options.matmul)
         assert target.tokenizer is not None
         prompt = target.tokenizer.encode(TEXT * options.context, verbose=False)[: options.context]
-        cases = {f"greedy, {nodes} nodes": (nodes, Sampling(), min(nodes - 1, 1)) for nodes in (1, 2, 4, 8, 16)}
-        for name, sampling in (("sampled", SAMPLED), ("top-p", FILTERED)):
-            cases |= {f"{name}, {nodes} nodes": (nodes, sampling, min(nodes - 1, 1)) for nodes in (1, 8)}
-        times = interleaved_medians(
-            {name: repeatable_step(target, prompt, *case) for name, case in cases.items()}, options.repeats
-        )
-        print(f"\n{target.name} on {describe_machine(target.device)}, products {target.matmul}")
-        print("| step | ms | ÷ greedy, 1 node | ÷ greedy, same nodes |\n| --- | --- | --- | --- |")
-        for name, time in times.items():
-            same_nodes = times[f"greedy, {cases[name][0]} nodes"]
-            print(f"| {name} | {time:.1f} | {time / times['greedy, 1 nodes']:.2f} | {time / same_nodes:.2f} |")
+        print_step_costs(target, prompt, (2, 4, 16), options.repeats)
 
 
 if __name__ == "__main__":

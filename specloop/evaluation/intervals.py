@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import truediv
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,12 +33,23 @@ def jackknife_interval(
     return [max(float(estimate - radius), lowest), min(float(estimate + radius), highest)]
 
 
+def rate_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
+    """For a positive Σa / Σb over units (a, b). On a log scale, because one long prompt skews a speed."""
+    return _on_log_scale(units, truediv)
+
+
 def ratio_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
     """For (Σa / Σb) / (Σc / Σd) over units (a, b, c, d). On a log scale, so swapping the sides inverts it."""
-    bounds = jackknife_interval(units, lambda a, b, c, d: np.log(a / b / (c / d)), lowest=-math.inf)
-    return None if bounds is None else np.exp(bounds).tolist()
+    return _on_log_scale(units, lambda a, b, c, d: a / b / (c / d))
 
 
 def difference_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
     """For Σa / Σb − Σc / Σd over units (a, b, c, d)."""
     return jackknife_interval(units, lambda a, b, c, d: a / b - c / d, lowest=-math.inf)
+
+
+def _on_log_scale(
+    units: Sequence[Sequence[float]], statistic: Callable[..., NDArray[np.float64]]
+) -> list[float] | None:
+    bounds = jackknife_interval(units, lambda *sums: np.log(statistic(*sums)), lowest=-math.inf)
+    return None if bounds is None else np.exp(bounds).tolist()

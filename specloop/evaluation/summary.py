@@ -9,7 +9,12 @@ from typing import Any
 
 from specloop.engine.engine import Run
 from specloop.evaluation.counts import Counts
-from specloop.evaluation.intervals import difference_of_rates_interval, jackknife_interval, ratio_of_rates_interval
+from specloop.evaluation.intervals import (
+    difference_of_rates_interval,
+    jackknife_interval,
+    rate_interval,
+    ratio_of_rates_interval,
+)
 from specloop.evaluation.live import Round, Turn
 
 
@@ -113,8 +118,8 @@ def _speed_intervals(rounds: Sequence[Round]) -> dict[str, list[float] | None]:
 
     whole = paired("new_tokens", "seconds")
     return {
-        "tokens_per_second": jackknife_interval([row[:2] for row in whole], truediv),
-        "baseline_tokens_per_second": jackknife_interval([row[2:] for row in whole], truediv),
+        "tokens_per_second": rate_interval([row[:2] for row in whole]),
+        "baseline_tokens_per_second": rate_interval([row[2:] for row in whole]),
         "speedup": ratio_of_rates_interval(whole),
         "decode_speedup": ratio_of_rates_interval(paired("emitted", "decode_seconds")),
     }

@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from specloop.evaluation.intervals import difference_of_rates_interval, jackknife_interval, ratio_of_rates_interval
+from specloop.evaluation.intervals import (
+    difference_of_rates_interval,
+    jackknife_interval,
+    rate_interval,
+    ratio_of_rates_interval,
+)
 
 TRIALS = 2000
 
@@ -34,10 +39,11 @@ def likelihoods(rng, shape):
     ("draw", "interval", "truth"),
     [
         (acceptance, lambda table: jackknife_interval(table, truediv, lowest=1), 1 + 4 / 3),
+        (timings, lambda table: rate_interval(table[:, :2]), np.exp(0.4 - (0.3**2 + 0.25**2) / 2)),
         (timings, ratio_of_rates_interval, np.exp(0.4 + (0.1**2 - 0.25**2) / 2)),
         (likelihoods, difference_of_rates_interval, 0.3),
     ],
-    ids=["acceptance_length", "speedup", "log_likelihood_difference"],
+    ids=["acceptance_length", "tokens_per_second", "speedup", "log_likelihood_difference"],
 )
 def test_coverage(draw, interval, truth, units):
     low, high = np.array([interval(table) for table in draw(np.random.default_rng(0), (TRIALS, units))]).T

@@ -1,0 +1,99 @@
+"""Every combination of groups runs or is refused by name, and sweeps keep their jobs apart."""
+
+from itertools import product
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+from specloop.cli.config import CONFIG_DIR
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+DRAFTERS = {
+    "none": [],
+    "ngram": [],
+    "user": [f"drafter.fn='{EXAMPLES}/successors.py:propose'"],
+    "draft_model": ["drafter.name=tiny"],
+}
+VERIFIERS = {
+    "match": "identical",
+    "greedy": "identical",
+    "rejection": "lossless",
+    "block": "lossless",
+    "traversal": "lossless",
+    "typical": "lossy",
+    "relaxed": "lossy",
+    "user": "unproven",
+}
+
+
+def combinations():
+    """By default each verifier meets each tree, and the drafters take turns."""
+    for (v, verifier), (t, tree), (d, drafter) in product(*map(enumerate, (VERIFIERS, ("chain", "static"), DRAFTERS))):
+        yield pytest.param(drafter, tree, verifier, marks=[] if (v + t) % len(DRAFTERS) == d else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("drafter", "tree", "verifier"), list(combinations()))
+def test_combinations(run, drafter, tree, verifier):
+    overrides = [f"drafter={drafter}", *DRAFTERS[drafter], f"tree={tree}", f"verifier={verifier}"]
+    overrides += [f"verifier.fn='{EXAMPLES}/rejection.py:verify'"] * (verifier == "user")
+    overrides += ["sampling.temperature=0.3"] * (verifier != "greedy")
+    try:
+        results = run(*overrides, "data.categories=maths", "engine.batch_size=2").results
+    except SystemExit as refused:
+        # The example drafter returns several guesses, so it branches under any shape.
+        assert verifier == "block" and (tree == "static" or drafter == "user"), refused
+        assert "verifier=block" in refused.code and "verifier=traversal" in refused.code
+        return
+    assert (verifier, tree) != ("block", "static")
+    assert results["fidelity"] == VERIFIERS[verifier]
+    assert results["metrics"]["identical_fraction"] == (1 if VERIFIERS[verifier] == "identical" else None)
+    assert (results["counts"]["proposed"] > 0) == (drafter != "none")
+    if drafter == "draft_model" and VERIFIERS[verifier] != "lossy":
+        assert results["metrics"]["acceptance_length"] == 3.5  # the target drafts for itself: 7 tokens in 2 steps
+
+
+def test_every_choice_of_every_group_composes():
+    choices = sorted(path.relative_to(CONFIG_DIR) for path in Path(CONFIG_DIR).glob("*/*.yaml"))
+    with initialize_config_dir(CONFIG_DIR, version_base="1.3"):
+        for choice in choices:
+            group = str(choice.parent)
+            config = compose("config", [f"{group}={choice.stem}"], return_hydra_config=True)
+            assert config.hydra.runtime.choices[group] == choice.stem
+    assert len(choices) > 20
+
+
+def test_jobs_of_a_sweep_equal_the_same_runs_apart(run, tmp_path):
+    (tmp_path / "stateful.py").write_text(
+        "from itertools import count\n"
+        "calls = count()\n"
+        "def propose(history, max_tokens):\n"
+        "    return history[-1:] * (next(calls) % 7 % (max_tokens + 1))\n"
+    )
+    shared = ["drafter=user", "drafter.fn=stateful.py:propose", "sampling.temperature=0.5"]
+    sweep = run(*shared, "sampling.seed=1,2", sweep=True)
+    assert sweep.job(0).tokens != sweep.job(1).tokens
+    for number, seed in ((1, 2), (0, 1)):
+        assert sweep.job(number).outputs == run(*shared, f"sampling.seed={seed}").outputs
+
+
+def test_a_refused_job_does_not_end_a_sweep(refusal, tmp_path):
+    assert "verifier=block" in refusal("tree=static", "verifier=block,match", sweep=True)
+    assert [(tmp_path / "run0" / job / "results.json").exists() for job in "01"] == [False, True]
+
+
+def test_settings_without_effect_are_noted(run):
+    notes = " ".join(run("drafter=none", "tree.depth=7", "sampling.top_p=0.5").results["notes"])
+    assert "the tree has no effect" in notes and "top_p and min_p have no effect" in notes
+
+
+def test_each_job_of_a_sweep_is_one_wandb_run_in_one_group(run, wandb_runs):
+    sweep = run("logger=wandb", "tree.depth=1,2", sweep=True)
+    (first,), (second,) = (wandb_runs(sweep.job(number).path) for number in (0, 1))
+    assert first.id != second.id and first.group == second.group == sweep.path.name
+    for number, logged in enumerate((first, second)):
+        job = sweep.job(number)
+        assert logged.config["tree"]["depth"] == number + 1 and f"tree.depth={number + 1}" in logged.name
+        assert logged.history[-1]["speedup"] == job.results["metrics"]["speedup"]
+        assert [row["text"] for row in logged.table] == [output["text"] for output in job.outputs]
+        assert all(row["prompt"].startswith("<|start|>user") for row in logged.table)
