@@ -1,0 +1,121 @@
+"""Eagle3 heads in the original, SpecForge and speculators layouts. The first two differ only in their config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from specloop.drafters.checkpoints import layouts, weights
+from specloop.drafters.checkpoints.files import Config, opened, section, write
+from specloop.drafters.checkpoints.layers import building, read_layers, refuse_variants, write_layers
+from specloop.drafters.checkpoints.layouts import flag, is_speculators
+from specloop.drafters.heads import Eagle3Head, Eagle3Variant, sizing
+from specloop.drafters.heads.base import layer_windows
+from specloop.drafters.heads.eagle3 import LAYER_KINDS
+from specloop.errors import SpecloopError
+from specloop.target import Target
+
+_IDS = "eagle_aux_hidden_state_layer_ids"
+_NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm")
+_SERVED_DEPTH = 3  # what an engine drafts unless it is told otherwise
+
+
+def load_eagle3(
+    source: str, target: Target, *, revision: str | None = None, dummy: bool = False, taps: Sequence[int] | None = None
+) -> Eagle3Head:
+    with opened(source, revision, "an Eagle3 head") as files:
+        config = files.config
+        layouts.require_drafter(config, "eagle3")
+        refuse_variants(section(config, "eagle_config"), known=[_IDS])
+        keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "embed_requires_grad"])
+        layers, variant = read_layers(keys, LAYER_KINDS), _variant(config)
+        taps = _taps(config, target) if taps is None else taps
+        sizes = layouts.check_target(config, layers, target, taps)
+        with building():
+            head = Eagle3Head(layers, taps=taps, tap_sizes=sizes, variant=variant)
+        if dummy:
+            return weights.randomised(head, config, target)
+        tensors = files.tensors()
+        prefix = "model." if "model.fc.weight" in tensors else ""
+        first = "midlayer." if any("midlayer." in name for name in tensors) else "layers.0."
+
+        def stored_name(name: str) -> str:
+            return name if name == weights.LM_HEAD else prefix + name.replace("layers.0.", first)
+
+        # SpecForge and EAGLE train their lm_head, so the target's is no substitute.
+        needs = [weights.LM_HEAD] if config.get("draft_vocab_size") and not is_speculators(config) else []
+        return weights.filled(head, tensors, config, target, stored_name=stored_name, needs=needs)
+
+
+def _variant(config: Config) -> Eagle3Variant:
+    norms = {key: flag(config, key) for key in _NORMS}
+    if norms["norm_before_fc"] and norms["fc_norm"]:
+        raise SpecloopError("its norm_before_fc and fc_norm exclude each other")
+    if not is_speculators(config):
+        return Eagle3Variant(**norms, norm_logits=flag(config, "norm_output", True))
+    if config.get("norm_before_residual") is None:
+        raise SpecloopError("its config must state norm_before_residual: vLLM assumes true, and speculators false")
+    return Eagle3Variant(**norms, norm_states=flag(config, "norm_output"))
+
+
+def _taps(config: Config, target: Target) -> Sequence[int]:
+    taps = layouts.stated_taps(config, {_IDS: 0, f"eagle_config.{_IDS}": 1})
+    if taps is None:
+        if target.layer_count < 7:
+            raise SpecloopError("it states no taps, and the usual ones need a target of 7 layers; set drafter.taps")
+        return sizing.default_taps(target)
+    # Published heads use the nested key in both conventions. Only a first id of 1 is read alike by everyone.
+    if layouts.stated_taps(config, {_IDS: 0}) is None and taps[0] != 2:
+        raise SpecloopError(
+            f"its eagle_config.{_IDS} is ambiguous: it means hidden_states {taps} if SpecForge wrote it, and "
+            f"{[tap - 1 for tap in taps]} in vLLM's convention; set drafter.taps to one of them"
+        )
+    layouts.refuse_last_state(config, taps, target)
+    return taps
+
+
+def save_eagle3(
+    head: Eagle3Head, folder: Path, target: Target, *, layout: str = "auto", dtype: torch.dtype = torch.bfloat16
+) -> None:
+    variant, layers = head.variant, head.config
+    obstacles = {
+        "specforge": {
+            "norm_before_residual": variant.norm_before_residual,
+            "norm_before_fc": variant.norm_before_fc,
+            "states that are passed on after the final norm": variant.norm_states,
+            "several layers": layers.num_hidden_layers > 1,
+            "Qwen3 layers": layers.model_type != "llama",
+            "a sliding window": any(layer_windows(layers)),
+            "biases": layers.attention_bias or getattr(layers, "mlp_bias", False),
+            "other than three taps": len(head.taps) != 3,
+        },
+        "speculators": {"logits without the final norm": not (variant.norm_logits or variant.norm_states)},
+    }
+    layout = layouts.choose_layout(layout, obstacles)
+    layouts.warn_of_unserved_taps(head.taps, target)
+    tensors = weights.exported(head, with_lm_head=True, with_map=layout == "specforge")
+    if layout == "specforge":
+        tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+        config = _specforge_config(head)
+    else:
+        config = layouts.speculators_config(
+            "eagle3", head, target, architecture="Eagle3DraftModel", depth=_SERVED_DEPTH
+        )
+        config |= {key: getattr(variant, key) for key in _NORMS} | {"norm_output": variant.norm_states}
+    config |= {_IDS: list(head.taps), "target_hidden_size": head.tap_sizes[0]}
+    write(folder, config | layouts.stamp("eagle3", head, target), tensors, dtype)
+
+
+def _specforge_config(head: Eagle3Head) -> Config:
+    config = write_layers(head.config) | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "draft_vocab_size": head.lm_head.out_features,
+        "eagle_config": {_IDS: [tap - 1 for tap in head.taps], "use_aux_hidden_state": True},
+    }
+    config.pop("norm_output", None)  # true means one thing to SpecForge and another to the engines
+    config.pop("fc_norm", None)
+    if head.variant.fc_norm:
+        config["fc_norm"] = True
+    if not head.variant.norm_logits:
+        config["norm_output"] = False
+    return config

@@ -1,0 +1,164 @@
+"""The files of a checkpoint, in a folder or on the hub."""
+
+import json
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from specloop.errors import SpecloopError
+from specloop.storage import replacing
+
+Config = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+FORMAT = 1
+_CONFIG, _WEIGHTS, _INDEX, _PICKLE = (
+    "config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+)
+
+
+class Files:
+    """Hub files are fetched by name, when first needed, and all from one commit."""
+
+    def __init__(self, source: str, revision: str | None) -> None:
+        self._source, self._revision, self._local = source, revision, Path(source).is_dir()
+        if Path(source).is_file():
+            raise SpecloopError(f"it is a file; give the folder that holds {_CONFIG}")
+        path = self._require(_CONFIG)
+        if not self._local:
+            self._revision = path.parent.name
+        self.config = _read_json(path)
+        if "specloop" in self.config and (found := section(self.config, "specloop").get("format")) != FORMAT:
+            raise SpecloopError(f"it has format {found!r}, and this release of specloop reads format {FORMAT}")
+
+    @cached_property
+    def shards(self) -> dict[str, str]:
+        """The safetensors file that holds each tensor. Empty if there are none."""
+        if path := self._find(_WEIGHTS):
+            with _reading(path), safe_open(path, framework="pt") as file:
+                return dict.fromkeys(file.keys(), _WEIGHTS)
+        shards = section(_read_json(path), "weight_map") if (path := self._find(_INDEX)) else {}
+        if strays := [shard for shard in shards.values() if not isinstance(shard, str) or Path(shard).name != shard]:
+            raise SpecloopError(f"{_INDEX} names {strays[0]!r}, which is not a file beside it")
+        return shards
+
+    def tensors(self, wanted: Callable[[str], bool] = lambda _: True) -> Tensors:
+        if not self.shards:
+            return {name: tensor for name, tensor in self._unpickled().items() if wanted(name)}
+        tensors, names = {}, list(filter(wanted, self.shards))
+        for shard in sorted({self.shards[name] for name in names}):
+            path = self._require(shard)
+            with _reading(path), safe_open(path, framework="pt") as file:
+                # Cloned, because the file is mapped and may change later.
+                tensors |= {name: file.get_tensor(name).clone() for name in names if self.shards[name] == shard}
+        return tensors
+
+    def _unpickled(self) -> Tensors:
+        if (path := self._find(_PICKLE)) is None:
+            raise SpecloopError(f"it has none of {_WEIGHTS}, {_INDEX} and {_PICKLE}")
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, EOFError, OSError, RuntimeError, ValueError, LookupError) as error:
+            raise SpecloopError(f"{_PICKLE} is damaged, or holds objects that are unsafe to unpickle") from error
+        if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+            raise SpecloopError(f"{_PICKLE} holds something other than named tensors")
+        return tensors
+
+    def _find(self, name: str) -> Path | None:
+        if self._local:
+            return path if (path := Path(self._source, name)).is_file() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self._source, name, revision=self._revision))
+        except EntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise SpecloopError(f"it is no folder, and the hub did not give its {name}: {reason}") from error
+
+    def _require(self, name: str) -> Path:
+        if (path := self._find(name)) is None:
+            raise SpecloopError(
+                f"it has no {name}" if self._local else f"it is no folder, and the hub did not give its {name}"
+            )
+        return path
+
+
+@contextmanager
+def opened(source: str, revision: str | None, kind: str) -> Iterator[Files]:
+    """Every refusal raised inside names the checkpoint."""
+    try:
+        yield Files(source, revision)
+    except SpecloopError as error:
+        raise SpecloopError(f"cannot load {source!r} as {kind}: {error}") from error
+
+
+def section(config: Config, key: str) -> Config:
+    if not isinstance(found := config.get(key) or {}, dict):
+        raise SpecloopError(f"{key} must be a JSON object, got {found!r}")
+    return found
+
+
+def write(folder: Path, config: Config, tensors: Tensors, dtype: torch.dtype) -> None:
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise SpecloopError(f"dtype must be torch.bfloat16, float16, float32 or float64, got {dtype!r}")
+    folder = folder.expanduser().resolve()
+    _require_replaceable(folder)
+    stored = {name: _for_storage(name, tensor, dtype) for name, tensor in tensors.items()}
+    config = config | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
+    with replacing(folder) as scratch:
+        scratch.mkdir()
+        save_file(stored, scratch / _WEIGHTS, metadata={"format": "pt"})
+        (scratch / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        (scratch / _WEIGHTS).chmod((scratch / _CONFIG).stat().st_mode)  # safetensors ignores the umask
+
+
+def _for_storage(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if not tensor.is_floating_point():
+        dtype = tensor.dtype
+    elif name.endswith("e_score_correction_bias"):  # rounding it changes which experts are chosen
+        dtype = torch.promote_types(dtype, torch.float32)
+    tensor = tensor.detach().to("cpu", dtype, copy=True).contiguous()
+    if not tensor.isfinite().all():
+        raise SpecloopError(f"cannot save the head: {name} is not finite in {dtype}")
+    return tensor
+
+
+def _require_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise SpecloopError(f"cannot write a checkpoint to {folder}: it is a file")
+    names = {path.name for path in folder.iterdir()}
+    if _CONFIG in names and "specloop" in _read_json(folder / _CONFIG):
+        names -= {_CONFIG, _WEIGHTS}
+    if names:
+        raise SpecloopError(f"{folder} holds {min(names)}, which specloop did not write; save to another folder")
+
+
+def _read_json(path: Path) -> Config:
+    with _reading(path):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise SpecloopError(f"{path.name} must hold a JSON object")
+    return content
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RecursionError, SafetensorError) as error:
+        raise SpecloopError(f"{path.name} is damaged: {error}") from error
