@@ -9,7 +9,7 @@ from .backend import resolve_backend
 from .checks import check, check_logits
 from .logits import compute_dtype, divide, is_finite, load_logits, locate_row, nan_to_inf
 from .noise import gumbel, noise_torch, token_words
-from .runtime import block_size, cdiv, jit, launch, next_power_of_2, tl
+from .runtime import block_size, cdiv, contiguous, jit, launch, next_power_of_2, tl
 from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
 
 
@@ -108,7 +108,7 @@ def split_argmax(
     grid = (batch * nodes, cdiv(vocab, block))
     scores, ids = logits.new_empty(grid, dtype=compute_dtype(logits)), logits.new_empty(grid, dtype=torch.int32)
     sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)
-    optional = (None if tensor is None else tensor.contiguous() for tensor in (*sampling, live, tokens))
+    optional = map(contiguous, (*sampling, live, tokens))
     args = (logits, *logits.stride()[:2], nodes, vocab, scores, ids, *optional)
     launch(_split_argmax_kernel, grid, *args, BLOCK=block, num_warps=8)
     return scores, ids

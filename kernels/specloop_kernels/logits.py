@@ -48,3 +48,22 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Correctly rounded, as in torch. On a GPU, `/` is approximate in float32."""
     return x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
+
+
+@jit
+def row_max(logits: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A row's largest logit and its lowest token. The row is valid iff that logit is finite."""
+    best, winner = nan_to_inf(load_logits(logits, tl.full((), 0, tl.int32), vocab)), 0
+    first = 0
+    while first < vocab:
+        x = nan_to_inf(load_logits(logits, first + tl.arange(0, BLOCK), vocab))
+        best, winner = keep_best(best, winner, x, first)
+        first += BLOCK
+    return best, winner
+
+
+@jit
+def keep_best(best: tl.tensor, winner: tl.tensor, scores: tl.tensor, first: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A running argmax after one more block, which starts at token `first`. A tie stays with the lower token."""
+    top, offset = tl.max(scores, 0, return_indices=True, return_indices_tie_break_left=True)
+    return tl.maximum(best, top), tl.where(top > best, first + offset, winner)

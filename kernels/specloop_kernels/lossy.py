@@ -8,8 +8,11 @@ from torch import Tensor
 from .backend import resolve_backend
 from .checks import check, check_tree
 from .choose import check_choice, choose_torch
+from .logits import is_finite, load_logits, row_max
+from .runtime import block_size, contiguous, jit, launch, tl
 from .sampling import SamplingParams, check_params
-from .softmax import log_weights_torch
+from .softmax import load_shaping, log_weights, log_weights_torch
+from .verify import match_triton
 from .walk import emit_torch, last_node_torch, longest_path_torch, matches_torch
 
 
@@ -81,7 +84,15 @@ def _verify(
     _check_fraction("delta", delta)
     if enabled is not None:
         check("enabled", enabled, logits.shape[:1], torch.bool, logits.device)
-    resolve_backend(backend, logits.device)
+    batch, nodes, vocab = logits.shape
+    if resolve_backend(backend, logits.device) == "triton":
+        tolerated = tokens.new_empty((batch, nodes), dtype=torch.bool)
+        inputs = (tokens, parents, params.temperature, thresholds, enabled)
+        args = (logits, *logits.stride()[:2], nodes, vocab, tolerated, *map(contiguous, inputs), top_k)
+        block = block_size(logits.device, vocab, gpu=2048)
+        # As constants the two fractions keep all their digits; a float argument would be float32.
+        launch(_tolerate_kernel, (batch * nodes,), *args, EPSILON=epsilon, DELTA=delta, BLOCK=block, num_warps=8)
+        return match_triton(logits, tokens, parents, params, positions, thresholds, tolerated)
     choices = choose_torch(logits, params, positions, thresholds)
     tolerated = _tolerated_torch(logits, tokens, parents, params.temperature, thresholds, epsilon, top_k, delta)
     if enabled is not None:
@@ -106,10 +117,67 @@ def _tolerated_torch(
     scores = log_weights_torch(logits, temperature, thresholds)
     p = scores.softmax(2)
     p_x, p_max = p[request, parent, token], p.amax(2)
-    if epsilon is not None:
+    if top_k is None:
+        # exp(-entropy), as log p = scores + log max p
         inverse_perplexity = p_max * p.mul_(scores.nan_to_num_()).sum(2).exp()
         rule = (p_x > (delta * inverse_perplexity).clamp(max=epsilon).gather(1, parent)) & (temperature[:, None] > 0)
     else:
         better = (logits[request, parent] > logits[request, parent, token][:, :, None]).count_nonzero(2)
-        rule = (better < min(top_k or 0, vocab)) & (p_x >= p_max.gather(1, parent) - delta)
+        rule = (better < top_k) & (p_x >= p_max.gather(1, parent) - delta)
     return rule & (p_x > 0) & (tokens < vocab)
+
+
+@jit
+def _tolerate_kernel(
+    logits: tl.tensor,
+    stride_b: tl.tensor,
+    stride_n: tl.tensor,
+    nodes: tl.tensor,
+    vocab: tl.tensor,
+    tolerated: tl.tensor,
+    tokens: tl.tensor,
+    parents: tl.tensor,
+    temperatures: tl.tensor,
+    thresholds: tl.tensor,
+    enabled: tl.tensor,
+    top_k: tl.tensor,
+    EPSILON: tl.constexpr,
+    DELTA: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each node judges its token by its parent's row."""
+    row = tl.program_id(0).to(tl.int64)
+    request = row // nodes
+    token, parent, temperature = tl.load(tokens + row), tl.load(parents + row), tl.load(temperatures + request)
+    wanted = (token >= 0) & (parent >= 0)
+    if enabled is not None:
+        wanted &= tl.load(enabled + request) != 0
+    if top_k is None:
+        wanted &= temperature > 0
+    if not wanted:
+        tl.store(tolerated + row, False)
+        return
+
+    logits += request * stride_b + parent * stride_n
+    best, _ = row_max(logits, vocab, BLOCK)
+    scale, floor = load_shaping(temperature, thresholds, request * nodes + parent, best.dtype)
+    own = load_logits(logits, token, vocab)
+    total, moment, better = tl.zeros_like(best), tl.zeros_like(best), 0
+    first = 0
+    while first < vocab:
+        x = load_logits(logits, first + tl.arange(0, BLOCK), vocab)
+        score = log_weights(x, best, scale, floor)
+        weight = tl.exp(score)
+        total += tl.sum(weight, 0)
+        if top_k is None:
+            moment += tl.sum(tl.where(weight > 0, weight * score, 0.0), 0)
+        else:
+            better += tl.sum((x > own).to(tl.int32), 0)
+        first += BLOCK
+
+    p_x, p_max = tl.exp(log_weights(own, best, scale, floor)) / total, 1 / total
+    if top_k is None:
+        rule = (p_x > tl.full((), EPSILON, best.dtype)) | (p_x > DELTA * p_max * tl.exp(moment / total))
+    else:
+        rule = (better < top_k) & (p_x >= p_max - DELTA)
+    tl.store(tolerated + row, rule & (p_x > 0) & is_finite(best))

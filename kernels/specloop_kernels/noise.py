@@ -13,6 +13,9 @@ from .backend import resolve_backend
 from .checks import check
 from .runtime import block_size, cdiv, jit, launch, tl
 
+# Purposes. Matching has 0, and drafters have 1000 to 1999.
+ACCEPT_NOISE, RESIDUAL_NOISE = 1, 2
+
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)

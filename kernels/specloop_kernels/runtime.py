@@ -45,6 +45,11 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """For a kernel's optional arguments, which it reads without strides."""
+    return None if tensor is None else tensor.contiguous()
+
+
 def is_interpreted(device: torch.device) -> bool:
     return device.type == "cpu"
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .logits import compute_dtype
-from .sampling import MIN_TEMPERATURE
+from .logits import compute_dtype, divide
+from .runtime import jit, tl
+from .sampling import MIN_TEMPERATURE, floor_temperature
 
 
 def log_weights_torch(logits: Tensor, temperature: Tensor, thresholds: Tensor | None) -> Tensor:
@@ -22,3 +23,20 @@ def log_weights_torch(logits: Tensor, temperature: Tensor, thresholds: Tensor | 
     if thresholds is not None:
         scores.masked_fill_(logits < thresholds[:, :, None].where(sampled, -torch.inf), -torch.inf)
     return scores
+
+
+@jit
+def load_shaping(
+    temperature: tl.tensor, thresholds: tl.tensor, row: tl.tensor, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row's `scale` and `floor` for `log_weights`. `thresholds` may be None."""
+    floor = tl.full((), float("-inf"), dtype)
+    if thresholds is not None:
+        floor = tl.where(temperature > 0, tl.load(thresholds + row), floor)
+    return tl.where(temperature > 0, floor_temperature(temperature), 1.0).to(dtype), floor
+
+
+@jit
+def log_weights(x: tl.tensor, best: tl.tensor, scale: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """Logits of a valid row -> log p plus a constant, 0 at the `best` logit."""
+    return tl.where(x < floor, float("-inf"), divide(x - best, scale))

@@ -2,69 +2,114 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from .backend import resolve_backend
 from .checks import check_logits
-from .logits import compute_dtype, is_finite, load_logits, locate_row, nan_to_inf
+from .logits import compute_dtype, is_finite, load_logits, locate_row, row_max
 from .runtime import block_size, jit, launch, tl
 from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
 
 # Hex digits of the compute dtype that a logit can fill. The search finds one digit in each pass over the row.
 _DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8, torch.float64: 16}
+# The twin sorts rows shorter than this, which are smaller than its histograms.
+_SHORT_ROW = 2048
+_DIGIT_BITS = 11
+
+# For one tensor of logits: weights [B, N, V] and a goal -> [B, N, 1], the largest logit such that the weights of those
+# at or above it reach the goal. It may overwrite the weights.
+_Search = Callable[[Tensor, Tensor], Tensor]
 
 
-def truncation_threshold(logits: Tensor, params: SamplingParams, *, backend: str = "auto") -> Tensor:
+def truncation_threshold(
+    logits: Tensor, params: SamplingParams, *, use_top_k: bool = True, use_top_p: bool = True, backend: str = "auto"
+) -> Tensor:
     """logits [B, N, V] -> thresholds [B, N], float32 (float64 for float64 logits). Keep a token iff logit >= threshold.
 
     The filters apply in transformers' order: temperature, top-k, top-p over the renormalised survivors, min-p. All ties
     at the threshold are kept, and so is the best token. The threshold is -inf if the request is greedy, if its filters
     are off, or if the row is invalid (any NaN or +inf, or all -inf).
+
+    `use_top_k` or `use_top_p` false turns that filter off for all requests. The torch twin cannot see that nobody
+    uses a filter, and otherwise pays for a search that it throws away.
     """
     check_logits(logits)
     check_params(params, logits)
     if resolve_backend(backend, logits.device) == "torch":
-        return _threshold_torch(logits, params)
+        return _threshold_torch(logits, params, use_top_k, use_top_p)
     batch, nodes, vocab = logits.shape
     thresholds = logits.new_empty((batch, nodes), dtype=compute_dtype(logits))
     args = (logits, *logits.stride()[:2], nodes, vocab, thresholds, *(field.contiguous() for field in params[:4]))
     block = block_size(logits.device, vocab, gpu=2048)
-    launch(_threshold_kernel, (batch * nodes,), *args, DIGITS=_DIGITS[logits.dtype], BLOCK=block, num_warps=8)
+    constants = {"TOP_K": use_top_k, "TOP_P": use_top_p, "DIGITS": _DIGITS[logits.dtype], "BLOCK": block}
+    launch(_threshold_kernel, (batch * nodes,), *args, **constants, num_warps=8)
     return thresholds
 
 
-def _threshold_torch(logits: Tensor, params: SamplingParams) -> Tensor:
+def _threshold_torch(logits: Tensor, params: SamplingParams, use_top_k: bool, use_top_p: bool) -> Tensor:
     vocab, dtype = logits.shape[2], compute_dtype(logits)
     temperature, top_k, top_p, min_p = (field[:, None, None] for field in params[:4])
     scale = temperature.clamp(min=MIN_TEMPERATURE)
-    ranked = _sort_descending(logits.to(dtype))
-    best = ranked.amax(2, keepdim=True)  # NaN if there is one, wherever it was sorted to
-
-    kth = ranked.gather(2, (top_k - 1).clamp(0, vocab - 1).expand_as(best))
-    by_count = kth.where((top_k > 0) & (top_k < vocab), -torch.inf)
-
-    weights = (ranked - best).div_(scale.to(dtype)).exp_().masked_fill_(ranked < by_count, 0)
-    mass = weights.cumsum(2, dtype=torch.float64)
-    last = torch.searchsorted(mass, top_p * mass[:, :, -1:]).clamp_(max=vocab - 1)
-    by_mass = ranked.gather(2, last).where(top_p < 1, -torch.inf)
-
-    by_ratio = (best + scale * min_p.clamp(0, 1).log()).to(dtype)
-    threshold = by_count.maximum(by_mass).maximum(by_ratio)
+    x = logits.to(dtype)
+    best = x.amax(2, keepdim=True)
+    threshold = torch.full_like(best, -torch.inf)
+    if use_top_k or use_top_p:
+        search = _sorted_search(x) if vocab < _SHORT_ROW else _radix_search(x)
+    if use_top_k:
+        threshold = search(x.new_ones(x.shape), top_k.to(dtype)).where((top_k > 0) & (top_k < vocab), threshold)
+    if use_top_p:
+        weights = (x - best).div_(scale.to(dtype)).exp_()
+        if use_top_k:  # on a CPU a comparison is several times quicker into floats than into bools
+            weights.mul_(torch.ge(x, threshold, out=torch.empty_like(weights)))
+        weights = weights.double()
+        threshold = search(weights, top_p * weights.sum(2, keepdim=True)).where(top_p < 1, threshold)
+    threshold = threshold.maximum((best + scale * min_p.clamp(0, 1).log()).to(dtype))
     return threshold.where((temperature > 0) & best.isfinite(), -torch.inf).squeeze(2)
 
 
-def _sort_descending(x: Tensor) -> Tensor:
-    if x.device.type != "cpu" or x.dtype != torch.float32 or x.shape[2] < 2**15 or x.numel() == 0:
-        return x.sort(dim=2, descending=True).values
+def _sorted_search(x: Tensor) -> _Search:
+    ranked, order = x.sort(dim=2, descending=True)
+    return lambda weights, goal: ranked.gather(2, _reach(weights.gather(2, order), goal)[0])
+
+
+def _radix_search(x: Tensor) -> _Search:
+    """Finds the logit a digit at a time, from a histogram of the tokens that share the digits found so far."""
+    width = 8 * x.itemsize
+    integer = torch.int64 if width == 64 else torch.int32
 
     def reorder(bits: Tensor) -> Tensor:
-        """Float bits <-> integers in the same order."""
-        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+        """A float's bits <-> an unsigned key that rises as the float falls."""
+        return (bits >> (width - 1)).bitwise_not_().bitwise_and_(torch.iinfo(integer).max).bitwise_xor_(bits)
 
-    # On a CPU torch radix-sorts long 1-D integer tensors, several times faster than it sorts anything else.
-    rows = [row.sort().values for row in reorder(x.view(torch.int32)).flatten(0, 1)]
-    return reorder(torch.stack(rows)).view(torch.float32).view(x.shape).flip(2)
+    keys = reorder(x.view(integer))
+    # Fresh memory costs a CPU more than the arithmetic does.
+    scratch, digits = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.int64)
+
+    def search(weights: Tensor, goal: Tensor) -> Tensor:
+        key, mask = keys.new_zeros(()), torch.empty_like(weights)
+        for top in range(width, 0, -_DIGIT_BITS):
+            shift = max(top - _DIGIT_BITS, 0)
+            bins = 1 << (top - shift)
+            digits.copy_(torch.bitwise_right_shift(keys, shift, out=scratch).bitwise_and_(bins - 1))
+            found, goal = _reach(weights.new_zeros(*x.shape[:2], bins).scatter_add_(2, digits, weights), goal)
+            found = found.to(integer)
+            key = key | (found << shift)
+            if shift:
+                weights.mul_(mask.copy_(scratch.eq_(found)))
+        return reorder(key).view(x.dtype)
+
+    return search
+
+
+def _reach(weights: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+    """The first entry with weight at which the running sum reaches `goal`, and how much of the goal falls to it."""
+    totals = torch.nn.functional.pad(weights, (1, 0)).cumsum(2)
+    goal = goal.clamp(min=torch.finfo(goal.dtype).tiny).minimum(totals[:, :, -1:])  # rounding may put it out of reach
+    index = torch.searchsorted(totals, goal).sub_(1).clamp_(0, weights.shape[2] - 1)
+    return index, goal - totals.gather(2, index)
 
 
 @jit
@@ -79,6 +124,8 @@ def _threshold_kernel(
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
+    TOP_K: tl.constexpr,
+    TOP_P: tl.constexpr,
     DIGITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -86,20 +133,16 @@ def _threshold_kernel(
     row, request, logits = locate_row(logits, stride_b, stride_n, nodes)
     temperature, top_k = tl.load(temperatures + request), tl.load(top_ks + request)
     top_p, min_p = tl.load(top_ps + request), tl.load(min_ps + request)
-    by_count = (top_k > 0) & (top_k < vocab)
+    by_count, by_mass = (top_k > 0) & (top_k < vocab) & TOP_K, (top_p < 1) & TOP_P
     threshold = tl.full((), float("-inf"), thresholds.dtype.element_ty)
-    if (temperature > 0) & (by_count | (top_p < 1) | (min_p > 0)):
-        best = threshold
-        first = 0
-        while first < vocab:
-            best = tl.maximum(best, tl.max(nan_to_inf(load_logits(logits, first + tl.arange(0, BLOCK), vocab)), 0))
-            first += BLOCK
+    if (temperature > 0) & (by_count | by_mass | (min_p > 0)):
+        best, _ = row_max(logits, vocab, BLOCK)
         if is_finite(best):
             temperature = floor_temperature(temperature)
             scale = temperature.to(best.dtype)
             if by_count:
                 threshold = _search(logits, vocab, top_k.to(tl.float64), threshold, best, scale, False, DIGITS, BLOCK)
-            if top_p < 1:
+            if by_mass:
                 threshold = _search(logits, vocab, top_p, threshold, best, scale, True, DIGITS, BLOCK)
             if min_p > 0:
                 threshold = tl.maximum(threshold, (best + temperature * tl.log(tl.minimum(min_p, 1.0))).to(best.dtype))

@@ -10,7 +10,7 @@ from .checks import check_tree
 from .choose import check_choice, choose_torch, merge_chunk, merge_slices, split_argmax
 from .runtime import jit, launch, tl
 from .sampling import SamplingParams
-from .walk import empty_verdict, walk, walk_torch
+from .walk import empty_verdict, load_tree, matches, walk, walk_torch
 
 
 def verify_greedy(
@@ -56,12 +56,25 @@ def _verify(
     check_tree(tokens, parents, logits)
     if resolve_backend(backend, logits.device) == "torch":
         return walk_torch(choose_torch(logits, params, positions, thresholds), tokens, parents)
+    return match_triton(logits, tokens, parents, params, positions, thresholds)
+
+
+def match_triton(
+    logits: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    params: SamplingParams | None,
+    positions: Tensor | None,
+    thresholds: Tensor | None,
+    tolerated: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Nodes that are `tolerated` [B, N] count as matches."""
     batch, nodes = tokens.shape
     tokens, parents = tokens.contiguous(), parents.contiguous()
     scores, ids = split_argmax(logits, params, positions, thresholds, tokens=tokens)
     verdict = empty_verdict(tokens)
     block = node_block(nodes)
-    args = (scores, ids, tokens, parents, *verdict, nodes, scores.shape[1])
+    args = (scores, ids, tokens, parents, tolerated, *verdict, nodes, scores.shape[1])
     launch(_merge_and_walk_kernel, (batch,), *args, NODES=block, CHUNK=merge_chunk(scores, block))
     return verdict
 
@@ -72,6 +85,7 @@ def _merge_and_walk_kernel(
     ids: tl.tensor,
     tokens: tl.tensor,
     parents: tl.tensor,
+    tolerated: tl.tensor,
     path: tl.tensor,
     emitted: tl.tensor,
     count: tl.tensor,
@@ -81,5 +95,10 @@ def _merge_and_walk_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     node = tl.arange(0, NODES)
-    choice = merge_slices(scores, ids, tl.program_id(0).to(tl.int64) * nodes + node, node < nodes, slices, CHUNK)
-    walk(choice, tokens, parents, path, emitted, count, nodes, NODES)
+    row = tl.program_id(0).to(tl.int64) * nodes + node
+    choice = merge_slices(scores, ids, row, node < nodes, slices, CHUNK)
+    token, parent = load_tree(tokens, parents, nodes, NODES)
+    right = matches(choice, token, parent)
+    if tolerated is not None:
+        right |= tl.load(tolerated + row, mask=node < nodes, other=0) != 0
+    walk(right, choice, token, parent, path, emitted, count, nodes, NODES)

@@ -69,24 +69,40 @@ def emit_torch(path: Tensor, bonus: Tensor, tokens: Tensor) -> Tensor:
 
 
 @jit
+def load_tree(
+    tokens: tl.tensor, parents: tl.tensor, nodes: tl.tensor, NODES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tokens and int32 parents of request `program_id(0)`, padded with empty slots."""
+    node = tl.arange(0, NODES)
+    row = tl.program_id(0).to(tl.int64) * nodes + node
+    token = tl.load(tokens + row, mask=node < nodes, other=-1)
+    return token, tl.load(parents + row, mask=node < nodes, other=-1).to(tl.int32)
+
+
+@jit
+def matches(choice: tl.tensor, token: tl.tensor, parent: tl.tensor) -> tl.tensor:
+    """The nodes that hold their parent's choice."""
+    return token == tl.gather(choice, tl.maximum(parent, 0), 0)
+
+
+@jit
 def walk(
+    right: tl.tensor,
     choice: tl.tensor,
-    tokens: tl.tensor,
-    parents: tl.tensor,
+    token: tl.tensor,
+    parent: tl.tensor,
     path: tl.tensor,
     emitted: tl.tensor,
     count: tl.tensor,
     nodes: tl.tensor,
     NODES: tl.constexpr,
 ) -> None:
-    """Store the verdict of request `program_id(0)`, given its block of choices."""
+    """Store the verdict of request `program_id(0)`: the longest path of `right` nodes, then the last one's choice."""
     request = tl.program_id(0).to(tl.int64)
     node = tl.arange(0, NODES)
     row = request * nodes + node
-    token = tl.load(tokens + row, mask=node < nodes, other=-1)
-    parent = tl.load(parents + row, mask=node < nodes, other=-1).to(tl.int32)
     up = tl.where(parent < 0, node, parent)
-    right = (token >= 0) & ((node == 0) | ((parent >= 0) & (token == tl.gather(choice, up, 0))))
+    right = (token >= 0) & ((node == 0) | ((parent >= 0) & right))
 
     # Sum along each path by pointer doubling. A wrong node counts NODES, which no true depth reaches.
     depth = tl.where(right, (node > 0).to(tl.int32), NODES)
@@ -107,7 +123,9 @@ def walk(
             entry = tl.where((steps >> level) & 1 == 1, tl.gather(up, entry, 0), entry)
             up = tl.gather(up, up, 0)
     tl.store(path + row, tl.where(node < length, entry, -1), mask=node < nodes)
-    tl.store(emitted + row, tl.where(node < length, tl.gather(choice, entry, 0), -1), mask=node < nodes)
+    following = tl.gather(token, tl.gather(entry, tl.minimum(node + 1, NODES - 1), 0), 0)
+    output = tl.where(node + 1 < length, following, tl.gather(choice, entry, 0))
+    tl.store(emitted + row, tl.where(node < length, output, -1), mask=node < nodes)
     tl.store(count + request, length)
 
 
@@ -124,4 +142,5 @@ def _walk_kernel(
 ) -> None:
     node = tl.arange(0, NODES)
     choice = tl.load(choices + tl.program_id(0).to(tl.int64) * nodes + node, mask=node < nodes, other=-1)
-    walk(choice, tokens, parents, path, emitted, count, nodes, NODES)
+    token, parent = load_tree(tokens, parents, nodes, NODES)
+    walk(matches(choice, token, parent), choice, token, parent, path, emitted, count, nodes, NODES)

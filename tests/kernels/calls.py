@@ -22,10 +22,14 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
     thresholds = tokens.to(torch.promote_types(dtype, torch.float32))
     cache = torch.zeros(2, batch, 3, min(context, 300), 192, dtype=dtype, device=device)
     ngram = partial(kernels.ngram_search, history, lengths, min_ngram=1)
+    match = logits, tokens, parents, params, path
     return {
         "tree_ancestry": partial(kernels.tree_ancestry, parents),
         "gumbel_noise": partial(kernels.gumbel_noise, lengths, lengths, vocab),
         "truncation_threshold": partial(kernels.truncation_threshold, logits, params),
+        "truncation_threshold/long": partial(
+            kernels.truncation_threshold, logits.new_zeros(batch, nodes, max(vocab, 2048)), params
+        ),
         "choose_tokens": partial(kernels.choose_tokens, logits),
         "choose_tokens/sampled": partial(
             kernels.choose_tokens, logits, params, path, thresholds=thresholds, live=tokens == 0
@@ -35,6 +39,17 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "verify_match": partial(kernels.verify_match, logits, tokens, parents, params, path),
         "verify_match/truncated": partial(
             kernels.verify_match, logits, tokens, parents, params, path, thresholds=thresholds
+        ),
+        "verify_rejection": partial(kernels.verify_rejection, *match, lengths),
+        "verify_block": partial(
+            kernels.verify_block, *match, lengths, draft_logits=logits, replacement=True, uniforms=thresholds
+        ),
+        "verify_traversal": partial(
+            kernels.verify_traversal, *match, lengths, thresholds=thresholds, draft_logits=logits
+        ),
+        "verify_typical": partial(kernels.verify_typical, *match, epsilon=0.09, delta=0.3),
+        "verify_relaxed": partial(
+            kernels.verify_relaxed, *match, thresholds=thresholds, top_k=10, delta=0.6, enabled=lengths > 0
         ),
         "apply_penalties": partial(
             kernels.apply_penalties, logits, history, lengths, lengths, tokens, parents, half, half, half

@@ -38,8 +38,7 @@ def walk(choices, tokens, parents):
 
 def assert_verdict(verdict, choices, tokens, parents):
     expected = [walk(*request) for request in zip(choices, tokens.tolist(), parents.tolist(), strict=True)]
-    assert all(part.dtype == torch.int64 for part in verdict)
-    assert list(zip(*(part.tolist() for part in verdict), strict=True)) == expected
+    assert by_request(verdict) == expected
 
 
 def philox(counter, key):
@@ -123,3 +122,79 @@ def compacted(cache, starts, paths):
         for k, node in enumerate(path):
             result[:, request, :, start + k] = cache[:, request, :, start + node]
     return result
+
+
+def softmax(row, temperature=1.0, threshold=-math.inf):
+    weights = [math.exp((x - max(row)) / temperature) if x >= threshold else 0.0 for x in row]
+    return [weight / sum(weights) for weight in weights]
+
+
+def uniform(stream, position, step, node):
+    word = philox([node, position, step, 1], (stream % 2**32, (stream >> 32) % 2**32))[0]
+    return (word + 0.5) / 2**32
+
+
+def proposals(node, tokens, parents, draft, replacement, vocab):
+    """Each child of `node` with the q that it was drawn from."""
+    row = list(draft[node]) if draft else None
+    for child in (child for child, parent in enumerate(parents) if parent == node):
+        yield child, softmax(row) if row else [float(v == tokens[child]) for v in range(vocab)]
+        if row and not replacement:
+            row[tokens[child]] = -math.inf
+
+
+def excess(w, r, q):
+    """max(w r - q, 0) normalised, and its sum."""
+    rest = [max(w * a - b, 0.0) for a, b in zip(r, q, strict=True)]
+    return [x / (sum(rest) or 1) for x in rest], sum(rest)
+
+
+def rejection(p, children, tokens, u, node=0):
+    """The three ratio rules give the last accepted node and the distribution of the next token."""
+    r = p[node]
+    for child, q in children(node):
+        if u[child] * q[tokens[child]] < r[tokens[child]]:
+            return rejection(p, children, tokens, u, child)
+        r, _ = excess(1, r, q)
+    return node, r
+
+
+def block(p, children, tokens, u):
+    node, w, kept = 0, 1.0, None
+    while first := next(children(node), None):
+        child, q = first
+        r, total = excess(w, p[node], q)
+        if w == 1 or u[node] < total / (total + 1 - w):
+            kept = node, r
+        node, w = child, min(1.0, w * p[node][tokens[child]] / q[tokens[child]])
+    return (node, p[node]) if u[node] < w else kept
+
+
+def traversal(p, children, tokens, u, node=0, w=1.0):
+    r = p[node]
+    for child, q in children(node):
+        if found := traversal(p, children, tokens, u, child, min(1.0, w * r[tokens[child]] / q[tokens[child]])):
+            return found
+        r, total = excess(w, r, q)
+        w = total / (total + 1 - w) if w < 1 else w
+    return (node, r) if u[node] < w else None
+
+
+def typical(p, token, *, epsilon, delta):
+    entropy = -sum(x * math.log(x) for x in p if x)
+    return p[token] > min(epsilon, delta * math.exp(-entropy))
+
+
+def relaxed(p, token, *, top_k, delta):
+    return p[token] > 0 and p[token] >= max(sorted(p)[-min(top_k, len(p))], max(p) - delta)
+
+
+def verdict(last, bonus, tokens, parents):
+    path = path_to(last, parents)
+    emitted = [tokens[node] for node in path[1:]] + [bonus]
+    return padded(path, len(tokens)), padded(emitted, len(tokens)), len(path)
+
+
+def by_request(verdict):
+    assert all(part.dtype == torch.int64 for part in verdict)
+    return list(zip(*(part.tolist() for part in verdict), strict=True))

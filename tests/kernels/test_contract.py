@@ -25,7 +25,7 @@ def test_reads_no_value_on_the_host(name, backend, monkeypatch):
     monkeypatch.setattr(runtime, "_run_interpreted", lambda kernel, *args, **constants: launches.append(kernel))
     with FakeTensorMode():
         every_op("cpu")[name](backend=backend)
-    assert len(launches) in ((1, 2) if backend == "triton" else (0,))
+    assert len(launches) in ((1, 2, 3) if backend == "triton" else (0,))
 
 
 @pytest.mark.gpu
@@ -71,6 +71,7 @@ def test_every_tensor_is_checked(name, spoil):
 
 
 LOGITS, TREE, ONE = torch.zeros(1, 2, 6), ints([[-1, 0]]), ints([1])
+MATCH = LOGITS, TREE, TREE, sampling({}), TREE
 NGRAM = {"min_ngram": 1, "max_ngram": 2, "depth": 3}
 ERRORS = {
     "unit stride": lambda: kernels.choose_tokens(LOGITS[:, :, ::2]),
@@ -82,6 +83,16 @@ ERRORS = {
     "live must be torch.bool": lambda: kernels.choose_tokens(LOGITS, live=TREE),
     r"tokens must have shape \[1, 2\], got \[1, 1\]": lambda: kernels.verify_greedy(LOGITS, TREE[:, :1], TREE),
     "parents must be on cpu": lambda: kernels.verify_greedy(LOGITS, TREE, TREE.to("meta")),
+    r"draft_logits must have shape \[1, 2, 6\]": lambda: kernels.verify_block(*MATCH, ONE, draft_logits=LOGITS[:, :1]),
+    "draft_logits must have unit stride": lambda: kernels.verify_block(
+        *MATCH, ONE, draft_logits=torch.zeros(1, 6, 2).mT
+    ),
+    "uniforms must be torch.float32": lambda: kernels.verify_rejection(*MATCH, ONE, uniforms=TREE),
+    "width must be at least 0": lambda: kernels.verify_traversal(*MATCH, ONE, width=-1),
+    "epsilon must be between 0 and 1": lambda: kernels.verify_typical(*MATCH, epsilon=2, delta=0.3),
+    "delta must be between 0 and 1": lambda: kernels.verify_relaxed(*MATCH, top_k=1, delta=float("nan")),
+    "top_k must be at least 1": lambda: kernels.verify_relaxed(*MATCH, top_k=0, delta=0.3),
+    "enabled must be torch.bool": lambda: kernels.verify_relaxed(*MATCH, top_k=1, delta=0.3, enabled=ONE),
     "1 to 256 nodes, got 257": lambda: kernels.tree_ancestry(ints([[-1] * 257])),
     "vocab_size": lambda: kernels.gumbel_noise(ONE, ONE, 0),
     "min_ngram <= max_ngram": lambda: kernels.ngram_search(TREE, ONE, **NGRAM | {"min_ngram": 3}),

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from specloop_kernels import truncation
 from tests.kernels import oracles
 from tests.kernels.inputs import INF, NAN, each_dtype, floats, sampling, strided
 
@@ -18,6 +19,18 @@ SETTINGS = [
 ]
 
 
+@pytest.fixture(params=["sort", "radix"])
+def _each_search(request, backend, monkeypatch):
+    """Give short rows to the twin's search for long ones too."""
+    if request.param == "radix":
+        if backend != "torch":
+            pytest.skip("the kernel has one search")
+        monkeypatch.setattr(truncation, "_SHORT_ROW", 0)
+
+
+each_search = pytest.mark.usefixtures("_each_search")
+
+
 def assert_keeps_what_transformers_keeps(ops, logits, settings):
     thresholds = ops.truncation_threshold(logits, sampling(*settings))
     assert thresholds.dtype == (torch.float64 if logits.dtype == torch.float64 else torch.float32)
@@ -27,6 +40,7 @@ def assert_keeps_what_transformers_keeps(ops, logits, settings):
 
 
 @each_dtype
+@each_search
 def test_matches_transformers(ops, dtype):
     logits = torch.randn(len(SETTINGS), 2, 101, dtype=torch.float64) * 3
     logits[:, 1] -= 40  # negative floats are ordered backwards
@@ -34,6 +48,7 @@ def test_matches_transformers(ops, dtype):
 
 
 @pytest.mark.usefixtures("small_blocks")
+@each_search
 def test_ties_across_blocks(ops):
     logits = torch.randint(-4, 5, (3, 1, 53)).bfloat16()
     assert_keeps_what_transformers_keeps(ops, logits, [SETTINGS[1], SETTINGS[3], SETTINGS[8]])
@@ -52,6 +67,7 @@ def test_long_rows_with_negative_and_invalid_logits(ops):
 
 
 @each_dtype
+@each_search
 def test_top_k_is_exact_to_the_last_bit(ops, dtype):
     info = torch.finfo(dtype)
     values = [info.max, 1 + info.eps, 1, info.tiny * info.eps, 0.0, -0.0, -info.tiny / 2, -1, -1 - info.eps, info.min]
@@ -61,12 +77,14 @@ def test_top_k_is_exact_to_the_last_bit(ops, dtype):
     assert thresholds[:, 0].tolist() == [*values, -INF]
 
 
+@each_search
 def test_top_p_stops_where_the_mass_is_reached(ops):
     logits = floats([0.125, 0.5, 0.125, 0.25]).log().expand(4, 1, 4)
     params = sampling({"top_p": 0.49}, {"top_p": 0.51}, {"top_p": 0.76}, {"top_p": 1 - 1e-16})
     assert ops.truncation_threshold(logits, params)[:, 0].exp().tolist() == pytest.approx([0.5, 0.25, 0.125, 0.125])
 
 
+@each_search
 def test_rows_that_truncate_nothing(ops):
     active = {"top_k": 2, "top_p": 0.5, "min_p": 0.1}
     params = sampling({}, {"top_k": 9}, {"top_k": 2**40}, active | {"temperature": 0.0}, active, active, active)
@@ -75,6 +93,16 @@ def test_rows_that_truncate_nothing(ops):
     assert ops.truncation_threshold(logits, params).flatten().tolist() == [-INF] * 7
 
 
+@each_search
 def test_a_vanishing_temperature_keeps_the_best_token(ops):
     params = sampling({"temperature": 1e-300, "top_p": 0.9}, {"temperature": 1e-300, "min_p": 0.1})
     assert ops.truncation_threshold(torch.tensor([1.0, 3, 2]).expand(2, 1, 3), params).tolist() == [[3], [3]]
+
+
+@pytest.mark.parametrize("use_top_k", [False, True])
+@pytest.mark.parametrize("use_top_p", [False, True])
+def test_a_filter_can_be_switched_off(ops, use_top_k, use_top_p):
+    logits, params = torch.randn(1, 1, 3000), sampling({"top_k": 300, "top_p": 0.6, "min_p": 0.01})
+    threshold = ops.truncation_threshold(logits, params, use_top_k=use_top_k, use_top_p=use_top_p)
+    kept = oracles.kept_by_transformers(logits[0, 0], 1.0, 300 if use_top_k else 0, 0.6 if use_top_p else 1, 0.01)
+    assert torch.equal(logits[0, 0] >= threshold[0], kept)
