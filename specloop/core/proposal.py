@@ -31,8 +31,12 @@ class Proposal:
     def replacement(self) -> bool:
         return self.drawn == "with_replacement"
 
+    @property
+    def sampled(self) -> bool:
+        return self.drawn not in _SELECTED
+
     def require_samples(self, verifier: str) -> None:
-        if self.drawn in _SELECTED:
+        if not self.sampled:
             raise SpecloopError(
                 f"verifier {verifier} would be biased: the draft's children were {_SELECTED[self.drawn]}, so they do "
                 "not follow the q that it divides by. Return the tree without a proposal, which verifies each child as "

@@ -40,7 +40,7 @@ class _RatioRule(Verifier):
                 replacement=bool(proposal and proposal.replacement),
                 # Where reads are free, the torch twins need loop no further than the tree really goes.
                 depth=None if sequences.static else int((depths * tree.live).max()),
-                width=None if sequences.static else _most_siblings(tree),
+                width=None if sequences.static else most_siblings(tree),
                 backend=backend,
             )
         )
@@ -68,7 +68,7 @@ class BlockVerification(_RatioRule):
             raise self._refusal("this tree branches")
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
-        if not sequences.static and _most_siblings(tree) > 1:
+        if not sequences.static and most_siblings(tree) > 1:
             raise self._refusal("the drafter returned a tree that branches")
         return super().__call__(logits, tree, sequences, depths)
 
@@ -80,6 +80,6 @@ class BlockVerification(_RatioRule):
         )
 
 
-def _most_siblings(tree: DraftTree) -> int:
+def most_siblings(tree: DraftTree) -> int:
     has_parent = (tree.parents != EMPTY).long()
     return int(has_parent.new_zeros(has_parent.shape).scatter_add_(1, tree.parents.clamp(min=0), has_parent).max())

@@ -1,0 +1,76 @@
+"""python -m specloop.audit: exits with 0 for lossless, 1 for biased, and 2 if the audit could not run."""
+
+import json
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from specloop.audit import AuditReport, audit_verifier, draft_model
+from specloop.cli.config import CONFIG_DIR, build, refusals_without_traceback, require_keys, resolved
+from specloop.errors import SpecloopError
+
+LOSSLESS, BIASED, COULD_NOT_RUN = 0, 1, 2
+
+
+def main() -> int:
+    """A sweep's status is the highest of its jobs'."""
+    statuses = []
+
+    @hydra.main(config_path=CONFIG_DIR, config_name="audit", version_base="1.3")
+    def job(config: DictConfig) -> None:
+        statuses.append(COULD_NOT_RUN)
+        with refusals_without_traceback():
+            statuses[-1] = LOSSLESS if _job(resolved(config)) else BIASED
+
+    # Hydra and Python both exit with 1 on any failure, which here would read as a verdict.
+    try:
+        job()
+    except SystemExit as exit:
+        if isinstance(exit.code, str):
+            print(exit.code, file=sys.stderr)
+        if exit.code:
+            return COULD_NOT_RUN
+    except Exception:
+        traceback.print_exc()
+        return COULD_NOT_RUN
+    return max(statuses, default=0)  # --help runs no job
+
+
+def _job(config: dict[str, Any]) -> AuditReport:
+    job = HydraConfig.get()
+    if job.runtime.choices["hydra/launcher"] != "basic":
+        raise SpecloopError("an audit needs Hydra's basic launcher: its exit status is decided in this process")
+    require_keys("the config", config, ["verifier", "drafter", "tree", "sampling", "audit"])
+    require_keys("audit", config["audit"], ["samples", "length", "alpha", "backend", "device"])
+    overridden = {override.lstrip("+").partition("=")[0] for override in job.overrides.task}
+    drafter = build("drafter", _for_audit_target(config["drafter"], overridden, config["audit"]["device"]))
+    if drafter is None:
+        raise SpecloopError("with drafter=none no draft token is tried, which says nothing about the verifier")
+    verifier, tree, sampling = (build(group, config[group]) for group in ("verifier", "tree", "sampling"))
+
+    report = audit_verifier(verifier, drafter=drafter, tree=tree, sampling=sampling, **config["audit"])
+    print(report)
+    result = {"format": 1, "config": config, "verdict": report.verdict, **asdict(report)}
+    Path(job.runtime.output_dir, "audit.json").write_text(json.dumps(result, indent=2) + "\n")
+    return report
+
+
+def _for_audit_target(drafter: dict[str, Any], overridden: set[str], device: str) -> dict[str, Any]:
+    """No published weights fit this target: a draft model is the audit's own, and a learned drafter is random."""
+    if drafter.get("_target_") == "specloop.DraftModel":
+        if "drafter.name" in overridden:
+            raise SpecloopError("the audit has a draft model of its own, over its four tokens; leave drafter.name out")
+        return {**drafter, "name": draft_model(device=device)}
+    if "load_format" in drafter and "drafter.load_format" not in overridden:
+        return {**drafter, "load_format": "dummy"}
+    return drafter
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,171 @@
+"""Decode one prompt many times, and compare the outputs with the exact law."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+from torch import Tensor
+
+from specloop.audit.law import next_token_tables, sequence_law
+from specloop.audit.models import PROMPT, draft_model, target_model
+from specloop.audit.optimum import FirstBranches, chain_optimum
+from specloop.audit.report import AuditReport
+from specloop.audit.statistics import SequenceTest
+from specloop.core.sampling import Sampling
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import TreeShape
+from specloop.core.tree import DraftTree
+from specloop.core.verdict import Verdict
+from specloop.drafters import Drafter, DraftModel
+from specloop.drafters.function import ProposeFunction
+from specloop.engine import Engine, Output
+from specloop.errors import SpecloopError, require_int, require_number
+from specloop.target import Target
+from specloop.verifiers import Verifier
+from specloop.verifiers.function import VerifyFunction
+from specloop.verifiers.rejection import most_siblings
+
+# A rule that ignores either setting is caught, and top-p puts zeros in both p and q.
+DEFAULT_SAMPLING = Sampling(temperature=0.8, top_p=0.9)
+DEFAULT_SAMPLES = 30_000
+DEFAULT_LENGTH = 6
+
+_MAX_LENGTH = 9
+_MIN_SAMPLES = 100
+_NODES_PER_PASS = 16_384
+
+
+def audit_verifier(
+    verifier: Verifier | VerifyFunction,
+    *,
+    drafter: Drafter | ProposeFunction | None = None,
+    tree: TreeShape | None = None,
+    sampling: Sampling = DEFAULT_SAMPLING,
+    samples: int = DEFAULT_SAMPLES,
+    length: int | None = None,
+    alpha: float = 1e-4,
+    backend: str = "auto",
+    device: str = "cpu",
+) -> AuditReport:
+    """Run the engine on a four-token target, and test whether whole outputs have the target's distribution.
+
+    verifier, drafter, tree and backend are as for `Engine`, but the default drafter is `DraftModel(draft_model())`.
+    samples  outputs to draw. Four times as many halve the detectable bias.
+    length   tokens in each, at most 9. By default 6, or as many as the tree's full depth needs.
+    alpha    the most often that a lossless rule is called biased.
+
+    A run that proves nothing, because a request failed or no draft token was tried, raises `SpecloopError`.
+    """
+    require_int("audit.samples", samples, _MIN_SAMPLES)
+    require_number("audit.alpha", alpha, 1e-12, 0.5, "between 1e-12 and 0.5")
+    if length is not None and (type(length) is not int or not 3 <= length <= _MAX_LENGTH):
+        raise SpecloopError(f"audit.length must be an integer from 3 to {_MAX_LENGTH}, got {length!r}")
+    if not isinstance(sampling, Sampling):
+        raise SpecloopError(f"an audit's sampling must be one Sampling, got {type(sampling).__name__}")
+
+    engine = Engine(
+        Target(target_model(device=device)),
+        drafter=DraftModel(draft_model(device=device)) if drafter is None else drafter,
+        tree=tree,
+        verifier=verifier,
+        max_num_tokens=_NODES_PER_PASS,
+        backend=backend,
+    )
+    # The prompt pass gives the first token, and a step ends with one of the target's.
+    length = length or min(max(DEFAULT_LENGTH, engine.tree.depth + 2), _MAX_LENGTH)
+    engine.verifier = watched = _Watched(engine.verifier, depth=length - 2)
+    outputs = _decode(engine, samples, length, sampling)
+    tried = _require_evidence(outputs, engine)
+
+    tables = next_token_tables(sampling, length)
+    law = sequence_law(tables)
+    drawn = np.ravel_multi_index(tuple(np.array([output.token_ids for output in outputs]).T), law.shape)
+    counts = np.bincount(drawn, minlength=law.size)
+    test = SequenceTest(law, samples)
+    p_value, worst = float(test.p_value(counts)), test.most_distorted(counts)
+    # First steps are independent of each other, and the length limit cuts none of their drafts more than another's.
+    first_steps = np.array([output.emitted_per_step[0] for output in outputs])
+    return AuditReport(
+        setting=_describe(engine, sampling),
+        samples=samples,
+        length=length,
+        alpha=alpha,
+        lossless=p_value >= alpha,
+        p_value=p_value,
+        impossible=int(counts[law.ravel() == 0].sum()),
+        total_variation=test.total_variation(counts),
+        sampling_floor=test.sampling_floor(),
+        detectable_bias=test.detectable_bias(alpha),
+        most_distorted=tuple(map(int, np.unravel_index(worst, law.shape))),
+        observed=int(counts[worst]),
+        expected=float(samples * law.flat[worst]),
+        acceptance_length=float(first_steps.mean()),
+        acceptance_error=float(first_steps.std(ddof=1) / math.sqrt(samples)),
+        chain_optimum=chain_optimum(tables, watched.first_branches.tables()),
+        tried=tried,
+        notes=tuple(_gaps(watched, engine.tree, np.count_nonzero(law))),
+    )
+
+
+class _Watched(Verifier):
+    """A verifier, and a record of the drafts that it is given."""
+
+    def __init__(self, verifier: Verifier, *, depth: int) -> None:
+        self._verifier, self.wants = verifier, verifier.wants
+        self.first_branches = FirstBranches(depth)
+        self.deepest, self.most_siblings = 0, 0
+
+    @property
+    def name(self) -> str:
+        return self._verifier.name
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        self._verifier.check_sampling(sampling)
+
+    def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
+        self.first_branches.add(tree, sequences)
+        self.deepest = max(self.deepest, int((depths * tree.live).max()))
+        self.most_siblings = max(self.most_siblings, most_siblings(tree))
+        return self._verifier(logits, tree, sequences, depths)
+
+
+def _decode(engine: Engine, samples: int, length: int, sampling: Sampling) -> list[Output]:
+    """One full batch after another: refilling scattered slots would cut the prompt pass into thousands of pieces."""
+    requests = engine._requests([PROMPT] * samples, length, sampling)
+    size = engine.batch_size = _NODES_PER_PASS // engine.tree.nodes
+    return [
+        output for start in range(0, samples, size) for output in engine._run(requests[start : start + size]).outputs
+    ]
+
+
+def _require_evidence(outputs: list[Output], engine: Engine) -> int:
+    """The number of draft tokens that were tried."""
+    if failed := [output for output in outputs if output.finish_reason == "error"]:
+        raise SpecloopError(
+            f"verifier {engine.verifier.name} gave no token for {len(failed)} of {len(outputs)} requests, although "
+            "every row of the audit's logits allows one"
+        )
+    tried = sum(sum(output.tried_per_step) for output in outputs)
+    if not tried:
+        raise SpecloopError(
+            "no draft token was ever tried, so this run says nothing about the verifier; use a drafter that guesses "
+            f"after the prompt {list(PROMPT)}, such as the default or drafter=ngram"
+        )
+    return tried
+
+
+def _describe(engine: Engine, sampling: Sampling) -> str:
+    assert engine.drafter is not None
+    defaults = asdict(Sampling())
+    settings = [f"{key}={value}" for key, value in asdict(sampling).items() if value != defaults[key]]
+    return ", ".join([f"{engine.verifier.name} with {engine.drafter.name} on {engine.tree!r}", *settings])
+
+
+def _gaps(watched: _Watched, shape: TreeShape, possible: int) -> Iterator[str]:
+    if possible == 1:
+        yield "these settings allow one sequence only, so sampling is untested"
+    if watched.most_siblings < 2:
+        yield "no draft branched, so siblings are untested"
+    if watched.deepest < shape.depth:
+        yield f"drafts reached depth {watched.deepest} of the tree's {shape.depth}"
