@@ -45,8 +45,8 @@ def kernel_calls(
         lengths, ones = torch.full((batch,), context), torch.ones(batch, dtype=torch.float64)
         params = kernels.SamplingParams(0.7 * ones, 0 * lengths, 0.9 * ones, 0 * ones, torch.arange(batch))
         history = torch.randint(50, (batch, context))
-        shape = (config.num_hidden_layers, batch, config.num_key_value_heads, 2 * NODES, 2 * config.head_dim)
-        cache = torch.zeros(shape, dtype=dtype)
+        heads, head_size = config.num_key_value_heads or 1, config.hidden_size // config.num_attention_heads
+        cache = torch.zeros(config.num_hidden_layers, batch, heads, 2 * NODES, 2 * head_size, dtype=dtype)
     parents = path - 1
     sampled = (logits, tokens, parents, params, lengths[:, None] + path)
     ratio_rule = {"draft_logits": draft_logits, "replacement": False, "depth": NODES - 1, "width": 1}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from itertools import zip_longest
+from typing import Any
 
 from specloop.evaluation.live import Turn
 
@@ -48,7 +49,7 @@ class Counts:
         )
 
     def __add__(self, other: "Counts") -> "Counts":
-        sums = {}
+        sums: dict[str, Any] = {}
         for field in fields(self):
             a, b = getattr(self, field.name), getattr(other, field.name)
             sums[field.name] = tuple(map(sum, zip_longest(a, b, fillvalue=0))) if isinstance(a, tuple) else a + b
