@@ -1,6 +1,5 @@
 """Launching a user's Triton kernel as a verification rule."""
 
-from inspect import isfunction
 from typing import Any
 
 import torch
@@ -21,8 +20,6 @@ def is_kernel(function: object) -> bool:
 
 
 def check_kernel(kernel: Any) -> None:
-    if not isfunction(kernel.fn):
-        raise SpecloopError(f"a verifier kernel takes @triton.jit alone, but this one is a {type(kernel).__name__}")
     names = list(kernel.arg_names)
     if len(names) != len(_POINTERS + _CONSTANTS) or set(names[len(_POINTERS) :]) != set(_CONSTANTS):
         raise SpecloopError(
