@@ -7,14 +7,17 @@ defaults:
   - sampling: default
   - data: default
   - engine: default
+  - train: default
   - logger: wandb
   - experiment: null
 
+cache_dir: null  # where rollouts are kept: by default ~/.cache/specloop
+
 hydra:
   run:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_sweep
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
   job:
     name: specloop
   job_logging:
@@ -22,4 +25,4 @@ hydra:
       level: WARNING  # the hub client logs every request at INFO
   help:
     app_name: specloop
-    header: Decode speculatively, compare with plain decoding, and report.
+    header: Train a drafter if it needs it, decode speculatively, compare with plain decoding, and report.

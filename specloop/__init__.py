@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from specloop.core.proposal import Proposal
     from specloop.core.sampling import Sampling
     from specloop.core.sequences import Sequences
-    from specloop.core.shapes import Budget, Chain, StaticTree
+    from specloop.core.shapes import Budget, Chain, StaticTree, TreeShape
     from specloop.core.tree import DraftTree
     from specloop.core.verdict import Verdict
     from specloop.drafters import (
@@ -80,6 +80,7 @@ __all__ = [
     "TrainingBatch",
     "TrainingData",
     "Traversal",
+    "TreeShape",
     "Typical",
     "Verdict",
     "Verifier",

@@ -1,4 +1,4 @@
-"""python -m specloop.train_eval: build the parts from a config, evaluate, and report."""
+"""python -m specloop.train_eval: build the parts from a config, train, evaluate, and report."""
 
 import gc
 from pathlib import Path
@@ -13,7 +13,7 @@ from specloop.cli.config import CONFIG_DIR, build, refusals_without_traceback, r
 from specloop.data import Prompt, load_prompts
 from specloop.errors import SpecloopError, require_int
 
-_GROUPS = ("target", "drafter", "tree", "verifier", "sampling", "data", "engine", "logger")
+_GROUPS = ("target", "drafter", "tree", "verifier", "sampling", "data", "engine", "train", "cache_dir", "logger")
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
 
@@ -29,7 +29,7 @@ def main(config: DictConfig) -> float | None:
 
 def _job(config: dict[str, Any]) -> float | None:
     # What is cheap to check comes before the model is loaded.
-    require_keys("the config", config, [*_GROUPS, "train", "cache_dir"])
+    require_keys("the config", config, _GROUPS)
     _require_present(config, _GROUPS)
     prompts = _prompts(config["data"])
     sampling, tree, verifier, drafter, logger = (
@@ -39,12 +39,14 @@ def _job(config: dict[str, Any]) -> float | None:
     # Imported late, so that --help and the errors above do not wait for them.
     from transformers.utils.logging import disable_progress_bar
 
+    from specloop.cli.training import TrainingJob
     from specloop.evaluation import conditions
     from specloop.evaluation.live import LiveEvaluation
     from specloop.evaluation.summary import in_input_order, summarise
     from specloop.reporting.files import RunFolder, output_row
     from specloop.reporting.terminal import print_results, with_progress
 
+    training_job = TrainingJob(config["train"], config["cache_dir"])
     disable_progress_bar()
     target = build("target", config["target"])
     engine = build("engine", config["engine"], target, drafter=drafter, tree=tree, verifier=verifier)
@@ -52,6 +54,7 @@ def _job(config: dict[str, Any]) -> float | None:
 
     job = HydraConfig.get()
     folder, rounds = RunFolder(Path(job.runtime.output_dir)), []
+    training = training_job.run(engine, folder.path, prompts)
     for round in with_progress(evaluation, sum(len(prompt.turns) for prompt in prompts)):
         folder.save_progress(round.turns)
         rounds.append(round)
@@ -60,7 +63,8 @@ def _job(config: dict[str, Any]) -> float | None:
         "config": config,
         "environment": conditions.environment(engine),
         **summarise(rounds),
-        "notes": conditions.notes(evaluation, turns),
+        "training": training,
+        "notes": conditions.notes(evaluation, turns) + (training["notes"] if training else _unused(job.overrides.task)),
     }
     folder.save(results, turns)
     print_results(results)
@@ -70,7 +74,14 @@ def _job(config: dict[str, Any]) -> float | None:
         outputs = [{**output_row(turn), "prompt": target.tokenizer.decode(turn.output.prompt_ids)} for turn in turns]
         group = Path(job.sweep.dir).name if job.mode is RunMode.MULTIRUN else None
         name = " ".join(job.overrides.task)[:120] or "defaults"
-        logger.log(results, outputs, folder=folder.path, name=name, group=group)
+        logger.log(
+            results,
+            outputs,
+            folder=folder.path,
+            name=name,
+            group=group,
+            history=training["history"] if training else (),
+        )
     if any(divergence["kind"] == "fault" for divergence in results["divergences"]):
         raise SpecloopError("the output differs from plain decoding by more than rounding explains")
     if failed := results["counts"]["failed_turns"]:
@@ -87,6 +98,12 @@ def _prompts(data: dict[str, Any]) -> list[Prompt]:
         limit = _BUNDLED_LIMIT if path is None else None
     options = {key: data[key] for key in ("categories", "column", "chat", "seed")}
     return load_prompts(path and str(path), limit=limit, **options)
+
+
+def _unused(overrides: list[str]) -> list[str]:
+    if any(override.lstrip("+").startswith(("train.", "train/")) for override in overrides):
+        return ["Nothing was trained, so the train settings have no effect; train.enabled=true trains a loaded head."]
+    return []
 
 
 def _require_present(config: dict[str, Any], keys: tuple[str, ...], prefix: str = "") -> None:

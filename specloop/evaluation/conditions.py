@@ -32,7 +32,7 @@ def environment(engine: Engine) -> dict[str, Any]:
         "backend": engine.backend,
         "matmul": target.matmul,
         "target": target.name,
-        "target_commit": getattr(target.model.config, "_commit_hash", None),
+        "target_commit": target.revision,
     }
 
 
@@ -90,5 +90,5 @@ def _on_host(evaluation: LiveEvaluation) -> Iterator[str]:
         yield f"The drafter {drafter.name}"
     if isinstance(verifier, FunctionVerifier):
         yield f"The verifier {verifier.name}"
-    if any(getattr(evaluation.sampling, key, None) is not None for key in ("json_schema", "regex", "grammar")):
+    if evaluation.sampling.guide:
         yield "The grammar"

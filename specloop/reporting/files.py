@@ -2,13 +2,13 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from specloop.evaluation.live import Turn
+from specloop.storage import replacing
 
 FORMAT = 1
 
@@ -50,9 +50,5 @@ def _json_lines(turns: Iterable[Turn]) -> str:
 
 
 def _replace(path: Path, text: str) -> None:
-    scratch = path.with_name(f".{path.name}.tmp")
-    with scratch.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
+    with replacing(path) as scratch:
+        scratch.write_text(text)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -63,6 +64,14 @@ def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
         return AutoTokenizer.from_pretrained(name, **hub)
     except (OSError, ValueError) as error:
         raise SpecloopError(f"cannot load the tokenizer of {name!r}: {_first_line(error)}") from error
+
+
+def loaded_commit(name: str, revision: str | None) -> str | None:
+    """The hub's cache keeps a model's files in a folder named for their commit."""
+    if name == tiny.NAME or Path(name).exists():
+        return None
+    path = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(path).parent.name if isinstance(path, str) else revision
 
 
 def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:

@@ -17,7 +17,7 @@ from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
 from specloop.target.cache import KVCache
 from specloop.target.layout import Layout
-from specloop.target.loading import load_model, load_tokenizer
+from specloop.target.loading import load_model, load_tokenizer, loaded_commit
 from specloop.target.matmul import pack_linears, sharing_tensors
 from specloop.target.taps import Taps
 
@@ -48,6 +48,7 @@ class Target:
         survey.check_architecture(model)
         self.model = model
         self.name = model.name_or_path or type(model).__name__
+        self.revision: str | None = None  # the hub commit, if `from_pretrained` loaded one
         self.device, self.dtype = model.device, model.dtype
         config = model.config.get_text_config()
         self.context_limit: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
@@ -89,7 +90,9 @@ class Target:
         name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
         hub = {"revision": None if revision is None else str(revision), "trust_remote_code": trust_remote_code}
         model = load_model(name, device=device, dtype=dtype, load_format=load_format, **hub)
-        return cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul)
+        target = cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul)
+        target.revision = loaded_commit(name, hub["revision"])
+        return target
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:

@@ -36,10 +36,19 @@ class Shard:
         self.key = digest(asked, [text.tokens.tolist() for text in texts])
 
 
-def cut(items: Sequence[Item], length: Callable[[Item], int], batch_size: int) -> list[list[Item]]:
-    """By length, because a batch attends as far as its longest text."""
+def shard_requests(requests: Sequence[Request], batch_size: int) -> list[Shard]:
+    ordered = sorted(requests, key=lambda request: (request.limit, request.prompt_ids))
+    return [Shard(requests=group) for group in _cut(ordered, lambda request: request.limit, batch_size)]
+
+
+def shard_texts(texts: Sequence[Text], batch_size: int) -> list[Shard]:
+    return [Shard(texts=group) for group in _cut(sorted(texts, key=len), len, batch_size)]
+
+
+def _cut(items: Sequence[Item], length: Callable[[Item], int], batch_size: int) -> list[list[Item]]:
+    """The items come by length, because a batch attends as far as its longest text."""
     groups: list[list[Item]] = []
-    for item in sorted(items, key=length):
+    for item in items:
         count = len(groups[-1]) if groups else 0
         if not groups or count >= _REQUESTS_PER_SLOT * batch_size or count * length(item) >= _SHARD_TOKENS:
             groups.append([])

@@ -18,14 +18,14 @@ from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording, replay
 from specloop.training.corpus import Text
-from specloop.training.rollouts import Shard, cut, roll_out
+from specloop.training.rollouts import roll_out, shard_requests, shard_texts
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import count_overlap, gather, read_prompts
 from specloop.training.store import Store, digest
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
-_REPLAY_BATCH_SIZE = 48
+_REPLAY_BATCH_SIZE = 64
 
 
 def train_drafter(
@@ -68,11 +68,8 @@ def train_on(
         _say(f"Warning: {note}")
 
     teacher, store = Teacher(target, drafter.taps, training, engine.backend), Store(cache_dir, target)
-    held_out, to_answer = (
-        [Shard(requests=group) for group in cut(requests, lambda request: request.limit, data.batch_size)]
-        for requests in (sources.held_out, sources.requests)
-    )
-    shards = held_out + to_answer + [Shard(texts=group) for group in cut(sources.texts, len, data.batch_size)]
+    held_out = shard_requests(sources.held_out, data.batch_size)
+    shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
     started = time.perf_counter()
     rolled = roll_out(engine, shards, teacher.taps, data, store, _say)
     rollout_seconds = time.perf_counter() - started
@@ -102,7 +99,7 @@ def train_on(
         "held_out_texts": len(answers),
         "steps": progress.step,
         "best_step": progress.best["step"],
-        "held_out_acceptance_length": progress.best[ACCEPTANCE],
+        ACCEPTANCE: progress.best[ACCEPTANCE],
         "precision": "bf16" if trainer.mixed else "full",
         "seconds": {"rollouts": rollout_seconds, "training": progress.seconds},
         "history": progress.history,

@@ -36,13 +36,15 @@ class TrainingData:
     temperature: float = 0.0
     max_new_tokens: int = 128
     max_length: int = 2048
-    held_out: int = 48
+    held_out: int = 64
     batch_size: int = 64
     features: str = "auto"
 
     def __post_init__(self) -> None:
-        for key, least in dict(max_new_tokens=3, max_length=4, held_out=1, batch_size=1).items():
+        for key, least in dict(max_new_tokens=3, max_length=4, held_out=1, batch_size=1, seed=0).items():
             require_int(f"train.data.{key}", getattr(self, key), least)
+        if self.limit is not None:
+            require_int("train.data.limit", self.limit, 2)
         require_number("train.data.temperature", self.temperature, 0, math.inf, "0 (greedy) or positive")
         require_choice("train.data.answers", self.answers, ["target", "given"])
         require_choice("train.data.features", self.features, ["auto", "disk", "recompute"])

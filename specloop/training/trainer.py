@@ -20,7 +20,7 @@ from specloop.training.settings import Training
 from specloop.training.store import digest
 from specloop.training.teacher import Teacher
 
-ACCEPTANCE = "held_out/acceptance_length"
+ACCEPTANCE = "held_out_acceptance_length"
 _STEPS_PER_LOG = 10
 _SECONDS_PER_SAVE = 60
 _STEPS_SORTED_TOGETHER = 8
@@ -107,9 +107,9 @@ class Trainer:
     def _entry(self, step: int, losses: list[Tensor]) -> dict[str, float]:
         return {
             "step": step,
-            "train/loss": float(torch.stack(losses).mean()),
-            "train/learning_rate": self._optimizer.param_groups[0]["lr"],
-            **{f"train/accuracy_depth_{depth}": share for depth, share in self._teacher.take_accuracy().items()},
+            "loss": float(torch.stack(losses).mean()),
+            "learning_rate": self._optimizer.param_groups[0]["lr"],
+            **{f"accuracy_depth_{depth}": share for depth, share in self._teacher.take_accuracy().items()},
         }
 
     def _weights(self) -> dict[str, Tensor]:
@@ -143,9 +143,9 @@ def plan_epoch(texts: Sequence[Text], training: Training, epoch: int) -> list[li
 
 
 def _describe(entry: dict[str, float], steps: int, seconds: float) -> str:
-    accuracy = " ".join(f"{share:.0%}" for key, share in entry.items() if key.startswith("train/accuracy"))
+    accuracy = " ".join(f"{share:.0%}" for key, share in entry.items() if key.startswith("accuracy"))
     return (
-        f"Training: step {entry['step']} of {steps}, {seconds:.0f} s, loss {entry['train/loss']:.3f}"
+        f"Training: step {entry['step']} of {steps}, {seconds:.0f} s, loss {entry['loss']:.3f}"
         + (f", accuracy by depth {accuracy}" if accuracy else "")
         + (f", held-out acceptance length {entry[ACCEPTANCE]:.3f}" if ACCEPTANCE in entry else "")
     )

@@ -1,0 +1,39 @@
+"""The `train` group of a job."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specloop.cli.config import build
+from specloop.data import Prompt
+from specloop.engine import Engine
+from specloop.errors import SpecloopError
+from specloop.training.run import train_on
+from specloop.training.sources import read_prompts
+
+
+class TrainingJob:
+    """Its settings are checked on construction, before a model is loaded."""
+
+    def __init__(self, config: dict[str, Any], cache_dir: object) -> None:
+        options = dict(config)
+        self._enabled, self._cache_dir = options.pop("enabled", "auto"), cache_dir and str(cache_dir)
+        if self._enabled != "auto" and not isinstance(self._enabled, bool):
+            raise SpecloopError(f"train.enabled must be auto, true or false; got {self._enabled!r}")
+        self._data = build("train.data", {"_target_": "specloop.TrainingData", **options.pop("data", {})})
+        if "optimizer" in options:
+            options["optimizer"] = partial(build, "train.optimizer", options["optimizer"])
+            options["optimizer"]([torch.nn.Parameter(torch.zeros(1, 1))])  # a bad key must not wait for the rollouts
+        if "schedule" in options:
+            options["schedule"] = build("train.schedule", options["schedule"])
+        self._training = build("train", {"_target_": "specloop.Training", **options})
+
+    def run(self, engine: Engine, folder: Path, evaluation_prompts: Sequence[Prompt]) -> dict[str, Any] | None:
+        """None if the drafter is not to be trained."""
+        if not (getattr(engine.drafter, "needs_training", False) if self._enabled == "auto" else self._enabled):
+            return None
+        prompts = read_prompts(self._data)
+        return train_on(engine, prompts, folder, self._data, self._training, self._cache_dir, evaluation_prompts)

@@ -1,0 +1,180 @@
+"""Whole training runs on tiny targets."""
+
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from examples.medusa import Medusa
+from specloop import MTP, Chain, DFlash, Eagle3, Engine, NGram, SpecloopError
+from specloop.training import CosineSchedule, LinearSchedule, Muon, run, trainer
+from tests.models import random_prompts, reference, tiny_target, tokens_of
+
+DRAFTERS = {"eagle3": Eagle3, "mtp": MTP, "mtp by depth": partial(MTP, modules=3), "dflash": DFlash}
+
+
+def acceptance_length(engine, prompts):
+    steps = [count for output in engine.generate(prompts, max_new_tokens=16) for count in output.emitted_per_step]
+    return sum(steps) / len(steps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        ("eagle3", "soft_ce"),
+        ("mtp", "lk_hybrid"),
+        ("mtp by depth", "soft_ce"),
+        ("dflash", "lk_log"),
+        ("user", "soft_ce"),
+    ],
+)
+def test_acceptance_length_rises_on_unseen_prompts(train, kind, loss):
+    target = tiny_target(vocab_size=16, dtype=torch.float32, initializer_range=0.08)
+    unseen = random_prompts([9] * 12, seed=5, vocab=16)
+    untrained = Medusa() if kind == "user" else DRAFTERS[kind](load_format="dummy")
+    before = acceptance_length(Engine(target, drafter=untrained, tree=Chain(depth=3), batch_size=12), unseen)
+    engine, result = train(
+        Medusa() if kind == "user" else DRAFTERS[kind](vocab_size=15),
+        target=target,
+        data=dict(prompts=random_prompts([5, 6, 7, 8] * 50, vocab=16), max_new_tokens=16),
+        epochs=3,
+        loss=loss,
+        temperature=0.1,
+        precision="full",
+        optimizer=partial(Muon, lr=0.02),
+    )
+    engine.batch_size = 12
+    assert acceptance_length(engine, unseen) > before + (0.1 if kind == "user" else 0.3)
+    assert tokens_of(engine.generate(unseen[:1], max_new_tokens=16)) == [reference(target.model, unseen[0], 16)]
+    first, last = result["history"][0], result["history"][-1]
+    assert last["loss"] < first["loss"]
+    assert last["accuracy_depth_1"] > first["accuracy_depth_1"]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_killed_run_resumes_to_the_same_result(train, tmp_path, monkeypatch, kind):
+    make = partial(DRAFTERS[kind], vocab_size=40, **({"anchors": 3} if kind == "dflash" else {}))
+    options = dict(epochs=3, batch_size=4, schedule=CosineSchedule())
+    _, whole = train(make(), folder="whole", **options)
+    real, taken = trainer.Trainer._step, []
+
+    def dying(self, step):
+        taken.append(step)
+        if len(taken) == 7:
+            raise Killed
+        return real(self, step)
+
+    monkeypatch.setattr(trainer.Trainer, "_step", dying)
+    with pytest.raises(Killed):
+        train(make(), **options)
+    _, resumed = train(make(), **options)
+    assert taken == [*range(7), *range(4, 12)]
+    assert resumed["history"] == whole["history"]
+    weights = [torch.load(tmp_path / name / "training_state.pt")["weights"] for name in ("whole", "run")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_best_checkpoint_is_the_one_that_accepts_most_also_after_a_resume(train, tmp_path, monkeypatch):
+    lengths, seen = iter([2.0, 2.4, None, 2.1]), []
+
+    def scripted(engine, answers):
+        def validate():
+            seen.append(engine.drafter.head.norm.weight.detach().clone())
+            if (length := next(lengths)) is None:
+                raise Killed
+            return length
+
+        return validate
+
+    monkeypatch.setattr(run, "_validation", scripted)
+    options = dict(epochs=3, optimizer=partial(Muon, lr=0.1), schedule=LinearSchedule(final=1.0))
+    with pytest.raises(Killed):
+        train(Eagle3(), **options)
+    _, result = train(Eagle3(), **options)
+    assert (result["best_step"], result["steps"], result["held_out_acceptance_length"]) == (4, 6, 2.4)
+    exported = load_file(tmp_path / "run/drafter/model.safetensors")["norm.weight"]
+    assert [torch.equal(exported, weight.bfloat16()) for weight in seen] == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (dict(epochs=2), "train.epochs"),
+        (dict(optimizer=partial(Muon, lr=0.5)), "train.optimizer"),
+        (dict(data=dict(max_new_tokens=9)), "train.data"),
+        (dict(drafter=Eagle3(passes=2)), "drafter"),
+    ],
+)
+def test_a_run_does_not_resume_under_other_settings(train, change, named):
+    train(Eagle3())
+    with pytest.raises(SpecloopError, match=rf"other settings \(.*{named}"):
+        train(**{"drafter": Eagle3(), **change})
+
+
+def test_a_damaged_state_is_named(train, tmp_path):
+    train(Eagle3())
+    state = tmp_path / "run/training_state.pt"
+    state.write_bytes(state.read_bytes()[:500])
+    with pytest.raises(SpecloopError, match=r"training_state\.pt is damaged"):
+        train(Eagle3())
+
+
+def test_a_warm_start_keeps_its_vocabulary_and_its_drafts(train, tmp_path):
+    first, _ = train(Eagle3(vocab_size=20))
+    other = dict(prompts=random_prompts([4] * 20, seed=9))
+    frozen = partial(Muon, lr=0.0)
+    second, _ = train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="second", data=other, optimizer=frozen)
+    fresh, _ = train(Eagle3(vocab_size=20), folder="fresh", data=other)
+    d2t = [engine.drafter.head.vocabulary.d2t.tolist() for engine in (first, second, fresh)]
+    assert d2t[0] == d2t[1] != d2t[2]
+    torch.testing.assert_close(first.drafter.head.tensors(), second.drafter.head.tensors(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mixed_precision_trains_and_leaves_the_target_alone(train, kind, dtype):
+    target = tiny_target(dtype=dtype)
+    before = {name: weight.clone() for name, weight in target.model.state_dict().items()}
+    losses = [
+        train(DRAFTERS[kind](), target=target, folder=precision, precision=precision)[1]["history"][-1]["loss"]
+        for precision in ("bf16", "full")
+    ]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+    torch.testing.assert_close(dict(target.model.state_dict()), before, rtol=0, atol=0)
+    assert all(weight.grad is None and weight.requires_grad for weight in target.model.parameters())
+
+
+def test_what_cannot_train_is_refused(train):
+    with pytest.raises(SpecloopError, match="NGram cannot be trained"):
+        train(NGram())
+    with pytest.raises(SpecloopError, match="two different usable prompts"):
+        train(Eagle3(), data=dict(prompts=[[1, 2]] * 9))
+
+    class Diverging(Medusa):
+        def loss(self, batch):
+            return super().loss(batch) * torch.inf
+
+    with pytest.raises(SpecloopError, match="gradient is not finite at step 1"):
+        train(Diverging())
+
+
+def test_muon_takes_the_step_of_torchs_own():
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.zeros(24, 16)) for _ in range(2))
+    options = dict(lr=0.1, momentum=0.9, weight_decay=0.1)
+    optimizers = [Muon([ours], **options), torch.optim.Muon([theirs], adjust_lr_fn="match_rms_adamw", **options)]
+    for gradient in torch.randn(3, 24, 16):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_schedules():
+    assert [LinearSchedule(warmup=0.3)(step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert [CosineSchedule(warmup=0, final=0.2)(step, 2) for step in range(2)] == pytest.approx([1, 0.6])
