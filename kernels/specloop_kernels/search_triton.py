@@ -43,12 +43,12 @@ def search_triton(
     rows = (logits, *logits.stride()[:2], draft_logits, *draft_strides, nodes, vocab, summaries, argmax)
     shared = (*rows, *map(contiguous, (tokens, parents, params.temperature, thresholds)))
     block = block_size(logits.device, vocab, gpu=8192 // dtype.itemsize)
-    sizes = {"NODES": node_block(nodes), "BLOCK": block, "num_warps": 8}
+    # Without maxnreg the assembler spills to raise occupancy, which so few programs cannot use.
+    sizes = {"NODES": node_block(nodes), "BLOCK": block, "num_warps": 8, "maxnreg": 255}
     launch(_summarise_kernel, (batch * nodes,), *shared, **sizes)
     verdict = empty_verdict(tokens)
     keys = map(contiguous, (params.stream, positions, steps, uniforms))
-    # Left to itself the assembler spills to raise occupancy, which one program for each request cannot use.
-    launch(_search_kernel, (batch,), *shared, *keys, *verdict, RULE=rule, REPLACEMENT=replacement, maxnreg=255, **sizes)
+    launch(_search_kernel, (batch,), *shared, *keys, *verdict, RULE=rule, REPLACEMENT=replacement, **sizes)
     return verdict
 
 

@@ -125,8 +125,10 @@ def compacted(cache, starts, paths):
 
 
 def softmax(row, temperature=1.0, threshold=-math.inf):
-    weights = [math.exp((x - max(row)) / temperature) if x >= threshold else 0.0 for x in row]
-    return [weight / sum(weights) for weight in weights]
+    best = max(row)
+    weights = [math.exp((x - best) / temperature) if x >= threshold else 0.0 for x in row]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def uniform(stream, position, step, node):
@@ -146,7 +148,8 @@ def proposals(node, tokens, parents, draft, replacement, vocab):
 def excess(w, r, q):
     """max(w r - q, 0) normalised, and its sum."""
     rest = [max(w * a - b, 0.0) for a, b in zip(r, q, strict=True)]
-    return [x / (sum(rest) or 1) for x in rest], sum(rest)
+    total = sum(rest)
+    return [x / (total or 1) for x in rest], total
 
 
 def rejection(p, children, tokens, u, node=0):

@@ -36,6 +36,10 @@ def test_logits(backend, device, dim):
             thresholds,
             kernels.verify_greedy(logits, tokens, parents, backend=backend),
             kernels.choose_tokens(logits, params, tokens, thresholds=thresholds, backend=backend),
+            kernels.verify_traversal(
+                logits, tokens, parents, params, tokens, lengths, draft_logits=logits, backend=backend
+            ),
+            kernels.verify_relaxed(logits, tokens, parents, params, tokens, top_k=30, delta=1, backend=backend),
             kernels.apply_penalties(logits, tokens, lengths, lengths, tokens, parents, *[penalty] * 3, backend=backend),
         )
 

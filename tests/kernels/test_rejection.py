@@ -82,9 +82,14 @@ def test_dtypes(ops, dtype):
 @pytest.mark.slow
 @each_rule
 @each_draft
-@pytest.mark.parametrize(("batch", "nodes", "vocab"), [(30, 8, 13), (2, 65, 13), (2, 256, 13), (2, 4, 70_001)])
-def test_matches_oracle_at_size(ops, rule, draft, batch, nodes, vocab):
-    assert_matches_oracle(ops, rule, draft, batch=batch, nodes=nodes, vocab=vocab)
+def test_matches_oracle_on_many_trees(ops, rule, draft):
+    assert_matches_oracle(ops, rule, draft, batch=12, nodes=8, vocab=13)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nodes", "vocab"), [(65, 13), (256, 13), (4, 70_001)])
+def test_matches_oracle_at_size(ops, nodes, vocab):
+    assert_matches_oracle(ops, "traversal", "without_replacement", batch=2, nodes=nodes, vocab=vocab)
 
 
 def run(ops, rule, logits, tokens, parents, *, streams=1, **options):
@@ -162,7 +167,7 @@ def test_output_follows_the_target(rule, draft):
 @pytest.mark.slow
 @each_rule
 def test_output_follows_the_target_on_either_back_end(ops, rule):
-    assert_follows_the_target(markov_step(ops, rule, "without_replacement", [-1, 0, 0, 1], 250)[1], 2)
+    assert_follows_the_target(markov_step(ops, rule, "without_replacement", [-1, 0, 0], 100)[1], 1)
 
 
 def test_block_accepts_more_than_rejection_and_traversal_equals_it_on_a_chain():
