@@ -29,9 +29,10 @@ def load_dflash(
         refuse_variants(section(config, "dflash_config"), known=["target_layer_ids", "causal", *_BLOCK_KEYS])
         keys = layouts.layer_keys(config, ["aux_hidden_state_layer_ids", "sliding_window_non_causal", *_BLOCK_KEYS])
         layers = _as_qwen3(read_layers(keys, ["qwen3", "llama"]))
+        layouts.check_target(config, layers, target)
         taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
-        sizes = layouts.check_target(config, layers, target, taps)
-        block = _block(config | section(config, "dflash_config"), layers)
+        sizes = layouts.tap_sizes(config, layers, target, taps)
+        block = _block(config, layers)
         with building():
             head = DFlashHead(layers, taps=taps, tap_sizes=sizes, **block)
         if dummy:
@@ -58,7 +59,11 @@ def _taps(config: Config, layers: int, target: Target) -> list[int]:
     return [index + 1 for index in ids]
 
 
-def _block(keys: Config, layers: Qwen3Config) -> dict[str, Any]:
+def _block(config: Config, layers: Qwen3Config) -> dict[str, Any]:
+    keys = config | section(config, "dflash_config")
+    for key in _BLOCK_KEYS:
+        if config.get(key) not in (None, keys.get(key)):
+            raise SpecloopError(f"it gives {key} as both {config[key]!r} and {keys[key]!r}")
     require_int("its block_size", keys.get("block_size"), 2)
     require_int("its mask_token_id", keys.get("mask_token_id"), 0)
     if keys["mask_token_id"] >= layers.vocab_size:
@@ -73,6 +78,8 @@ def _block(keys: Config, layers: Qwen3Config) -> dict[str, Any]:
         causal = flag(keys, key, True)
         if keys.get(key) and not all(windows):
             raise SpecloopError(f"its {key} makes full-attention layers causal, which specloop does not implement")
+    if not causal and any(window and window < keys["block_size"] for window in windows):
+        raise SpecloopError("its sliding_window is shorter than its block, and not causal: readers disagree on that")
     return dict(
         block_size=keys["block_size"],
         mask_token_id=keys["mask_token_id"],
@@ -84,12 +91,13 @@ def _block(keys: Config, layers: Qwen3Config) -> dict[str, Any]:
 def save_dflash(
     head: DFlashHead, folder: Path, target: Target, *, layout: str = "auto", dtype: torch.dtype = torch.bfloat16
 ) -> None:
+    windowed = any(layer_windows(head.config))
     obstacles = {
         "specforge": {
             "a reduced vocabulary": head.vocabulary is not None,
             "an embedding or lm_head of its own": len(head.borrowed) < 2,
             "sample_from_anchor": head.from_anchor,
-            "sliding layers that are not causal": any(layer_windows(head.config)) and not head.causal_windows,
+            "sliding layers that are not causal": windowed and not head.causal_windows,
         },
         "speculators": {},
     }
@@ -107,7 +115,7 @@ def save_dflash(
         config = layouts.speculators_config("dflash", head, target, architecture="DFlashDraftModel", depth=head.depth)
         config |= block | {
             "aux_hidden_state_layer_ids": list(head.taps),
-            "sliding_window_non_causal": not head.causal_windows,
+            "sliding_window_non_causal": not (windowed and head.causal_windows),
             "sample_from_anchor": head.from_anchor,
         }
     config["target_hidden_size"] = head.tap_sizes[0]

@@ -1,5 +1,6 @@
 """Eagle3 heads in the original, SpecForge and speculators layouts. The first two differ only in their config."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,9 +16,12 @@ from specloop.drafters.heads.eagle3 import LAYER_KINDS
 from specloop.errors import SpecloopError
 from specloop.target import Target
 
+_ARCHITECTURE = "LlamaForCausalLMEagle3"
 _IDS = "eagle_aux_hidden_state_layer_ids"
 _NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm")
 _SERVED_DEPTH = 3  # what an engine drafts unless it is told otherwise
+
+log = logging.getLogger(__name__)
 
 
 def load_eagle3(
@@ -26,11 +30,14 @@ def load_eagle3(
     with opened(source, revision, "an Eagle3 head") as files:
         config = files.config
         layouts.require_drafter(config, "eagle3")
-        refuse_variants(section(config, "eagle_config"), known=[_IDS])
+        refuse_variants(section(config, "eagle_config"), known=[_IDS, "norm_before_fc", "return_hidden_post_norm"])
         keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "embed_requires_grad"])
+        if config.get("architectures") == [_ARCHITECTURE]:  # a Llama layer, though model_type may be the target's
+            keys = keys | {"model_type": "llama"}
         layers, variant = read_layers(keys, LAYER_KINDS), _variant(config)
+        layouts.check_target(config, layers, target)
         taps = _taps(config, target) if taps is None else taps
-        sizes = layouts.check_target(config, layers, target, taps)
+        sizes = layouts.tap_sizes(config, layers, target, taps)
         with building():
             head = Eagle3Head(layers, taps=taps, tap_sizes=sizes, variant=variant)
         if dummy:
@@ -48,14 +55,22 @@ def load_eagle3(
 
 
 def _variant(config: Config) -> Eagle3Variant:
-    norms = {key: flag(config, key) for key in _NORMS}
+    nested = section(config, "eagle_config")  # where TensorRT-LLM's heads state their variant
+    norms = {key: flag(config, key) or flag(nested, key) for key in _NORMS}
     if norms["norm_before_fc"] and norms["fc_norm"]:
         raise SpecloopError("its norm_before_fc and fc_norm exclude each other")
-    if not is_speculators(config):
-        return Eagle3Variant(**norms, norm_logits=flag(config, "norm_output", True))
-    if config.get("norm_before_residual") is None:
-        raise SpecloopError("its config must state norm_before_residual: vLLM assumes true, and speculators false")
-    return Eagle3Variant(**norms, norm_states=flag(config, "norm_output"))
+    if is_speculators(config):
+        if config.get("norm_before_residual") is None:
+            raise SpecloopError("it must state norm_before_residual: vLLM assumes true, and speculators false")
+        return Eagle3Variant(**norms, norm_states=flag(config, "norm_output"))
+    if nested.get("return_hidden_post_norm") is not None:
+        return Eagle3Variant(**norms, norm_states=flag(nested, "return_hidden_post_norm"))
+    if config.get("norm_output") is not None and "specloop" not in config:
+        log.warning(
+            "this head's norm_output is read as SpecForge means it: whether the logits get the final norm. If it says "
+            "whether the next depth does, as in serving engines, copy it to eagle_config.return_hidden_post_norm"
+        )
+    return Eagle3Variant(**norms, norm_logits=flag(config, "norm_output", True))
 
 
 def _taps(config: Config, target: Target) -> Sequence[int]:
@@ -93,11 +108,13 @@ def save_eagle3(
     }
     layout = layouts.choose_layout(layout, obstacles)
     layouts.warn_of_unserved_taps(head.taps, target)
-    tensors = weights.exported(head, with_lm_head=True, with_map=layout == "specforge")
     if layout == "specforge":
+        tensors = weights.exported(head, needs=[weights.LM_HEAD], with_map=True)
         tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
         config = _specforge_config(head)
     else:
+        # speculators 0.9 leaves a table that the file lacks uninitialised.
+        tensors = weights.exported(head, needs=[weights.EMBEDDING, weights.LM_HEAD])
         config = layouts.speculators_config(
             "eagle3", head, target, architecture="Eagle3DraftModel", depth=_SERVED_DEPTH
         )
@@ -108,14 +125,12 @@ def save_eagle3(
 
 def _specforge_config(head: Eagle3Head) -> Config:
     config = write_layers(head.config) | {
-        "architectures": ["LlamaForCausalLMEagle3"],
+        "architectures": [_ARCHITECTURE],
         "draft_vocab_size": head.lm_head.out_features,
         "eagle_config": {_IDS: [tap - 1 for tap in head.taps], "use_aux_hidden_state": True},
     }
-    config.pop("norm_output", None)  # true means one thing to SpecForge and another to the engines
-    config.pop("fc_norm", None)
     if head.variant.fc_norm:
         config["fc_norm"] = True
-    if not head.variant.norm_logits:
+    if not head.variant.norm_logits:  # never true, which means something else to the engines
         config["norm_output"] = False
     return config

@@ -68,7 +68,8 @@ class Files:
 
     def _unpickled(self) -> Tensors:
         if (path := self._find(_PICKLE)) is None:
-            raise SpecloopError(f"it has none of {_WEIGHTS}, {_INDEX} and {_PICKLE}")
+            where = "it has" if self._local else "the hub gave"
+            raise SpecloopError(f"{where} none of {_WEIGHTS}, {_INDEX} and {_PICKLE}")
         try:
             tensors = torch.load(path, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, EOFError, OSError, RuntimeError, ValueError, LookupError) as error:

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from specloop.drafters.checkpoints.files import Config, section
 from specloop.drafters.heads.base import layer_windows
@@ -26,11 +27,13 @@ _NEUTRAL: Config = {
     "output_multiplier": 1,
     "final_logit_softcapping": 0,
     "mtp_hidden_states_first": False,
+    "is_neox_style": True,
+    "rope_is_neox_style": True,
 }
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_UNUSED = ("architectures", "auto_map", "quantization_config", "specloop", "transformers_version", "_name_or_path")
-_UNUSED += ("dtype", "torch_dtype", "pad_token_id", "bos_token_id", "eos_token_id")  # type: ignore[assignment]
+_UNDECLARED = {"head_dim", "layer_types", "sliding_window"}  # layers read them in families that do not declare them
+_NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # else a reader takes the family's
 
 
 def refuse_variants(keys: Config, known: Collection[str] | None = None) -> None:
@@ -46,12 +49,22 @@ def read_layers(keys: Config, families: Collection[str]) -> PreTrainedConfig:
     require_choice("its model_type", keys.get("model_type"), families)
     for key in _SIZES:
         require_int(f"its {key}", keys.get(key), 1)
-    rope = _rope(keys)
-    keys = {key: value for key, value in keys.items() if key not in (*_UNUSED, "rope_theta", "rope_scaling")}
+    if (groups := keys.get("num_key_value_heads")) is not None:
+        require_int("its num_key_value_heads", groups, 1)
+        if keys["num_attention_heads"] % groups:
+            raise SpecloopError(f"its num_key_value_heads, {groups}, does not divide its num_attention_heads")
+    family, rope = CONFIG_MAPPING[keys["model_type"]], _rope(keys)
+    keys = _describing_layers(keys, family) | {"rope_parameters": rope}
+    if (part := rope.get("partial_rotary_factor")) is not None:
+        if part != 1 and family.model_type != "glm4_moe":
+            refuse_variants({"partial_rotary_factor": part}, known=())
+        keys["partial_rotary_factor"] = part
+    if keys.get("head_dim") is None:
+        keys.pop("head_dim", None)
     with building():
-        config = AutoConfig.for_model(**keys | dict(rope_parameters=rope, bos_token_id=None, eos_token_id=None))
-    if config.model_type in ("llama", "qwen3"):
-        refuse_variants({"partial_rotary_factor": (part := rope.get("partial_rotary_factor", 1)) != 1 and part}, ())
+        if set(keys.get("layer_types") or ()) == {"full_attention"}:  # some are copied whole from the target
+            keys["layer_types"] = ["full_attention"] * keys["num_hidden_layers"]
+        config = family(**keys)
     for kind in getattr(config, "layer_types", None) or ():
         require_choice("each of its layer_types", kind, ["full_attention", "sliding_attention"])
         if kind == "sliding_attention":
@@ -60,9 +73,15 @@ def read_layers(keys: Config, families: Collection[str]) -> PreTrainedConfig:
     return config
 
 
+def _describing_layers(keys: Config, family: type[PreTrainedConfig]) -> Config:
+    """The other keys are dropped, or a later export would repeat them when they are no longer true."""
+    own, common = ({field.name for field in fields(kind)} for kind in (family, PreTrainedConfig))  # type: ignore[arg-type]
+    return {key: value for key, value in keys.items() if key in (own - common) | _UNDECLARED} | _NO_TOKENS
+
+
 def _rope(keys: Config) -> Config:
     """transformers 5 writes `rope_parameters`; before it, `rope_theta` and `rope_scaling`."""
-    old = section(keys, "rope_scaling") | {key: keys.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    old = {key: keys.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope: Config = {}
     for key, value in [*section(keys, "rope_parameters").items(), *section(keys, "rope_scaling").items(), *old.items()]:
         name = "rope_type" if key == "type" else key
@@ -83,13 +102,13 @@ def building() -> Iterator[None]:
 
 
 def write_layers(config: PreTrainedConfig) -> Config:
-    keys = {key: value for key, value in config.to_diff_dict().items() if key not in _UNUSED}
-    keys |= dict.fromkeys(["bos_token_id", "eos_token_id"])  # else a reader takes the family's defaults
+    keys = _describing_layers(config.to_dict(), type(config))
     rope = keys["rope_parameters"]
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    if not any(layer_windows(config)) and "sliding_window" in keys:
+    if not any(layer_windows(config)) and "sliding_window" in keys:  # engines would apply it to every layer
         keys["sliding_window"] = None
     return keys | {
+        "model_type": config.model_type,
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else scaling,
         "tie_word_embeddings": False,

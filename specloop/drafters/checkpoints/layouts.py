@@ -27,20 +27,22 @@ def is_speculators(config: Config) -> bool:
 
 
 def require_drafter(config: Config, wanted: str) -> None:
-    architectures = str(config.get("architectures"))
-    if found := config.get("speculators_model_type") or section(config, "specloop").get("drafter"):
-        pass
-    elif "dflash_config" in config or "DFlash" in architectures:
-        found = "dflash" if "DFlashDraftModel" in architectures or "architectures" not in config else architectures
-    elif "draft_vocab_size" in config or "Eagle3" in architectures:
-        found = "eagle3"
-    elif config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"):
-        found = "mtp"
-    if not found:
+    if not (found := _drafter(config)):
         raise SpecloopError("its config describes an ordinary model or an EAGLE-1 head, and no such drafter")
     if found != wanted:
         hint = f"use drafter={found}" if found in ("eagle3", "dflash", "mtp") else "specloop does not implement that"
         raise SpecloopError(f"it is a checkpoint of {found}; {hint}")
+
+
+def _drafter(config: Config) -> str | None:
+    if stated := config.get("speculators_model_type") or section(config, "specloop").get("drafter"):
+        return stated
+    architectures = str(config.get("architectures") or "")
+    if "dflash_config" in config or "DFlash" in architectures:  # its successors keep the key and change the class
+        return "dflash" if "DFlashDraftModel" in architectures or not architectures else architectures
+    if "draft_vocab_size" in config or "Eagle3" in architectures:
+        return "eagle3"
+    return "mtp" if config.get("num_nextn_predict_layers") or config.get("num_mtp_layers") else None
 
 
 def layer_keys(config: Config, own_keys: Collection[str]) -> Config:
@@ -81,11 +83,13 @@ def refuse_last_state(config: Config, taps: Sequence[int], target: Target) -> No
         raise SpecloopError(f"it reads the output of layer {target.layer_count - 1} before the final norm: no tap does")
 
 
-def check_target(config: Config, layers: PreTrainedConfig, target: Target, taps: Sequence[int]) -> list[int]:
-    """Refuse a head that was made for another target. Returns the widths of the taps."""
+def check_target(config: Config, layers: PreTrainedConfig, target: Target) -> None:
     _require_equal("vocabulary size", layers.vocab_size, target.vocab_size)
     for count in (config.get("num_target_layers"), section(config, "specloop").get("target_layers")):
         _require_equal("layer count", count or target.layer_count, target.layer_count)
+
+
+def tap_sizes(config: Config, layers: PreTrainedConfig, target: Target, taps: Sequence[int]) -> list[int]:
     sizes = sizing.tap_sizes(target, taps)
     _require_equal("hidden size", config.get("target_hidden_size") or layers.hidden_size, sizes[0])
     return sizes
@@ -110,8 +114,8 @@ def choose_layout(layout: str, obstacles: dict[str, dict[str, bool]]) -> str:
 def warn_of_unserved_taps(taps: Sequence[int], target: Target) -> None:
     if list(taps) != sorted(set(taps) - {target.layer_count}):
         log.warning(
-            "serving engines capture distinct taps in ascending order, and none after the final norm: "
-            "this head's %s will work as trained in specloop alone",
+            "serving engines will not reproduce the taps %s: they capture distinct states, in ascending order, "
+            "and none after the final norm",
             list(taps),
         )
 

@@ -28,26 +28,23 @@ def has_mtp(target: Target) -> bool:
     if not any(getattr(model.config, key, None) for key in _COUNTS):
         return False
     # transformers announces a module by default, and drops its tensors when it saves a model.
-    with opened(target.name, _revision(target), "MTP modules") as files:
+    with opened(target.name, target.revision, "MTP modules") as files:
         return any(_module_of(name, target.layer_count) >= 0 for name in files.shards)
-
-
-def _revision(target: Target) -> str | None:
-    return getattr(target, "revision", None) or getattr(target.model.config, "_commit_hash", None)
 
 
 def load_mtp(
     source: str, target: Target, *, revision: str | None = None, dummy: bool = False, modules: int | None = None
 ) -> MTPHead:
     if source == target.name:
-        revision = revision or _revision(target)
+        revision = revision or target.revision
     with opened(source, revision, "MTP modules") as files:
         config, first = files.config, target.layer_count
         layouts.require_drafter(config, "mtp")
         if layouts.is_speculators(config):
             raise SpecloopError("it has the speculators layout; only DeepSeek's is supported for MTP")
         layers = read_layers(config, BLOCK_KINDS)
-        layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target, [first])
+        layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target)
+        layouts.tap_sizes(config, layers, target, [first])
         stored = config.get(_COUNTS[0], config.get(_COUNTS[1]))
         require_int(f"its {_COUNTS[0]}", stored, 1)
         if (count := modules or stored) > stored:

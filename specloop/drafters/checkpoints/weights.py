@@ -47,7 +47,11 @@ def filled(
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(_LEFTOVERS)}
     size, width = _draft_size(config, target), head.config.hidden_size
     vocabulary = _vocabulary(tensors.pop("d2t", None), tensors.pop("t2d", None), size, target.vocab_size)
-    slots = split(head.cast(torch.promote_types(target.dtype, torch.float32)).state_dict())
+    dtype = torch.promote_types(target.dtype, torch.float32)
+    for name, buffer in head.cast(dtype).named_buffers():
+        if name in head.state_dict():  # a router's bias, and not the rotary frequencies
+            buffer.data = buffer.to(dtype)
+    slots = split(head.state_dict())
     shapes = {name: tuple(slot.shape) for name, slot in slots.items()}
 
     own_tables = section(config, "specloop").get("own_tables") or ()
@@ -66,12 +70,12 @@ def filled(
     return head.set_tables(target, vocabulary=vocabulary, embedding=embedding, lm_head=lm_head)
 
 
-def exported(head: Head, *, with_lm_head: bool = False, with_map: bool = False) -> Tensors:
-    """Borrowed tables are left out, except a reduced `lm_head`: engines cannot cut one from the target's."""
+def exported(head: Head, *, needs: Collection[str] = (), with_map: bool = False) -> Tensors:
+    """Borrowed tables are left out, except those in `needs` and a reduced `lm_head`, which engines cannot cut."""
     tensors, vocabulary = head.tensors(), head.vocabulary
-    if "embed_tokens" in head.borrowed:
+    if "embed_tokens" in head.borrowed and EMBEDDING not in needs:
         del tensors[EMBEDDING]
-    if "lm_head" in head.borrowed and not vocabulary and not with_lm_head:
+    if "lm_head" in head.borrowed and not vocabulary and LM_HEAD not in needs:
         del tensors[LM_HEAD]
     if with_map and not vocabulary:
         vocabulary = DraftVocabulary.of(torch.arange(size := head.lm_head.out_features), size)

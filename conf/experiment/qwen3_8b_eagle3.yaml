@@ -1,0 +1,13 @@
+# @package _global_
+# Qwen3-8B with Red Hat's Eagle3 head.
+# For one GPU. This preset has not been run: see docs/checkpoints.md.
+defaults:
+  - override /target: pretrained
+  - override /drafter: eagle3
+
+target:
+  name: Qwen/Qwen3-8B
+drafter:
+  checkpoint: RedHatAI/Qwen3-8B-speculator.eagle3
+tree:
+  depth: 3
