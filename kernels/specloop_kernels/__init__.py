@@ -9,6 +9,8 @@ from .ancestry import tree_ancestry
 from .backend import resolve_backend
 from .choose import choose_tokens
 from .compact import compact_kv
+from .distillation import distillation_loss
+from .dynamic_tree import best_candidates, prune_tree
 from .lossy import verify_relaxed, verify_typical
 from .ngram import ngram_search
 from .noise import gumbel_noise
@@ -22,10 +24,13 @@ from .walk import walk_tree
 __all__ = [
     "SamplingParams",
     "apply_penalties",
+    "best_candidates",
     "choose_tokens",
     "compact_kv",
+    "distillation_loss",
     "gumbel_noise",
     "ngram_search",
+    "prune_tree",
     "resolve_backend",
     "tree_ancestry",
     "truncation_threshold",

@@ -11,7 +11,7 @@ from .backend import resolve_backend
 from .checks import check, check_nodes
 from .logits import load_logits
 from .runtime import block_size, jit, launch, tl
-from .truncation import _search
+from .truncation import search_cutoff
 
 SCORES = (torch.float32, torch.float64)
 
@@ -94,7 +94,7 @@ def _best_kernel(
     kept += request * count
     lane = tl.arange(0, BLOCK)
     unused = tl.zeros((), scores.dtype.element_ty)
-    cutoff = _search(scores, candidates, count, unused, unused, unused, False, DIGITS, BLOCK)
+    cutoff = search_cutoff(scores, candidates, count, unused, unused, unused, False, DIGITS, BLOCK)
 
     places_for_ties = tl.zeros((), tl.int32) + count
     first = 0

@@ -141,16 +141,18 @@ def _threshold_kernel(
             temperature = floor_temperature(temperature)
             scale = temperature.to(best.dtype)
             if by_count:
-                threshold = _search(logits, vocab, top_k.to(tl.float64), threshold, best, scale, False, DIGITS, BLOCK)
+                threshold = search_cutoff(
+                    logits, vocab, top_k.to(tl.float64), threshold, best, scale, False, DIGITS, BLOCK
+                )
             if by_mass:
-                threshold = _search(logits, vocab, top_p, threshold, best, scale, True, DIGITS, BLOCK)
+                threshold = search_cutoff(logits, vocab, top_p, threshold, best, scale, True, DIGITS, BLOCK)
             if min_p > 0:
                 threshold = tl.maximum(threshold, (best + temperature * tl.log(tl.minimum(min_p, 1.0))).to(best.dtype))
     tl.store(thresholds + row, threshold)
 
 
 @jit
-def _search(
+def search_cutoff(
     logits: tl.tensor,
     vocab: tl.tensor,
     goal: tl.tensor,

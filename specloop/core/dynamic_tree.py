@@ -7,7 +7,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Expand, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int
-from specloop_kernels.dynamic_tree import best_candidates, prune_tree
+from specloop_kernels import best_candidates, prune_tree
 
 _MAX_CANDIDATES = 4096
 

@@ -116,9 +116,20 @@ class Sequences:
         text = (self.tokens[:, : self.max_length], self.lengths, self.prompt_lengths)
         return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
 
-    def thresholds(self, logits: Tensor) -> Tensor | None:
-        """[B, n, V] -> [B, n]: the lowest logit that top-k, top-p and min-p keep. None if no request uses them."""
-        return truncation_threshold(logits, self.params, backend=self.backend) if self.any_truncated else None
+    def thresholds(self, logits: Tensor, params: SamplingParams | None = None) -> Tensor | None:
+        """[B, n, V] -> [B, n]: the lowest logit that top-k, top-p and min-p keep. None if no request uses them.
+
+        `params` is for logits that hold only some of the rows.
+        """
+        if not self.any_truncated:
+            return None
+        return truncation_threshold(
+            logits,
+            self.params if params is None else params,
+            use_top_k=any(sampling.top_k > 0 for sampling in self.sampling.values()),
+            use_top_p=any(sampling.top_p < 1 for sampling in self.sampling.values()),
+            backend=self.backend,
+        )
 
     def commit(self, verdict: Verdict) -> Verdict:
         """Append the emitted tokens up to an EOS, the length limit or a failure, and return the part that was kept."""

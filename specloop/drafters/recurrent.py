@@ -37,8 +37,10 @@ class RecurrentDrafter(HeadDrafter[R]):
     def loss(self, batch: TrainingBatch) -> Tensor:
         head, losses = self.head, []
         passes = self._passes if head.stages == 1 else head.stages
-        for depth, states in enumerate(unroll(head, batch, passes), start=1):
-            loss = batch.distil(head.logits(states[batch.rows(depth)]), depth=depth, vocabulary=head.vocabulary)
+        first = max(0, int(batch.supervised.any(0).int().argmax()) - 1 - passes)  # no earlier row drafts an answer
+        for depth, states in enumerate(unroll(head, batch, passes, first), start=1):
+            logits = head.logits(states[batch.rows(depth)[:, first:]])
+            loss = batch.distil(logits, depth=depth, vocabulary=head.vocabulary)
             losses.append(self._decay ** (depth - 1) * loss)
         return torch.stack(losses).sum()
 

@@ -30,26 +30,29 @@ class _Attention:
         return scaled_dot_product_attention(query, key, value, self._masks[layer], scale=scaling).transpose(1, 2)
 
 
-def unroll(head: RecurrentHead, batch: TrainingBatch, passes: int) -> Iterator[Tensor]:
-    """For each depth from 1, the states [B, T, H] from which each row drafts it, had its earlier drafts been right.
+def unroll(head: RecurrentHead, batch: TrainingBatch, passes: int, first: int = 0) -> Iterator[Tensor]:
+    """For each depth from 1, the states [B, T - first, H] from which the rows from `first` on draft it.
 
-    A module for each depth attends causally to its own rows. A reused module attends to the first pass, which stands
-    for committed text, and to the same row of each later pass, which stands for its ancestors in the draft.
+    A row's earlier drafts are taken to be right. A module for each depth attends causally to its own rows. A reused
+    module attends to the first pass, which stands for committed text, and to the same row of each later pass, which
+    stands for its ancestors in the draft; so those passes can leave out the rows before `first`.
     """
-    rows = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
-    states, reused = head.fuse(batch.features), head.stages == 1
+    length, reused = batch.tokens.shape[1], head.stages == 1
+    text = torch.arange(length, device=batch.tokens.device)
+    states = head.fuse(batch.features)
     earlier: list[KeysAndValues] = []
     for index in range(passes):
-        stage, positions = 0 if reused else index, rows + index + 1
-        related, key_positions = rows[:, None] >= rows, positions
+        stage, rows = (0, text[first:]) if reused and index else (index, text)
+        positions, related = rows + index + 1, rows[:, None] >= text
+        key_positions = positions
         if reused:
             related = torch.cat([related, *[rows[:, None] == rows] * index], dim=1)
-            key_positions = torch.cat([rows + before + 1 for before in range(index + 1)])
+            key_positions = torch.cat([text + 1, *(rows + later + 2 for later in range(index))])
         masks = [related & reach.allows(positions[:, None], key_positions) for reach in head.reaches(stage)]
         attend = _Attention(masks, earlier)
-        states = head(batch.ahead(index + 1), states, positions[None], attend, stage)
+        states = head(batch.ahead(index + 1)[:, -len(rows) :], states[:, -len(rows) :], positions[None], attend, stage)
         earlier = attend.seen if reused else []
-        yield states
+        yield states[:, first - length :]
 
 
 def fill_blocks(head: DFlashHead, batch: TrainingBatch, rows: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.training.corpus import Text
 from specloop.training.settings import Training
-from specloop_kernels.distillation import distillation_loss
+from specloop_kernels import distillation_loss
 
 _TEXTS_FOR_SIZES = 64
 _COVERAGE_ROWS = 256

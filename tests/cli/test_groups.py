@@ -14,7 +14,9 @@ DRAFTERS = {
     "ngram": [],
     "user": [f"drafter.fn='{EXAMPLES}/successors.py:propose'"],
     "draft_model": ["drafter.name=tiny"],
+    **{name: ["drafter.load_format=dummy", "drafter.vocab_size=200"] for name in ("eagle3", "mtp", "dflash")},
 }
+TREES = ("chain", "static", "dynamic")
 VERIFIERS = {
     "match": "identical",
     "greedy": "identical",
@@ -29,7 +31,7 @@ VERIFIERS = {
 
 def combinations():
     """By default each verifier meets each tree, and the drafters take turns."""
-    for (v, verifier), (t, tree), (d, drafter) in product(*map(enumerate, (VERIFIERS, ("chain", "static"), DRAFTERS))):
+    for (v, verifier), (t, tree), (d, drafter) in product(*map(enumerate, (VERIFIERS, TREES, DRAFTERS))):
         yield pytest.param(drafter, tree, verifier, marks=[] if (v + t) % len(DRAFTERS) == d else [pytest.mark.slow])
 
 
@@ -41,15 +43,18 @@ def test_combinations(run, drafter, tree, verifier):
     try:
         results = run(*overrides, "data.categories=maths", "engine.batch_size=2").results
     except SystemExit as refused:
+        if tree == "dynamic" and verifier != "block":
+            assert drafter in ("ngram", "user") and "tree=dynamic ranks nodes" in refused.code
+            return
         # The example drafter returns several guesses, so it branches under any shape.
-        assert verifier == "block" and (tree == "static" or drafter == "user"), refused
+        assert verifier == "block" and (tree != "chain" or drafter == "user"), refused
         assert "verifier=block" in refused.code and "verifier=traversal" in refused.code
         return
-    assert (verifier, tree) != ("block", "static")
+    assert verifier != "block" or tree == "chain"
     assert results["fidelity"] == VERIFIERS[verifier]
     assert results["metrics"]["identical_fraction"] == (1 if VERIFIERS[verifier] == "identical" else None)
     assert (results["counts"]["proposed"] > 0) == (drafter != "none")
-    if drafter == "draft_model" and VERIFIERS[verifier] != "lossy":
+    if drafter == "draft_model" and tree != "dynamic" and VERIFIERS[verifier] != "lossy":
         assert results["metrics"]["acceptance_length"] == 3.5  # the target drafts for itself: 7 tokens in 2 steps
 
 

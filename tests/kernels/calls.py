@@ -7,6 +7,12 @@ import torch
 import specloop_kernels as kernels
 
 
+def loss_and_gradient(draft_logits, target_logits, **options):
+    result = kernels.distillation_loss(draft_logits, target_logits, **options)
+    (gradient,) = torch.autograd.grad(result.loss.sum(), draft_logits)
+    return result.loss.detach(), *result[1:], gradient
+
+
 def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.float32):
     """Name -> a call that lacks only `backend`. Optional arguments that select other code get a call of their own."""
 
@@ -23,7 +29,14 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
     cache = torch.zeros(2, batch, 3, min(context, 300), 192, dtype=dtype, device=device)
     ngram = partial(kernels.ngram_search, history, lengths, min_ngram=1)
     match = logits, tokens, parents, params, path
+    scores = history.to(torch.promote_types(dtype, torch.float32))
+    rows = logits[:, 0]
+    distil = partial(loss_and_gradient, rows.clone().requires_grad_(), rows)
     return {
+        "best_candidates": partial(kernels.best_candidates, scores, nodes),
+        "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),
+        "distillation_loss": partial(distil, kind="soft_ce"),
+        "distillation_loss/hybrid": partial(distil, kind="lk_hybrid", coverage=scores[:, 0] + 0.5),
         "tree_ancestry": partial(kernels.tree_ancestry, parents),
         "gumbel_noise": partial(kernels.gumbel_noise, lengths, lengths, vocab),
         "truncation_threshold": partial(kernels.truncation_threshold, logits, params),

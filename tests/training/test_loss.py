@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from specloop import MTP, DFlash, Eagle3, Engine, Training
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters.unroll import unroll
 from specloop.training.corpus import Text
 from specloop.training.teacher import Teacher
 from tests.models import VOCAB, random_prompts, tiny_target
@@ -66,6 +67,17 @@ def test_padding_changes_neither_loss_nor_gradients(kind, options):
         loss = drafter.loss(teacher.batch([text(5, 8), *filler]))
         results.append([loss, *gradients(drafter, loss)])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("kind", "options"), [(Eagle3, dict(passes=4)), (MTP, dict(modules=4))])
+def test_the_loss_is_the_whole_unrolls_with_decaying_weights(kind, options):
+    drafter, teacher = attached(kind, decay=0.5, **options)
+    head, batch = drafter.head, teacher.batch([text(11, 4), text(9, 9)])
+    losses = [
+        batch.distil(head.logits(states[batch.rows(depth)]), depth=depth, vocabulary=head.vocabulary)
+        for depth, states in enumerate(unroll(head, batch, 4), start=1)
+    ]
+    torch.testing.assert_close(drafter.loss(batch), losses[0] + losses[1] / 2 + losses[2] / 4 + losses[3] / 8)
 
 
 def test_two_accumulated_halves_equal_one_batch(train, tmp_path):
