@@ -106,8 +106,8 @@ def export_ours() -> None:
 
 
 def export_theirs() -> None:
-    import speculators as s
-    from speculators.proposals.greedy import GreedyTokenProposalConfig
+    import speculators as s  # type: ignore[import-not-found]
+    from speculators.proposals.greedy import GreedyTokenProposalConfig  # type: ignore[import-not-found]
 
     for drafter, cases in [("eagle3", EAGLE3), ("dflash", DFLASH)]:
         for name, case in cases.items():
@@ -139,8 +139,8 @@ def export_theirs() -> None:
 def load_in_speculators(folder: Path, scratch: str) -> Any:
     """The SpecForge layouts go through its own converters."""
     from speculators import SpeculatorModel, SpeculatorModelConfig
-    from speculators.convert.dflash.converter import DFlashConverter
-    from speculators.convert.eagle.eagle3_converter import Eagle3Converter
+    from speculators.convert.dflash.converter import DFlashConverter  # type: ignore[import-not-found]
+    from speculators.convert.eagle.eagle3_converter import Eagle3Converter  # type: ignore[import-not-found]
 
     if folder.suffix == ".specforge":
         converter = Eagle3Converter if folder.name.startswith("eagle3") else DFlashConverter

@@ -58,7 +58,8 @@ class Files:
     def tensors(self, wanted: Callable[[str], bool] = lambda _: True) -> Tensors:
         if not self.shards:
             return {name: tensor for name, tensor in self._unpickled().items() if wanted(name)}
-        tensors, names = {}, list(filter(wanted, self.shards))
+        tensors: Tensors = {}
+        names = list(filter(wanted, self.shards))
         for shard in sorted({self.shards[name] for name in names}):
             path = self._require(shard)
             with _reading(path), safe_open(path, framework="pt") as file:

@@ -75,7 +75,7 @@ def read_layers(keys: Config, families: Collection[str]) -> PreTrainedConfig:
 
 def _describing_layers(keys: Config, family: type[PreTrainedConfig]) -> Config:
     """The other keys are dropped, or a later export would repeat them when they are no longer true."""
-    own, common = ({field.name for field in fields(kind)} for kind in (family, PreTrainedConfig))  # type: ignore[arg-type]
+    own, common = ({field.name for field in fields(kind)} for kind in (family, PreTrainedConfig))
     return {key: value for key, value in keys.items() if key in (own - common) | _UNDECLARED} | _NO_TOKENS
 
 
