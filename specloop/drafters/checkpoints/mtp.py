@@ -45,7 +45,7 @@ def load_mtp(
         layers = read_layers(config, BLOCK_KINDS)
         layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target)
         layouts.tap_sizes(config, layers, target, [first])
-        stored = config.get(_COUNTS[0], config.get(_COUNTS[1], 0))
+        stored: int = config.get(_COUNTS[0]) or config.get(_COUNTS[1]) or 0
         require_int(f"its {_COUNTS[0]}", stored, 1)
         if (count := modules or stored) > stored:
             raise SpecloopError(f"drafter.modules is {count}, and it has {stored}")
