@@ -12,7 +12,7 @@ sampling:  # a rule that ignores either setting is caught
 audit:
   samples: 30000
   length: null  # tokens in a sequence: 6, or as many as the tree's depth needs, up to 9
-  alpha: 1.0e-4  # the most often that a lossless rule is called biased
+  alpha: 1.0e-4  # about how often a lossless rule is called biased
   backend: auto
   device: cpu
 

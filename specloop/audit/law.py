@@ -36,7 +36,7 @@ def sequence_law(tables: list[Table]) -> Table:
 
 def _next_token_table(sampling: Sampling, known: int) -> Table:
     texts, logits = _scored_texts(known)
-    scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(texts, logits)  # type: ignore[arg-type]
+    scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(texts, logits)
     outputs = texts[:, len(PROMPT) :].tolist()
     counts = torch.tensor([[output.count(token) for token in range(VOCAB_SIZE)] for output in outputs]).double()
     scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()

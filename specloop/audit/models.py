@@ -36,11 +36,11 @@ def _llama(error: float, device: str) -> LlamaForCausalLM:
         max_position_embeddings=512,
         bos_token_id=None,
         eos_token_id=None,
-        # Eager attention rounds its softmax to float32, which could move a token across the edge of top-p.
-        attn_implementation="sdpa",
     )
     with torch.random.fork_rng(devices=[]):
         model = LlamaForCausalLM(config).double().eval()
+    # Eager attention rounds its softmax to float32, which could move a token across the edge of top-p.
+    model.set_attn_implementation("sdpa")
     # RandomState's numbers are frozen for good, so the law is the same with every version of torch and NumPy.
     shared, own = np.random.RandomState(_TARGET_SEED), np.random.RandomState(_DRAFT_SEED)
     for _, weight in sorted(model.named_parameters()):
@@ -48,4 +48,4 @@ def _llama(error: float, device: str) -> LlamaForCausalLM:
             values = shared.standard_normal(weight.shape) + error * own.standard_normal(weight.shape)
             weight.copy_(torch.from_numpy(values / np.sqrt(weight.shape[1] * (1 + error**2))))
     model.lm_head.weight *= _HEAD_GAIN
-    return model.to(device)  # type: ignore[arg-type]
+    return model.to(device)

@@ -10,11 +10,11 @@ class AuditReport:
     """True if the run was lossless, so `assert audit_verifier(...)` is a test. `print` gives the whole report.
 
     lossless           whether `p_value` is at least `alpha`.
-    p_value            an upper bound on the chance that a lossless rule strays this far; 0 if `impossible` is not.
+    p_value            the chance that a lossless rule strays this far; 0 if any sample is impossible.
     impossible         samples that the target cannot produce.
     total_variation    between the samples and the exact law of whole sequences.
     sampling_floor     the mean of that for a perfect sampler.
-    detectable_bias    the total variation that this run would flag 95% of the time, however it is spread.
+    detectable_bias    the total variation, with rare sequences pooled, that this run flags 95% of the time.
     most_distorted     the sequence whose count, `observed`, is the least likely beside `expected`.
     acceptance_length  tokens emitted by a request's first step, on average; `acceptance_error` is its standard error.
     chain_optimum      the most that any lossless rule could average there, given only each draft's first branch.

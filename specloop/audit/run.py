@@ -53,7 +53,7 @@ def audit_verifier(
     verifier, drafter, tree and backend are as for `Engine`, but the default drafter is `DraftModel(draft_model())`.
     samples  outputs to draw. Four times as many halve the detectable bias.
     length   tokens in each, at most 9. By default 6, or as many as the tree's full depth needs.
-    alpha    the most often that a lossless rule is called biased.
+    alpha    the level of the test: about how often a lossless rule is called biased.
 
     A run that proves nothing, because a request failed or no draft token was tried, raises `SpecloopError`.
     """
@@ -84,7 +84,7 @@ def audit_verifier(
     counts = np.bincount(drawn, minlength=law.size)
     test = SequenceTest(law, samples)
     p_value, worst = float(test.p_value(counts)), test.most_distorted(counts)
-    # First steps are independent of each other, and the length limit cuts none of their drafts more than another's.
+    # First steps are independent, and all have the same room; the length limit cuts later ones short.
     first_steps = np.array([output.emitted_per_step[0] for output in outputs])
     return AuditReport(
         setting=_describe(engine, sampling),
@@ -104,7 +104,7 @@ def audit_verifier(
         acceptance_error=float(first_steps.std(ddof=1) / math.sqrt(samples)),
         chain_optimum=chain_optimum(tables, watched.first_branches.tables()),
         tried=tried,
-        notes=tuple(_gaps(watched, engine.tree, np.count_nonzero(law))),
+        notes=tuple(_gaps(watched, engine.tree, int(np.count_nonzero(law)))),
     )
 
 

@@ -70,7 +70,7 @@ class _Window:
 
     def __init__(self, keys: Counts, expected: Table) -> None:
         possible = expected.nonzero()[0]
-        cells = _pooled(np.bincount(keys, expected))[keys[possible]]
+        cells = _pooled(np.bincount(keys, expected).astype(float))[keys[possible]]
         self._group = sparse.csr_array((np.ones(len(cells)), (possible, cells)), shape=(len(keys), cells.max() + 1))
         self._expected = expected @ self._group
         self.freedom = len(self._expected) - 1
