@@ -20,7 +20,7 @@ class TrainingJob:
 
     def __init__(self, config: dict[str, Any], cache_dir: object) -> None:
         options = dict(config)
-        self._enabled, self._cache_dir = options.pop("enabled", "auto"), cache_dir and str(cache_dir)
+        self._enabled, self._cache_dir = options.pop("enabled", "auto"), None if cache_dir is None else str(cache_dir)
         if self._enabled != "auto" and not isinstance(self._enabled, bool):
             raise SpecloopError(f"train.enabled must be auto, true or false; got {self._enabled!r}")
         self._data = build("train.data", {"_target_": "specloop.TrainingData", **options.pop("data", {})})

@@ -16,4 +16,4 @@ class Verdict(NamedTuple):
 
     path: Tensor
     emitted: Tensor
-    count: Tensor
+    count: Tensor  # type: ignore[assignment]

@@ -45,7 +45,8 @@ def load_model(
                     config, dtype=dtype, trust_remote_code=hub["trust_remote_code"]
                 )
         else:
-            model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True, **hub)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True, **hub)
+            model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"{len(missing)} tensors are missing and would be random, among them {missing[0]}")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:

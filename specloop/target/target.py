@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -88,7 +88,10 @@ class Target:
         `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
         """
         name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
-        hub = {"revision": None if revision is None else str(revision), "trust_remote_code": trust_remote_code}
+        hub: dict[str, Any] = {
+            "revision": None if revision is None else str(revision),
+            "trust_remote_code": trust_remote_code,
+        }
         model = load_model(name, device=device, dtype=dtype, load_format=load_format, **hub)
         target = cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul)
         target.revision = loaded_commit(name, hub["revision"])
@@ -147,7 +150,8 @@ class Target:
 
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""
-        tokens = (torch.arange(8, device=self.device) * 37 + 101) % self._model.get_input_embeddings().weight.shape[0]
+        known = len(self._model.get_input_embeddings().get_parameter("weight"))
+        tokens = (torch.arange(8, device=self.device) * 37 + 101) % known
         parents = torch.tensor([[-1, 0, 0, 1, 2]], device=self.device)
         return tokens[:3], DraftTree(tokens[None, 3:], parents), [[0, 1, 3], [0, 2, 4]]
 

@@ -13,7 +13,7 @@ _CHAT_TEMPLATE = (
 
 
 def tiny_config() -> LlamaConfig:
-    return LlamaConfig(
+    config = LlamaConfig(
         vocab_size=256 + len(_SPECIAL_TOKENS),
         hidden_size=64,
         intermediate_size=128,
@@ -24,8 +24,9 @@ def tiny_config() -> LlamaConfig:
         initializer_range=0.06,
         bos_token_id=256,
         eos_token_id=257,
-        name_or_path=NAME,
     )
+    config.name_or_path = NAME
+    return config
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:

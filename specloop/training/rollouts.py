@@ -112,8 +112,14 @@ def _keeps_features(
 
 def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, store: Store) -> None:
     recorder = Recorder(taps)
-    options = dict(batch_size=batch_size, max_num_tokens=engine.max_num_tokens)
-    recording = Engine(engine.target, drafter=recorder, tree=Chain(depth=1), backend=engine.backend, **options)
+    recording = Engine(
+        engine.target,
+        drafter=recorder,
+        tree=Chain(depth=1),
+        batch_size=batch_size,
+        max_num_tokens=engine.max_num_tokens,
+        backend=engine.backend,
+    )
     outputs = recording._run(shard.requests).outputs
     for output in outputs:
         if output.error:

@@ -56,7 +56,7 @@ def _choose_along_path(logits: Tensor, tree: DraftTree, sequences: Sequences, po
     while reached.any():
         rows, nodes = reached.nonzero(as_tuple=True)
         scores, params = logits[rows, nodes, None], SamplingParams(*(field[rows] for field in sequences.params))
-        thresholds = specloop_kernels.truncation_threshold(scores, params) if sequences.any_truncated else None
+        thresholds = sequences.thresholds(scores, params)
         choices[rows, nodes] = specloop_kernels.choose_tokens(
             scores, params, positions[rows, nodes, None], thresholds=thresholds, backend="torch"
         )[:, 0]
