@@ -110,6 +110,8 @@ _MODULES = (
 
 def __getattr__(name: str) -> Any:
     """Import on first use: torch and transformers take seconds, which `--help` and a mistyped key should not cost."""
+    if name in ("audit", "training"):
+        return import_module(f"{__name__}.{name}")
     if name in __all__:
         for module in _MODULES:
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):

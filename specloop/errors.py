@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable
+from numbers import Integral, Real
 
 
 class SpecloopError(ValueError):
@@ -10,12 +11,13 @@ class SpecloopError(ValueError):
 
 
 def require_int(name: str, value: object, minimum: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise SpecloopError(f"{name} must be an integer of at least {minimum}, got {value!r}")
 
 
 def require_number(name: str, value: object, low: float, high: float, expected: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high or math.isinf(value):
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or math.isinf(number):
         raise SpecloopError(f"{name} must be {expected}, got {value!r}")
 
 
@@ -25,3 +27,8 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
         nearest = difflib.get_close_matches(str(value), choices, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise SpecloopError(f"{name} must be one of {', '.join(choices)}; got {value!r}.{hint}")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise SpecloopError(f"{name} must be true or false, got {value!r}")

@@ -15,24 +15,31 @@ from specloop.errors import SpecloopError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path to write a file or a folder at, which takes the place of `path` once it is on disk."""
-    scratch, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp") for _ in range(2))
+    # In a folder of its own, which also catches the temporary files of whatever writes it.
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    new, old = scratch / "new", scratch / "old"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        for file in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
+        scratch.mkdir(parents=True)
+        yield new
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         if path.is_dir():
             path.rename(old)
-        scratch.replace(path)
+        new.replace(path)
     except (OSError, SafetensorError) as error:
         raise SpecloopError(f"cannot write {path}: {error}") from error
     finally:
-        for leftover in (scratch, old):
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            elif leftover.exists():
-                leftover.unlink()
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path, name: str) -> None:
+    """What a killed job left while replacing files whose names begin so. No other job may be writing them."""
+    for scratch in folder.glob(f".{name}*.tmp"):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def check_format(path: Path, version: str) -> None:

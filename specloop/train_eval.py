@@ -1,6 +1,7 @@
 """python -m specloop.train_eval: build the parts from a config, train, evaluate, and report."""
 
 import gc
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from specloop.errors import SpecloopError, require_int
 
 _GROUPS = ("target", "drafter", "tree", "verifier", "sampling", "data", "engine", "train", "cache_dir", "logger")
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
 
 
@@ -32,6 +34,7 @@ def _job(config: dict[str, Any]) -> float | None:
     require_keys("the config", config, _GROUPS)
     _require_present(config, _GROUPS)
     prompts = _prompts(config["data"])
+    config["sampling"]["stop"] = _unescaped(config["sampling"].get("stop"))
     sampling, tree, verifier, drafter, logger = (
         build(group, config[group]) for group in ("sampling", "tree", "verifier", "drafter", "logger")
     )
@@ -46,7 +49,7 @@ def _job(config: dict[str, Any]) -> float | None:
     from specloop.reporting.files import RunFolder, output_row
     from specloop.reporting.terminal import print_results, with_progress
 
-    training_job = TrainingJob(config["train"], config["cache_dir"])
+    training_job = TrainingJob(config)
     disable_progress_bar()
     target = build("target", config["target"])
     engine = build("engine", config["engine"], target, drafter=drafter, tree=tree, verifier=verifier)
@@ -98,6 +101,13 @@ def _prompts(data: dict[str, Any]) -> list[Prompt]:
         limit = _BUNDLED_LIMIT if path is None else None
     options = {key: data[key] for key in ("categories", "column", "chat", "seed")}
     return load_prompts(path and str(path), limit=limit, **options)
+
+
+def _unescaped(stop: Any) -> Any:
+    """Hydra's overrides have no way to write a line break."""
+    if isinstance(stop, list):
+        return list(map(_unescaped, stop))
+    return re.sub(r"\\([nrt\\])", lambda found: _ESCAPES[found[1]], stop) if isinstance(stop, str) else stop
 
 
 def _unused(overrides: list[str]) -> list[str]:

@@ -5,6 +5,6 @@ load_format: auto  # dummy: random weights
 vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU
 greedy: false  # true: guess the likeliest tokens even for a sampled request
 taps: null  # indices into the target's hidden_states: the checkpoint's, or [2, L // 2, L - 3]
-passes: 3  # the depths that training unrolls
+passes: null  # the depths that training unrolls a reused module: 3
 decay: 0.8  # the weight of each depth in the loss, against the one before
 layout: auto  # of the export: specforge or speculators

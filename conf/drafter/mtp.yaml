@@ -5,5 +5,5 @@ load_format: auto  # dummy: random weights
 vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU
 greedy: false  # true: guess the likeliest tokens even for a sampled request
 modules: null  # 1 is reused at every depth, more are one for each; all of a checkpoint's, or 1
-passes: 3  # the depths that training unrolls
+passes: null  # the depths that training unrolls a reused module: 3
 decay: 0.8  # the weight of each depth in the loss, against the one before

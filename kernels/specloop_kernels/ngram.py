@@ -93,7 +93,7 @@ def _preference(start: tl.tensor, LATEST: tl.constexpr) -> tl.tensor:
 @jit
 def _rank_kernel(
     history: tl.tensor,
-    stride_b: tl.tensor,
+    history_stride: tl.tensor,
     capacity: tl.tensor,
     lengths: tl.tensor,
     keys: tl.tensor,
@@ -105,7 +105,7 @@ def _rank_kernel(
 ) -> None:
     """Store the best keys of one slice of the history, falling. A 0 ends the list early."""
     request = tl.program_id(0).to(tl.int64)
-    history += request * stride_b
+    history += request * history_stride
     length = tl.minimum(tl.load(lengths + request), capacity)
     start = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
 
@@ -131,12 +131,12 @@ def _rank_kernel(
 @jit
 def _guess_kernel(
     history: tl.tensor,
-    stride_b: tl.tensor,
+    history_stride: tl.tensor,
     capacity: tl.tensor,
     lengths: tl.tensor,
     keys: tl.tensor,
     matches: tl.tensor,
-    slices: tl.tensor,
+    history_slices: tl.tensor,
     guesses: tl.tensor,
     depth: tl.tensor,
     LATEST: tl.constexpr,
@@ -147,13 +147,15 @@ def _guess_kernel(
     request = tl.program_id(0).to(tl.int64)
     length = tl.minimum(tl.load(lengths + request), capacity)
     part, offset = tl.arange(0, SLICES), tl.arange(0, DEPTH)
-    cursor = (request * slices + part) * matches
+    cursor = (request * history_slices + part) * matches
     rank = 0
     while rank < matches:
-        head = tl.load(keys + cursor, mask=part < slices, other=0)
+        head = tl.load(keys + cursor, mask=part < history_slices, other=0)
         best = tl.max(head, 0)
         cursor += ((head == best) & (best > 0)).to(tl.int64)
         source = _preference(best & 0x7FFFFFFF, LATEST) + offset
-        guess = tl.load(history + request * stride_b + source, mask=source < tl.where(best > 0, length, 0), other=-1)
+        guess = tl.load(
+            history + request * history_stride + source, mask=source < tl.where(best > 0, length, 0), other=-1
+        )
         tl.store(guesses + (request * matches + rank) * depth + offset, guess, mask=offset < depth)
         rank += 1

@@ -105,7 +105,7 @@ def _penalties_triton(
 @jit
 def _tally_kernel(
     history: tl.tensor,
-    stride_b: tl.tensor,
+    history_stride: tl.tensor,
     capacity: tl.tensor,
     lengths: tl.tensor,
     prompt_lengths: tl.tensor,
@@ -116,7 +116,7 @@ def _tally_kernel(
     request = tl.program_id(0).to(tl.int64)
     position = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     written = (position < tl.load(lengths + request)) & (position < capacity)
-    token = tl.load(history + request * stride_b + position, mask=written, other=-1)
+    token = tl.load(history + request * history_stride + position, mask=written, other=-1)
     part = 2 * request + (position >= tl.load(prompt_lengths + request)).to(tl.int64)
     tl.atomic_add(counts + part * vocab + token, 1, mask=(token >= 0) & (token < vocab), sem="relaxed")
 

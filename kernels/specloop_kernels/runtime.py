@@ -24,12 +24,16 @@ else:
 # The interpreter pays for each operation, not for each element, so it wants few, large blocks.
 INTERPRETER_BLOCK = 65536
 
+# These arguments follow a call's longest text. Triton would compile again, inside a timed round, whenever one became
+# 1 or a multiple of 16.
+_VARYING = ("capacity", "history_stride", "history_slices")
+
 _interpreter_lock = threading.Lock()
 
 
 def jit(fn: Callable[..., Any]) -> Any:
     """Mark a kernel or a device function. Without Triton it stays a plain function that nothing calls."""
-    return JITFunction(fn) if HAS_TRITON else fn
+    return JITFunction(fn, do_not_specialize=_VARYING) if HAS_TRITON else fn
 
 
 def constant(value: float) -> Any:

@@ -22,7 +22,7 @@ from specloop.drafters.function import ProposeFunction
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop.target import Target
-from specloop.verifiers import Verifier
+from specloop.verifiers import FunctionVerifier, Verifier
 from specloop.verifiers.function import VerifyFunction
 from specloop.verifiers.rejection import most_siblings
 
@@ -104,7 +104,7 @@ def audit_verifier(
         acceptance_error=float(first_steps.std(ddof=1) / math.sqrt(samples)),
         chain_optimum=chain_optimum(tables, watched.first_branches.tables()),
         tried=tried,
-        notes=tuple(_gaps(watched, engine.tree, int(np.count_nonzero(law)))),
+        notes=tuple(_gaps(watched, engine.tree, int(np.count_nonzero(law)), biased=p_value < alpha)),
     )
 
 
@@ -114,7 +114,8 @@ class _Watched(Verifier):
     def __init__(self, verifier: Verifier, *, depth: int) -> None:
         self._verifier, self.wants = verifier, verifier.wants
         self.first_branches = FirstBranches(depth)
-        self.deepest, self.most_siblings = 0, 0
+        self.deepest, self.most_siblings, self.saw_samples = 0, 0, False
+        self.takes_q = isinstance(verifier, FunctionVerifier)
 
     @property
     def name(self) -> str:
@@ -125,6 +126,7 @@ class _Watched(Verifier):
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         self.first_branches.add(tree, sequences)
+        self.saw_samples |= tree.proposal is not None
         self.deepest = max(self.deepest, int((depths * tree.live).max()))
         self.most_siblings = max(self.most_siblings, most_siblings(tree))
         return self._verifier(logits, tree, sequences, depths)
@@ -162,7 +164,11 @@ def _describe(engine: Engine, sampling: Sampling) -> str:
     return ", ".join([f"{engine.verifier.name} with {engine.drafter.name} on {engine.tree!r}", *settings])
 
 
-def _gaps(watched: _Watched, shape: TreeShape, possible: int) -> Iterator[str]:
+def _gaps(watched: _Watched, shape: TreeShape, possible: int, *, biased: bool) -> Iterator[str]:
+    if biased and watched.takes_q:
+        yield "a rule judges child c, with token x, by p[tree.parents[c], x] against q[c, x], the child's own row of q"
+    if watched.wants == "sampled" and not watched.saw_samples:
+        yield "no draft was sampled, so the use of q is untested"
     if possible == 1:
         yield "these settings allow one sequence only, so sampling is untested"
     if watched.most_siblings < 2:

@@ -18,12 +18,15 @@ from specloop.training.sources import read_prompts
 class TrainingJob:
     """Its settings are checked on construction, before a model is loaded."""
 
-    def __init__(self, config: dict[str, Any], cache_dir: object) -> None:
-        options = dict(config)
+    def __init__(self, config: dict[str, Any]) -> None:
+        options, cache_dir, self._drafter = dict(config["train"]), config["cache_dir"], config["drafter"]
         self._enabled, self._cache_dir = options.pop("enabled", "auto"), None if cache_dir is None else str(cache_dir)
         if self._enabled != "auto" and not isinstance(self._enabled, bool):
             raise SpecloopError(f"train.enabled must be auto, true or false; got {self._enabled!r}")
         self._data = build("train.data", {"_target_": "specloop.TrainingData", **options.pop("data", {})})
+        if self._data.prompts is not None:
+            raise SpecloopError("train.data.prompts is for Python; on the command line, set train.data.path")
+        self._prompts = None if self._data.path is None else read_prompts(self._data)
         if "optimizer" in options:
             options["optimizer"] = partial(build, "train.optimizer", options["optimizer"])
             options["optimizer"]([torch.nn.Parameter(torch.zeros(1, 1))])  # a bad key must not wait for the rollouts
@@ -35,5 +38,7 @@ class TrainingJob:
         """None if the drafter is not to be trained."""
         if not (getattr(engine.drafter, "needs_training", False) if self._enabled == "auto" else self._enabled):
             return None
-        prompts = read_prompts(self._data)
-        return train_on(engine, prompts, folder, self._data, self._training, self._cache_dir, evaluation_prompts)
+        prompts = self._prompts or read_prompts(self._data)
+        return train_on(
+            engine, prompts, folder, self._data, self._training, self._cache_dir, evaluation_prompts, self._drafter
+        )

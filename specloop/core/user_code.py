@@ -62,7 +62,8 @@ def blamed_on(culprit: str) -> Iterator[None]:
     except SpecloopError:
         raise
     except Exception as error:
-        raise SpecloopError(f"{culprit} raised {type(error).__name__}: {error}{_location(error)}") from error
+        hints = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
+        raise SpecloopError(f"{culprit} raised {type(error).__name__}: {error}{_location(error)}{hints}") from error
 
 
 def _location(error: Exception) -> str:

@@ -29,6 +29,11 @@ class DraftVocabulary:
         return cls(kept_ids.sort().values - torch.arange(len(kept_ids), device=kept_ids.device), target_size)
 
     @classmethod
+    def spread(cls, size: int, target_size: int) -> Self | None:
+        """Evenly spaced ids, for random weights. None if that is all of them."""
+        return cls.of(torch.arange(size) * target_size // size, target_size) if size < target_size else None
+
+    @classmethod
     def commonest(cls, counts: Tensor, size: int) -> Self:
         """Ties go to the lower id, which in a BPE vocabulary is the commoner token."""
         return cls.of(counts.argsort(descending=True, stable=True)[:size], len(counts))

@@ -12,7 +12,7 @@ from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.drafters.base import Drafter
 from specloop.drafters.picking import Level, draft_tree
-from specloop.errors import SpecloopError
+from specloop.errors import SpecloopError, require_flag
 from specloop.target import Block, Target
 
 
@@ -33,6 +33,7 @@ class DraftModel(Drafter):
         greedy: bool = False,
     ) -> None:
         self._source, self._revision, self._load_format = name, revision, load_format
+        require_flag("drafter.greedy", greedy)
         self._greedy = greedy
 
     def attach(self, target: Target, shape: TreeShape) -> None:

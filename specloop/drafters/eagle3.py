@@ -13,6 +13,8 @@ from specloop.drafters.recurrent import RecurrentDrafter
 from specloop.errors import require_choice
 from specloop.target import Target
 
+_NARROW = 1024
+
 
 class Eagle3(RecurrentDrafter[Eagle3Head]):
     """`taps` index transformers' `hidden_states` and override a checkpoint's. `layout` is the one that `save` writes.
@@ -29,7 +31,7 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
         vocab_size: int | None = None,
         taps: Sequence[int] | None = None,
         greedy: bool = False,
-        passes: int = 3,
+        passes: int | None = None,
         decay: float = 0.8,
         layout: str = "auto",
     ) -> None:
@@ -48,6 +50,8 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
     def _fresh(self, target: Target) -> Eagle3Head:
         taps = sizing.default_taps(target) if self._taps is None else self._taps
         config = LlamaConfig(**sizing.layer_sizes(target, layers=1))
+        if config.hidden_size <= _NARROW:  # all that the head learns of a token passes through its values
+            config.num_key_value_heads = config.num_attention_heads
         return Eagle3Head(config, taps=taps, tap_sizes=sizing.tap_sizes(target, taps), variant=Eagle3Variant())
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> Eagle3Head:

@@ -3,7 +3,8 @@
 import os
 from abc import abstractmethod
 from pathlib import Path
-from typing import Generic, TypeVar
+from tempfile import TemporaryDirectory
+from typing import Generic, Self, TypeVar
 
 import torch
 
@@ -11,9 +12,10 @@ from specloop.core.batch import Statistics
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters.checkpoints.files import require_replaceable
 from specloop.drafters.heads import Head
 from specloop.drafters.trainable import TrainableDrafter
-from specloop.errors import SpecloopError, require_choice, require_int, require_number
+from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 from specloop.target import Target
 
 H = TypeVar("H", bound=Head)
@@ -32,6 +34,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     """
 
     head: H
+    _layout = "auto"
 
     def __init__(
         self,
@@ -46,13 +49,14 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         super().__init__()
         require_choice("drafter.load_format", load_format, ["auto", "dummy"])
         require_number("drafter.decay", decay, 0, 1, "between 0 and 1")
+        require_flag("drafter.greedy", greedy)
         if vocab_size is not None:
             require_int("drafter.vocab_size", vocab_size, 1)
         self._checkpoint = None if checkpoint is None else os.path.expanduser(str(checkpoint))  # noqa: PTH111
         self._revision = None if revision is None else str(revision)
         self._dummy, self._vocab_size, self._greedy, self._decay = load_format == "dummy", vocab_size, greedy, decay
         self._target: Target | None = None
-        self._blank = False  # neither loaded, nor asked to be random, nor in training
+        self._random = False  # whether the head has learned nothing
         self._decoding: tuple[object, H] | None = None
 
     @abstractmethod
@@ -74,20 +78,16 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._check_shape(shape)
 
     def _build(self, target: Target) -> None:
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            if (source := self._source(target)) is not None:
-                head = self._read(source, target, revision=self._revision, dummy=self._dummy)
-                wanted = self._vocab_size and min(self._vocab_size, target.vocab_size)
-                self._require_as_stored("vocab_size", wanted, head.lm_head.out_features)
-            else:
-                size = self._draft_size(target)
-                spread = DraftVocabulary.of(torch.arange(size) * target.vocab_size // size, target.vocab_size)
-                head = self._fresh(target).randomise()
-                head.set_tables(target, vocabulary=spread if size < target.vocab_size else None)
-        self._target = target
+        if (source := self._source(target)) is not None:
+            head = self._read(source, target, revision=self._revision, dummy=self._dummy)
+            wanted = self._vocab_size and min(self._vocab_size, target.vocab_size)
+            self._require_as_stored("vocab_size", wanted, head.lm_head.out_features)
+        else:
+            vocabulary = DraftVocabulary.spread(self._draft_size(target), target.vocab_size)
+            head = self._fresh(target).randomise().set_tables(target, vocabulary=vocabulary)
+        self._target, self._random = target, source is None or self._dummy
         self._adopt(head)
-        self.needs_training = self._blank = source is None and not self._dummy
+        self.needs_training = source is None and not self._dummy
 
     def _adopt(self, head: H) -> None:
         self.head, self.taps, self._decoding = head, head.taps, None
@@ -114,9 +114,9 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     @torch.no_grad()
     def prepare(self, statistics: Statistics) -> None:
         """A loaded head keeps its vocabulary: its rows mean those tokens, whatever the new data's counts."""
-        if not self._blank:
+        if not self._random:
             return
-        head, self._blank = self.head.randomise(), False
+        head = self.head.randomise()
         if head.vocabulary:
             commonest = DraftVocabulary.commonest(statistics.token_counts, len(head.vocabulary))
             head.set_tables(self.target, vocabulary=commonest)
@@ -126,12 +126,24 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             norm.get_parameter("weight").copy_(statistics.output_rms)
         self._decoding = None
 
+    def train(self, mode: bool = True) -> Self:
+        self._decoding = None  # a fused optimiser changes weights without a new version
+        return super().train(mode)
+
+    def _check_export(self, folder: Path) -> None:
+        if self._checkpoint is not None and Path(self._checkpoint).resolve() == folder.resolve():
+            raise SpecloopError(f"training would overwrite its own checkpoint, {folder}; use another run folder")
+        require_replaceable(folder)
+        if self._layout != "auto":
+            with TemporaryDirectory() as trial:
+                self.save(trial)
+
     def load(self, folder: str | Path) -> None:
         self._adopt(self._read(str(folder), self.target, revision=None, dummy=False))
-        self.needs_training = self._blank = False
+        self.needs_training = self._random = False
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
-        if self._blank:
+        if self.needs_training:
             raise SpecloopError(
                 f"this {self.name} has no weights: train it, give it a checkpoint, or ask for load_format=dummy"
             )

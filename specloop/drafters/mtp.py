@@ -30,7 +30,7 @@ class MTP(RecurrentDrafter[MTPHead]):
         vocab_size: int | None = None,
         modules: int | None = None,
         greedy: bool = False,
-        passes: int = 3,
+        passes: int | None = None,
         decay: float = 0.8,
     ) -> None:
         super().__init__(
@@ -61,7 +61,10 @@ class MTP(RecurrentDrafter[MTPHead]):
         return checkpoints.load_mtp(source, target, revision=revision, dummy=dummy, modules=self._module_count)
 
     def _check_shape(self, shape: TreeShape) -> None:
-        if 1 < (modules := self.head.stages) < shape.depth:
+        modules = self.head.stages
+        if modules > 1 and self._passes not in (None, modules):
+            raise SpecloopError(f"drafter.passes is for a reused module; {modules} modules train {modules} depths")
+        if 1 < modules < shape.depth:
             raise SpecloopError(
                 f"{modules} MTP modules draft {modules} tokens, but tree.depth is {shape.depth}; "
                 "lower it, or reuse the first module with drafter.modules=1"

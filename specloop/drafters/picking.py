@@ -78,9 +78,7 @@ def draft_tree(
     `score` gives logits [B, nodes, V], or [B, 1, V] for all nodes alike; over `vocabulary` if there is one.
     """
     shape, d2t = budget.shape, vocabulary.d2t if vocabulary else None
-    # Pruning spoils samples, whereas any rule is exact on chosen children.
-    chosen = greedy or not sequences.any_sampled or (shape.pruned and budget.draw == "sampled")
-    draw = "greedy" if chosen else budget.draw
+    draw = "greedy" if greedy or not sequences.any_sampled else budget.draw
     levels: list[Tensor] = []
 
     def expand(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:

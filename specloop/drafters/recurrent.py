@@ -18,17 +18,19 @@ from specloop.errors import require_int
 from specloop.target import Block, CachedAttention, KVCache, LayerShape, Layout, TargetOutput
 
 R = TypeVar("R", bound=RecurrentHead)
+_PASSES = 3
 
 
 class RecurrentDrafter(HeadDrafter[R]):
     """Its cache keeps committed text only, built from the target's true features; a draft's rows are overwritten.
 
-    `passes` is how many depths training unrolls, if one module serves them all.
+    `passes` is how many depths training unrolls (3), if one module serves them all.
     """
 
-    def __init__(self, *, passes: int, **options: Any) -> None:
+    def __init__(self, *, passes: int | None, **options: Any) -> None:
         super().__init__(**options)
-        require_int("drafter.passes", passes, 1)
+        if passes is not None:
+            require_int("drafter.passes", passes, 1)
         self._passes = passes
 
     def extra_repr(self) -> str:
@@ -36,7 +38,7 @@ class RecurrentDrafter(HeadDrafter[R]):
 
     def loss(self, batch: TrainingBatch) -> Tensor:
         head, losses = self.head, []
-        passes = self._passes if head.stages == 1 else head.stages
+        passes = (self._passes or _PASSES) if head.stages == 1 else head.stages
         first = max(0, int(batch.supervised.any(0).int().argmax()) - 1 - passes)  # no earlier row drafts an answer
         for depth, states in enumerate(unroll(head, batch, passes, first), start=1):
             logits = head.logits(states[batch.rows(depth)[:, first:]])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from specloop.core.batch import Statistics, TrainingBatch
 from specloop.drafters.base import Drafter
 from specloop.errors import SpecloopError
-from specloop.storage import check_format
+from specloop.storage import check_format, replacing
 
 _FORMAT = "1"
 
@@ -30,8 +30,8 @@ class TrainableDrafter(Drafter, nn.Module):
         """Summed over the batch's rows. The trainer divides by the number of answer tokens."""
 
     def save(self, folder: str | Path) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        save_model(self, str(Path(folder) / "model.safetensors"), {"specloop_format": _FORMAT})
+        with replacing(Path(folder) / "model.safetensors") as scratch:
+            save_model(self, str(scratch), {"specloop_format": _FORMAT})
 
     def load(self, folder: str | Path) -> None:
         """Take the weights that `save` wrote. The drafter must be attached."""
@@ -42,3 +42,7 @@ class TrainableDrafter(Drafter, nn.Module):
         except RuntimeError as error:
             raise SpecloopError(f"{path} does not fit drafter {self.name}: {' '.join(str(error).split())}") from error
         self.needs_training = False
+        self.eval()
+
+    def _check_export(self, folder: Path) -> None:
+        """Refuse before training what `save` would refuse after it."""

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 import specloop_kernels
 from specloop.core.sampling import Sampling, Streams
+from specloop.core.seeding import seeded
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Chain, TreeShape
 from specloop.core.user_code import blamed_on
@@ -56,6 +58,8 @@ class Engine:
         require_int("engine.batch_size", batch_size, 1)
         require_int("engine.max_num_tokens", max_num_tokens, 1)
         require_choice("engine.backend", backend, ["auto", "triton", "torch"])
+        if isinstance(drafter, PreTrainedModel | Target):
+            raise SpecloopError("a model drafts through a DraftModel: pass drafter=specloop.DraftModel(model)")
         self.target = target
         self.drafter: Drafter | None = _as_part(drafter, Drafter, FunctionDrafter)
         self.tree = Chain() if tree is None else tree
@@ -68,11 +72,17 @@ class Engine:
         except (ImportError, RuntimeError, ValueError) as error:
             raise SpecloopError(f"engine.backend: {error}") from error
         self._static = target.device.type != "cpu"
-        self.verifier.attach(target, self.tree)
         if self.drafter is not None:
             _require_instance("drafter", self.drafter, Drafter, "pass a function, or an instance such as NGram()")
-            with blamed_on(f"drafter {self.drafter.name}"):
-                self.drafter.attach(target, self.tree)
+        self._attach(again=True)
+
+    def _attach(self, *, again: bool) -> None:
+        """A part may have served another target since, as in an audit. Seeded, so that new layers repeat."""
+        for role, part in (("verifier", self.verifier), ("drafter", self.drafter)):
+            if part is not None and (again or vars(part).get("_attached_to") is not self.target):
+                with blamed_on(f"{role} {part.name}"), seeded(0, self.target.device), torch.inference_mode(False):
+                    part.attach(self.target, self.tree)
+                vars(part)["_attached_to"] = self.target
 
     def generate(
         self,
@@ -118,6 +128,7 @@ class Engine:
     @torch.inference_mode()
     def _run(self, requests: Sequence[Request]) -> Run:
         """Decode with buffers sized for these requests alone, and time all of it."""
+        self._attach(again=False)
         for request in requests:
             self.verifier.check_sampling(request.sampling)
         stopwatch = Stopwatch(self.target.device)

@@ -1,9 +1,10 @@
-"""Keeping a malformed draft away from the target, without reading it on the host."""
+"""Keeping a malformed draft from the target, and a malformed verdict from the text, without a read on the host."""
 
 import torch
 from torch import Tensor
 
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
+from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
 
 
@@ -22,7 +23,8 @@ def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> 
     if (proposal := tree.proposal) is not None:
         size = vocab_size if proposal.d2t is None else len(proposal.d2t)
         shape = list(proposal.logits.shape)
-        if len(shape) != 3 or shape[0] != len(roots) or shape[1] > tree.tokens.shape[1] or shape[2] > size:
+        fits = shape[-1] <= size if proposal.d2t is None else shape[-1] == size
+        if len(shape) != 3 or shape[0] != len(roots) or shape[1] > tree.tokens.shape[1] or not fits:
             raise SpecloopError(
                 f"drafter {drafter} returned proposal logits of shape {shape}; expected {[*tree.tokens.shape, size]}"
             )
@@ -36,6 +38,8 @@ def find_flaws(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
         (tree.parents >= 0) & (tree.parents < nodes) & tree.live.gather(1, tree.parents.clamp(0, len(nodes) - 1))
     )
     sound = torch.where(tree.live, has_parent & (tree.tokens >= 0) & (tree.tokens < vocab_size), tree.parents == EMPTY)
+    if (proposal := tree.proposal) is not None:
+        sound &= ~tree.live | proposal.covers(tree.tokens, tree.parents, vocab_size)
     sound = torch.where(nodes == 0, (tree.tokens == roots[:, None]) & (tree.parents == EMPTY), sound)
     return ~sound & (roots != EMPTY)[:, None]
 
@@ -47,6 +51,39 @@ def describe_flaw(tree: DraftTree, flaws: Tensor, vocab_size: int, drafter: str)
         flaw = f"token {token} with parent {parent} as the root, which must be `sequences.roots` with parent -1"
     elif not EMPTY <= token < vocab_size:
         flaw = f"token id {token}, outside the vocabulary (0 to {vocab_size - 1})"
+    elif tree.proposal is not None and token != EMPTY and 0 <= parent < node and tree.live[row, parent]:
+        shape = list(tree.proposal.logits.shape)
+        flaw = f"token {token} with parent {parent}, which its proposal logits of shape {shape} do not cover"
     else:
         flaw = f"token {token} with parent {parent}; a parent is an earlier, non-empty node, or -1 for an empty slot"
     return SpecloopError(f"drafter {drafter} returned {flaw} (row {row}, node {node})")
+
+
+def check_verdict(result: object, tree: DraftTree, vocab_size: int, verifier: str, static: bool) -> Verdict:
+    """Where values may not be read, a row with an impossible verdict fails its request instead."""
+    rows, nodes = shape = tree.tokens.shape
+    parts = result if isinstance(result, tuple | list) else ()
+    found = [(part.shape, part.dtype) if isinstance(part, Tensor) else None for part in parts]
+    if found != [(size, torch.int64) for size in (shape, shape, (rows,))]:
+        raise SpecloopError(
+            f"verifier {verifier} must return (path, emitted, count) as int64 tensors of shapes [{rows}, {nodes}], "
+            f"[{rows}, {nodes}] and [{rows}]"
+        )
+    path, emitted, count = parts
+    first, live = torch.arange(nodes, device=path.device) == 0, tree.live[:, 0]
+    sound = ((path != EMPTY).sum(1) == count) & ((count > 0) == live)
+    sound &= ((path >= EMPTY) & (path < nodes) & (emitted >= EMPTY) & (emitted < vocab_size)).all(1)
+    if not static and len(unsound := (live & ~sound).nonzero()):
+        row = int(unsound[0])
+        raise SpecloopError(
+            f"verifier {verifier} returned path {path[row].tolist()}, emitted {emitted[row].tolist()} and count "
+            f"{int(count[row])}; the path starts at node 0, count is its length, and each of its nodes emits one token "
+            f"id from 0 to {vocab_size - 1}"
+        )
+    if not static and sound.all():
+        return Verdict(path, emitted, count)
+    return Verdict(
+        torch.where(sound[:, None], path, torch.where(first & live[:, None], 0, EMPTY)),
+        torch.where(sound[:, None], emitted, EMPTY),
+        torch.where(sound, count, live.long()),
+    )

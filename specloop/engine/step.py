@@ -1,7 +1,7 @@
 """The device's work: the prompt pass and the step. Neither reads a device value on the host, but for a grammar."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -117,7 +117,9 @@ class Stepper:
         if self.drafter and self.drafter.context_limit is not None:
             room = room.minimum(self.drafter.context_limit - sequences.lengths)
         depth = room.clamp(0, self.shape.depth) * sequences.active
-        return Budget(self.shape, depth, self.verifier.wants, self._mask if self.grammars else None)
+        # Pruning spoils samples, whereas any rule is exact on chosen children.
+        draw = "greedy" if self.shape.pruned and self.verifier.wants == "sampled" else self.verifier.wants
+        return Budget(self.shape, depth, draw, self._mask if self.grammars else None)
 
     def _propose(self, budget: Budget) -> DraftTree:
         roots = self.sequences.roots
@@ -125,7 +127,10 @@ class Stepper:
             return DraftTree.from_roots(roots)
         with blamed_on(f"drafter {self.drafter.name}"):
             draft = self.drafter.propose(self.sequences, budget)
-        return screening.check_layout(draft, roots, self.target.vocab_size, self.drafter.name)
+        draft = screening.check_layout(draft, roots, self.target.vocab_size, self.drafter.name)
+        if self.shape.pruned and draft.proposal is not None:  # whatever the drafter believes of its samples
+            draft = replace(draft, proposal=replace(draft.proposal, drawn="pruned"))
+        return draft
 
     def _screen(self, draft: DraftTree, budget: Budget) -> tuple[DraftTree, Tensor, Tensor, Tensor]:
         """Drop the drafts of idle and flawed rows, and nodes past the budget. Also gives the ancestry and the flaws."""
@@ -141,7 +146,8 @@ class Stepper:
         if self.grammars:
             logits = self._mask(logits, tree)
         with blamed_on(f"verifier {self.verifier.name}"):
-            return self.verifier(logits, tree, self.sequences, depths)
+            result = self.verifier(logits, tree, self.sequences, depths)
+        return screening.check_verdict(result, tree, self.target.vocab_size, self.verifier.name, self.sequences.static)
 
     def _tally(self, tree: DraftTree, verdict: Verdict, kept: Verdict) -> Tensor:
         accepted = (verdict.count - 1).clamp(min=0)

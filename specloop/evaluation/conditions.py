@@ -13,7 +13,6 @@ import torch
 from specloop import __version__
 from specloop.engine import Engine
 from specloop.evaluation.live import LiveEvaluation, Turn
-from specloop.verifiers import FunctionVerifier
 
 
 def environment(engine: Engine) -> dict[str, Any]:
@@ -55,7 +54,7 @@ def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
     if evaluation.fidelity == "unproven":
         found.append(
             f"The verifier {engine.verifier.name} is unproven, and a biased rule looks faster. "
-            "Test it with `python -m specloop.audit` and the same verifier overrides."
+            "Test it with `python -m specloop.audit` and the same verifier, tree and sampling overrides."
         )
     found += [f"Not asked, nor any later turn of it: {reason}" for reason in evaluation.unasked]
     for turn in turns:
@@ -66,6 +65,8 @@ def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
     sampling = evaluation.sampling
     if sampling.temperature == 0 and (sampling.top_k, sampling.top_p, sampling.min_p) != (0, 1, 0):
         found.append("At temperature 0, sampling.top_k, top_p and min_p have no effect.")
+    if sampling.penalises and drafter is not None:
+        found.append("Drafters do not apply the penalties, so a model's drafts are accepted less than they could be.")
     lengths = [len(turn.output.prompt_ids) + len(turn.output.token_ids) for turn in turns]
     if cut := sum(length >= target.context_limit for length in lengths):
         found.append(f"{cut} outputs ended at the target's context limit of {target.context_limit} tokens.")
@@ -88,7 +89,7 @@ def _on_host(evaluation: LiveEvaluation) -> Iterator[str]:
     drafter, verifier = evaluation.engine.drafter, evaluation.engine.verifier
     if drafter is not None and drafter.on_host:
         yield f"The drafter {drafter.name}"
-    if isinstance(verifier, FunctionVerifier):
+    if verifier.on_host:
         yield f"The verifier {verifier.name}"
     if evaluation.sampling.guide:
         yield "The grammar"

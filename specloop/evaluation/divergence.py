@@ -18,11 +18,10 @@ from specloop.core.sequences import Penalties
 from specloop.core.tree import DraftTree
 from specloop.engine.request import Request
 from specloop.guided import mask_logits, start_grammar
-from specloop.target import Block, Target
+from specloop.target import Target
 
 # As a share of the largest logit's size. transformers does norms in fp32 even for a float64 model.
 RELATIVE_TOLERANCE = {torch.float64: 1e-6, torch.float32: 3e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
-_CHUNK = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +54,7 @@ def find_divergence(
         return Divergence(position=position, token=ours, baseline_token=theirs)
 
     text = [*request.prompt_ids, *tokens[:position]]
-    raw = _next_logits(target, text).double()
+    raw = target.read(torch.tensor(text)).logits[0, 0].cpu().double()
     rounding = RELATIVE_TOLERANCE[target.dtype] * float(raw.nan_to_num(0, 0, 0).abs().max())
     logits = _penalised(raw, request, text)
     # The repetition penalty scales a logit, and its rounding error with it.
@@ -78,13 +77,6 @@ def find_divergence(
         tolerance=tolerance,
         kind="fault" if not explained else "near_tie" if margin <= tolerance else "truncation_tie",
     )
-
-
-def _next_logits(target: Target, text: list[int]) -> Tensor:
-    cache = target.new_cache(slots=1, positions=len(text))
-    for index, piece in enumerate(torch.tensor(text, device=target.device).split(_CHUNK)):
-        (output,) = target.forward(cache, [Block.prompt(piece[None], row=0, start=index * _CHUNK, score_last=True)])
-    return output.logits[0, 0].cpu()
 
 
 def _penalised(logits: Tensor, request: Request, text: list[int]) -> Tensor:

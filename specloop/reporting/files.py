@@ -33,6 +33,10 @@ class RunFolder:
         self.path = path
         self._partial = path / "outputs.partial.jsonl"
         self._partial.unlink(missing_ok=True)
+        # If this run fails, an earlier one's figures must not pass for its own.
+        for earlier in (path / "results.json", path / "outputs.jsonl"):
+            if earlier.exists():
+                earlier.replace(earlier.with_stem(f"{earlier.stem}.previous"))
 
     def save_progress(self, turns: Iterable[Turn]) -> None:
         with self._partial.open("a") as file:

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError, require_choice
 from specloop.target import tiny
 
@@ -39,8 +40,7 @@ def load_model(
     try:
         if load_format == "dummy" or name == tiny.NAME:
             # Seeded so that runs repeat. Large models are made where they will run; tiny is the same on every device.
-            with torch.random.fork_rng(), torch.device("cpu") if name == tiny.NAME else device:
-                torch.manual_seed(0)
+            with seeded(0, device), torch.device("cpu") if name == tiny.NAME else device:
                 model = AutoModelForCausalLM.from_config(
                     config, dtype=dtype, trust_remote_code=hub["trust_remote_code"]
                 )

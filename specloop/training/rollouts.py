@@ -63,10 +63,10 @@ def roll_out(
     data: TrainingData,
     store: Store,
     say: Callable[[str], None],
-) -> list[list[Text]]:
-    """The texts of each shard. What the cache has is not made again."""
+) -> tuple[list[list[Text]], int]:
+    """The texts of each shard, and the number of shards that the cache had whole. Those are not made again."""
     taps = sorted(set(taps)) if _keeps_features(engine, shards, taps, data, store, say) else []
-    results, started = [], time.perf_counter()
+    results, cached, started = [], 0, time.perf_counter()
     for number, shard in enumerate(shards, start=1):
         with store.making(shard.key):
             missing = [tap for tap in taps if not store.has(store.features(shard.key, tap))]
@@ -82,7 +82,9 @@ def roll_out(
         results.append([replace(text, stored=stored, offset=at) for text, at in zip(texts, offsets, strict=False)])
         if missing or unanswered:
             say(f"Rollouts: shard {number} of {len(shards)}, {time.perf_counter() - started:.0f} s")
-    return results
+        else:
+            cached += 1
+    return results, cached
 
 
 def _keeps_features(

@@ -1,15 +1,20 @@
 """One call from prompts to a trained, exported drafter."""
 
 import copy
+import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
+from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.data import Prompt
 from specloop.drafters import TrainableDrafter
@@ -17,15 +22,17 @@ from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording, replay
+from specloop.storage import remove_leftovers
 from specloop.training.corpus import Text
 from specloop.training.rollouts import roll_out, shard_requests, shard_texts
 from specloop.training.settings import Training, TrainingData
-from specloop.training.sources import count_overlap, gather, read_prompts
-from specloop.training.store import Store, digest
+from specloop.training.sources import Sources, count_overlap, gather, read_prompts
+from specloop.training.store import Store, digest, weights_digest
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
 _REPLAY_BATCH_SIZE = 64
+_STATE = "training_state.pt"
 
 
 def train_drafter(
@@ -53,12 +60,14 @@ def train_on(
     training: Training,
     cache_dir: str | os.PathLike[str] | None,
     evaluation_prompts: Sequence[Prompt] = (),
+    drafter_settings: object = None,
 ) -> dict[str, Any]:
-    drafter, target = engine.drafter, engine.target
+    drafter = engine.drafter
     if not isinstance(drafter, TrainableDrafter):
         name = "none" if drafter is None else drafter.name
         raise SpecloopError(f"drafter {name} cannot be trained: use eagle3, mtp, dflash or a TrainableDrafter")
-    sources = gather(target, prompts, data)
+    drafter._check_export(folder / "drafter")
+    sources = gather(engine.target, prompts, data)
     if evaluation_prompts and (shared := count_overlap(prompts, evaluation_prompts)):
         sources.notes.append(
             f"{shared} of {len(evaluation_prompts)} evaluation prompts are also training prompts, "
@@ -67,36 +76,57 @@ def train_on(
     for note in sources.notes:
         _say(f"Warning: {note}")
 
-    teacher, store = Teacher(target, drafter.taps, training, engine.backend), Store(cache_dir, target)
+    with (
+        _alone_in(folder),
+        seeded(training.seed, engine.target.device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        recipe = {"the drafter's code or settings": _identity(drafter, folder, drafter_settings)}
+        return _train(engine, drafter, sources, folder, data, training, Store(cache_dir, engine.target), recipe)
+
+
+def _train(
+    engine: Engine,
+    drafter: TrainableDrafter,
+    sources: Sources,
+    folder: Path,
+    data: TrainingData,
+    training: Training,
+    store: Store,
+    recipe: dict[str, str],
+) -> dict[str, Any]:
+    teacher = Teacher(engine.target, drafter.taps, training, engine.backend)
     held_out = shard_requests(sources.held_out, data.batch_size)
     shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
     started = time.perf_counter()
-    rolled = roll_out(engine, shards, teacher.taps, data, store, _say)
+    rolled, cached = roll_out(engine, shards, teacher.taps, data, store, _say)
     rollout_seconds = time.perf_counter() - started
-    texts = [text for group in rolled[len(held_out) :] for text in group]
-    answers = [
-        pair for shard, group in zip(held_out, rolled, strict=False) for pair in zip(shard.requests, group, strict=True)
-    ]
-    validate = _validation(engine, answers)
+    answers, texts = (list(chain.from_iterable(part)) for part in (rolled[: len(held_out)], rolled[len(held_out) :]))
+    asked = [request for shard in held_out for request in shard.requests]
+    validate = _validation(engine, list(zip(asked, answers, strict=True)))
 
-    recipe = {
-        "target": store.target_key,
-        "train.data": digest([shard.key for shard in shards]),
-        "tree": repr(engine.tree),
-    }
-    with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
-        torch.manual_seed(training.seed)
-        with blamed_on(f"drafter {drafter.name}"):
-            drafter.prepare(teacher.statistics(texts))
-        trainer = Trainer(drafter, teacher, texts, training, validate, _say)
-        progress = trainer.run(folder / "training_state.pt", recipe)
+    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(engine.tree)}
+    with blamed_on(f"drafter {drafter.name}"):
+        drafter.prepare(teacher.statistics(texts))
+    trainer = Trainer(drafter, teacher, texts, training, validate, _say)
+    fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
+    try:
+        progress = trainer.run(folder / _STATE, recipe, fresh=fresh)
+    except BaseException:
+        drafter.needs_training = fresh
+        raise
     with blamed_on(f"drafter {drafter.name}"):
         drafter.save(folder / "drafter")
         drafter.load(folder / "drafter")
+    if trainer.resumed_at == progress.step:
+        sources.notes.append(f"No step was trained: {folder / _STATE} holds a finished run, and its weights were used.")
     return {
         "texts": len(texts),
         "answer_tokens": sum(int(text.supervised.sum()) for text in texts),
         "held_out_texts": len(answers),
+        "shards": len(shards),
+        "cached_shards": cached,
         "steps": progress.step,
         "best_step": progress.best["step"],
         ACCEPTANCE: progress.best[ACCEPTANCE],
@@ -105,6 +135,35 @@ def train_on(
         "history": progress.history,
         "notes": sources.notes,
     }
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".training.lock").acquire(timeout=0)
+    except Timeout:
+        raise SpecloopError(f"another job is training in {folder}; give each its own run folder") from None
+    except OSError as error:
+        raise SpecloopError(f"cannot use {folder} as a run folder: {error.strerror}") from error
+    with held:
+        for name in (_STATE, "drafter"):
+            remove_leftovers(folder, name)
+        yield
+
+
+def _identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:
+    """A user's methods, and the weights that training starts from. An edit to either makes it another run."""
+    own = [kind for kind in type(drafter).__mro__ if kind.__module__.partition(".")[0] not in ("specloop", "torch")]
+    code = []
+    for method in (member for kind in own for member in vars(kind).values() if inspect.isfunction(member)):
+        with suppress(OSError):
+            code.append(inspect.getsource(method))
+    # Remembered, because a second call on this drafter finds it changed by the first.
+    origins = vars(drafter).setdefault("_origins", {})
+    if folder.resolve() not in origins or not (folder / _STATE).exists():
+        origins[folder.resolve()] = None if drafter.needs_training else weights_digest(drafter.state_dict())
+    return digest(code, settings if code else None, origins[folder.resolve()])
 
 
 def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]]) -> Callable[[], float]:

@@ -1,5 +1,6 @@
 """From the user's prompts or conversations to what the target must answer or read."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
@@ -38,7 +39,9 @@ def read_prompts(data: TrainingData) -> Sequence[Any]:
         try:
             return load_prompts(path, limit=data.limit, column=data.column, chat=data.chat, seed=data.seed)
         except SpecloopError as error:
-            raise SpecloopError(f"train.data: {error}") from error
+            raise SpecloopError(
+                re.sub(r"(?<= )data\.(?=column|chat)", "train.data.", f"train.data: {error}")
+            ) from error
 
 
 def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Sources:
@@ -47,7 +50,7 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
     # By content, so that a repeated prompt is on one side only, and the split does not depend on the order.
     distinct = sorted({row.key for row in rows if len(row.prompt_ids) + 3 <= longest})
     held = set(distinct[: min(data.held_out, max(1, len(distinct) // 5))])
-    sources, streams, skipped = Sources(), Streams(), 0
+    sources, streams, too_long, unanswered = Sources(), Streams(), 0, 0
     sampling = Sampling(temperature=data.temperature, seed=data.seed)
     for row in rows:
         room = min(data.max_new_tokens, longest - len(row.prompt_ids))
@@ -55,22 +58,26 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
             texts = [Text(text.tokens[:longest], text.supervised[:longest]) for text in row.given_texts()]
             usable = [text for text in texts if text.supervised[2:].any()]
             sources.texts += usable
-            skipped += not usable
+            too_long, unanswered = too_long + (bool(texts) and not usable), unanswered + (not texts)
         elif room < 2:
-            skipped += 1
+            too_long += 1
         else:
             options: dict[str, Any] = dict(source=row.source, id=row.source, sampling=sampling, streams=streams)
             request = make_request(target, row.prompt_ids, max_new_tokens=room, **options)
             (sources.held_out if row.key in held else sources.requests).append(request)
 
-    lacking = f"no answer within train.data.max_length and the target's context ({longest} tokens)"
+    causes = {
+        f"no answer within {longest} tokens (train.data.max_length, or the target's context)": too_long,
+        "no assistant message, which train.data.answers=given needs": unanswered,
+    }
+    sources.notes += [
+        f"{count} of {len(rows)} training rows were skipped: they have {cause}."
+        for cause, count in causes.items()
+        if count
+    ]
     if not sources.held_out or not (sources.requests or sources.texts):
-        raise SpecloopError(
-            f"training needs two different usable prompts or more, since one is held out; of {len(rows)} rows, "
-            f"{skipped} have {lacking}"
-        )
-    if skipped:
-        sources.notes.append(f"{skipped} of {len(rows)} training rows were skipped: they have {lacking}.")
+        needs = "training needs two different usable prompts or more, since one is held out."
+        raise SpecloopError(" ".join([needs, *sources.notes]))
     if later := sum(isinstance(prompt, Prompt) and len(prompt.turns) > 1 for prompt in prompts):
         sources.notes.append(f"{later} training rows have several turns; only the first of each is used.")
     return sources

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from specloop.errors import SpecloopError
-from specloop.storage import check_format, replacing
+from specloop.storage import check_format, remove_leftovers, replacing
 from specloop.target import Target
 
 _FORMAT = "1"
@@ -62,8 +62,7 @@ class Store:
     def making(self, shard: str) -> Iterator[None]:
         """One job at a time works on a shard; the others wait, and then find it made."""
         with FileLock(self.folder / f".{shard}.lock"):
-            for leftover in self.folder.glob(f".{shard}.*.tmp"):  # of a job that was killed
-                leftover.unlink()
+            remove_leftovers(self.folder, shard)
             yield
 
     @staticmethod

@@ -52,7 +52,8 @@ class Teacher:
 
         def distil(logits: Tensor, predicted: Tensor, depth: int, vocabulary: DraftVocabulary | None) -> Tensor:
             if id(vocabulary) not in taught:
-                taught[id(vocabulary)] = self._teach(final, vocabulary)
+                with torch.autocast(device.type, enabled=False):  # bf16 would round a logit of 20 by up to 0.06
+                    taught[id(vocabulary)] = self._teach(final, vocabulary)
             (wanted, coverage), chosen = taught[id(vocabulary)], predicted[supervised]
             if logits.shape != (expected := (int(chosen.sum()), wanted.shape[1])):
                 raise SpecloopError(f"distil needs logits of shape {list(expected)}, got {list(logits.shape)}")

@@ -4,12 +4,13 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
@@ -38,6 +39,7 @@ class Trainer:
     ) -> None:
         self._drafter, self._teacher, self._training = drafter, teacher, training
         self._validate, self._say = validate, say
+        self.resumed_at = 0
         self._parameters = [weight for weight in drafter.parameters() if weight.requires_grad]
         if not self._parameters:
             raise SpecloopError(f"drafter {drafter.name} has no parameters to train; create its layers in `attach`")
@@ -49,18 +51,33 @@ class Trainer:
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._plan = [step for epoch in range(training.epochs) for step in plan_epoch(texts, training, epoch)]
 
-    def run(self, path: Path, recipe: dict[str, str]) -> Progress:
-        """Train, or go on from the state at `path`, and leave the drafter with its best weights."""
-        progress, steps = Progress.resume(path, {**recipe, **self._recipe()}), len(self._plan)
-        if progress.step:
-            self._drafter.load_state_dict(progress.weights, strict=False)
-            self._optimizer.load_state_dict(progress.optimizer)
-            self._say(f"Training: resuming at step {progress.step} of {steps}")
+    def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> Progress:
+        """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure."""
+        progress, first = Progress.resume(path, {**recipe, **self._recipe()}), self._weights()
+        self.resumed_at = progress.step
+        try:
+            if progress.step:
+                self._restore(progress.weights)
+                self._optimizer.load_state_dict(progress.optimizer)
+                self._say(f"Training: resuming at step {progress.step} of {len(self._plan)}")
+            elif not fresh:  # training may only make a loaded head worse
+                progress.best, progress.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
+                progress.history.append(progress.best)
+            self._train(progress, path)
+        except BaseException:
+            self._restore(first)
+            raise
+        self._restore(progress.best_weights)
+        return progress
+
+    def _train(self, progress: Progress, path: Path) -> None:
+        steps = len(self._plan)
         checks = self._training.epochs * self._training.validations
         validated = {math.ceil(steps * count / checks) for count in range(1, checks + 1)}
         losses, saved = [], time.perf_counter()
         for step in range(progress.step, steps):
-            losses.append(self._step(step))
+            with seeded(random.Random(f"{self._training.seed} step {step}").getrandbits(63), self._device):
+                losses.append(self._step(step))
             progress.step = step + 1
             if progress.step % _STEPS_PER_LOG and progress.step not in validated:
                 continue
@@ -75,18 +92,24 @@ class Trainer:
                 progress.seconds, saved = progress.seconds + time.perf_counter() - saved, time.perf_counter()
                 progress.save(path)
                 self._say(_describe(entry, steps, progress.seconds))
-        self._drafter.load_state_dict(progress.best_weights, strict=False)
+
+    def _restore(self, weights: dict[str, Tensor]) -> None:
+        present = self._drafter.state_dict()
+        for name in weights.keys() - present.keys():  # a buffer that an export folded away
+            owner, _, buffer = name.rpartition(".")
+            self._drafter.get_submodule(owner).register_buffer(buffer, weights[name].to(self._device, copy=True))
+        self._drafter.load_state_dict(weights, strict=False)
+        self._drafter.zero_grad()
         self._drafter.eval()
-        return progress
 
     def _step(self, step: int) -> Tensor:
         training, texts = self._training, self._plan[step]
         tokens = sum(int(text.supervised.sum()) for text in texts)
         total = torch.zeros((), device=self._device)
         self._drafter.train()
-        torch.manual_seed(random.Random(f"{training.seed} step {step}").getrandbits(63))
         for first in range(0, len(texts), training.batch_size):
             batch = self._teacher.batch(texts[first : first + training.batch_size])
+            batch = replace(batch, features=torch.nn.functional.dropout(batch.features, training.dropout))
             with blamed_on(f"the loss of drafter {self._drafter.name}"):
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed):
                     loss = self._drafter.loss(batch) / tokens

@@ -17,12 +17,20 @@ class Verifier(ABC):
 
     lossless   whether the output has the target's distribution; None if nobody has shown it either way.
     identical  whether it is also plain decoding's output, token for token, for the same seed.
+    on_host    whether it reads device values.
     wants      how a drafter with a distribution should draw its children; see `Budget.draw`.
     """
 
     lossless: bool | None = None
     identical: bool = False
+    on_host: bool = False
     wants: Draw = "sampled"
+
+    def __init_subclass__(cls) -> None:
+        """A rule that replaces a lossless one's decision does not inherit its proof."""
+        super().__init_subclass__()
+        if "__call__" in vars(cls) and "lossless" not in vars(cls) and cls.lossless:
+            cls.lossless = None
 
     @property
     def name(self) -> str:

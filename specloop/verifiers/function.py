@@ -56,7 +56,8 @@ class FunctionVerifier(Verifier):
 
     def __init__(self, fn: str | VerifyFunction) -> None:
         self._function = load_function("verifier.fn", fn)
-        if is_kernel(self._function):
+        self.on_host = not is_kernel(self._function)
+        if not self.on_host:
             check_kernel(self._function)
 
     @property
@@ -94,7 +95,11 @@ class FunctionVerifier(Verifier):
                 links = [EMPTY] + [slots.index(parents[slot]) for slot in slots[1:]]
                 view = RequestTree([tokens[slot] for slot in slots], list(links))
                 rng = np.random.default_rng([streams[row] % 2**64, steps[row]])
-                result = self._function(view, all_p[row, slots], all_q[row, slots], rng)
+                try:
+                    result = self._function(view, all_p[row, slots], all_q[row, slots], rng)
+                except (TypeError, AttributeError) as error:  # as from a rule written for torch
+                    error.add_note("p and q are NumPy arrays, tree holds lists, and rng is a NumPy Generator")
+                    raise
                 node, token[row] = self._checked(result, links, p.shape[2])
                 last[row] = slots[node]
         return torch.from_numpy(last).to(p.device), torch.from_numpy(token).to(p.device)

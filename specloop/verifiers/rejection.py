@@ -61,6 +61,7 @@ class Traversal(_RatioRule):
 class BlockVerification(_RatioRule):
     """Block verification (Sun et al.): a chain is judged as a whole, and on average accepts no less than rejection."""
 
+    lossless = True
     _kernel = "verify_block"
 
     def attach(self, target: Target, shape: TreeShape) -> None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from specloop import Target
+from specloop.reporting.files import RunFolder
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data"
@@ -144,3 +145,13 @@ def test_public_benchmarks_run_as_published(run, path):
     assert sum(output["turn"] == 0 for output in folder.outputs) == 2
     templated = [output["prompt_ids"][0] == 256 for output in folder.outputs]
     assert set(templated) == {"HumanEval" not in path.name}
+
+
+def test_a_stop_string_can_hold_a_line_break(run):
+    assert run(r'sampling.stop=["\n","a\\n"]').results["config"]["sampling"]["stop"] == ["\n", "a\\n"]
+
+
+def test_a_failed_rerun_does_not_leave_the_old_figures_in_place(tmp_path):
+    (tmp_path / "results.json").write_text("{}")
+    RunFolder(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["results.previous.json"]

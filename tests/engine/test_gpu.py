@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import specloop
-from specloop import DraftModel, Engine, NGram, Sampling, StaticTree
+from specloop import Engine, Sampling
 from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
@@ -15,9 +15,10 @@ pytestmark = pytest.mark.gpu
 PROMPTS = [prompt * 2 for prompt in random_prompts([1, 5, 17, 3])]
 
 
-def engine_on_gpu(model, drafter="model"):
-    drafter = DraftModel(perturbed(model)) if drafter == "model" else NGram()
-    return Engine(specloop.Target(model), drafter=drafter, tree=StaticTree(), batch_size=3)
+def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Match"):
+    options = {"DraftModel": dict(name=perturbed(model)), "NGram": {}}.get(drafter, dict(load_format="dummy"))
+    parts = dict(tree=getattr(specloop, tree)(), verifier=getattr(specloop, verifier)())
+    return Engine(specloop.Target(model), drafter=getattr(specloop, drafter)(**options), batch_size=3, **parts)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,11 +48,31 @@ def no_synchronisation():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
-def test_the_step_never_waits_for_the_device(monkeypatch, drafter):
-    engine = engine_on_gpu(tiny_model(dtype=torch.bfloat16).cuda(), drafter)
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("NGram", "StaticTree", "Match"),
+        ("DraftModel", "StaticTree", "Rejection"),
+        ("DraftModel", "Chain", "BlockVerification"),
+        ("Eagle3", "DynamicTree", "Match"),
+        ("Eagle3", "StaticTree", "Traversal"),
+        ("MTP", "Chain", "Typical"),
+        ("DFlash", "DynamicTree", "Relaxed"),
+    ],
+)
+def test_the_step_never_waits_for_the_device(monkeypatch, parts):
+    engine = engine_on_gpu(tiny_model(dtype=torch.bfloat16).cuda(), *parts)
     options = dict(max_new_tokens=8, sampling=Sampling(temperature=0.8, top_k=9))
     warm = engine.generate(PROMPTS, **options)
     steps = guard_steps(monkeypatch, no_synchronisation)
     assert engine.generate(PROMPTS, **options) == warm
     assert steps
+
+
+@pytest.mark.parametrize("drafter", ["Eagle3", "MTP", "DFlash"])
+def test_training_lowers_the_loss(tmp_path, drafter):
+    target = specloop.Target(tiny_model(dtype=torch.bfloat16).cuda())
+    engine = Engine(target, drafter=getattr(specloop, drafter)(vocab_size=40), tree=specloop.DynamicTree())
+    data = specloop.TrainingData(prompts=random_prompts([5] * 200), max_new_tokens=16)
+    history = specloop.train_drafter(engine, folder=tmp_path, data=data, cache_dir=tmp_path)["history"]
+    assert history[-1]["loss"] < history[0]["loss"]

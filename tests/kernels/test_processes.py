@@ -116,3 +116,21 @@ def test_without_triton():
             call(backend="triton")
     """
     python("-c", textwrap.dedent(script))
+
+
+LENGTHS = """
+import torch
+from tests.kernels.calls import every_op
+from tests.kernels.offline import compile_calls
+
+ops = [every_op("cpu", batch=1, nodes=8, vocab=64, context=n, dtype=torch.float32) for n in (1001, 1024, 2050)]
+calls = [call for each in ops for name, call in each.items() if name.startswith(("ngram", "compact", "apply_pen"))]
+names = [binary.name for binary in compile_calls(90, calls)]
+first = [binary.name for binary in compile_calls(90, calls[: len(calls) // 3])]
+assert names == first and len(first) >= 5, (names, first)
+"""
+
+
+@needs_triton
+def test_a_longer_text_compiles_nothing_new():
+    python("-c", LENGTHS)

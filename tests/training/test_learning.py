@@ -4,10 +4,11 @@ from functools import partial
 
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file
 
 from examples.medusa import Medusa
-from specloop import MTP, Chain, DFlash, Eagle3, Engine, NGram, SpecloopError
+from specloop import MTP, Chain, DFlash, Eagle3, Engine, NGram, SpecloopError, Training, TrainingData, train_drafter
 from specloop.training import CosineSchedule, LinearSchedule, Muon, run, trainer
 from tests.models import random_prompts, reference, tiny_target, tokens_of
 
@@ -178,3 +179,74 @@ def test_muon_takes_the_step_of_torchs_own():
 def test_schedules():
     assert [LinearSchedule(warmup=0.3)(step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert [CosineSchedule(warmup=0, final=0.2)(step, 2) for step in range(2)] == pytest.approx([1, 0.6])
+
+
+def again(engine, tmp_path, **training):
+    data = TrainingData(prompts=random_prompts([3, 4, 5, 6] * 5), max_new_tokens=8)
+    options = dict(data=data, training=Training(**{"epochs": 1, **training}), cache_dir=tmp_path / "cache")
+    return train_drafter(engine, folder=tmp_path / "run", **options)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_the_same_call_on_the_same_engine_exports_the_same_head(train, tmp_path, kind):
+    engine, first = train(DRAFTERS[kind](vocab_size=40))
+    exported = (tmp_path / "run/drafter/model.safetensors").read_bytes()
+    second = again(engine, tmp_path)
+    assert (tmp_path / "run/drafter/model.safetensors").read_bytes() == exported
+    assert second["history"] == first["history"] and "No step was trained" in second["notes"][-1]
+    assert (first["cached_shards"], second["cached_shards"]) == (0, 2)
+
+
+@pytest.mark.parametrize("make", [Eagle3, Medusa])
+def test_a_retry_on_the_same_engine_equals_a_first_try(train, tmp_path, make):
+    engine = Engine(tiny_target(), drafter=make(), tree=Chain(depth=3))
+    with pytest.raises(SpecloopError, match="not finite"):
+        again(engine, tmp_path, optimizer=lambda weights: torch.optim.SGD(weights, torch.inf))
+    assert engine.drafter.needs_training
+    assert again(engine, tmp_path)["history"] == train(make(), folder="other")[1]["history"]
+
+
+def test_validation_sees_the_steps_of_a_fused_optimiser(train):
+    curves = []
+    for fused in (False, True):
+        optimizer = partial(torch.optim.AdamW, lr=0.02, fused=fused)
+        options = dict(data=dict(prompts=random_prompts([4] * 60), max_new_tokens=16), epochs=3, optimizer=optimizer)
+        history = train(Eagle3(), folder=str(fused), **options)[1]["history"]
+        curves.append([entry["held_out_acceptance_length"] for entry in history])
+    assert curves[0] == curves[1] and len(set(curves[0])) > 1
+
+
+def test_edited_code_or_a_replaced_checkpoint_is_another_run(train, tmp_path):
+    class Edited(Medusa):
+        name = "Medusa"
+
+        def loss(self, batch):
+            return 2 * super().loss(batch)
+
+    train(Medusa(), folder="own")
+    with pytest.raises(SpecloopError, match="the drafter's code or settings"):
+        train(Edited(), folder="own")
+    first, _ = train(Eagle3())
+    train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="warm")
+    first.drafter.head.norm.weight.data *= 2
+    first.drafter.save(tmp_path / "run/drafter")
+    with pytest.raises(SpecloopError, match="the drafter's code or settings"):
+        train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="warm")
+
+
+def test_a_warm_start_that_only_gets_worse_keeps_its_first_weights(train, tmp_path, monkeypatch):
+    first, _ = train(Eagle3())
+    monkeypatch.setattr(run, "_validation", lambda *given: iter([2.0, 1.5]).__next__)
+    second, result = train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="warm")
+    assert result["best_step"] == 0
+    torch.testing.assert_close(first.drafter.head.tensors(), second.drafter.head.tensors(), rtol=0, atol=0)
+    with pytest.raises(SpecloopError, match="overwrite its own checkpoint"):
+        train(Eagle3(checkpoint=tmp_path / "run/drafter"))
+
+
+def test_what_would_fail_at_the_end_is_refused_before_the_rollouts(train, tmp_path):
+    with pytest.raises(SpecloopError, match="cannot hold a reduced vocabulary"):
+        train(DFlash(vocab_size=9, layout="specforge"))
+    with FileLock(tmp_path / "busy/.training.lock"), pytest.raises(SpecloopError, match="another job is training"):
+        train(Eagle3(), folder="busy")
+    assert not (tmp_path / "cache").exists()

@@ -35,7 +35,7 @@ def roll(tmp_path):
         target, data = target or tiny_target(), TrainingData(**{"max_new_tokens": 6, "batch_size": 2, **options})
         shards = shard_requests(gather(target, prompts, data).requests, 2)
         say = ([] if said is None else said).append
-        rolled = roll_out(Engine(target, max_num_tokens=5), shards, taps, data, Store(tmp_path, target), say)
+        rolled, _ = roll_out(Engine(target, max_num_tokens=5), shards, taps, data, Store(tmp_path, target), say)
         return [text for group in rolled for text in group]
 
     return run

@@ -70,9 +70,9 @@ def test_a_text_cut_before_its_reply_is_skipped_and_counted(target):
     sources = gather(target, chats("a", "b", "c", "far too long a question"), data)
     assert learned(target, sources.texts) == ["A lon"] * 2
     assert "1 of 4 training rows were skipped" in sources.notes[0]
-    with pytest.raises(SpecloopError, match="of 2 rows, 2 have no answer"):
+    with pytest.raises(SpecloopError, match=r"2 of 2 training rows .* no answer within 25"):
         gather(target, chats("far too long a question", "another long question"), data)
-    with pytest.raises(SpecloopError, match="of 3 rows, 2 have no answer"):
+    with pytest.raises(SpecloopError, match=r"2 of 3 training rows .* no assistant message"):
         gather(target, ["text", "with no", "replies"], data)
 
 

@@ -117,14 +117,13 @@ def write(folder: Path, config: Config, tensors: Tensors, dtype: torch.dtype) ->
     if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise SpecloopError(f"dtype must be torch.bfloat16, float16, float32 or float64, got {dtype!r}")
     folder = folder.expanduser().resolve()
-    _require_replaceable(folder)
+    require_replaceable(folder)
     stored = {name: _for_storage(name, tensor, dtype) for name, tensor in tensors.items()}
     config = config | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
     with replacing(folder) as scratch:
         scratch.mkdir()
         save_file(stored, scratch / _WEIGHTS, metadata={"format": "pt"})
         (scratch / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        (scratch / _WEIGHTS).chmod((scratch / _CONFIG).stat().st_mode)  # safetensors ignores the umask
 
 
 def _for_storage(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -138,7 +137,7 @@ def _for_storage(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def _require_replaceable(folder: Path) -> None:
+def require_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():

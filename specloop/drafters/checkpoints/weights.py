@@ -21,8 +21,7 @@ _LEFTOVERS = ("rotary_emb.inv_freq", "verifier_lm_head.weight", "verifier_norm.w
 
 def randomised(head: H, config: Config, target: Target) -> H:
     size, width = _draft_size(config, target), head.config.hidden_size
-    spread = DraftVocabulary.of(torch.arange(size) * target.vocab_size // size, target.vocab_size)
-    vocabulary = spread if size < target.vocab_size else None
+    vocabulary = DraftVocabulary.spread(size, target.vocab_size)
     embedding, lm_head = (
         None if table.shape[1] == width else torch.randn(rows, width) * width**-0.5
         for table, rows in zip(_target_tables(target), (target.vocab_size, size), strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from specloop.drafters.heads.base import Attend, RecurrentHead, layer_windows
 from specloop.target import Reach
 
 LAYER_KINDS: dict[str, Any] = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
+_SELF_ATTENTION_GAIN = 1.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,15 @@ class Eagle3Head(RecurrentHead):
         self.layers = nn.ModuleList(layers)
         self.norm = norm(width)
         self.rotary_emb = LlamaRotaryEmbedding(config)  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def randomise(self) -> Self:
+        """A token reaches the residual only through attention, so rows begin by attending to themselves: Q equals K."""
+        super().randomise()
+        attention: Any = self.layers[0].self_attn
+        keys = attention.k_proj.weight.mul_(_SELF_ATTENTION_GAIN).unflatten(0, (-1, attention.head_dim))
+        attention.q_proj.weight.copy_(keys.repeat_interleave(attention.num_key_value_groups, dim=0).flatten(0, 1))
+        return self
 
     def fuse(self, features: Tensor) -> Tensor:
         if self.variant.norm_before_fc:
