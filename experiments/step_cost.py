@@ -89,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), help=MODELS_HELP)
     parser.add_argument("--context", type=int, default=128)
+    parser.add_argument("--nodes", nargs="+", type=int, default=[2, 4, 16], help="besides 1 and 8")
     parser.add_argument("--repeats", type=int, default=30)
     parser.add_argument("--matmul", default="auto")
     options = parser.parse_args()
@@ -96,7 +97,7 @@ def main() -> None:
         target = Target.from_pretrained(MODELS.get(model, model), matmul=options.matmul)
         assert target.tokenizer is not None
         prompt = target.tokenizer.encode(TEXT * options.context, verbose=False)[: options.context]
-        print_step_costs(target, prompt, (2, 4, 16), options.repeats)
+        print_step_costs(target, prompt, options.nodes, options.repeats)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The benchmarks run on the tiny target, without Hydra or W&B. Their timings are not judged."""
 
 import importlib
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules"]
+from experiments.learned import SETS
+from specloop import Eagle3, Engine, Target
+
+NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules", "learned"]
 
 
 @pytest.fixture
@@ -52,6 +56,20 @@ def test_rules(tables, tmp_path):
     assert rows["rejection"][1].startswith("4.00")  # the target drafts for itself
     assert float(rows["relaxed"][4].split()[0]) > 0  # and relaxed keeps its greedy guesses
     assert ElementTree.parse(tmp_path / "rules.svg").getroot().tag.endswith("svg")
+
+
+def test_learned_gives_one_acceptance_length_by_replay_and_live(tables, tmp_path):
+    drafter = Eagle3(load_format="dummy")
+    Engine(Target.from_pretrained("tiny"), drafter=drafter)
+    drafter.save(tmp_path / "head")
+    rows = [{"category": name, "turns": [name, "More"]} for names in SETS.values() for name in names]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = ["--target", "tiny", "--data", tmp_path / "rows.jsonl", "--heads", f"eagle3={tmp_path / 'head'}"]
+    options += ["--trees", "64,1,63", "--max-new-tokens", 6, "--cache-dir", tmp_path]
+    (replayed,), (_, live) = (tables("learned", measure, *options)[2:] for measure in ("acceptance", "speed"))
+    lengths = [float(cell.split()[0]) for cell in (replayed[-1], live[1])]
+    assert lengths[0] == pytest.approx(lengths[1], abs=0.03) and lengths[0] > 1.05
+    assert live[-1] == "18 of 18"
 
 
 @pytest.mark.slow

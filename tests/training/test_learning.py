@@ -212,7 +212,7 @@ def test_validation_sees_the_steps_of_a_fused_optimiser(train):
         optimizer = partial(torch.optim.AdamW, lr=0.02, fused=fused)
         options = dict(data=dict(prompts=random_prompts([4] * 60), max_new_tokens=16), epochs=3, optimizer=optimizer)
         history = train(Eagle3(), folder=str(fused), **options)[1]["history"]
-        curves.append([entry["held_out_acceptance_length"] for entry in history])
+        curves.append([entry[trainer.ACCEPTANCE] for entry in history if trainer.ACCEPTANCE in entry])
     assert curves[0] == curves[1] and len(set(curves[0])) > 1
 
 

@@ -17,6 +17,8 @@ from specloop.target.matmul import pack_linears, sharing_tensors
 # (query, key, value [b, heads, t, D], mask, **options) -> [b, t, heads, D], called once by each layer in turn
 Attend = Callable[..., Tensor]
 
+_PACKING_TOLERANCE = 2**-18  # far below the bf16 rounding of a checkpoint, and a draft is only a guess
+
 
 class Head(nn.Module):
     """config         describes the head's own layers.
@@ -85,7 +87,7 @@ class Head(nn.Module):
             twin.get_submodule("fc").weight = nn.Parameter(self.tensors()["fc.weight"].to(target.dtype))
             twin.feature_scale = None
         if set(target.matmul) != {"torch"}:
-            pack_linears(twin, "auto")
+            pack_linears(twin, "auto", _PACKING_TOLERANCE)
         return twin
 
     def tensors(self) -> dict[str, Tensor]:
