@@ -27,7 +27,7 @@ class Muon(torch.optim.AdamW):
     """
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], *, lr: float = 3e-3, momentum: float = 0.9, weight_decay: float = 0.1
+        self, parameters: Iterable[nn.Parameter], *, lr: float = 6e-3, momentum: float = 0.9, weight_decay: float = 0.1
     ) -> None:
         require_number("train.optimizer.momentum", momentum, 0, 1, "between 0 and 1")
         parameters = list(parameters)
