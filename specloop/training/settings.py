@@ -54,7 +54,6 @@ class TrainingData:
 class Training:
     """batch_size    texts in one pass. An optimiser step takes `accumulation` passes.
     loss          "soft_ce", "lk_log" or "lk_hybrid", against the target's distribution at `temperature`.
-    dropout       on the target's features.
     precision     "bf16" (mixed), "full", or "auto": the first where the device has bf16 arithmetic.
     clip          the largest gradient norm; 0 is off.
     validations   in each epoch.
@@ -67,7 +66,6 @@ class Training:
     accumulation: int = 1
     loss: str = "soft_ce"
     temperature: float = 1.0
-    dropout: float = 0.0
     precision: str = "auto"
     clip: float = 1.0
     validations: int = 1
@@ -79,7 +77,6 @@ class Training:
         for key, least in dict(epochs=1, batch_size=1, accumulation=1, validations=1, seed=0).items():
             require_int(f"train.{key}", getattr(self, key), least)
         require_number("train.temperature", self.temperature, 1e-3, math.inf, "positive")
-        require_number("train.dropout", self.dropout, 0, 0.9, "between 0 and 0.9")
         require_number("train.clip", self.clip, 0, math.inf, "0 (off) or positive")
         require_choice("train.loss", self.loss, ["soft_ce", "lk_log", "lk_hybrid"])
         require_choice("train.precision", self.precision, ["auto", "bf16", "full"])

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -109,7 +109,6 @@ class Trainer:
         self._drafter.train()
         for first in range(0, len(texts), training.batch_size):
             batch = self._teacher.batch(texts[first : first + training.batch_size])
-            batch = replace(batch, features=torch.nn.functional.dropout(batch.features, training.dropout))
             with blamed_on(f"the loss of drafter {self._drafter.name}"):
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed):
                     loss = self._drafter.loss(batch) / tokens
