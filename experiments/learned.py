@@ -8,6 +8,7 @@ before the next, in a rotating order.
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -32,6 +33,7 @@ SETS = {
     "math_reasoning": ["math_reasoning"],
 }
 DRAFTERS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
+TREE_KEYS = ("nodes", "depth", "top_k", "keep_above", "expand_above")
 BATCH_SIZE = 40
 
 say = partial(print, file=sys.stderr, flush=True)
@@ -123,7 +125,7 @@ def main() -> None:
     parser.add_argument("measure", choices=["acceptance", "speed"])
     parser.add_argument("--data", required=True, help="Spec-Bench's question.jsonl")
     parser.add_argument("--heads", nargs="+", required=True, help="each as eagle3=FOLDER, mtp=FOLDER or dflash=FOLDER")
-    parser.add_argument("--trees", nargs="+", default=["16,5,4"], help="a chain's DEPTH, or NODES,DEPTH,TOP_K")
+    parser.add_argument("--trees", nargs="+", default=["16,5,4"], help=f"a chain's depth, or {','.join(TREE_KEYS)}")
     parser.add_argument("--target", default="135M", help=MODELS_HELP)
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--limit", type=int, default=8, help="for speed: the rows of each set")
@@ -134,7 +136,7 @@ def main() -> None:
         kind, _, folder = head.partition("=")
         drafter = DRAFTERS[kind](checkpoint=folder)
         for tree in options.trees:
-            sizes = dict(zip(("nodes", "depth", "top_k"), map(int, tree.split(",")), strict=False))
+            sizes = dict(zip(TREE_KEYS, json.loads(f"[{tree}]"), strict=False))
             shape = DynamicTree(**sizes) if len(sizes) > 1 else Chain(depth=int(tree))
             engines[f"{head}, {shape!r}"] = Engine(target, drafter=drafter, tree=shape)
     {"acceptance": acceptance, "speed": speed}[options.measure](target, engines, options)

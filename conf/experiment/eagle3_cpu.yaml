@@ -4,10 +4,12 @@ defaults:
   - override /drafter: eagle3
   - override /tree: dynamic
 
-tree:  # on a CPU a few nodes are almost free, and more are not
-  nodes: 5
-  depth: 3
+tree:  # on a CPU every node and level takes time
+  nodes: 4
+  depth: 4
   top_k: 3
+  keep_above: 0.08
+  expand_above: 0.35
 train:
   epochs: 2
   data:

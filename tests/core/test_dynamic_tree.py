@@ -47,14 +47,17 @@ def test_it_equals_expanding_and_reranking_by_brute_force(static):
         weights = [[rng.random() ** 3 for _ in range(5)] for _ in range(5)]
         table = [[weight / sum(row) for weight in row] for row in weights]
         nodes, depth, top_k = rng.randint(2, 20), rng.randint(1, 4), rng.randint(1, 6)
+        keep, expand = rng.choice([0, 0.05, 0.2]), rng.choice([0, 0.1, 0.4])
         frontier, scores = [()], {(): 1.0}
         for _ in range(depth):
             level = {}
             for path in frontier:
                 row = table[path[-1] if path else 0]
                 level |= {(*path, t): scores[path] * row[t] for t in sorted(range(5), key=row.__getitem__)[-top_k:]}
-            frontier, scores = sorted(level, key=level.get)[-top_k:], scores | level
-        found = grown(table, 0, DynamicTree(nodes=nodes, depth=depth, top_k=top_k), static=static)
+            scores |= {path: score for path, score in level.items() if score >= keep}
+            frontier = [path for path in sorted(level, key=level.get)[-top_k:] if level[path] >= max(keep, expand)]
+        shape = DynamicTree(nodes=nodes, depth=depth, top_k=top_k, keep_above=keep, expand_above=expand)
+        found = grown(table, 0, shape, static=static)
         # Paths with the same steps in another order tie, so compare scores.
         assert sorted(scores[path] for path in found) == pytest.approx(sorted(scores.values())[-nodes:])
 
