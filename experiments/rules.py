@@ -19,6 +19,7 @@ from specloop import (
     BlockVerification,
     Chain,
     DraftModel,
+    Eagle3,
     Engine,
     Match,
     NGram,
@@ -147,10 +148,16 @@ def draw(results: Mapping[Setting, Result], temperatures: Sequence[float], path:
         figure.savefig(path, transparent=True, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
+def named_drafter(name: str) -> Drafter:
+    if name.startswith("eagle3="):
+        return Eagle3(checkpoint=name.removeprefix("eagle3="))
+    return NGram() if name == "ngram" else DraftModel(MODELS.get(name, name))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="360M", help=MODELS_HELP)
-    parser.add_argument("--drafter", default="135M", help=f"ngram, or a draft model: {MODELS_HELP}")
+    parser.add_argument("--drafter", default="135M", help=f"ngram, eagle3=FOLDER, or a draft model: {MODELS_HELP}")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0.4, 0.7, 1.0])
     parser.add_argument("--data", help=f"a prompt file; default: {len(OPENINGS)} short openings to continue")
     parser.add_argument("--limit", type=int, default=len(OPENINGS), help="prompts; openings repeat with fresh noise")
@@ -161,7 +168,7 @@ def main() -> None:
     parser.add_argument("--figure", type=Path, default=Path("docs/figures/rules.svg"))
     options = parser.parse_args()
     target = Target.from_pretrained(MODELS.get(options.target, options.target))
-    drafter = NGram() if options.drafter == "ngram" else DraftModel(MODELS.get(options.drafter, options.drafter))
+    drafter = named_drafter(options.drafter)
     prompts: Sequence[Any] = [OPENINGS[index % len(OPENINGS)] for index in range(options.limit)]
     if options.data:
         prompts = first_turns(target, load_prompts(options.data, limit=options.limit))
