@@ -1,18 +1,15 @@
 """One call from prompts to a trained, exported drafter."""
 
 import copy
-import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
@@ -22,17 +19,16 @@ from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording, replay
-from specloop.storage import remove_leftovers
 from specloop.training.corpus import Text
+from specloop.training.folder import STATE, alone_in, identity
 from specloop.training.rollouts import roll_out, shard_requests, shard_texts
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, count_overlap, gather, read_prompts
-from specloop.training.store import Store, digest, weights_digest
+from specloop.training.store import Store, digest
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
 _REPLAY_BATCH_SIZE = 64
-_STATE = "training_state.pt"
 
 
 def train_drafter(
@@ -77,12 +73,12 @@ def train_on(
         _say(f"Warning: {note}")
 
     with (
-        _alone_in(folder),
+        alone_in(folder),
         seeded(training.seed, engine.target.device),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        recipe = {"the drafter's code or settings": _identity(drafter, folder, drafter_settings)}
+        recipe = {"the drafter's code or settings": identity(drafter, folder, drafter_settings)}
         return _train(engine, drafter, sources, folder, data, training, Store(cache_dir, engine.target), recipe)
 
 
@@ -112,7 +108,7 @@ def _train(
     trainer = Trainer(drafter, teacher, texts, training, validate, _say)
     fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
     try:
-        progress = trainer.run(folder / _STATE, recipe, fresh=fresh)
+        progress = trainer.run(folder / STATE, recipe, fresh=fresh)
     except BaseException:
         drafter.needs_training = fresh
         raise
@@ -120,7 +116,7 @@ def _train(
         drafter.save(folder / "drafter")
         drafter.load(folder / "drafter")
     if trainer.resumed_at == progress.step:
-        sources.notes.append(f"No step was trained: {folder / _STATE} holds a finished run, and its weights were used.")
+        sources.notes.append(f"No step was trained: {folder / STATE} holds a finished run, and its weights were used.")
     return {
         "texts": len(texts),
         "answer_tokens": sum(int(text.supervised.sum()) for text in texts),
@@ -135,35 +131,6 @@ def _train(
         "history": progress.history,
         "notes": sources.notes,
     }
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / ".training.lock").acquire(timeout=0)
-    except Timeout:
-        raise SpecloopError(f"another job is training in {folder}; give each its own run folder") from None
-    except OSError as error:
-        raise SpecloopError(f"cannot use {folder} as a run folder: {error.strerror}") from error
-    with held:
-        for name in (_STATE, "drafter"):
-            remove_leftovers(folder, name)
-        yield
-
-
-def _identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:
-    """A user's methods, and the weights that training starts from. An edit to either makes it another run."""
-    own = [kind for kind in type(drafter).__mro__ if kind.__module__.partition(".")[0] not in ("specloop", "torch")]
-    code = []
-    for method in (member for kind in own for member in vars(kind).values() if inspect.isfunction(member)):
-        with suppress(OSError):
-            code.append(inspect.getsource(method))
-    # Remembered, because a second call on this drafter finds it changed by the first.
-    origins = vars(drafter).setdefault("_origins", {})
-    if folder.resolve() not in origins or not (folder / _STATE).exists():
-        origins[folder.resolve()] = None if drafter.needs_training else weights_digest(drafter.state_dict())
-    return digest(code, settings if code else None, origins[folder.resolve()])
 
 
 def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]]) -> Callable[[], float]:
