@@ -76,7 +76,11 @@ def test_the_report_repeats_and_says_what_was_not_covered():
     state = torch.get_rng_state()
     first, second = (audit_verifier(Rejection(), drafter=short, samples=200) for _ in range(2))
     assert first == second and torch.equal(state, torch.get_rng_state())
-    assert first.notes == ("no draft branched, so siblings are untested", "drafts reached depth 1 of the tree's 4")
+    assert first.notes == (
+        "no draft was sampled, so the use of q is untested",
+        "no draft branched, so siblings are untested",
+        "drafts reached depth 1 of the tree's 4",
+    )
 
 
 def test_a_run_without_drafts_is_no_proof():

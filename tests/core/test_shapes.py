@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,11 @@ from specloop import Chain, SpecloopError, StaticTree
 
 def test_choices_give_parents():
     shape = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0]])
-    tree = shape.grow(torch.tensor([9]), lambda tree, level, k: 10 * tree.tokens[:, level, None] + torch.arange(k))
+
+    def expand(tree, level, depth):
+        return 10 * tree.tokens[:, level, None] + torch.arange(shape.width), None
+
+    tree = shape.grow(SimpleNamespace(roots=torch.tensor([9])), expand)
     assert (shape.depth, shape.nodes) == (2, 6)
     assert tree.parents.tolist() == [[-1, 0, 0, 1, 1, 2]]
     assert tree.tokens.tolist() == [[9, 90, 91, 900, 901, 910]]
