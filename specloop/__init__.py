@@ -89,33 +89,36 @@ __all__ = [
     "train_drafter",
 ]
 
-# Searched in the order of the imports, so a name loads no more than it needs.
-_MODULES = (
-    "errors",
-    "core.sampling",
-    "core.tree",
-    "core.verdict",
-    "core.shapes",
-    "core.sequences",
-    "core.dynamic_tree",
-    "core.batch",
-    "target",
-    "verifiers",
-    "drafters",
-    "engine",
-    "training",
-    "audit",
-)
+# Each name's home, so that it loads no more than it needs.
+_HOMES = {
+    "errors": "SpecloopError",
+    "core.batch": "Statistics TrainingBatch",
+    "core.dynamic_tree": "DynamicTree",
+    "core.proposal": "Proposal",
+    "core.sampling": "Sampling",
+    "core.sequences": "Sequences",
+    "core.shapes": "Budget Chain StaticTree TreeShape",
+    "core.tree": "DraftTree",
+    "core.verdict": "Verdict",
+    "target": "Target TargetOutput",
+    "verifiers": "BlockVerification FunctionVerifier Greedy Match Rejection Relaxed RequestTree Traversal Typical Verifier",
+    "drafters": "MTP DFlash Drafter DraftModel Eagle3 FunctionDrafter Level NGram TrainableDrafter draft_tree",
+    "engine": "Engine Output",
+    "training": "Training TrainingData train_drafter",
+    "audit": "AuditReport audit_verifier",
+    "reporting.report": "Report",
+    "compare": "load_results",
+    "cli.compose": "build_engine",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use: torch and transformers take seconds, which `--help` and a mistyped key should not cost."""
     if name in ("audit", "training"):
         return import_module(f"{__name__}.{name}")
-    if name in __all__:
-        for module in _MODULES:
-            if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-                return found
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
