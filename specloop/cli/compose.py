@@ -1,0 +1,54 @@
+"""The command line's configs and overrides, from Python."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+
+from specloop.cli.config import CONFIG_DIR, build, resolved
+from specloop.cli.targets import load_target
+from specloop.errors import SpecloopError
+
+if TYPE_CHECKING:
+    from specloop.engine import Engine
+
+_PARTS = ("drafter", "tree", "verifier", "policy")
+
+
+def build_engine(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> "Engine":
+    """The engine that `python -m specloop.train_eval` builds: `build_engine("drafter=ngram", "tree.depth=3")`.
+
+    `config_dir` is the command's `--config-dir`. Consecutive calls with the same `target` settings share one target.
+    Nothing is trained, and what an engine does not hold (`sampling`, `data`, `train`, `eval`) goes unused.
+    """
+    config = _compose(overrides, config_dir)
+    return assemble(config, build_parts(config))
+
+
+def build_parts(config: dict[str, Any]) -> dict[str, Any]:
+    """All that needs no model, so that a mistake in it shows at once."""
+    return {group: build(group, config[group]) for group in _PARTS if group in config}
+
+
+def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
+    return build("engine", config["engine"], load_target(config["target"]), **parts)
+
+
+def _compose(overrides: tuple[str, ...], config_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if not all(isinstance(override, str) for override in overrides):
+        raise SpecloopError('each override is a string of its own: build_engine("drafter=ngram", "tree.depth=3")')
+    if config_dir is not None:
+        if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
+            raise SpecloopError(f"config_dir: no such folder: {folder}")
+        overrides += ("hydra.searchpath=['file://{}']".format(folder.as_posix().replace("'", r"\'")),)
+    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # the caller may be a Hydra app itself
+    try:
+        with initialize_config_dir(CONFIG_DIR, version_base="1.3"):
+            return resolved(compose("config", list(overrides)))
+    except HydraException as error:
+        raise SpecloopError(str(error)) from error
+    finally:
+        GlobalHydra.instance().hydra = callers
