@@ -1,0 +1,199 @@
+"""Reading a run's folder back, whole or not at all. It imports no torch."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+
+from specloop.errors import SpecloopError
+
+_READABLE_FORMAT = 1
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+
+class Tree(_Record):
+    tokens: list[int]
+    parents: list[int]
+    path: list[int]
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        ordered = all(0 <= parent < node for node, parent in enumerate(self.parents) if node)
+        if not (ordered and 0 < len(self.tokens) == len(self.parents) > max(self.path, default=0)):
+            raise ValueError("its tokens, parents and path do not make a tree")
+        return self
+
+
+class Row(_Record):
+    """A line of outputs.jsonl."""
+
+    id: str | int
+    category: str
+    turn: int = 0
+    prompt_ids: list[int]
+    token_ids: list[int]
+    text: str
+    finish_reason: str
+    emitted_per_step: list[NonNegativeInt]
+    accepted_per_step: list[NonNegativeInt]
+    proposed_per_step: list[NonNegativeInt]
+    error: str | None = None
+    baseline_token_ids: list[int] | None = None
+    log_likelihood_sum: float | None = None
+    baseline_log_likelihood_sum: float | None = None
+    prompt: str | None = None
+    pieces: list[str] | None = None
+    trees: list[Tree] | None = None
+    tree_pieces: dict[str, str] | None = None
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        steps, tokens = len(self.emitted_per_step), len(self.token_ids)
+        if not steps == len(self.accepted_per_step) == len(self.proposed_per_step):
+            raise ValueError("its lists by step differ in length")
+        if sum(self.emitted_per_step) != max(tokens - 1, 0) or (self.pieces and len(self.pieces) != tokens):
+            raise ValueError("its steps or pieces do not add up to its tokens")
+        return self
+
+
+class Counts(_Record):
+    turns: int
+    steps: int
+    emitted: int
+    proposed: int
+    accepted: int
+    new_tokens: int
+    identical_turns: int | None = None
+    failed_turns: int = 0
+
+
+class Category(_Record):
+    acceptance_length: float | None = None
+    intervals: dict[str, Interval | None] = {}
+    counts: Counts
+
+
+class Depth(_Record):
+    depth: int
+    rate: float | None
+    conditional_rate: float | None
+
+
+class Divergence(_Record):
+    id: str | int
+    turn: int
+    position: int
+    kind: str
+
+
+class Training(_Record):
+    history: list[dict[str, float | None]] = []
+
+
+class Results(_Record):
+    """results.json"""
+
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    fidelity: Literal["identical", "lossless", "unproven", "lossy"]
+    metrics: dict[str, float | None]
+    intervals: dict[str, Interval | None]
+    counts: Counts
+    by_depth: list[Depth] = []
+    by_category: dict[str, Category] = {}
+    seconds: dict[str, dict[str, float | None] | None] | None = None
+    rounds: list[dict[str, Any]] | None = None
+    divergences: list[Divergence] = []
+    training: Training | None = None
+    notes: list[str] = []
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(flattened(self.config))
+
+    @property
+    def replayed(self) -> bool:
+        return self.settings.get("eval.mode") == "replay"
+
+    @property
+    def interpreted(self) -> bool:
+        return any("Triton's interpreter" in note for note in self.notes)
+
+    @property
+    def faults(self) -> int:
+        return sum(divergence.kind == "fault" for divergence in self.divergences)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    results: Results
+    rows: list[Row]
+
+
+def read_run(folder: Path) -> StoredRun:
+    summary, outputs = folder / "results.json", folder / "outputs.jsonl"
+    results = _parse(Results, _read(summary), str(summary))
+    lines = enumerate(_read(outputs).split("\n"), 1)
+    rows = [_parse(Row, line, f"{outputs}, line {number},") for number, line in lines if line.strip()]
+    found = {
+        "turns": len(rows),
+        "steps": sum(len(row.emitted_per_step) for row in rows),
+        "emitted": sum(sum(row.emitted_per_step) for row in rows),
+        "accepted": sum(sum(row.accepted_per_step) for row in rows),
+        "proposed": sum(sum(row.proposed_per_step) for row in rows),
+    }
+    for name, count in found.items():
+        if count != (expected := getattr(results.counts, name)):
+            raise SpecloopError(
+                f"{outputs} is cut short or belongs to another run: it has {count} {name}, and results.json {expected}"
+            )
+    return StoredRun(folder, results, rows)
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys, as on the command line. A part's class goes under the part's own name."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from flattened(value, f"{prefix}{key}.")
+        elif key == "_target_" and prefix:
+            yield prefix[:-1], str(value).removeprefix("specloop.") if value else None
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SpecloopError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise SpecloopError(f"{path} is not UTF-8: {error}") from error
+
+
+_R = TypeVar("_R", bound=_Record)
+
+
+def _parse(kind: type[_R], text: str, place: str) -> _R:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SpecloopError(f"{place} is damaged: {error}") from error
+    version = record.get("format") if isinstance(record, dict) else None
+    if version != _READABLE_FORMAT:
+        found = "no format" if version is None else f"format {version!r}"
+        raise SpecloopError(f"{place} has {found}, and this release of specloop reads format {_READABLE_FORMAT}")
+    try:
+        return kind.model_validate(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SpecloopError(
+            f"{place} is damaged: {'.'.join(map(str, first['loc'])) or 'row'}: {first['msg']}"
+        ) from error
