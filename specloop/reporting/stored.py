@@ -45,9 +45,6 @@ class Row(_Record):
     accepted_per_step: list[NonNegativeInt]
     proposed_per_step: list[NonNegativeInt]
     error: str | None = None
-    baseline_token_ids: list[int] | None = None
-    log_likelihood_sum: float | None = None
-    baseline_log_likelihood_sum: float | None = None
     prompt: str | None = None
     pieces: list[str] | None = None
     trees: list[Tree] | None = None
@@ -64,6 +61,8 @@ class Row(_Record):
 
 
 class Counts(_Record):
+    model_config = ConfigDict(extra="allow")
+
     turns: int
     steps: int
     emitted: int
@@ -93,6 +92,13 @@ class Divergence(_Record):
     kind: str
 
 
+class Round(_Record):
+    new_tokens: int | None = None
+    seconds: float | None = None
+    baseline_new_tokens: int | None = None
+    baseline_seconds: float | None = None
+
+
 class Training(_Record):
     history: list[dict[str, float | None]] = []
 
@@ -109,7 +115,7 @@ class Results(_Record):
     by_depth: list[Depth] = []
     by_category: dict[str, Category] = {}
     seconds: dict[str, dict[str, float | None] | None] | None = None
-    rounds: list[dict[str, Any]] | None = None
+    rounds: list[Round] | None = None
     divergences: list[Divergence] = []
     training: Training | None = None
     notes: list[str] = []

@@ -1,0 +1,130 @@
+"""A comparison as text, CSV, Markdown and LaTeX. In each, a formula or markup in a cell stays text."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from rich.cells import cell_len
+
+from specloop.compare.bootstrap import Estimate
+from specloop.compare.comparison import Comparison
+from specloop.reporting.text import printable
+
+FIGURES = {
+    "acceptance_length": ("length", "{:.2f}"),
+    "length_difference": ("length − reference", "{:+.3f}"),
+    "speedup": ("speed-up", "{:.2f}"),
+    "speedup_ratio": ("speed-up ÷ reference", "{:.3f}"),
+    "tokens_per_second": ("tokens a second", "{:.1f}"),
+    "predicted_speedup": ("predicted speed-up", "{:.2f}"),
+    "log_likelihood_difference": ("log-likelihood − plain", "{:+.3f}"),
+}
+_PAIRED = ("length_difference", "speedup_ratio")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*`"},  # after \\, a bracket or a star is an argument
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "−": "$-$",
+    "÷": r"$\div$",
+    "–": "--",
+}
+
+
+def as_text(comparison: Comparison) -> str:
+    rows = _cells(comparison, width=40)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join([*("  ".join(row).rstrip() for row in padded), "", _caption(comparison), ""])
+
+
+def as_csv(comparison: Comparison) -> str:
+    """Figures keep every digit, and each bound has a column."""
+    figures = comparison.figures
+    bounded = [key + end for key in figures for end in ("", "_low", "_high")]
+    rows: list[list[Any]] = [["run", "reference", "fidelity", *comparison.settings, *bounded]]
+    for entry in comparison.entries:
+        numbers = [number for key in figures for number in entry.figures[key]]
+        rows.append([entry.name, entry.is_reference, entry.fidelity, *map(entry.settings.get, comparison.settings)])
+        rows[-1] += numbers
+    file = io.StringIO()
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    return file.getvalue()
+
+
+def as_markdown(comparison: Comparison) -> str:
+    header, *rows = ([_markdown(cell) for cell in row] for row in _cells(comparison))
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n\n".join(["\n".join(lines), *map(_markdown, [_caption(comparison), *warnings(comparison)])]) + "\n"
+
+
+def as_latex(comparison: Comparison) -> str:
+    """A tabular for booktabs. The caption and the warnings are comments above it."""
+    cells = _cells(comparison)
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in cells)
+    # TeX reads ^^M as the end of a line.
+    comments = [f"% {line}".replace("^^", "^ ^ ") for line in (_caption(comparison), *warnings(comparison))]
+    table = [rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*comments, *table, r"\end{tabular}", ""])
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    return [f"Warning: {printable(warning)}" for warning in comparison.warnings]
+
+
+def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
+    labelled = any(entry.fidelity != "identical" for entry in comparison.entries)
+    rows = [["run", *map(printable, comparison.settings), *["fidelity"] * labelled]]
+    rows[0] += [FIGURES[key][0] for key in comparison.figures]
+    for entry in comparison.entries:
+        settings = [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
+        figures = [
+            "reference" if entry.is_reference and key in _PAIRED else _figure(key, entry.figures[key])
+            for key in comparison.figures
+        ]
+        rows.append([printable(entry.name, width), *settings, *[entry.fidelity] * labelled, *figures])
+    return rows
+
+
+def _figure(key: str, estimate: Estimate) -> str:
+    if estimate.value is None:
+        return "–"
+    value, low, high = (number is not None and FIGURES[key][1].format(number).replace("-", "−") for number in estimate)
+    if key not in _PAIRED:
+        return f"{value} ({low}, {high})" if low and key != "tokens_per_second" else f"{value}"
+    if estimate.low is None or estimate.high is None:
+        return f"{value} (no interval)"
+    even = 0 if key == "length_difference" else 1
+    if estimate.low == estimate.high == even:
+        return "same"
+    return f"{value} ({low}, {high}){'' if estimate.low <= even <= estimate.high else ' *'}"
+
+
+def _caption(comparison: Comparison) -> str:
+    return (
+        f"Ranked by {comparison.ranked_by.replace('_', ' ')}. Length is tokens a step. Brackets hold 95% intervals. "
+        "A star marks a clear difference from the reference; 1 in 20 equal runs gets one by chance."
+    )
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs text that starts with =, +, - or @, unless an apostrophe comes first."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$@{}]|:(?=\S)|(?<=www)\.", r"\\\g<0>", text)
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in text)
