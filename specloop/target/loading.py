@@ -1,5 +1,7 @@
 """From a hub id or a folder to a transformers model and its tokenizer."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,17 @@ _DTYPES = {
 
 
 def load_model(
-    name: str, *, device: str | torch.device, dtype: str | torch.dtype, load_format: str, **hub: Any
+    name: str,
+    *,
+    device: str | torch.device,
+    dtype: str | torch.dtype,
+    load_format: str,
+    trim: Callable[[PreTrainedModel], None] | None = None,
+    **hub: Any,
 ) -> PreTrainedModel:
+    """`trim` edits the model before it has weights. What it removes or shards is never read."""
     require_choice("load_format", load_format, ["auto", "dummy"])
-    device = _device(device)
+    device = resolve_device(device)
     if isinstance(dtype, str):
         require_choice("dtype", dtype, ["auto", *_DTYPES])
     config = _config(name, hub)
@@ -37,21 +46,21 @@ def load_model(
         dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
     dtype = _DTYPES.get(str(dtype), dtype)
 
-    try:
-        if load_format == "dummy" or name == tiny.NAME:
-            # Seeded so that runs repeat. Large models are made where they will run; tiny is the same on every device.
-            with seeded(0, device), torch.device("cpu") if name == tiny.NAME else device:
-                model = AutoModelForCausalLM.from_config(
-                    config, dtype=dtype, trust_remote_code=hub["trust_remote_code"]
-                )
+    with _loading(name):
+        if trim is not None:
+            model = _load_trimmed(name, trim, dtype, load_format == "dummy", hub)
+        elif load_format == "dummy" or name == tiny.NAME:
+            model = _random_model(config, device, dtype, hub)
         else:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True, **hub)
-            model, report = loaded
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(f"{len(missing)} tensors are missing and would be random, among them {missing[0]}")
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise SpecloopError(f"cannot load {name!r} as a causal language model: {_first_line(error)}") from error
+            model = _stored_model(AutoModelForCausalLM, name, dtype, hub)
     return model.to(device)
+
+
+def load_skeleton(name: str, **hub: Any) -> PreTrainedModel:
+    """The model's modules, without weights. Only its config is fetched."""
+    config = _config(name, hub)
+    with _loading(name), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=hub["trust_remote_code"])
 
 
 def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
@@ -75,6 +84,57 @@ def loaded_commit(name: str, revision: str | None) -> str | None:
     return Path(path).parent.name if isinstance(path, str) else revision
 
 
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecloopError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise SpecloopError(f"cannot load {name!r} as a causal language model: {_first_line(error)}") from error
+
+
+def _random_model(
+    config: PreTrainedConfig, device: torch.device, dtype: str | torch.dtype, hub: dict[str, Any]
+) -> PreTrainedModel:
+    """Seeded so that runs repeat. Large models are made where they will run; tiny is the same on every device."""
+    with seeded(0, device), torch.device("cpu") if config.name_or_path == tiny.NAME else device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=hub["trust_remote_code"])
+
+
+def _stored_model(family: Any, name: str, dtype: str | torch.dtype, hub: dict[str, Any]) -> PreTrainedModel:
+    model, report = family.from_pretrained(name, dtype=dtype, output_loading_info=True, **hub)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{len(missing)} tensors are missing and would be random, among them {missing[0]}")
+    return model
+
+
+def _load_trimmed(
+    name: str, trim: Callable[[PreTrainedModel], None], dtype: str | torch.dtype, dummy: bool, hub: dict[str, Any]
+) -> PreTrainedModel:
+    skeleton, cpu = load_skeleton(name, **hub), torch.device("cpu")
+    family, config = type(skeleton), skeleton.config
+
+    def build(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        family.__init__(model, *args, **kwargs)
+        if dummy:
+            model._keys_to_ignore_on_load_missing = {"."}
+        trim(model)
+
+    # transformers finds a checkpoint's conversions by the class's name and module.
+    trimmed: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
+    if dummy or name == tiny.NAME:
+        # A part of tiny has the whole's weights. Other dummies may be too large to make whole.
+        weights = _random_model(config, cpu, dtype, hub).state_dict() if name == tiny.NAME else {}
+        with seeded(0, cpu):
+            model = trimmed.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+        model.name_or_path = model.config.name_or_path = name
+    else:
+        model = _stored_model(trimmed, name, dtype, {**hub, "config": config})
+    model.__class__ = family
+    return model
+
+
 def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:
     if name == tiny.NAME:
         return tiny.tiny_config()
@@ -85,7 +145,7 @@ def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:
         raise SpecloopError(f"{problem} {name!r}: {_first_line(error)}") from error
 
 
-def _device(name: str | torch.device) -> torch.device:
+def resolve_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = str(name).partition(":")

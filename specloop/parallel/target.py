@@ -1,0 +1,120 @@
+"""One rank's part of a target."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from specloop.errors import SpecloopError
+from specloop.parallel import shards, stage
+from specloop.parallel.replica import Replica
+from specloop.target import Block, KVCache, Target, TargetOutput, survey
+from specloop.target.loading import load_model, load_skeleton, load_tokenizer, loaded_commit
+
+
+class SplitTarget(Target):
+    """Holds the weights and the KV of `layers` alone. Every rank of its replica must make the same calls.
+
+    The cache is sized by watching the model attend, so it has the heads that this rank really gets.
+    """
+
+    def __init__(self, model: PreTrainedModel, replica: Replica, layers: range, **options: Any) -> None:
+        self.replica, self.layers, self._shares = replica, layers, True
+        self._handover = stage.Handover(model, layers, replica) if replica.stage_count > 1 else None
+        super().__init__(model, **options)
+        for tap in (0, self.layer_count):  # now, because a drafter asks on one rank
+            super().feature_size(tap)
+
+    @classmethod
+    def load(
+        cls,
+        replica: Replica,
+        name: str | os.PathLike[str],
+        *,
+        device: torch.device,
+        revision: str | None = None,
+        dtype: str | torch.dtype = "auto",
+        load_format: str = "auto",
+        matmul: str = "auto",
+        trust_remote_code: bool = False,
+    ) -> Self:
+        name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+        hub: dict[str, Any] = {"revision": revision and str(revision), "trust_remote_code": trust_remote_code}
+        read = partial(load_model, name, device=device, dtype=dtype, load_format=load_format, **hub)
+        together = partial(replica.together, f"loading {name}")
+        layers = together(lambda: _own_layers(load_skeleton(name, **hub), replica))
+        model, tokenizer = together(lambda: (_read_part(read, layers, replica), load_tokenizer(name, **hub)))
+        # Packing would hold a second copy of weights that the plan's own products then ignore.
+        matmul = "torch" if matmul == "auto" and replica.shards.size() > 1 else matmul
+        target = cls(model, replica, layers, tokenizer=tokenizer, matmul=matmul)
+        target.revision = loaded_commit(name, hub["revision"])
+        if replica.leads and isinstance(table := model.get_input_embeddings(), stage.AbsentEmbedding):
+            table.fetch = cache(partial(_read_embedding, read))
+        return target
+
+    def new_cache(self, *, slots: int, positions: int) -> KVCache:
+        return self.replica.together("the KV cache", partial(super().new_cache, slots=slots, positions=positions))
+
+    def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
+        if self._handover:
+            self._handover.taps = taps
+        with self.replica.collective():
+            outputs = super().forward(cache, blocks, taps)
+        if not self._shares:
+            return outputs
+        share = self.replica.share
+        return [TargetOutput(share(logits), None if states is None else share(states)) for logits, states in outputs]
+
+    @contextmanager
+    def unshared(self) -> Iterator[None]:
+        """Outputs stay with the leader. The other ranks get placeholders of the same shapes, which none may read."""
+        before, self._shares = self._shares, False
+        try:
+            yield
+        finally:
+            self._shares = before
+
+    def feature_size(self, tap: int) -> int:
+        if not 0 <= tap <= self.layer_count:
+            raise SpecloopError(f"tap {tap} is not one of the target's hidden states, 0 to {self.layer_count}")
+        return super().feature_size(tap if tap == self.layer_count else 0)
+
+    def _probe_eagerly(self) -> Tensor:
+        logits = self.replica.share(super()._probe_eagerly())
+        if logits.isnan().any():
+            raise survey.refusal(
+                self.model, "split into stages its logits are NaN, as when a layer reads an earlier one"
+            )
+        return logits
+
+
+def _own_layers(skeleton: PreTrainedModel, replica: Replica) -> range:
+    """Refuses all that a config can show."""
+    survey.check_architecture(skeleton)
+    if replica.shards.size() > 1:
+        shards.check_shardable(skeleton, replica.shards.size())
+    return stage.stage_layers(len(stage.layers_of(skeleton)), replica.stage_count, replica.stage)
+
+
+def _read_part(read: Callable[..., PreTrainedModel], layers: range, replica: Replica) -> PreTrainedModel:
+    def trim(model: PreTrainedModel) -> None:
+        stage.keep_only(model, layers, embedding=replica.stage == 0, head=replica.leads)
+        if replica.shards.size() > 1:
+            shards.shard(model, replica.shards)
+
+    model = read(trim=trim)
+    shards.keep_slices(model)
+    if not replica.leads:
+        stage.drop_head(model)  # a tied one was kept for loading
+    return model
+
+
+def _read_embedding(read: Callable[..., Any]) -> nn.Parameter:
+    model = read(trim=partial(stage.keep_only, own=range(0), embedding=True, head=False))
+    return model.get_input_embeddings().weight
