@@ -6,6 +6,7 @@ and a request whose root token is -1 is idle. No op reads a tensor's values on t
 """
 
 from .ancestry import tree_ancestry
+from .attention import tree_attention
 from .backend import resolve_backend
 from .choose import choose_tokens
 from .compact import compact_kv
@@ -33,6 +34,7 @@ __all__ = [
     "prune_tree",
     "resolve_backend",
     "tree_ancestry",
+    "tree_attention",
     "truncation_threshold",
     "verify_block",
     "verify_greedy",

@@ -24,9 +24,9 @@ else:
 # The interpreter pays for each operation, not for each element, so it wants few, large blocks.
 INTERPRETER_BLOCK = 65536
 
-# These arguments follow a call's longest text. Triton would compile again, inside a timed round, whenever one became
-# 1 or a multiple of 16.
-_VARYING = ("capacity", "history_stride", "history_slices")
+# These arguments follow a call's longest text, or its count of tokens. Triton would compile again, inside a timed
+# round, whenever one became 1 or a multiple of 16.
+_VARYING = ("capacity", "history_stride", "history_slices", "old_nodes", "new_nodes", "query_rows", "split_count")
 
 _interpreter_lock = threading.Lock()
 
@@ -34,6 +34,12 @@ _interpreter_lock = threading.Lock()
 def jit(fn: Callable[..., Any]) -> Any:
     """Mark a kernel or a device function. Without Triton it stays a plain function that nothing calls."""
     return JITFunction(fn, do_not_specialize=_VARYING) if HAS_TRITON else fn
+
+
+@jit
+def loop_bound(value: "tl.tensor") -> "tl.tensor":
+    """Wraps a run-time bound of `range`. Triton pipelines the loads of a `for` loop, and not those of a `while`."""
+    return value
 
 
 def constant(value: float) -> Any:
@@ -94,6 +100,8 @@ def _interpreting() -> Iterator[None]:
     from triton.runtime.interpreter import _patch_lang
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function is loop_bound:  # Triton 3.6's own conversion fails under NumPy 2.4
+            return args[0].handle.data.item()
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
     # A launch patches `triton.language` by itself. Helpers such as `tl.max` go through `triton.language.core`.

@@ -13,6 +13,18 @@ def loss_and_gradient(draft_logits, target_logits, **options):
     return result.loss.detach(), *result[1:], gradient
 
 
+def attention_call(device, *, batch, nodes, context, dtype, heads=32, groups=8, sizes=(128, 128), **options):
+    """A chain after one cached token. The defaults are Llama 8B's."""
+
+    def floats(*shape):
+        return torch.zeros(batch, *shape, dtype=dtype, device=device)
+
+    depths = torch.arange(nodes, device=device).repeat(batch, 1)
+    tensors = floats(nodes, heads, sizes[0]), *(floats(nodes, groups, size) for size in sizes)
+    tree = depths[:, 0] + 1, depths, depths.new_ones(batch, nodes, -(-nodes // 64))
+    return partial(kernels.tree_attention, *tensors, floats(groups, context + nodes, sum(sizes)), *tree, **options)
+
+
 def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.float32):
     """Name -> a call that lacks only `backend`. Optional arguments that select other code get a call of their own."""
 
@@ -32,7 +44,9 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
     scores = history.to(torch.promote_types(dtype, torch.float32))
     rows = logits[:, 0]
     distil = partial(loss_and_gradient, rows.clone().requires_grad_(), rows)
+    attention = partial(attention_call, device, batch=batch, nodes=nodes, context=context, dtype=dtype)
     return {
+        "tree_attention": attention(heads=4, groups=1, sizes=(32, 32)),
         "best_candidates": partial(kernels.best_candidates, scores, nodes),
         "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),
         "distillation_loss": partial(distil, kind="soft_ce"),

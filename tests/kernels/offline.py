@@ -1,6 +1,6 @@
 """Compile, without a GPU, exactly what the ops would launch on one.
 
-    python -m tests.kernels.offline 90 [--all]
+    python -m tests.kernels.offline 90 [--all | --attention]
 
 prints a JSON line for each compiled variant. It replaces Triton's driver, so it needs a process of its own.
 """
@@ -17,8 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specloop_kernels import runtime
-from tests.kernels.calls import every_op
+from specloop_kernels import attention_plan, runtime
+from tests.kernels.calls import attention_call, every_op
 
 TYPICAL = {"nodes": 8, "vocab": 151_936, "context": 4096, "dtype": torch.bfloat16}
 # Triton specialises on integers that are 1 or multiples of 16, so the odd sizes compile to different code.
@@ -28,6 +28,23 @@ OTHERS = [
     {"nodes": 33, "vocab": 50_257, "context": 1001, "dtype": torch.float64},
     {"nodes": 1, "vocab": 1, "context": 1, "dtype": torch.float32},
 ]
+SMOLLM2 = {"heads": 9, "groups": 3, "sizes": (64, 64)}
+GEMMA2 = {"heads": 16, "groups": 8, "sizes": (256, 256), "softcap": 50.0, "window": 4096}
+DEEPSEEK = {"heads": 128, "groups": 128, "sizes": (192, 128)}
+GPT_OSS = {"heads": 64, "groups": 8, "sizes": (64, 64), "window": 128, "sinks": torch.zeros(64, dtype=torch.bfloat16)}
+# The defaults are Llama 8B at batch 1. Between them, the node counts give every size of tile.
+ATTENTION = {
+    **{f"Llama 8B, {nodes} nodes": {"nodes": nodes} for nodes in (1, 5, 16, 256)},
+    "Llama 8B, batch 64": {"nodes": 32, "batch": 64},
+    "Llama 4": {"nodes": 32, "heads": 40, "chunk": 8192},
+    "a head": {"nodes": 16, "first": 1, "window": 2048, "causal": True},
+    **{f"SmolLM2, {nodes} nodes": SMOLLM2 | {"nodes": nodes} for nodes in (5, 64)},
+    **{f"Gemma 2, {nodes} nodes": GEMMA2 | {"nodes": nodes} for nodes in (5, 16, 64)},
+    **{f"DeepSeek, {nodes} nodes": DEEPSEEK | {"nodes": nodes} for nodes in (4, 64)},
+    "gpt-oss": GPT_OSS | {"nodes": 16},
+    "Phi-3": {"nodes": 8, "groups": 32, "sizes": (96, 96), "dtype": torch.float16},
+    "Llama 8B, fp32": {"nodes": 8, "dtype": torch.float32},
+}
 
 
 class Driver:
@@ -55,7 +72,10 @@ def compile_calls(arch, calls):
         compiled[binary.hash] = binary
 
     triton.runtime.driver.set_active(Driver(arch))
-    with mock.patch.multiple(runtime, is_interpreted=lambda device: False, _run_compiled=warm_up):
+    with (
+        mock.patch.multiple(runtime, is_interpreted=lambda device: False, _run_compiled=warm_up),
+        mock.patch.object(attention_plan, "hardware", lambda device: (132, arch // 10)),
+    ):
         for call in calls:
             call(backend="triton")
     return list(compiled.values())
@@ -75,7 +95,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("arch", type=int)
     parser.add_argument("--all", action="store_true", help="every dtype and the extreme sizes")
+    parser.add_argument("--attention", action="store_true", help="tree attention at real models' shapes")
     options = parser.parse_args()
-    for size in [TYPICAL, *OTHERS] if options.all else [TYPICAL]:
-        for binary in compile_calls(options.arch, every_op("cpu", batch=1, **size).values()):
-            print(json.dumps(resources(binary) | {"dtype": str(size["dtype"]), "nodes": size["nodes"]}))
+    if options.attention:
+        for name, shape in ATTENTION.items():
+            call = attention_call("cpu", **{"batch": 1, "context": 64, "dtype": torch.bfloat16} | shape)
+            for binary in compile_calls(options.arch, [call]):
+                ptx = binary.asm["ptx"]
+                print(
+                    json.dumps(resources(binary) | {"shape": name, "mma": "mma" in ptx, "pipelined": "cp.async" in ptx})
+                )
+    else:
+        for size in [TYPICAL, *OTHERS] if options.all else [TYPICAL]:
+            for binary in compile_calls(options.arch, every_op("cpu", batch=1, **size).values()):
+                print(json.dumps(resources(binary) | {"dtype": str(size["dtype"]), "nodes": size["nodes"]}))

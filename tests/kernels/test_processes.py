@@ -44,7 +44,24 @@ def kernels_in_package():
 def test_every_kernel_compiles_without_spills(args):
     variants = [json.loads(line) for line in python("-m", "tests.kernels.offline", *args.split()).splitlines()]
     assert {variant["kernel"] for variant in variants} == kernels_in_package(), "add the new op to calls.every_op"
-    assert [variant for variant in variants if variant["spilled"] or variant["shared"] > 48 * 1024] == []
+    assert [variant for variant in variants if variant["spilled"] or variant["shared"] > shared_limit(variant)] == []
+
+
+def shared_limit(variant, arch=80):
+    """The most that one program may have: 99 KB on the small GPUs since sm_80, and 227 KB on sm_90 and sm_100."""
+    return 1024 * (48 if variant["kernel"] != "_attention_kernel" else 99 if arch == 80 else 227)
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90, 100])
+def test_attention_compiles_well_at_real_shapes(arch):
+    lines = python("-m", "tests.kernels.offline", str(arch), "--attention").splitlines()
+    variants = [json.loads(line) for line in lines]
+    assert [each for each in variants if each["spilled"] or each["shared"] > shared_limit(each, arch)] == []
+    halves = [each for each in variants if each["kernel"] == "_attention_kernel" and "fp32" not in each["shape"]]
+    assert len(halves) >= 16
+    assert [each for each in halves if not (each["mma"] and each["pipelined"])] == []
 
 
 INTERPRET = """
@@ -124,7 +141,8 @@ from tests.kernels.calls import every_op
 from tests.kernels.offline import compile_calls
 
 ops = [every_op("cpu", batch=1, nodes=8, vocab=64, context=n, dtype=torch.float32) for n in (1001, 1024, 2050)]
-calls = [call for each in ops for name, call in each.items() if name.startswith(("ngram", "compact", "apply_pen"))]
+follow_length = ("ngram", "compact", "apply_pen", "tree_attention")
+calls = [call for each in ops for name, call in each.items() if name.startswith(follow_length)]
 names = [binary.name for binary in compile_calls(90, calls)]
 first = [binary.name for binary in compile_calls(90, calls[: len(calls) // 3])]
 assert names == first and len(first) >= 5, (names, first)
