@@ -1,4 +1,4 @@
-path: null  # the bundled prompts
+path: null  # the bundled prompts; or a file, a save_to_disk folder, or hf://owner/name:config:split
 limit: auto  # 18 of the bundled prompts, or all of your file's; null is always all
 categories: null  # [code, maths] keeps these alone, before the limit
 max_new_tokens: 96

@@ -1,17 +1,20 @@
 """From a path to a list of prompts."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from unicodedata import normalize
 
-from specloop.data.files import read_rows
-from specloop.data.prompt import PROMPT_FIELDS, Prompt, to_prompt
+from specloop.data import limits
+from specloop.data.fields import Rows, field_name
+from specloop.data.files import file_rows
+from specloop.data.hugging_face import hub_rows, saved_rows
+from specloop.data.layouts import PROMPT_FIELDS, to_prompt
+from specloop.data.prompt import Prompt
 from specloop.data.sampling import sample_evenly
 from specloop.errors import SpecloopError, require_choice
-
-MAX_ROWS = 5_000_000
 
 
 def load_prompts(
@@ -23,7 +26,7 @@ def load_prompts(
     chat: bool | None = None,
     seed: int = 0,
 ) -> list[Prompt]:
-    """Read the prompts of a file, or the bundled ones, in input order.
+    """Read the prompts of a file or a Hugging Face data set, or the bundled ones, in input order.
 
     `categories` keeps those alone. `limit` then samples evenly across categories with `seed`; every row is checked,
     kept or not. `column` names the prompt field. `chat` overrides each row's default for whether the chat template
@@ -41,14 +44,13 @@ def load_prompts(
     if path is None:
         with resources.as_file(resources.files("specloop.data") / "prompts" / "evaluation.jsonl") as bundled:
             return load_prompts(bundled, limit=limit, categories=categories, column=column, chat=chat, seed=seed)
-    if not isinstance(path, str | Path):
-        raise SpecloopError(f"data.path must name one file, not {path!r}")
+    if not isinstance(path, str | Path) or not str(path).strip():
+        raise SpecloopError(f"data.path must name one file or data set, not {path!r}")
 
     prompts = []
     spellings: dict[str, str] = {}
-    for index, (source, row) in enumerate(read_rows(Path(path), (column,) if column else PROMPT_FIELDS)):
-        if index == MAX_ROWS:
-            raise SpecloopError(f"{source}: over the limit of {MAX_ROWS:,} rows; split the file")
+    for index, (source, row) in enumerate(_rows(str(path), {field_name(column)} if column else set(PROMPT_FIELDS))):
+        limits.check_size(source, rows=index + 1)
         prompt = to_prompt(row, index=index, source=source, column=column, chat=chat)
         # "Code" and "code" are one category: as two, they would get a double share of a sample.
         category = spellings.setdefault(_folded(prompt.category), prompt.category)
@@ -61,6 +63,16 @@ def load_prompts(
             require_choice("each of data.categories", name, spellings.values())
         prompts = [prompt for prompt in prompts if prompt.category in wanted]
     return prompts if limit is None else sample_evenly(prompts, limit, seed)
+
+
+def _rows(name: str, prompt_fields: set[str]) -> Rows:
+    if name.startswith("hf://"):
+        return hub_rows(name, prompt_fields)
+    if "://" in name:
+        raise SpecloopError(f"{name}: only hf:// addresses are read; download the file, and give its path")
+    # Unlike pathlib's, these two do not raise for an unknown user or a name that is too long.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    return saved_rows(name, path) if os.path.isdir(path) else file_rows(name, path, prompt_fields)  # noqa: PTH112
 
 
 def _category_names(categories: object) -> list[str]:

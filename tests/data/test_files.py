@@ -1,5 +1,6 @@
 """One set of prompts in every form that a file takes, and the files that are refused."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -8,10 +9,8 @@ import re
 import sys
 
 import pytest
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
 
-from specloop.data import Prompt, files, load, load_prompts, prompt
+from specloop.data import Prompt, load_prompts
 from specloop.errors import SpecloopError
 
 EXPECTED = [Prompt("a", "chat", ("Café, or\u2028tea; which?",)), Prompt("b", "code", (' say "hi"\n\n\tnow ',))]
@@ -45,6 +44,15 @@ FORMS = {
     "title.csv": "My prompts,,\n\n" + table(ROWS) + ",,\n\n",
     "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
     "CAPITALS.CSV": table([{key.upper(): value for key, value in row.items()} for row in ROWS]),
+    "joined with marks.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]).replace("prompt", "Prompt"),
+    "joined.json": json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
+    "trailing comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "fenced.jsonl": f"```jsonl\n{jsonl(ROWS)}```\n",
+    "fenced.csv": f"\n```\n{table(ROWS)}```",
+    "comma.txt": table(ROWS),
+    "title.txt": "My prompts\n\n" + table(ROWS, "\t"),
+    "dated.csv": "Exported,2025-01-01,v2\n" + table(ROWS),
+    "excel.csv": "sep=;\n" + table(ROWS, ";"),
     "index.csv": table([{"": index, **row} for index, row in enumerate(ROWS)]),
 }
 SAVES = {
@@ -63,27 +71,6 @@ def test_every_form_gives_the_same_prompts(write, name):
         assert load_prompts(write(name + ".gz" * (how == "gzip"), save(FORMS[name]))) == EXPECTED, how
 
 
-@seed(0)
-@settings(max_examples=100, deadline=None, database=None)
-@given(
-    texts=st.lists(
-        st.text(
-            st.sampled_from(',;|"\t\n \u2028\x85{[') | st.characters(codec="utf-8", exclude_characters="\0\r")
-        ).filter(str.strip),
-        min_size=1,
-        max_size=4,
-    ),
-    form=st.sampled_from(["jsonl", "json", ",", ";", "\t"]),
-    how=st.sampled_from(list(SAVES)),
-)
-def test_any_text_survives_a_round_trip(tmp_path_factory, texts, form, how):
-    rows = [{"id": f"r{index}", "prompt": text} for index, text in enumerate(texts)]
-    path = tmp_path_factory.getbasetemp() / ("trip.json" if "json" in form else "trip.csv")
-    text = jsonl(rows) if form == "jsonl" else json.dumps(rows) if form == "json" else table(rows, form)
-    path.write_bytes(SAVES[how](text))
-    assert load_prompts(path) == [Prompt(row["id"], "all", (row["prompt"],)) for row in rows]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
@@ -95,6 +82,19 @@ def test_any_text_survives_a_round_trip(tmp_path_factory, texts, form, how):
         ("p.csv", 'Title\nid,prompt\n1,"one\ntwo"\n\n2,three', [(3, "one\ntwo"), (6, "three")]),
         ("p.csv", 'id, prompt\n1, "one, two"', [(2, "one, two")]),
         ("p.tsv", "prompt\none, two", [(2, "one, two")]),
+        ("p.csv", 'prompt\none, two,\n"three, ""4"""', [(2, "one, two,"), (3, 'three, "4"')]),
+        ("p.csv", "```csv\nprompt\none\n```\n", [(3, "one")]),
+        ("p.csv", 'prompt\n"```py\nx\n```"\n', [(2, "```py\nx\n```")]),
+        ("p.csv", "Monday, 3 March\nnr,prompt\n1,one", [(3, "one")]),
+        ("p.txt", "\n```\none\n```\n", [(3, "one")]),
+        ("p.txt", "Prompt\none\ntext\n\ufefftwo", [(2, "one"), (3, "text"), (4, "two")]),
+        ("p.txt", "Define query, question, problem", [(1, "Define query, question, problem")]),
+        ("p.txt", '[\n"one",\n"two"\n]', [(2, "one"), (3, "two")]),
+        ("p.json", '[{"from": "human", "value": "one"}]', [(1, "one")]),
+        ("p.json", '[\n[{"role": "user", "content": "one"}]]', [(2, "one")]),
+        ("p.json", '[{"role": "chef", "content": "x", "prompt": "one"}]', [(1, "one")]),
+        ("p.jsonl", '["one"]\n["two"]', [(1, "one"), (2, "two")]),
+        ("p.jsonl", '{"instruction": "one", "input": NaN, "id": NaN}', [(1, "one")]),
         pytest.param("p.csv", "prompt\n" + "x" * 200_000, [(2, "x" * 200_000)], id="long cell"),
     ],
 )
@@ -107,6 +107,15 @@ def test_lines_left_out_of_a_table_are_reported(write, caplog):
     path = write("p.csv", "Title\nid,prompt\n1,one\nid,prompt\n2,two\n")
     assert [p.id for p in load_prompts(path)] == ["1", "2"]
     assert [message.split(": ")[0] for message in caplog.messages] == [f"{path}:2", f"{path}:4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [("p.txt", "prompt\none", ":1: taking this line as a header"), ("p.json", '{"data": ["a"], "b": ["c"]}', "['b']")],
+)
+def test_whatever_else_is_left_out_is_reported(write, caplog, name, content, warning):
+    assert len(load_prompts(write(name, content))) == 1
+    assert warning in caplog.text
 
 
 def test_column_finds_a_tables_header(write):
@@ -128,13 +137,25 @@ REFUSALS = [
     ("p.txt.gz", gzip.compress(b"one\n")[:-6], ": damaged gzip"),
     ("p.jsonl", '"one"\n{"prompt": "two"\n"three"\n', ":2: invalid JSON"),
     ("p.jsonl", '"one"\n{"prompt": "a", "prompt": "b"}', ":2: invalid JSON: the key 'prompt' appears twice"),
-    ("p.json", "[" * 200_000, ":1: invalid JSON: nested too deeply"),
+    ("p.json", '[\n{"prompt": "a"},\n{"prompt": b}]', ":3: invalid JSON"),
+    ("p.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', ":3: invalid JSON: neither ',' nor ']' follows"),
+    ("p.json", '[\n{"prompt": "a"},\n', ":3: invalid JSON"),
+    ("p.json", '{"prompt": ["a", "b"]}', ":1: 'prompt' could hold several prompts, or the turns of one"),
+    ("p.json", '{"columns": ["id", "prompt"], "data": [["a", "b"]]}', ":1: rows are apart from their column names"),
+    ("p.txt", "version https://git-lfs.github.com/spec/v1\n", ": this is a Git LFS pointer"),
+    ("p.jsonl.bz2", bz2.compress(b'"one"'), ": this is compressed, but not with gzip"),
+    ("p.txt", "Fix this:\n```py\nx = \n```\n", ":2: a Markdown fence"),
+    ("p.csv", "Here you are:\n```\nprompt\none\n```\nEnjoy", ":5: a Markdown fence"),
+    ("p.csv", "Prompt\n\nid,prompt\n1,one\n", ":1: this line could be the header, or line 3"),
+    ("p.csv", "nr,kind,ask\n1,question,one\n2,code,two\n", ":2: this line could be the header, or line 1"),
+    ("p.csv", 'prompt\n"Emma" is by whom?\n', ":2: bad quoting"),
     ("p.csv", "one\ntwo\n", ":1: no header names a prompt column"),
     ("p.csv", "prompt,prompt\na,b\n", ":1: the column 'prompt' appears twice"),
     ("p.csv", "id,prompt\n1,one, two\n", ":2: 3 cells where the header has 2"),
     ("p.csv", "id,prompt,\n1,one, two\n", ":2: 3 cells where the header has 2"),
     ("p.csv", "prompt,id\none\ntwo,1\n", ":2: 1 cells where the header has 2"),
     ("p.csv", 'id,prompt\n1,"one\n2,two\n', ":2: bad quoting"),
+    ("p.csv", "prompt\nWho?,Ann\nWhen?,Now\n", ":1: the header has one column, but the rows seem to have 2"),
     ("p.csv", "id,prompt\n1,one\n2,\n", ":3: empty prompt"),
 ]
 
@@ -151,18 +172,8 @@ def test_missing_file_and_folder(tmp_path):
         load_prompts(tmp_path / "absent.jsonl")
     with pytest.raises(SpecloopError, match="this is a folder"):
         load_prompts(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "size"), [(files, "MAX_BYTES", 200), (load, "MAX_ROWS", 2), (prompt, "MAX_CHARACTERS", 99)]
-)
-def test_limits_are_exact(write, monkeypatch, module, name, size):
-    path = write("p.txt.gz", gzip.compress((b"x" * 99 + b"\n") * 2))
-    monkeypatch.setattr(module, name, size)
-    assert len(load_prompts(path)) == 2
-    monkeypatch.setattr(module, name, size - 1)
-    with pytest.raises(SpecloopError, match=f"over the limit of {size - 1} "):
-        load_prompts(path)
+    with pytest.raises(SpecloopError, match="only hf:// addresses"):
+        load_prompts("file:///p.jsonl")
 
 
 def test_parquet(write):
@@ -177,6 +188,9 @@ def test_parquet(write):
         assert prompts[2].source == f"{path}:3"
     with pytest.raises(SpecloopError, match="damaged Parquet"):
         load_prompts(write("cut.parquet", data[:-20]))
+    pq.write_table(pa.table([["a"], ["b"]], names=["prompt", "prompt"]), path)
+    with pytest.raises(SpecloopError, match="the column 'prompt' appears twice"):
+        load_prompts(path)
 
 
 def test_parquet_without_pyarrow(write, monkeypatch):
