@@ -11,16 +11,16 @@ from specloop.reporting.text import printable
 _UNUSED_WHEN_GREEDY = ("sampling.seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")
 # The keys that make up each condition, and what follows if it differs.
 _CONDITIONS = {
-    "another target": ("environment.target environment.dtype target.load_format", "so it wrote other text"),
-    "other sampling": ("sampling.", "so it wrote other text"),
+    "another target": ("environment.target environment.dtype target.load_format", "so the text differs"),
+    "other sampling": ("sampling.", "so the text differs"),
     "other limits": ("data.max_new_tokens", "and acceptance changes along an answer"),
     "another machine or software": (
         "environment.device environment.cpu_count environment.threads environment.backend environment.versions.",
-        "so its speed is not like for like",
+        "so speeds are not like for like",
     ),
     "another load": (
         "engine.batch_size engine.max_concurrency parallel.",
-        "so its speed-up is over another baseline",
+        "so the baselines differ",
     ),
     "another mode": ("eval.mode", "and a replay has no measured speed"),
 }
@@ -69,7 +69,8 @@ def _against(run: StoredRun, reference: StoredRun) -> Iterator[str]:
 
 
 def _facts(run: StoredRun) -> dict[str, Any]:
-    facts = {"eval.mode": "live", **run.results.settings, **dict(flattened(run.results.environment, "environment."))}
+    facts = {**run.results.settings, **dict(flattened(run.results.environment, "environment."))}
+    facts["eval.mode"] = run.results.mode
     if facts.get("sampling.temperature") == 0:  # these then have no effect
         return {key: value for key, value in facts.items() if key not in _UNUSED_WHEN_GREEDY}
     return facts

@@ -32,7 +32,7 @@ def load_results(*paths: _Path | Iterable[_Path], per: str = "run") -> "DataFram
     runs = list({run.folder.resolve(): run for run in found}.values())
     records = []
     for name, run in zip(names_of(runs), runs, strict=True):
-        about = {"run": name, "folder": str(run.folder), "fidelity": run.results.fidelity}
+        about = {"run": name, "folder": str(run.folder), "mode": run.results.mode, "fidelity": run.results.fidelity}
         figures = [_run_figures(run.results)] if per == "run" else map(_turn_figures, run.rows)
         settings = _cells(run.results.settings.items())
         records += [{**settings, **about, **each} for each in figures]

@@ -8,7 +8,7 @@ from pathlib import Path
 from specloop.errors import SpecloopError
 from specloop.reporting.stored import StoredRun, read_run
 
-_SIGNS_OF_A_JOB = ("results.json", "outputs.jsonl", "outputs.partial.jsonl", "results.previous.json", ".hydra")
+_SIGNS_OF_A_JOB = ("results.json", "outputs.jsonl", "outputs.partial.jsonl", "rounds.journal", ".hydra")
 _SWEEP_FILES = ("multirun.yaml", "optimization_results.yaml")  # which `sweep/*` also matches
 
 

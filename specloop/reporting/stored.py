@@ -108,6 +108,7 @@ class Results(_Record):
 
     config: dict[str, Any]
     environment: dict[str, Any]
+    mode: str = "live"
     fidelity: Literal["identical", "lossless", "unproven", "lossy"]
     metrics: dict[str, float | None]
     intervals: dict[str, Interval | None]
@@ -126,7 +127,7 @@ class Results(_Record):
 
     @property
     def replayed(self) -> bool:
-        return self.settings.get("eval.mode") == "replay"
+        return self.mode == "replay"
 
     @property
     def interpreted(self) -> bool:

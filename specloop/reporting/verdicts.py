@@ -47,7 +47,7 @@ def lossless(results: Results) -> Answer:
 def faster(results: Results) -> Answer:
     speedup, interval = results.metrics.get("speedup"), results.intervals.get("speedup")
     if not known(speedup):
-        reason = "A replay times nothing. Run with eval.mode=live." if results.replayed else "This run has no timing."
+        reason = "A replay times nothing: use eval.mode=live." if results.replayed else "Plain decoding was not timed."
         return Answer("unsure", "Not measured", reason)
     if results.interpreted:
         return Answer("unsure", "Cannot tell", "The kernels ran in Triton's interpreter, so the speeds mean nothing.")

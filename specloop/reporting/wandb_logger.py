@@ -3,21 +3,25 @@
 import logging
 import netrc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from specloop.errors import SpecloopError, require_choice
+from specloop.errors import SpecloopError, require_choice, require_number
+from specloop.reporting.wandb_content import fill
 
 _log = logging.getLogger(__name__)
-_COLUMNS = ["id", "turn", "category", "prompt", "text", "finish_reason", "new_tokens", "steps", "identical", "fidelity"]
+_START_SECONDS = 30
+_GRACE_SECONDS = 60  # for starting and drawing, on top of the upload's own limit
 
 
 class WandbLogger:
     """Logs a finished job. W&B starts only then, so that its service never competes with the code being timed.
 
     `mode="auto"` follows WANDB_MODE or `wandb offline` if set; otherwise it is online exactly when logged in.
+    `timeout` is the seconds that the upload may take. Whatever W&B does, `log` returns within a minute more.
     """
 
     def __init__(
@@ -29,11 +33,13 @@ class WandbLogger:
         group: str | None = None,
         tags: Sequence[str] = (),
         mode: str = "auto",
+        timeout: float = 120,
     ) -> None:
         require_choice("logger.mode", mode, ["auto", "online", "offline"])
+        require_number("logger.timeout", timeout, 1, 1e6, "a number of seconds from 1 to 1000000")
         self._project, self._entity = str(project), None if entity is None else str(entity)
         self._tags = list(map(str, tags if isinstance(tags, list | tuple) else [tags]))
-        self._name, self._group, self._mode = name, group, mode
+        self._name, self._group, self._mode, self._timeout = name, group, mode, timeout
 
     def log(
         self,
@@ -51,11 +57,44 @@ class WandbLogger:
         """
         if not all("step" in point for point in history):
             raise SpecloopError('each entry of history needs a "step"')
+
+        def attempt() -> None:
+            try:
+                self._send(results, outputs, Path(folder), str(self._name or name), group, history)
+            except Exception as error:  # the job's own files are already whole
+                _log.warning("W&B failed, and the results in %s are unaffected: %r", folder, error)
+
+        # Some of the client's calls retry without a limit, and only a daemon thread can be left behind.
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        thread.join(self._timeout + _GRACE_SECONDS)
+        if thread.is_alive():
+            _log.warning("W&B did not answer in time; upload the run later with `wandb sync` in %s", folder)
+
+    def _send(
+        self,
+        results: Mapping[str, Any],
+        outputs: Sequence[Mapping[str, Any]],
+        folder: Path,
+        name: str,
+        group: str | None,
+        history: Sequence[Mapping[str, float]],
+    ) -> None:
         # W&B's service reports its own errors even when the run is offline, and starts before the mode is known.
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb  # slow to import, and not needed with logger=none
 
-        fidelity, name = results["fidelity"], str(self._name or name)
+        fidelity, mode = results["fidelity"], self._resolved_mode(wandb.setup().settings)
+        if mode == "disabled":
+            return
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            x_disable_stats=True,
+            init_timeout=min(self._timeout, _START_SECONDS),
+            finish_timeout=self._timeout,
+            finish_timeout_raises=True,
+        )
         options: dict[str, Any] = {
             "project": self._project,
             "entity": self._entity,
@@ -65,27 +104,23 @@ class WandbLogger:
             "dir": folder,
             "config": results["config"],
             "reinit": "create_new",
-            "settings": wandb.Settings(silent=True, console="off", x_disable_stats=True, init_timeout=30),
+            "settings": settings,
         }
-        mode = self._resolved_mode(wandb.setup().settings)
         try:
             run = wandb.init(mode=mode, **options)
-        except wandb.Error as error:
+        except Exception as error:
             if mode != "online":
                 raise
             _log.warning("W&B could not be reached, so the run is kept offline: %s", error)
             run = wandb.init(mode="offline", **options)
-        with run:
-            if history:
-                run.define_metric("train/*", step_metric="train/step")
-            for point in history:
-                run.log({f"train/{key}": value for key, value in point.items()})
-            table = wandb.Table(columns=[*_COLUMNS], data=[_table_row(output) for output in outputs])
-            run.log({**dict(_scalars(results)), "outputs": table})
-            run.summary.update({key: results[key] for key in ("fidelity", "environment", "notes")})
-            place = f"offline; upload it with `wandb sync {Path(run.dir).parent}`" if run.offline else run.url
-        if mode != "disabled":
-            print(f"W&B run: {place}")
+        sync = f"upload it with `wandb sync {Path(run.dir).parent}`"
+        place = f"offline; {sync}" if run.offline else run.url
+        try:
+            with run:
+                fill(run, results, outputs, history, folder)
+        except TimeoutError:
+            place = f"not all sent within {self._timeout:g} seconds; {sync}"
+        print(f"W&B run: {place}")
 
     def _resolved_mode(self, settings: Any) -> Any:
         """Never "online" without credentials, because W&B would then prompt for them."""
@@ -108,31 +143,3 @@ def _in_netrc(url: str) -> bool:
         except (OSError, netrc.NetrcParseError):
             continue
     return False
-
-
-def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    named = dict(results["metrics"])
-    for key, bounds in results["intervals"].items():
-        named |= zip((f"intervals/{key}_low", f"intervals/{key}_high"), bounds or (), strict=False)
-    named |= {f"counts/{key}": count for key, count in results["counts"].items()}
-    for row in results["by_depth"]:
-        named |= {f"by_depth/{key}_{row['depth']}": row[key] for key in ("rate", "conditional_rate")}
-    for category, row in results["by_category"].items():
-        named |= {
-            f"by_category/{category}/{key}": row[key]
-            for key in ("acceptance_length", "acceptance_rate", "log_likelihood_difference")
-        }
-    for side, phases in results["seconds"].items():
-        named |= {f"seconds/{side}_{phase}": seconds for phase, seconds in phases.items()}
-    return ((key, value) for key, value in named.items() if isinstance(value, int | float))
-
-
-def _table_row(output: Mapping[str, Any]) -> list[Any]:
-    cells = {
-        **output,
-        "id": str(output["id"]),  # a column has one type, and a file's ids may not
-        "new_tokens": len(output["token_ids"]),
-        "steps": len(output["emitted_per_step"]),
-        "identical": "baseline_token_ids" not in output,
-    }
-    return [cells[column] for column in _COLUMNS]

@@ -39,7 +39,7 @@ def wandb_runs(tmp_path, monkeypatch):
 
 
 def _read(path):
-    run = SimpleNamespace(history=[], summary={}, metrics={})
+    run = SimpleNamespace(history=[], summary={}, metrics={}, artifacts={}, files=path.parent / "files")
     for record in _records(path.read_bytes()):
         if record.HasField("run"):
             run.id, run.name, run.group = record.run.run_id, record.run.display_name, record.run.run_group
@@ -48,6 +48,8 @@ def _read(path):
             run.history.append(_values(record.history.item))
         if record.HasField("metric"):
             run.metrics[record.metric.name or record.metric.glob_name] = record.metric.step_metric
+        if record.HasField("artifact"):
+            run.artifacts[record.artifact.type] = [entry.path for entry in record.artifact.manifest.contents]
         run.summary |= _values(record.summary.update)
     (table,) = (json.loads(file.read_text()) for file in path.parent.glob("files/media/table/*.json"))
     run.table = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]

@@ -2,13 +2,15 @@
 
 import os
 import subprocess
+import threading
 from urllib.parse import urlsplit
 
 import pytest
 
 from specloop import SpecloopError
-from specloop.reporting import WandbLogger
+from specloop.reporting import Report, WandbLogger, wandb_logger
 from specloop.reporting.files import output_row
+from tests.reporting.folders import write_run
 
 
 @pytest.fixture
@@ -101,3 +103,34 @@ def test_online_only_when_logged_in_and_kept_when_unreachable(log, monkeypatch, 
 def test_disabled_writes_nothing(log, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     assert log(WandbLogger())[1] == []
+
+
+def test_plots_the_report_and_a_trained_checkpoint(job, tmp_path, wandb_runs):
+    page = Report(write_run(tmp_path)).save()
+    (tmp_path / "drafter").mkdir()
+    (tmp_path / "drafter" / "model.safetensors").write_bytes(b"weights")
+    WandbLogger().log({**job()[0], "training": {"steps": 1}}, [], folder=tmp_path, name="a job", group=None)
+    (run,) = wandb_runs(tmp_path)
+    assert run.artifacts["model"] == ["model.safetensors"]
+    assert sorted(path.name.split("_")[0] for path in run.files.glob("media/images/plots/*.png")) == [
+        "category",
+        "depth",
+    ]
+    assert [path.read_bytes() for path in run.files.glob("media/html/*")] == [page.read_bytes()]
+
+
+@pytest.mark.parametrize("message", ["W&B failed", "did not answer in time"])
+def test_a_broken_or_stuck_client_does_not_stop_the_job(log, monkeypatch, caplog, message):
+    released = threading.Event()
+
+    def init(**_):
+        if "time" in message:
+            released.wait()
+        raise OSError("no service")
+
+    monkeypatch.setattr("wandb.init", init)
+    if "time" in message:
+        monkeypatch.setattr(wandb_logger, "_GRACE_SECONDS", 0)
+    assert log(WandbLogger(timeout=1))[1] == []
+    assert message in caplog.text
+    released.set()

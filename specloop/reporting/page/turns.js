@@ -114,7 +114,8 @@ function drawTree({ tokens, parents, path }, step) {
   });
   if (shown.emitted[step] > accepted) {
     const position = sum(shown.emitted.slice(0, step + 1));
-    branches[kept.at(-1)].lastChild.prepend(branch("target", shown.pieces?.[position] ?? ""));
+    const ended = shown.finish === "stop" && position === shown.tokens - 1;
+    branches[kept.at(-1)].lastChild.prepend(branch("target", shown.pieces?.[position] || (ended ? "(end)" : "")));
   }
   return element("ul", "", branches[0]);
 }
