@@ -1,15 +1,20 @@
-"""Files that appear whole or not at all, and that say which format they have."""
+"""Files that appear whole or not at all, that say which format they have, and that show damage."""
 
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
 from specloop.errors import SpecloopError
+
+_CHECKSUM, _METADATA = "specloop_crc32", "__metadata__"
 
 
 @contextmanager
@@ -39,7 +44,29 @@ def replacing(path: Path) -> Iterator[Path]:
 def remove_leftovers(folder: Path, name: str) -> None:
     """What a killed job left while replacing files whose names begin so. No other job may be writing them."""
     for scratch in folder.glob(f".{name}*.tmp"):
+        path = scratch.with_name(scratch.name[1:].rsplit(".", 2)[0])
+        if (scratch / "old").exists() and not path.exists():  # killed between the two moves of a folder
+            (scratch / "old").rename(path)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def save_sealed(save: Callable[..., None], content: Any, path: Path, metadata: Mapping[str, str]) -> None:
+    """Call safetensors' `save_file` or `save_model`, and put a checksum of the file among its metadata."""
+    save(content, str(path), {**metadata, _CHECKSUM: "0" * 8})
+    with path.open("rb+") as file:
+        size, header = _read_header(file)
+        header[_METADATA][_CHECKSUM] = _tensors_checksum(header, file)
+        file.seek(8)
+        file.write(_compact(header).ljust(size))
+
+
+def check_seal(path: Path) -> None:
+    """Refuse a safetensors file that has changed since `save_sealed`. Other programs' files have no seal, and pass."""
+    with path.open("rb") as file:
+        _, header = _read_header(file)
+        sealed = (header.get(_METADATA) or {}).get(_CHECKSUM)
+        if sealed is not None and sealed != _tensors_checksum(header, file):
+            raise SpecloopError(f"{path} is damaged: its checksum does not match")
 
 
 def check_format(path: Path, version: str) -> None:
@@ -51,3 +78,26 @@ def check_format(path: Path, version: str) -> None:
         raise SpecloopError(f"cannot read {path}: {error}") from error
     if found != version:
         raise SpecloopError(f"{path} has format {found}, and this release of specloop reads format {version}")
+    check_seal(path)
+
+
+def checksum(file: BinaryIO, size: int, start: int = 0) -> str:
+    """The CRC-32 of the next `size` bytes, as 8 hex digits."""
+    while piece := file.read(min(size, 2**20)):
+        start, size = zlib.crc32(piece, start), size - len(piece)
+    return f"{start:08x}"
+
+
+def _read_header(file: BinaryIO) -> tuple[int, dict[str, Any]]:
+    size = int.from_bytes(file.read(8), "little")
+    return size, json.loads(file.read(size))
+
+
+def _compact(header: dict[str, Any]) -> bytes:
+    """Sorted, because safetensors orders metadata at random, and equal weights should make equal files."""
+    return json.dumps(header, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def _tensors_checksum(header: dict[str, Any], file: BinaryIO) -> str:
+    blank = {**header, _METADATA: {**header[_METADATA], _CHECKSUM: ""}}
+    return checksum(file, os.fstat(file.fileno()).st_size, zlib.crc32(_compact(blank)))

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from specloop import SpecloopError
-from specloop.storage import remove_leftovers, replacing
+from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
 
 
 def test_a_failed_replacement_keeps_the_old_folder(tmp_path, monkeypatch):
@@ -26,6 +26,31 @@ def test_what_a_killed_writer_left_is_removed(tmp_path):
     (unfinished.__enter__().parent / ".tmp1234").write_text("half")
     remove_leftovers(tmp_path, "shard")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_a_killed_writer_had_moved_aside_is_put_back(tmp_path):
+    (tmp_path / "my.head").mkdir()
+    unfinished = replacing(tmp_path / "my.head")
+    (tmp_path / "my.head").rename(unfinished.__enter__().with_name("old"))
+    remove_leftovers(tmp_path, "my.head")
+    assert [path.name for path in tmp_path.iterdir()] == ["my.head"]
+
+
+def test_a_sealed_file_is_always_the_same_and_no_flipped_bit_changes_its_tensors_unseen(tmp_path):
+    path, tensors, contents = tmp_path / "sealed", {"b": torch.arange(3), "é": torch.ones(2, 2)}, set()
+    for _ in range(8):
+        save_sealed(save_file, tensors, path, {"specloop_format": "1", "format": "pt"})
+        contents.add(path.read_bytes())
+    (content,) = contents
+    check_format(path, "1")
+    for bit in range(0, 8 * len(content), 7):
+        path.write_bytes((int.from_bytes(content) ^ 1 << bit).to_bytes(len(content)))
+        try:
+            check_format(path, "1")
+        except SpecloopError as error:
+            assert str(path) in str(error)
+        else:  # the flip was in the seal's own name, or in padding
+            torch.testing.assert_close(load_file(path), tensors, rtol=0, atol=0)
 
 
 def test_files_get_the_usual_permissions(tmp_path):

@@ -34,11 +34,17 @@ class TrainingJob:
             options["schedule"] = build("train.schedule", options["schedule"])
         self._training = build("train", {"_target_": "specloop.Training", **options})
 
-    def run(self, engine: Engine, folder: Path, evaluation_prompts: Sequence[Prompt]) -> dict[str, Any] | None:
-        """None if the drafter is not to be trained."""
+    def run(
+        self,
+        engine: Engine,
+        folder: Path,
+        evaluation_prompts: Sequence[Prompt],
+        *,
+        group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> dict[str, Any] | None:
+        """None if the drafter is not to be trained. Every rank of `group` calls it, and gets the same result."""
         if not (getattr(engine.drafter, "needs_training", False) if self._enabled == "auto" else self._enabled):
             return None
         prompts = self._prompts or read_prompts(self._data)
-        return train_on(
-            engine, prompts, folder, self._data, self._training, self._cache_dir, evaluation_prompts, self._drafter
-        )
+        settings = self._data, self._training, self._cache_dir
+        return train_on(engine, prompts, folder, *settings, evaluation_prompts, self._drafter, group=group)

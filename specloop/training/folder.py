@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,24 +10,34 @@ from filelock import FileLock, Timeout
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
 from specloop.storage import remove_leftovers
+from specloop.training.ranks import Ranks
 from specloop.training.store import digest, weights_digest
 
 STATE = "training_state.pt"
+_LOCK = ".training.lock"
 
 
 @contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
+def alone_in(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """Rank 0 holds the folder for all."""
+    with ExitStack() as held:
+        ranks.first(_take, folder, held)
+        if not all(ranks.each((folder / _LOCK).exists)):
+            raise SpecloopError(f"the ranks need one run folder, on a file system that all see; this one has {folder}")
+        yield
+
+
+def _take(folder: Path, held: ExitStack) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / ".training.lock").acquire(timeout=0)
+        held.enter_context(FileLock(folder / _LOCK).acquire(timeout=0))
     except Timeout:
         raise SpecloopError(f"another job is training in {folder}; give each its own run folder") from None
     except OSError as error:
         raise SpecloopError(f"cannot use {folder} as a run folder: {error.strerror}") from error
-    with held:
-        for name in (STATE, "drafter"):
-            remove_leftovers(folder, name)
-        yield
+    for name in (STATE, "drafter"):
+        remove_leftovers(folder, name)
+    remove_leftovers(folder / "drafter", "model.safetensors")
 
 
 def identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:

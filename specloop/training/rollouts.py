@@ -1,6 +1,5 @@
 """The target's answers and hidden states, made shard by shard so that an interrupted job loses one at most."""
 
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,8 +13,11 @@ from specloop.core.shapes import Chain
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
-from specloop.training.corpus import Text, compute_features, storage_dtype
+from specloop.target import Target
+from specloop.training.corpus import Text, compute_features
+from specloop.training.ranks import ALONE, Ranks
 from specloop.training.recorder import Recorder
+from specloop.training.room import feature_bytes, keeps_features, require_memory
 from specloop.training.settings import TrainingData
 from specloop.training.store import Store, digest
 
@@ -23,7 +25,6 @@ Item = TypeVar("Item", Request, Text)
 
 # Enough requests that slots refill, and few enough tokens that a shard's features fit in memory.
 _REQUESTS_PER_SLOT, _SHARD_TOKENS = 2, 2**16
-_USABLE_DISK = 0.8
 
 
 class Shard:
@@ -31,7 +32,8 @@ class Shard:
 
     def __init__(self, requests: Sequence[Request] = (), texts: Sequence[Text] = ()) -> None:
         self.requests, self.texts = requests, texts
-        self.most_tokens = sum(request.limit for request in requests) + sum(map(len, texts))
+        lengths = [request.limit for request in requests] + list(map(len, texts))
+        self.most_tokens, self.longest = sum(lengths), max(lengths)
         asked = [(each.prompt_ids, each.limit, float(each.sampling.temperature), each.stream) for each in requests]
         self.key = digest(asked, [text.tokens.tolist() for text in texts])
 
@@ -63,53 +65,69 @@ def roll_out(
     data: TrainingData,
     store: Store,
     say: Callable[[str], None],
+    *,
+    ranks: Ranks = ALONE,
 ) -> tuple[list[list[Text]], int]:
-    """The texts of each shard, and the number of shards that the cache had whole. Those are not made again."""
-    taps = sorted(set(taps)) if _keeps_features(engine, shards, taps, data, store, say) else []
-    results, cached, started = [], 0, time.perf_counter()
-    for number, shard in enumerate(shards, start=1):
-        with store.making(shard.key):
-            missing = [tap for tap in taps if not store.has(store.features(shard.key, tap))]
-            unanswered = shard.requests and not store.has(store.answers(shard.key))
-            if unanswered:
-                _answer(engine, shard, taps, data.batch_size, store)
+    """The texts of each shard, and the number of shards that the cache had whole. Those are not made again.
+
+    The ranks make a shard each at a time, and all get every text.
+    """
+    target, taps = engine.target, sorted(set(taps))
+
+    def has_disk() -> bool:
+        need = sum(shard.most_tokens * feature_bytes(target, _missing(shard, taps, store)) for shard in shards)
+        return keeps_features(need, store.folder, data.features, say)
+
+    def make(own: Sequence[Shard]) -> int:
+        return sum(_complete(engine, shard, kept, data.batch_size, store) for shard in own)
+
+    kept = taps if ranks.first(has_disk) else []
+    ranks.each(_require_memory, target, shards[ranks.rank :: ranks.size], kept, data.batch_size, store)
+    cached, started = len(shards), time.perf_counter()
+    for first in range(0, len(shards), ranks.size):
+        together = shards[first : first + ranks.size]
+        if made := sum(ranks.each(make, together[ranks.rank : ranks.rank + 1])):
+            cached -= made
+            say(f"Rollouts: shard {first + len(together)} of {len(shards)}, {time.perf_counter() - started:.0f} s")
+    files = [store.answers(shard.key) for shard in shards if shard.requests]
+    files += [store.features(shard.key, tap) for shard in shards for tap in kept]
+    if not all(ranks.each(lambda: all(path.exists() for path in files))):
+        raise SpecloopError(f"{store.folder} lacks rollouts just made; cache_dir must be one folder that all ranks see")
+    return [_stored_texts(shard, kept, store) for shard in shards], cached
+
+
+def _missing(shard: Shard, taps: Sequence[int], store: Store) -> list[int]:
+    return [tap for tap in taps if not store.features(shard.key, tap).exists()]
+
+
+def _require_memory(
+    target: Target, shards: Sequence[Shard], taps: Sequence[int], batch_size: int, store: Store
+) -> None:
+    for shard in shards:
+        if shard.requests and not store.answers(shard.key).exists():
+            slots = min(batch_size, len(shard.requests))
+            require_memory(target, taps, slots=slots, positions=shard.longest, tokens=shard.most_tokens)
+        elif missing := _missing(shard, taps, store):
+            require_memory(target, missing, slots=1, positions=shard.longest, tokens=shard.most_tokens)
+
+
+def _complete(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, store: Store) -> bool:
+    """Make what the cache lacks of a shard, and say whether it lacked anything."""
+    with store.making(shard.key):
+        if shard.requests and not store.has(store.answers(shard.key)):
+            _answer(engine, shard, taps, batch_size, store)
+            return True
+        if missing := [tap for tap in taps if not store.has(store.features(shard.key, tap))]:
             texts = shard.texts or _answered(shard, store)
-            if missing and not unanswered:
-                features = [compute_features(engine.target, text.tokens, missing) for text in texts]
-                _write_features(shard, missing, features, store)
-        stored = {tap: store.features(shard.key, tap) for tap in taps}
-        offsets = accumulate((len(text) - 1 for text in texts), initial=0)
-        results.append([replace(text, stored=stored, offset=at) for text, at in zip(texts, offsets, strict=False)])
-        if missing or unanswered:
-            say(f"Rollouts: shard {number} of {len(shards)}, {time.perf_counter() - started:.0f} s")
-        else:
-            cached += 1
-    return results, cached
+            features = [compute_features(engine.target, text.tokens, missing) for text in texts]
+            _write_features(shard, missing, features, store)
+        return bool(missing)
 
 
-def _keeps_features(
-    engine: Engine,
-    shards: Sequence[Shard],
-    taps: Sequence[int],
-    data: TrainingData,
-    store: Store,
-    say: Callable[[str], None],
-) -> bool:
-    target = engine.target
-    need = storage_dtype(target).itemsize * sum(
-        shard.most_tokens * target.feature_size(tap)
-        for shard in shards
-        for tap in set(taps)
-        if not store.features(shard.key, tap).exists()
-    )
-    free = shutil.disk_usage(store.folder).free
-    sizes = f"hidden states need up to {need / 1e9:.2f} GB more in {store.folder}, which has {free / 1e9:.1f} GB free"
-    fits = need <= _USABLE_DISK * free
-    if data.features == "disk" and not fits:
-        raise SpecloopError(f"{sizes}; move cache_dir, lower train.data.limit, or set train.data.features=recompute")
-    keeps = fits and data.features != "recompute"
-    say(f"Rollouts: {sizes}." + ("" if keeps else " They are not kept: each epoch computes them again."))
-    return keeps
+def _stored_texts(shard: Shard, taps: Sequence[int], store: Store) -> list[Text]:
+    texts, stored = shard.texts or _answered(shard, store), {tap: store.features(shard.key, tap) for tap in taps}
+    offsets = accumulate((len(text) - 1 for text in texts), initial=0)
+    return [replace(text, stored=stored, offset=at) for text, at in zip(texts, offsets, strict=False)]
 
 
 def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, store: Store) -> None:
@@ -129,12 +147,13 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
     # Features of other taps belong to the answers that were here before, which rounding may have made differently.
     for stale in store.folder.glob(f"{shard.key}.tap*"):
         stale.unlink()
+    _write_features(shard, taps, [recorder.recorded[request.stream] for request in shard.requests], store)
+    # Last, so that a job killed before this starts the shard again: a second pass would round the features otherwise.
     store.write(
         store.answers(shard.key),
         tokens=torch.tensor([token for output in outputs for token in output.token_ids]),
         lengths=torch.tensor([len(output.token_ids) for output in outputs]),
     )
-    _write_features(shard, taps, [recorder.recorded[request.stream] for request in shard.requests], store)
 
 
 def _write_features(shard: Shard, taps: Sequence[int], features: Sequence[Sequence[Tensor]], store: Store) -> None:

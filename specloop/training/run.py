@@ -5,11 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import distributed
 
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
@@ -21,6 +23,7 @@ from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording, replay
 from specloop.training.corpus import Text
 from specloop.training.folder import STATE, alone_in, identity
+from specloop.training.ranks import Ranks
 from specloop.training.rollouts import roll_out, shard_requests, shard_texts
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, count_overlap, gather, read_prompts
@@ -38,14 +41,17 @@ def train_drafter(
     data: TrainingData | None = None,
     training: Training | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    group: "distributed.ProcessGroup | None" = None,
 ) -> dict[str, Any]:
     """Train the engine's drafter for its target, and keep the weights that accept most with the engine's tree.
 
     The drafter is saved to `folder`/drafter and loaded back, so that the engine then decodes with exactly what was
     exported. The same call with the same folder goes on where it stopped. Returns the `training` entry of results.json.
+
+    The ranks of `group` each make this call with an engine of their own, share out the work, and get the same result.
     """
-    data = data or TrainingData()
-    return train_on(engine, read_prompts(data), Path(folder).expanduser(), data, training or Training(), cache_dir)
+    data, path = data or TrainingData(), Path(folder).expanduser()
+    return train_on(engine, read_prompts(data), path, data, training or Training(), cache_dir, group=group)
 
 
 def train_on(
@@ -57,29 +63,32 @@ def train_on(
     cache_dir: str | os.PathLike[str] | None,
     evaluation_prompts: Sequence[Prompt] = (),
     drafter_settings: object = None,
+    *,
+    group: "distributed.ProcessGroup | None" = None,
 ) -> dict[str, Any]:
-    drafter = engine.drafter
+    drafter, ranks = engine.drafter, Ranks(group)
     if not isinstance(drafter, TrainableDrafter):
         name = "none" if drafter is None else drafter.name
         raise SpecloopError(f"drafter {name} cannot be trained: use eagle3, mtp, dflash or a TrainableDrafter")
-    drafter._check_export(folder / "drafter")
-    sources = gather(engine.target, prompts, data)
+    ranks.first(drafter._check_export, folder / "drafter")
+    sources = ranks.own(gather, engine.target, prompts, data)
     if evaluation_prompts and (shared := count_overlap(prompts, evaluation_prompts)):
         sources.notes.append(
             f"{shared} of {len(evaluation_prompts)} evaluation prompts are also training prompts, "
             "so acceptance and speed-up are higher than on unseen text."
         )
     for note in sources.notes:
-        _say(f"Warning: {note}")
+        _say(ranks, f"Warning: {note}")
 
     with (
-        alone_in(folder),
+        alone_in(folder, ranks),
         seeded(training.seed, engine.target.device),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
         recipe = {"the drafter's code or settings": identity(drafter, folder, drafter_settings)}
-        return _train(engine, drafter, sources, folder, data, training, Store(cache_dir, engine.target), recipe)
+        store = ranks.own(Store, cache_dir, engine.target)
+        return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks)
 
 
 def _train(
@@ -91,21 +100,23 @@ def _train(
     training: Training,
     store: Store,
     recipe: dict[str, str],
+    ranks: Ranks,
 ) -> dict[str, Any]:
-    teacher = Teacher(engine.target, drafter.taps, training, engine.backend)
+    teacher, say = Teacher(engine.target, drafter.taps, training, engine.backend), partial(_say, ranks)
     held_out = shard_requests(sources.held_out, data.batch_size)
     shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
+    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(engine.tree)}
+    ranks.require_same({**recipe, "the drafter's taps": teacher.taps, "the run folder": folder.resolve().name})
     started = time.perf_counter()
-    rolled, cached = roll_out(engine, shards, teacher.taps, data, store, _say)
-    rollout_seconds = time.perf_counter() - started
+    rolled, cached = roll_out(engine, shards, teacher.taps, data, store, say, ranks=ranks)
+    rollout_seconds = ranks.first(lambda: time.perf_counter() - started)
     answers, texts = (list(chain.from_iterable(part)) for part in (rolled[: len(held_out)], rolled[len(held_out) :]))
     asked = [request for shard in held_out for request in shard.requests]
-    validate = _validation(engine, list(zip(asked, answers, strict=True)))
+    validate = _validation(engine, list(zip(asked, answers, strict=True)), ranks)
 
-    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(engine.tree)}
     with blamed_on(f"drafter {drafter.name}"):
-        drafter.prepare(teacher.statistics(texts))
-    trainer = Trainer(drafter, teacher, texts, training, validate, _say)
+        ranks.own(lambda: drafter.prepare(teacher.statistics(texts)))
+    trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks)
     fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
     try:
         progress = trainer.run(folder / STATE, recipe, fresh=fresh)
@@ -113,8 +124,8 @@ def _train(
         drafter.needs_training = fresh
         raise
     with blamed_on(f"drafter {drafter.name}"):
-        drafter.save(folder / "drafter")
-        drafter.load(folder / "drafter")
+        ranks.first(drafter.save, folder / "drafter")
+        ranks.own(drafter.load, folder / "drafter")
     if trainer.resumed_at == progress.step:
         sources.notes.append(f"No step was trained: {folder / STATE} holds a finished run, and its weights were used.")
     return {
@@ -133,23 +144,28 @@ def _train(
     }
 
 
-def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]]) -> Callable[[], float]:
+def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]], ranks: Ranks) -> Callable[[], float]:
     assert engine.drafter is not None
     if all(text.supervised.sum() < 2 for _, text in answers):
         raise SpecloopError("the target ends every held-out answer at its first token, so there is nothing to draft")
     recordings = []
-    for request, text in answers:
+    for request, text in answers[ranks.share(answers)]:
         features = text.features(engine.target, engine.drafter.taps) or [torch.zeros(len(text) - 1, 0)]
         recordings.append(Recording(request, text.tokens, torch.cat(features, dim=1)))
     wide = copy.copy(engine)
     wide.batch_size = _REPLAY_BATCH_SIZE
 
+    def emitted_per_step() -> list[int]:
+        outputs = replay(wide, recordings) if recordings else []
+        return [count for output in outputs for count in output.emitted_per_step]
+
     def acceptance_length() -> float:
-        emitted = [count for output in replay(wide, recordings) for count in output.emitted_per_step]
+        emitted = list(chain.from_iterable(ranks.each(emitted_per_step)))
         return sum(emitted) / len(emitted)
 
     return acceptance_length
 
 
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def _say(ranks: Ranks, message: str) -> None:
+    if ranks.rank == 0:
+        print(message, file=sys.stderr, flush=True)

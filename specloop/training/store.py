@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from specloop.errors import SpecloopError
-from specloop.storage import check_format, remove_leftovers, replacing
+from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
 from specloop.target import Target
 
 _FORMAT = "1"
@@ -61,12 +61,17 @@ class Store:
     @contextmanager
     def making(self, shard: str) -> Iterator[None]:
         """One job at a time works on a shard; the others wait, and then find it made."""
-        with FileLock(self.folder / f".{shard}.lock"):
+        try:
+            held = FileLock(self.folder / f".{shard}.lock").acquire()
+        except OSError as error:
+            raise SpecloopError(f"cannot write in {self.folder}: {error.strerror}") from error
+        with held:
             remove_leftovers(self.folder, shard)
             yield
 
     @staticmethod
     def has(path: Path) -> bool:
+        """It reads the whole file, to refuse a damaged one."""
         if not path.exists():
             return False
         try:
@@ -82,4 +87,4 @@ class Store:
     @staticmethod
     def write(path: Path, **tensors: Tensor) -> None:
         with replacing(path) as scratch:
-            save_file(tensors, scratch, {"specloop_format": _FORMAT})
+            save_sealed(save_file, tensors, scratch, {"specloop_format": _FORMAT})

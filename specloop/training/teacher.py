@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ _TEXTS_FOR_SIZES = 64
 _COVERAGE_ROWS = 256
 
 
+class _Readout(NamedTuple):
+    """The rows of the target's `lm_head` that a drafter predicts, and [V] bool: which those are."""
+
+    weight: Tensor
+    bias: Tensor | None
+    kept: Tensor | None
+
+
 class Teacher:
     """Makes batches, and counts by depth the drafts that they are asked to judge."""
 
@@ -29,6 +38,9 @@ class Teacher:
         self.taps = (*taps, target.layer_count)
         self._dtype = torch.promote_types(target.dtype, torch.float32)
         self._counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64, device=target.device))
+        self._whole = self._readout(None)
+        # Kept for the last vocabulary alone, in case a drafter makes a new one at each call.
+        self._reduced = lru_cache(maxsize=1)(self._readout)
         self._check_readout()
 
     def statistics(self, texts: Sequence[Text]) -> Statistics:
@@ -62,17 +74,18 @@ class Teacher:
             result = distillation_loss(
                 logits, wanted, kind=self._training.loss, coverage=coverage, backend=self._backend
             )
-            right = result.agrees & vocabulary.t2d[labels[chosen]] if vocabulary else result.agrees
+            kept = self._reduced(vocabulary).kept
+            right = result.agrees if kept is None else result.agrees & kept[labels[chosen]]
             self._counts[depth] += torch.stack([right.sum(), chosen.sum()])
             return result.loss.sum()
 
         return TrainingBatch(tokens, features, supervised, distil)
 
-    def take_accuracy(self) -> dict[int, float]:
-        """By depth, since the last call."""
+    def take_counts(self) -> dict[int, list[int]]:
+        """The right drafts and all drafts, by depth, since the last call."""
         counts = {depth: pair.tolist() for depth, pair in sorted(self._counts.items())}
         self._counts.clear()
-        return {depth: right / total for depth, (right, total) in counts.items() if total}
+        return counts
 
     def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:
         size = self._target.feature_size(self.taps[-1])
@@ -82,17 +95,24 @@ class Teacher:
     def _teach(self, final: Tensor, vocabulary: DraftVocabulary | None) -> tuple[Tensor, Tensor | None]:
         """Logits over the draft vocabulary, and the target's mass inside it if the loss is about acceptance."""
         temperature = self._training.temperature
-        logits = self._logits(final, vocabulary.ids if vocabulary else slice(None)) / temperature
+        logits = self._logits(final, self._reduced(vocabulary)) / temperature
         if vocabulary is None or self._training.loss == "soft_ce":
             return logits, None
-        whole = (self._logits(rows, slice(None)).to(self._dtype) for rows in final.split(_COVERAGE_ROWS))
+        whole = (self._logits(rows, self._whole).to(self._dtype) for rows in final.split(_COVERAGE_ROWS))
         total = torch.cat([(rows / temperature).logsumexp(1) for rows in whole])
         return logits, (logits.to(self._dtype).logsumexp(1) - total).exp().clamp(max=1)
 
-    def _logits(self, final: Tensor, ids: Tensor | slice) -> Tensor:
+    @torch.no_grad()
+    def _readout(self, vocabulary: DraftVocabulary | None) -> _Readout:
         head: Any = self._target.model.get_output_embeddings()
+        if vocabulary is None:
+            return _Readout(head.weight, head.bias, None)
+        ids = vocabulary.ids
+        return _Readout(head.weight[ids], None if head.bias is None else head.bias[ids], vocabulary.t2d)
+
+    def _logits(self, final: Tensor, readout: _Readout) -> Tensor:
         config = self._target.model.config.get_text_config()
-        logits = linear(final.to(head.weight.dtype), head.weight[ids], None if head.bias is None else head.bias[ids])
+        logits = linear(final.to(readout.weight.dtype), readout.weight, readout.bias)
         if (scale := (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)) != 1:
             logits = logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
@@ -102,7 +122,7 @@ class Teacher:
     def _check_readout(self) -> None:
         logits, final = self._target.read(torch.arange(3) % self._target.vocab_size, self.taps[-1:])
         assert final is not None
-        found, expected = self._logits(final[0, -1], slice(None)).double(), logits[0, 0].double()
+        found, expected = self._logits(final[0, -1], self._whole).double(), logits[0, 0].double()
         if found.shape != expected.shape or (found - expected).norm() > 0.02 * expected.norm():
             raise SpecloopError(
                 f"cannot train for {self._target.name}: its logits are not its lm_head of its last hidden state"

@@ -1,22 +1,24 @@
-"""The training loop. Each step depends on the seed and its own number alone, so a resumed run repeats exactly."""
+"""The training loop. A step depends on the seed and its own number alone, however it is resumed or shared out."""
 
 import math
-import random
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
 from specloop.training.corpus import Text
 from specloop.training.optimizers import has_fast_bf16
+from specloop.training.plan import plan_epoch, step_seeded
 from specloop.training.progress import Progress
+from specloop.training.ranks import Ranks
 from specloop.training.settings import Training
 from specloop.training.store import digest
 from specloop.training.teacher import Teacher
@@ -24,7 +26,6 @@ from specloop.training.teacher import Teacher
 ACCEPTANCE = "held_out_acceptance_length"
 _STEPS_PER_LOG = 10
 _SECONDS_PER_SAVE = 60
-_STEPS_SORTED_TOGETHER = 8
 
 
 class Trainer:
@@ -36,9 +37,10 @@ class Trainer:
         training: Training,
         validate: Callable[[], float],
         say: Callable[[str], None],
+        ranks: Ranks,
     ) -> None:
         self._drafter, self._teacher, self._training = drafter, teacher, training
-        self._validate, self._say = validate, say
+        self._validate, self._say, self._ranks = validate, say, ranks
         self.resumed_at = 0
         self._parameters = [weight for weight in drafter.parameters() if weight.requires_grad]
         if not self._parameters:
@@ -53,7 +55,11 @@ class Trainer:
 
     def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> Progress:
         """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure."""
-        progress, first = Progress.resume(path, {**recipe, **self._recipe()}), self._weights()
+        recipe = {**recipe, **self._recipe()}
+        self._ranks.require_same(recipe)
+        self._align()
+        progress, first = self._ranks.own(Progress.resume, path, recipe), self._weights()
+        self._ranks.require_same({"the saved step": progress.step})
         self.resumed_at = progress.step
         try:
             if progress.step:
@@ -74,24 +80,32 @@ class Trainer:
         steps = len(self._plan)
         checks = self._training.epochs * self._training.validations
         validated = {math.ceil(steps * count / checks) for count in range(1, checks + 1)}
-        losses, saved = [], time.perf_counter()
+        now = partial(self._ranks.first, time.perf_counter)  # one clock, so that all ranks save at the same step
+        losses, saved = [], now()
         for step in range(progress.step, steps):
-            with seeded(random.Random(f"{self._training.seed} step {step}").getrandbits(63), self._device):
-                losses.append(self._step(step))
+            losses.append(self._step(step))
             progress.step = step + 1
             if progress.step % _STEPS_PER_LOG and progress.step not in validated:
                 continue
             entry, losses = self._entry(progress.step, losses), []
             if progress.step in validated:
+                self._align()
                 entry[ACCEPTANCE] = self._validate()
                 if entry[ACCEPTANCE] > progress.best.get(ACCEPTANCE, 0):
                     progress.best, progress.best_weights = entry, self._weights()
             progress.history.append(entry)
-            if progress.step in validated or time.perf_counter() - saved > _SECONDS_PER_SAVE:
-                progress.weights, progress.optimizer = self._weights(), self._optimizer.state_dict()
-                progress.seconds, saved = progress.seconds + time.perf_counter() - saved, time.perf_counter()
-                progress.save(path)
+            if (seconds := now() - saved) > _SECONDS_PER_SAVE or progress.step in validated:
+                progress.seconds, saved = progress.seconds + seconds, saved + seconds
+                self._ranks.first(self._save, progress, path)
                 self._say(_describe(entry, steps, progress.seconds))
+
+    def _save(self, progress: Progress, path: Path) -> None:
+        progress.weights, progress.optimizer = self._weights(), self._optimizer.state_dict()
+        progress.save(path)
+
+    def _align(self) -> None:
+        """Unseeded layers start apart, and running statistics drift apart. The weights that count are rank 0's."""
+        self._ranks.copy_from_first([*self._parameters, *self._drafter.buffers()], self._device)
 
     def _restore(self, weights: dict[str, Tensor]) -> None:
         present = self._drafter.state_dict()
@@ -103,20 +117,13 @@ class Trainer:
         self._drafter.eval()
 
     def _step(self, step: int) -> Tensor:
-        training, texts = self._training, self._plan[step]
-        tokens = sum(int(text.supervised.sum()) for text in texts)
-        total = torch.zeros((), device=self._device)
+        training = self._training
         self._drafter.train()
-        for first in range(0, len(texts), training.batch_size):
-            batch = self._teacher.batch(texts[first : first + training.batch_size])
-            with blamed_on(f"the loss of drafter {self._drafter.name}"):
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed):
-                    loss = self._drafter.loss(batch) / tokens
-                loss.backward()
-            total += loss.detach()
+        loss = self._ranks.own(self._backward, step)
+        self._ranks.sum_gradients(self._parameters)
         if not torch.nn.utils.clip_grad_norm_(self._parameters, training.clip or math.inf).isfinite():
             raise SpecloopError(
-                f"the gradient is not finite at step {step + 1}, with loss {float(total):.3g}; "
+                f"the gradient is not finite at step {step + 1}, with loss {sum(self._ranks.each(loss.item)):.3g}; "
                 "lower train.optimizer.lr, or set train.precision=full"
             )
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
@@ -124,14 +131,33 @@ class Trainer:
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._drafter.eval()
+        return loss
+
+    def _backward(self, step: int) -> Tensor:
+        """This rank's part of the step's loss, which is a mean over the answer tokens of all ranks."""
+        texts, size = self._plan[step], self._training.batch_size
+        tokens, share = sum(int(text.supervised.sum()) for text in texts), self._ranks.share(texts)
+        own, total = texts[share], torch.zeros((), device=self._device)
+        with step_seeded(self._training.seed, step, texts[: share.start], self._device):
+            for first in range(0, len(own), size):
+                batch = self._teacher.batch(own[first : first + size])
+                with blamed_on(f"the loss of drafter {self._drafter.name}"):
+                    with torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed):
+                        loss = self._drafter.loss(batch) / tokens
+                    loss.backward()
+                total += loss.detach()
         return total
 
     def _entry(self, step: int, losses: list[Tensor]) -> dict[str, float]:
+        right, drafts = Counter[int](), Counter[int]()
+        for counts in self._ranks.each(self._teacher.take_counts):
+            for depth, pair in counts.items():
+                right[depth], drafts[depth] = right[depth] + pair[0], drafts[depth] + pair[1]
         return {
             "step": step,
-            "loss": float(torch.stack(losses).mean()),
+            "loss": sum(self._ranks.each(torch.stack(losses).mean().item)),
             "learning_rate": self._optimizer.param_groups[0]["lr"],
-            **{f"accuracy_depth_{depth}": share for depth, share in self._teacher.take_accuracy().items()},
+            **{f"accuracy_depth_{depth}": right[depth] / drafts[depth] for depth in sorted(+drafts)},
         }
 
     def _weights(self) -> dict[str, Tensor]:
@@ -146,22 +172,14 @@ class Trainer:
             {key: value for key, value in group.items() if key != "params"} for group in self._optimizer.param_groups
         ]
         sizes = {name: list(weight.shape) for name, weight in self._drafter.named_parameters()}
+        keys = [field.name for field in fields(training) if field.name not in ("batch_size", "accumulation")]
         return {
-            **{f"train.{field.name}": repr(getattr(training, field.name)) for field in fields(training)},
+            **{f"train.{key}": repr(getattr(training, key)) for key in keys},
+            "train.batch_size × accumulation": repr(training.batch_size * training.accumulation),
             "train.optimizer": digest(type(self._optimizer).__name__, groups),
             "train.schedule": digest([round(training.schedule(step, steps), 9) for step in range(steps)]),
             "drafter": digest(self._drafter.name, self._drafter.taps, self._drafter.extra_repr(), sizes),
         }
-
-
-def plan_epoch(texts: Sequence[Text], training: Training, epoch: int) -> list[list[Text]]:
-    """The texts of each optimiser step: shuffled, but with similar lengths together, so that little is padding."""
-    rng, size = random.Random(f"{training.seed} epoch {epoch}"), training.batch_size * training.accumulation
-    order, steps = rng.sample(list(texts), len(texts)), []
-    for first in range(0, len(order), size * _STEPS_SORTED_TOGETHER):
-        pool = sorted(order[first : first + size * _STEPS_SORTED_TOGETHER], key=len)
-        steps += [pool[start : start + size] for start in range(0, len(pool), size)]
-    return rng.sample(steps, len(steps))
 
 
 def _describe(entry: dict[str, float], steps: int, seconds: float) -> str:

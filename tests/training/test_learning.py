@@ -83,7 +83,7 @@ def test_a_killed_run_resumes_to_the_same_result(train, tmp_path, monkeypatch, k
 def test_the_best_checkpoint_is_the_one_that_accepts_most_also_after_a_resume(train, tmp_path, monkeypatch):
     lengths, seen = iter([2.0, 2.4, None, 2.1]), []
 
-    def scripted(engine, answers):
+    def scripted(engine, answers, ranks):
         def validate():
             seen.append(engine.drafter.head.norm.weight.detach().clone())
             if (length := next(lengths)) is None:
@@ -115,14 +115,6 @@ def test_a_run_does_not_resume_under_other_settings(train, change, named):
     train(Eagle3())
     with pytest.raises(SpecloopError, match=rf"other settings \(.*{named}"):
         train(**{"drafter": Eagle3(), **change})
-
-
-def test_a_damaged_state_is_named(train, tmp_path):
-    train(Eagle3())
-    state = tmp_path / "run/training_state.pt"
-    state.write_bytes(state.read_bytes()[:500])
-    with pytest.raises(SpecloopError, match=r"training_state\.pt is damaged"):
-        train(Eagle3())
 
 
 def test_a_warm_start_keeps_its_vocabulary_and_its_drafts(train, tmp_path):

@@ -2,6 +2,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -112,7 +113,7 @@ def test_jobs_that_share_the_cache_do_each_shard_once(roll, answered):
 
 
 @pytest.mark.parametrize("kind", ["answers", "tap1"])
-def test_a_damaged_file_is_named(roll, tmp_path, kind):
+def test_a_damaged_file_is_made_again_once_deleted(roll, tmp_path, kind):
     roll()
     path = next(tmp_path.rglob(f"*.{kind}.safetensors"))
     path.write_bytes(path.read_bytes()[:-8])
@@ -130,6 +131,18 @@ def test_the_disk_need_is_stated_first_and_a_short_disk_is_spared(roll, monkeypa
     said = []
     assert not any(text.stored for text in roll(said=said))
     assert "need up to" in said[0] and "not kept" in said[0]
+
+
+def test_memory_is_estimated_before_anything_is_allocated(roll, monkeypatch, answered):
+    # One shard of 2 texts of 3 + 6 tokens, in float64: keys and values, 3 taps in flight, and twice on the host.
+    need = 2 * 9 * 8 * (2 * 2 * (8 + 8) + 3 * 32 + 2 * 3 * 32)
+    memory = SimpleNamespace(available=need - 1)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(SpecloopError, match=r"2 texts of up to 9 tokens .* lower train\.data\.batch_size"):
+        roll(prompts=random_prompts([3] * 3))
+    assert not answered
+    memory.available = need
+    assert len(roll(prompts=random_prompts([3] * 3))) == 2
 
 
 @pytest.mark.parametrize("temperature", [0, 1.0])
