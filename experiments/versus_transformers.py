@@ -144,14 +144,15 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=4, help="draft tokens, for both lookups")
     parser.add_argument("--max-ngram", type=int, default=3, help="for both lookups")
     parser.add_argument("--pick", default=NGram().pick, help="for ngram; transformers takes the earliest match")
+    parser.add_argument("--compile", action="store_true", help="torch.compile the target's layers")
     options = parser.parse_args()
     drafter = NGram(max_ngram=options.max_ngram, pick=options.pick)
     prompts = load_prompts(options.data, limit=options.limit, seed=options.seed)
     for model in options.models:
-        target = Target.from_pretrained(MODELS.get(model, model), dtype="float32")
+        target = Target.from_pretrained(MODELS.get(model, model), dtype="float32", compile=options.compile)
         requests = Engine(target)._requests(first_turns(target, prompts), options.max_new_tokens, Sampling())
         title = (
-            f"{target.name}, fp32, batch 1, greedy: {len(requests)} prompts with "
+            f"{target.name} ({target.execution}), fp32, batch 1, greedy: {len(requests)} prompts with "
             f"{sum(len(request.prompt_ids) for request in requests)} tokens in all, up to {options.max_new_tokens} new "
             f"tokens each, drafts of {options.depth}; 95% intervals over prompts"
         )

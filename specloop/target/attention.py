@@ -50,28 +50,37 @@ class CachedAttention:
     ) -> Tensor:
         index, reach = next(self._layers)
         cached = self._cache.layer(index)
-        _, heads, _, key_size = query.shape
-        kv_heads = key.shape[1]
-        group = heads // kv_heads
+        _, heads, total, key_size = query.shape
+        _, kv_heads, _, value_size = value.shape
+        group, dtype = heads // kv_heads, cached.dtype
         scale = key_size**-0.5 if scaling is None else scaling
-        queries = query[0].transpose(0, 1)
-        entries = torch.cat([key, value], dim=-1)[0].transpose(0, 1).to(cached.dtype)
+        entries = torch.cat([key, value], dim=-1)
+        if query.dtype != dtype or entries.dtype != dtype:
+            query, entries = query.to(dtype), entries.to(dtype)
 
         outputs, first = [], 0
         for layout in self._layouts:
-            mine = slice(first, first + layout.count)
-            first = mine.stop
-            cached[layout.cache_slots, :, layout.cache_entries] = entries[mine]
-            keys, values = cached[layout.slots, :, : layout.context].tensor_split([key_size], dim=-1)
+            queries, new = query, entries
+            if layout.count < total:
+                queries, new = query.narrow(2, first, layout.count), entries.narrow(2, first, layout.count)
+            first += layout.count
+            rows = cached if layout.slots.stop - layout.slots.start == len(cached) else cached[layout.slots]
+            if line := layout.is_line:
+                rows.index_copy_(2, layout.cache_entries, new)
+            else:
+                cached[layout.cache_slots, :, layout.cache_entries] = new[0].transpose(0, 1)
+                queries = layout.to_rectangle(queries[0].transpose(0, 1)).transpose(1, 2)
+            keys, values = rows.narrow(2, 0, layout.context).split_with_sizes([key_size, value_size], -1)
+            height, _, width, _ = queries.shape
             # The query heads of a group become extra query rows, so K and V are read once and never repeated.
-            folded = layout.to_rectangle(queries[mine]).unflatten(2, (kv_heads, group)).transpose(1, 2).flatten(2, 3)
-            folded, bias = folded.to(cached.dtype), layout.bias(reach, group, cached.dtype)
+            folded, bias = queries.reshape(height, kv_heads, group * width, key_size), layout.bias(reach, group, dtype)
             if softcap is None and s_aux is None:
                 output = scaled_dot_product_attention(folded, keys, values, attn_mask=bias, scale=scale)
             else:
                 output = _explicit_attention(folded, keys, values, bias, scale, softcap, s_aux)
-            outputs.append(layout.from_rectangle(output.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+            output = output.reshape(height, heads, width, value_size).transpose(1, 2)
+            outputs.append(output if line else layout.from_rectangle(output)[None])
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def _explicit_attention(
@@ -91,5 +100,6 @@ def _explicit_attention(
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
         by_group = sinks.view(keys.shape[1], -1)
-        total = total.logaddexp(by_group.repeat(1, queries.shape[2] // by_group.shape[1])[..., None].to(total.dtype))
+        by_row = by_group.repeat_interleave(queries.shape[2] // by_group.shape[1], dim=1)
+        total = total.logaddexp(by_row[..., None].to(total.dtype))
     return (scores - total).exp().to(values.dtype) @ values

@@ -43,7 +43,11 @@ class Layout:
     def __init__(self, block: Block) -> None:
         self._block = block
         self._biases: dict[tuple[Reach, int], Tensor] = {}
+        self._start: int | None = None  # of the only row, where the host may know it
         height, width = block.tokens.shape
+        if block.context is None and height == 1 and (live := _unbroken_length(block.tokens[0].tolist())):
+            self._lay_out_line(live)
+            return
         if block.context is None:
             rows, columns = (block.tokens != EMPTY).nonzero(as_tuple=True)
             top, bottom, width = (int(rows[0]), int(rows[-1]) + 1, int(columns.max()) + 1) if len(rows) else (0, 1, 0)
@@ -62,9 +66,27 @@ class Layout:
         self.cache_slots = block.first_row + rows
         self.cache_entries = block.starts[rows] + block.first_node + columns
 
+    def _lay_out_line(self, count: int) -> None:
+        """The same for one row whose first `count` tokens are live, in a third of the ops: every step at batch 1."""
+        block = self._block
+        self._start, first = int(block.starts), block.first_node
+        self._columns = torch.arange(count, device=block.tokens.device)
+        self._rows, self._span, self._width, self._cells = torch.zeros_like(self._columns), slice(0, 1), count, None
+        self.count, self.context = count, self._start + first + count
+        self.tokens = block.tokens[0, :count]
+        self.positions = block.depths[0, first : first + count] + self._start
+        self.slots = slice(block.first_row, block.first_row + 1)
+        self.cache_slots = self._rows + block.first_row
+        self.cache_entries = self._columns + (self._start + first)
+
+    @property
+    def is_line(self) -> bool:
+        """Whether the flat tokens are the attended rectangle's only row."""
+        return self._cells is None and self.count == self._width
+
     def from_grid(self, grid: Tensor) -> Tensor:
         """[b, n, C] -> [t, C]"""
-        return grid[self._rows, self._columns]
+        return grid[0, : self.count] if self._start is not None else grid[self._rows, self._columns]
 
     def to_rectangle(self, flat: Tensor) -> Tensor:
         """[t, ...] -> [rows, columns, ...] of the attended rectangle."""
@@ -97,12 +119,22 @@ class Layout:
         return self.to_grid(logits) if scored is None else logits.unflatten(0, scored.shape)
 
     def bias(self, reach: Reach, group: int, dtype: torch.dtype) -> Tensor:
-        """The additive mask [rows, 1, columns * group, context], each token's row repeated for its query heads."""
-        if (reach, group) not in self._biases:
-            visible = self._visible(reach)
-            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            self._biases[reach, group] = bias[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)[:, None]
-        return self._biases[reach, group]
+        """The additive mask [rows, 1, group * columns, context]: the tokens' rows, once for each head of a group."""
+        bias = self._biases.get((reach, group))
+        if bias is None:
+            start = self._start
+            if start is not None and start >= reach.first and reach == Reach(first=reach.first):
+                bias = self._block.visible.new_zeros(1, group, self.count, self.context, dtype=dtype)
+                bias[..., start:].masked_fill_(
+                    ~self._block.visible[:, : self.count, : self.context - start], -torch.inf
+                )
+                if reach.first:
+                    bias[..., : reach.first] = -torch.inf
+            else:
+                visible = self._visible(reach)[:, None].expand(-1, group, -1, -1)
+                bias = visible.new_zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            bias = self._biases[reach, group] = bias.flatten(1, 2)[:, None]
+        return bias
 
     def _visible(self, reach: Reach) -> Tensor:
         block, width = self._block, self._width
@@ -119,3 +151,9 @@ class Layout:
         keys = torch.where(in_text, entries, starts + depths.gather(1, node))[:, None, :]
         queries = (starts + depths[:, block.first_node : block.first_node + width])[:, :, None]
         return visible & reach.allows(queries, keys)
+
+
+def _unbroken_length(tokens: list[int]) -> int:
+    """How many tokens are live, or 0 if an empty slot lies among them."""
+    count = len(tokens) - tokens.count(EMPTY)
+    return 0 if EMPTY in tokens[:count] else count

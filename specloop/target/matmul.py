@@ -8,7 +8,7 @@ preference here follows `experiments/matmul.py`. Both packed products are privat
 import copy
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import TypeVar
 
@@ -35,14 +35,22 @@ def _fbgemm(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDIN
         if not ((rows.half().float() - rows).norm(dim=1) <= rows.norm(dim=1) * tolerance).all():
             return None
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16
-    return lambda x: multiply(x, packed) if x.numel() else nn.functional.linear(x, weight)
+    multiply, width = torch.ops.quantized.linear_dynamic_fp16.op, len(weight)
+
+    def product(x: Tensor) -> Tensor:
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], width)
+        # Asking `packed` for a __torch_function__ is slow: a fifth of a small product's time.
+        with torch._C.DisableTorchFunctionSubclass():
+            return multiply(x, packed)
+
+    return product
 
 
 def _onednn(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Product:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: multiply(x, packed, bias, "none", [], "") if x.numel() else nn.functional.linear(x, weight)
+    multiply, width = torch.ops.mkldnn._linear_pointwise.default, len(weight)
+    return lambda x: multiply(x, packed, bias, "none", [], "") if x.numel() else x.new_empty(*x.shape[:-1], width)
 
 
 PACKERS: dict[str, Callable[..., Product | None]] = {"fbgemm": _fbgemm, "onednn": _onednn}
@@ -64,27 +72,40 @@ def sharing_tensors(module: Module) -> Module:
     return copy.deepcopy(module, {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())})
 
 
-def pack_linears(model: nn.Module, matmul: str, tolerance: float = FP32_ROUNDING) -> dict[str, int]:
-    """Give each fp32 linear layer on a CPU the first product that suits it, and count the layers by product."""
+def packers_for(matmul: str) -> list[str]:
     require_choice("target.matmul", matmul, ["auto", *PACKERS, "torch"])
-    names = [name for name in PACKERS if matmul in ("auto", name) and works_here(name)]
-    used: Counter[str] = Counter()
-    for module in model.modules():
-        if isinstance(module, nn.Linear | Conv1D):
-            used[_pack(module, names, tolerance)] += 1
-    if matmul != "auto" and not used[matmul]:
+    return [name for name in PACKERS if matmul in ("auto", name) and works_here(name)]
+
+
+def pack(weight: Tensor, bias: Tensor | None, packers: list[str], tolerance: float) -> tuple[str, Product]:
+    """The first product that suits an fp32 layer on a CPU, and its name."""
+    for name in packers:
+        if product := PACKERS[name](weight, bias, tolerance):
+            return name, product
+    return "torch", partial(nn.functional.linear, weight=weight, bias=bias)
+
+
+def pack_linears(model: nn.Module, matmul: str, tolerance: float = FP32_ROUNDING) -> dict[str, int]:
+    """Give each linear layer its product, and count the layers by product."""
+    packers = packers_for(matmul)
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
+    return require_used(matmul, Counter(_pack_layer(layer, packers, tolerance) for layer in layers))
+
+
+def require_used(matmul: str, used: dict[str, int]) -> dict[str, int]:
+    if matmul != "auto" and matmul not in used:
         raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
     return dict(used)
 
 
-def _pack(module: nn.Linear | Conv1D, names: list[str], tolerance: float) -> str:
+def _pack_layer(module: nn.Linear | Conv1D, packers: list[str], tolerance: float) -> str:
     weight = module.weight.detach()
     # Subclasses, quantised layers and patched layers have arithmetic of their own.
     stock = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
-    if stock and weight.device.type == "cpu" and weight.dtype == torch.float32:
-        weight = (weight.T if isinstance(module, Conv1D) else weight).contiguous()
-        for name in names:
-            if product := PACKERS[name](weight, None if module.bias is None else module.bias.detach(), tolerance):
-                vars(module)["forward"] = product
-                return name
-    return "torch"
+    if not (packers and stock and weight.device.type == "cpu" and weight.dtype == torch.float32):
+        return "torch"
+    weight = (weight.T if isinstance(module, Conv1D) else weight).contiguous()
+    name, product = pack(weight, None if module.bias is None else module.bias.detach(), packers, tolerance)
+    if name != "torch":
+        vars(module)["forward"] = product
+    return name

@@ -1,6 +1,6 @@
 """Hidden states for drafters that learn from the target's features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -23,21 +23,32 @@ class Taps:
         )
         self._stack = max(stacks, key=lambda pair: sum(p.numel() for p in pair[1].parameters()), default=None)
 
+    @property
+    def layers(self) -> Sequence[nn.Module]:
+        return list(self._stack[1]) if self._stack else []
+
+    @property
+    def all(self) -> range:
+        return range(self._count + 1 if self._stack else 0)
+
+    def check(self, taps: Sequence[int]) -> None:
+        for tap in taps:
+            if tap not in self.all:
+                raise SpecloopError(f"tap {tap} is not one of the target's hidden states, 0 to {self._count}")
+
     @contextmanager
-    def capture(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-        """Yields a dict that the forward pass fills with [T, hidden] for each tap."""
-        states: dict[int, Tensor] = {}
+    def watching(self, taps: Sequence[int], keep: Callable[[int, Tensor], None]) -> Iterator[None]:
+        """Meanwhile, a forward pass calls `keep` with each of these taps and its state."""
 
         def before_layer(tap: int, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            states[tap] = (args[0] if args else kwargs["hidden_states"]).flatten(0, -2)
+            keep(tap, args[0] if args else kwargs["hidden_states"])
 
         def after_decoder(_module: nn.Module, _args: tuple[Any, ...], output: Any) -> None:
-            states[self._count] = output[0].flatten(0, -2)
+            keep(self._count, output[0])
 
         with ExitStack() as hooks:
             for tap in set(taps):
-                if self._stack is None or not 0 <= tap <= self._count:
-                    raise SpecloopError(f"tap {tap} is not one of the target's hidden states, 0 to {self._count}")
+                assert self._stack is not None
                 decoder, layers = self._stack
                 if tap == self._count:
                     hooks.enter_context(decoder.register_forward_hook(after_decoder))
@@ -45,4 +56,4 @@ class Taps:
                     hooks.enter_context(
                         layers[tap].register_forward_pre_hook(partial(before_layer, tap), with_kwargs=True)
                     )
-            yield states
+            yield

@@ -12,13 +12,15 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from specloop.core.tree import DraftTree
+from specloop.errors import require_flag
 from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
 from specloop.target.cache import KVCache
 from specloop.target.layout import Layout
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
-from specloop.target.matmul import pack_linears, sharing_tensors
+from specloop.target.matmul import sharing_tensors
+from specloop.target.runner import Runner
 from specloop.target.taps import Taps
 
 _READ_CHUNK = 1024
@@ -39,12 +41,19 @@ class Target:
     """A transformers causal model that scores trees over its own KV cache.
 
     The caller's model is not changed and stays usable. The target shares its weights, except that on a CPU it packs a
-    copy of the linear layers' (see `matmul`): make a new target after changing them.
+    copy of the linear layers' (see `matmul`): make a new target after changing them. `compile` passes each decoder
+    layer to `torch.compile`. `execution` says how the model runs.
     """
 
     def __init__(
-        self, model: PreTrainedModel, *, tokenizer: PreTrainedTokenizerBase | None = None, matmul: str = "auto"
+        self,
+        model: PreTrainedModel,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        matmul: str = "auto",
+        compile: bool = False,
     ) -> None:
+        require_flag("target.compile", compile)
         survey.check_architecture(model)
         self.model = model
         self.name = model.name_or_path or type(model).__name__
@@ -66,7 +75,8 @@ class Target:
                 self._layers, self._reaches = survey.survey_layers(self._model)
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
-                self.matmul = pack_linears(self._model, matmul)
+                self._runner = Runner(self._model, self._taps, matmul=matmul, compile=compile)
+                self.matmul, self.execution = self._runner.matmul, self._runner.execution
                 self._check_probe(expected)
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error
@@ -81,6 +91,7 @@ class Target:
         dtype: str | torch.dtype = "auto",
         load_format: str = "auto",
         matmul: str = "auto",
+        compile: bool = False,
         trust_remote_code: bool = False,
     ) -> Self:
         """Load a hub id, a folder, or "tiny" (a built-in random model).
@@ -93,7 +104,7 @@ class Target:
             "trust_remote_code": trust_remote_code,
         }
         model = load_model(name, device=device, dtype=dtype, load_format=load_format, **hub)
-        target = cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul)
+        target = cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul, compile=compile)
         target.revision = loaded_commit(name, hub["revision"])
         return target
 
@@ -115,18 +126,17 @@ class Target:
             layout.scored_tokens() + first for layout, first in zip(layouts, accumulate([0, *counts]), strict=False)
         ]
         cache.reserve(max(layout.context for layout in layouts))
-        with self._taps.capture(taps) as states:
-            logits = self._model(
-                input_ids=torch.cat([layout.tokens for layout in layouts])[None],
-                position_ids=torch.cat([layout.positions for layout in layouts])[None],
-                use_cache=False,
-                logits_to_keep=torch.cat(scored),
-                specloop=CachedAttention(cache, self._reaches, layouts),
-            ).logits[0]
-        logits = logits.split([len(tokens) for tokens in scored])
-        features = torch.cat([states[tap] for tap in taps], dim=-1).split(counts) if taps else None
+        logits, states = self._runner(
+            torch.cat([layout.tokens for layout in layouts]),
+            torch.cat([layout.positions for layout in layouts]),
+            torch.cat(scored),
+            CachedAttention(cache, self._reaches, layouts),
+            taps,
+        )
+        parts = logits.split([len(tokens) for tokens in scored])
+        features = None if states is None else states.split(counts)
         return [
-            TargetOutput(layout.to_scored(logits[index]), layout.to_grid(features[index]) if features else None)
+            TargetOutput(layout.to_scored(parts[index]), layout.to_grid(features[index]) if features else None)
             for index, layout in enumerate(layouts)
         ]
 

@@ -2,7 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,9 @@ from transformers import PreTrainedConfig
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.target import Reach, Target
 from specloop.target.attention import IMPLEMENTATION
+from specloop.target.flat import attend_without_cache, flatten
 from specloop.target.matmul import pack_linears, sharing_tensors
+from specloop.target.tracing import Untraceable
 
 # (query, key, value [b, heads, t, D], mask, **options) -> [b, t, heads, D], called once by each layer in turn
 Attend = Callable[..., Tensor]
@@ -20,7 +23,7 @@ Attend = Callable[..., Tensor]
 _PACKING_TOLERANCE = 2**-18  # far below the bf16 rounding of a checkpoint, and a draft is only a guess
 
 
-class Head(nn.Module):
+class Head(nn.Module, ABC):
     """config         describes the head's own layers.
     taps           the target's hidden states that it reads, as indices into transformers' `hidden_states`.
     embed_tokens   frozen, as `lm_head` is. Both are set by `set_tables`.
@@ -81,14 +84,38 @@ class Head(nn.Module):
         return self
 
     def for_decoding(self, target: Target) -> Self:
-        """A copy in the target's type, whose products are tuned as the target's are."""
+        """A copy in the target's type, tuned as the target is. Its `forward` may take only one row: b is 1."""
         twin = sharing_tensors(self).cast(target.dtype).eval()
         if twin.feature_scale is not None:
             twin.get_submodule("fc").weight = nn.Parameter(self.tensors()["fc.weight"].to(target.dtype))
             twin.feature_scale = None
         if set(target.matmul) != {"torch"}:
-            pack_linears(twin, "auto", _PACKING_TOLERANCE)
+            try:
+                vars(twin)["forward"] = twin._flattened()
+            except Untraceable:
+                by_modules: Iterable[nn.Module] = [twin]
+            else:
+                by_modules = twin._outside_forward()
+            pack_linears(nn.ModuleList(by_modules), "auto", _PACKING_TOLERANCE)
         return twin
+
+    @abstractmethod
+    def _flattened(self) -> Callable[..., Tensor]:
+        """`forward` for one row of tokens, by `_flatten`."""
+
+    def _flatten(self, forward: Callable[..., Tensor], *states: int) -> Callable[..., Tensor]:
+        """`forward` takes tokens, states of each of these widths, positions and an attention."""
+
+        def example(count: int) -> tuple[Any, ...]:
+            order, generator = torch.arange(count)[None], torch.Generator().manual_seed(0)
+            random = (torch.randn(1, count, width, generator=generator) for width in states)
+            return order % self.embed_tokens.num_embeddings, *random, order + 1, attend_without_cache
+
+        return flatten(self, forward, example, "auto", _PACKING_TOLERANCE).run
+
+    def _outside_forward(self) -> list[nn.Module]:
+        """The modules with linear layers that other methods call."""
+        return [child for name, child in self.named_children() if name != "layers"]
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights as a checkpoint holds them, both tables included."""
@@ -109,7 +136,7 @@ class Head(nn.Module):
         return features if self.feature_scale is None else features * self.feature_scale
 
 
-class RecurrentHead(Head, ABC):
+class RecurrentHead(Head):
     """A head that drafts one depth at a time.
 
     The row at position s joins token s with the state of the row before it, and predicts token s + 1. On committed text
@@ -131,6 +158,11 @@ class RecurrentHead(Head, ABC):
     @abstractmethod
     def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
         """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
+
+    def _flattened(self) -> Callable[..., Tensor]:
+        width = self.config.hidden_size
+        stages = [self._flatten(partial(self.forward, stage=stage), width) for stage in range(self.stages)]
+        return lambda tokens, states, positions, attend, stage=0: stages[stage](tokens, states, positions, attend)
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:

@@ -1,6 +1,6 @@
 """The DFlash network: a few Qwen3 layers that fill a block of mask tokens in one pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -75,3 +75,10 @@ class DFlashHead(Head):
         for layer in self.layers:
             states = layer(states, position_embeddings=rotation, attention_mask=None, specloop=attend)
         return self.norm(states)
+
+    def _flattened(self) -> Callable[..., Tensor]:
+        return self._flatten(self.forward)
+
+    def _outside_forward(self) -> list[nn.Module]:
+        projections = [layer.get_submodule(f"self_attn.{name}_proj") for layer in self.layers for name in "kv"]
+        return [*super()._outside_forward(), *projections]
