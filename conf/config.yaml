@@ -8,6 +8,7 @@ defaults:
   - data: default
   - engine: default
   - train: default
+  - eval: default
   - logger: wandb
   - experiment: null
 

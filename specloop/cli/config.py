@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,19 +70,23 @@ def _check_signature(
             raise SpecloopError(f"this {group} needs {group}.{parameter.name} to be set")
 
 
+def wants_traceback() -> bool:
+    return os.environ.get("HYDRA_FULL_ERROR") == "1"
+
+
 @contextmanager
 def refusals_without_traceback() -> Iterator[None]:
-    """HYDRA_FULL_ERROR=1 brings the traceback back."""
+    """A refusal is one message. In a sweep, any failure ends its own job alone."""
     try:
         yield
-    except SpecloopError as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            raise
-        if HydraConfig.get().mode is RunMode.RUN:
+    except (Exception, SystemExit) as error:
+        refusal, sweep = isinstance(error, SpecloopError), HydraConfig.get().mode is RunMode.MULTIRUN
+        if not sweep and refusal and not wants_traceback():
             raise SystemExit(f"Error: {error}") from None
+        if not sweep:
+            raise
         # An exit would end the whole sweep. Hydra reports only its first failure, and only at the end.
-        logging.getLogger(__name__).error("This job failed: %s", error)
-        failure = f"Error: {error}"
-    else:
-        return
-    raise CompactHydraException(failure)
+        cause = str(error) if refusal else repr(error)
+        logging.getLogger(__name__).error("This job failed: %s", cause, exc_info=wants_traceback() or not refusal)
+        traceback.clear_frames(error.__traceback__)  # Hydra keeps the error, and its frames would keep the job's memory
+        raise CompactHydraException(f"Error: {cause}") from None

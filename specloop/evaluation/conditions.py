@@ -11,8 +11,12 @@ from typing import Any
 import torch
 
 from specloop import __version__
+from specloop.data import Prompt
 from specloop.engine import Engine
-from specloop.evaluation.live import LiveEvaluation, Turn
+from specloop.evaluation.live import LiveEvaluation
+from specloop.evaluation.rollout import ReplayEvaluation
+from specloop.evaluation.rounds import Turn
+from specloop.training.store import digest
 
 
 def environment(engine: Engine) -> dict[str, Any]:
@@ -35,6 +39,11 @@ def environment(engine: Engine) -> dict[str, Any]:
     }
 
 
+def fingerprint(prompts: Sequence[Prompt]) -> str:
+    """Equal for runs that were asked the same, in the same order, whatever the file or the target."""
+    return digest([(each.id, each.category, each.context, each.turns, each.chat) for each in prompts])
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -45,10 +54,10 @@ def device_name(device: torch.device) -> str:
     return platform.processor() or platform.machine()
 
 
-def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
-    engine = evaluation.engine
+def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) -> list[str]:
+    engine, schedule = evaluation.engine, evaluation.schedule
     target, drafter = engine.target, engine.drafter
-    found = []
+    found = list(evaluation.notes)
     if evaluation.fidelity == "lossy":
         found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
     if evaluation.fidelity == "unproven":
@@ -56,13 +65,13 @@ def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
             f"The verifier {engine.verifier.name} is unproven, and a biased rule looks faster. "
             "Test it with `python -m specloop.audit` and the same verifier, tree and sampling overrides."
         )
-    found += [f"Not asked, nor any later turn of it: {reason}" for reason in evaluation.unasked]
+    found += [f"Not asked, nor any later turn of it: {reason}" for reason in schedule.unasked]
     for turn in turns:
         if turn.output.error:
             found.append(f"Prompt {turn.output.id} failed: {turn.output.error}")
         elif turn.baseline.error:
             found.append(f"Prompt {turn.output.id} failed in plain decoding: {turn.baseline.error}")
-    sampling = evaluation.sampling
+    sampling = schedule.sampling
     if sampling.temperature == 0 and (sampling.top_k, sampling.top_p, sampling.min_p) != (0, 1, 0):
         found.append("At temperature 0, sampling.top_k, top_p and min_p have no effect.")
     if sampling.penalises and drafter is not None:
@@ -70,14 +79,17 @@ def notes(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> list[str]:
     lengths = [len(turn.output.prompt_ids) + len(turn.output.token_ids) for turn in turns]
     if cut := sum(length >= target.context_limit for length in lengths):
         found.append(f"{cut} outputs ended at the target's context limit of {target.context_limit} tokens.")
-    if not evaluation.has_template and any(prompt.chat for prompt in evaluation.prompts):
+    if not schedule.has_template and any(prompt.chat for prompt in schedule.prompts):
         found.append(f"{target.name} has no chat template, so the prompts were continued as plain text.")
+    limit = None if drafter is None else drafter.context_limit
+    if limit is not None and (past := sum(length > limit for length in lengths)):
+        found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")
+    if isinstance(evaluation, ReplayEvaluation):
+        return found
     if engine.backend == "triton" and target.device.type == "cpu":
         found.append("The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.")
     if drafter is None:
         found.append("No drafter: the tree has no effect, and the speed-up shows this machine's timing noise.")
-    elif (limit := drafter.context_limit) is not None and (past := sum(length > limit for length in lengths)):
-        found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")
     if target.device.type != "cpu":
         found += [
             f"{part} runs on the host, so the device waits for it at every step." for part in _on_host(evaluation)
@@ -91,5 +103,5 @@ def _on_host(evaluation: LiveEvaluation) -> Iterator[str]:
         yield f"The drafter {drafter.name}"
     if verifier.on_host:
         yield f"The verifier {verifier.name}"
-    if evaluation.sampling.guide:
+    if evaluation.schedule.sampling.guide:
         yield "The grammar"

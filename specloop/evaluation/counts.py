@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from itertools import zip_longest
 from typing import Any
 
-from specloop.evaluation.live import Turn
+from specloop.evaluation.rounds import Turn
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""95% intervals for statistics of sums."""
+"""Ratios of sums, and their 95% intervals."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,10 @@ from operator import truediv
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator is not None and denominator else None
 
 
 def jackknife_interval(

@@ -16,11 +16,13 @@ import specloop_kernels
 from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
+from specloop.drafters import Drafter
 from specloop.engine import Engine, Output
 from specloop.engine.request import Request
 from specloop.engine.scheduler import Scheduler
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
+from specloop.evaluation.trust import Watched, needs_watching
 from specloop.target import Block, KVCache, Target, TargetOutput
 from specloop.verifiers import Match
 
@@ -32,16 +34,27 @@ class Recording(NamedTuple):
     tokens: Tensor
     features: Tensor
 
+    @classmethod
+    def read(cls, target: Target, request: Request, answer: Sequence[int], taps: Sequence[int]) -> "Recording":
+        """With taps, this is one teacher-forced pass."""
+        tokens = torch.tensor([*request.prompt_ids, *answer])
+        features = target.read(tokens[:-1], taps).features if taps else None
+        return cls(request, tokens, torch.zeros(len(tokens) - 1, 0) if features is None else features[0].cpu())
+
 
 @torch.inference_mode()
 def replay(engine: Engine, recordings: Sequence[Recording]) -> list[Output]:
     """The outputs, with their counts, that the engine would give under `Match` for the recorded requests."""
+    if not recordings:
+        return []
+    engine._attach(again=False)
     target, requests = engine.target, [recording.request for recording in recordings]
     sequences = engine._sequences_for(requests)
     playback = _Playback(target, sequences, recordings)
-    stepper = Stepper(
-        cast(Target, playback), engine.drafter, engine.tree, playback, sequences, Stopwatch(target.device)
-    )
+    drafter = engine.drafter
+    if drafter is not None and needs_watching(drafter):
+        drafter = cast(Drafter, Watched(drafter, target.vocab_size, target.dtype))
+    stepper = Stepper(cast(Target, playback), drafter, engine.tree, playback, sequences, Stopwatch(target.device))
     return Scheduler(stepper, max_num_tokens=engine.max_num_tokens).run(requests)
 
 
@@ -60,6 +73,9 @@ class _Playback(Match):
         self._bounds = sequences.lengths.new_tensor([0, *accumulate(len(each.features) for each in recordings)])
         self._following = torch.cat([recording.tokens[1:] for recording in recordings]).to(target.device)
         self._features = torch.cat([recording.features for recording in recordings]).to(target.device)
+        # Nothing reads the logits' values, but penalties and grammars index them by token.
+        indexed = any(each.request.sampling.penalises or each.request.sampling.guide for each in recordings)
+        self._width = target.vocab_size if indexed else 1
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._target, name)
@@ -71,8 +87,7 @@ class _Playback(Match):
         outputs = []
         for block in blocks:
             features = self._features[self._entries(block.positions, block.first_row)].to(self._target.dtype)
-            # The prompt pass copies one row of logits. In a step there are none, so that reading them fails.
-            logits = features.new_zeros((*block.tokens.shape, 0) if block.scored is None else (*block.scored.shape, 1))
+            logits = features.new_zeros(*(block.tokens if block.scored is None else block.scored).shape, self._width)
             outputs.append(TargetOutput(logits, features if taps else None))
         return outputs
 

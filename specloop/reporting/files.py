@@ -7,14 +7,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from specloop.evaluation.live import Turn
-from specloop.storage import replacing
+from specloop.errors import SpecloopError
+from specloop.evaluation.pieces import readable
+from specloop.evaluation.rounds import Turn
+from specloop.storage import remove_leftovers, replacing
 
 FORMAT = 1
 
 
-def output_row(turn: Turn) -> dict[str, Any]:
+def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
+    if row.get("trees") is None:
+        row.pop("trees", None)
+    if tokenizer is not None:
+        row |= readable(turn.output, tokenizer)
     if turn.output.token_ids != turn.baseline.token_ids:
         row["baseline_token_ids"] = turn.baseline.token_ids
     for key, value in (
@@ -27,30 +33,39 @@ def output_row(turn: Turn) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Finished turns are saved as they come, so an error part-way loses none; the final files appear whole."""
+    """Finished turns can be read as they come; the final files appear whole, and results.json last."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.journal = path, path / "rounds.journal"
         self._partial = path / "outputs.partial.jsonl"
         self._partial.unlink(missing_ok=True)
+        remove_leftovers(path, self.journal.name)
         # If this run fails, an earlier one's figures must not pass for its own.
-        for earlier in (path / "results.json", path / "outputs.jsonl"):
+        for earlier in (path / "results.json", path / "outputs.jsonl", path / "report.html"):
+            remove_leftovers(path, earlier.name)
             if earlier.exists():
                 earlier.replace(earlier.with_stem(f"{earlier.stem}.previous"))
 
     def save_progress(self, turns: Iterable[Turn]) -> None:
-        with self._partial.open("a") as file:
-            file.write(_json_lines(turns))
+        try:
+            with self._partial.open("a") as file:
+                file.write(_json_lines(map(output_row, turns)))
+        except OSError as error:
+            raise SpecloopError(f"cannot write {self._partial}: {error}") from error
 
-    def save(self, results: Mapping[str, Any], turns: Iterable[Turn]) -> None:
-        _replace(self.path / "outputs.jsonl", _json_lines(turns))
+    def save(self, results: Mapping[str, Any], turns: Iterable[Turn], tokenizer: Any = None) -> list[dict[str, Any]]:
+        """Returns the rows of outputs.jsonl."""
+        rows = [output_row(turn, tokenizer) for turn in turns]
+        _replace(self.path / "outputs.jsonl", _json_lines(rows))
         _replace(self.path / "results.json", json.dumps({"format": FORMAT, **results}, indent=1, default=str) + "\n")
-        self._partial.unlink(missing_ok=True)
+        for scaffold in (self._partial, self.journal):
+            scaffold.unlink(missing_ok=True)
+        return rows
 
 
-def _json_lines(turns: Iterable[Turn]) -> str:
+def _json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
     # ASCII escapes keep a U+2028 in a text from ending a line for readers that split on it.
-    return "".join(json.dumps(output_row(turn)) + "\n" for turn in turns)
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def _replace(path: Path, text: str) -> None:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from specloop.evaluation.live import Round
+from specloop.evaluation.rounds import Round
 
 _SHOWN_DIVERGENCES = 10
 _NOT_COMPARED = {
@@ -23,7 +23,7 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("Decoding with and without the drafter", total=total_turns)
+        task = progress.add_task("Evaluating", total=total_turns)
         done = 0
         for round in rounds:
             before, done = done, done + len(round.turns)
@@ -70,6 +70,8 @@ def _headline(results: Mapping[str, Any]) -> Table:
         ("speedup", "Speed-up", "{:.2f}×"),
         ("decode_speedup", "Speed-up without the prompt pass", "{:.2f}×"),
     ]
+    if results["mode"] == "replay":
+        rows = rows[:2]
     if results["fidelity"] != "identical":
         rows += [
             ("log_likelihood", "Log-likelihood a token", "{:.3f}"),
@@ -102,9 +104,10 @@ def _depths(results: Mapping[str, Any]) -> Table:
 
 
 def _seconds(results: Mapping[str, Any]) -> Table:
-    table = _table("Seconds", "", *results["seconds"]["baseline"])
-    for side, label in (("speculative", "speculative"), ("baseline", "plain")):
-        table.add_row(label, *(f"{seconds:.2f}" for seconds in results["seconds"][side].values()))
+    names = list(results["seconds"].get("speculative", ()))
+    table = _table("Seconds", "", *names)
+    for side, phases in results["seconds"].items():
+        table.add_row("plain" if side == "baseline" else side, *(f"{phases.get(name, 0):.2f}" for name in names))
     return table
 
 
@@ -119,6 +122,8 @@ def _describe(divergence: Mapping[str, Any]) -> str:
 
 def _verdict(results: Mapping[str, Any]) -> str:
     counts, divergences = results["counts"], results["divergences"]
+    if results["mode"] == "replay":
+        return "Replayed against the target's rollout: nothing was timed, and the tokens are the rollout's own."
     if results["fidelity"] in _NOT_COMPARED:
         return _NOT_COMPARED[results["fidelity"]]
     equal = f"{counts['identical_turns']} of {counts['turns']} outputs equal plain decoding, token for token."

@@ -10,7 +10,7 @@ import pytest
 from specloop.train_eval import main
 from tests.reporting.offline import wandb_runs  # noqa: F401
 
-QUICK = ["target=tiny", "logger=none", "data.limit=2", "data.max_new_tokens=8"]
+QUICK = ["target=tiny", "logger=none", "data.limit=2", "data.max_new_tokens=8", "eval.report=false"]
 
 
 class Folder(NamedTuple):
@@ -36,6 +36,7 @@ class Folder(NamedTuple):
 def run(tmp_path, monkeypatch):
     """The command line, in this process and in an empty directory. Later overrides replace the quick defaults."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
     # Hydra configures the root logger, and a user's file puts its folder on the path.
     root = logging.getLogger()
@@ -44,8 +45,8 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     numbers = count()
 
-    def command(*overrides, sweep=False):
-        folder = tmp_path / f"run{next(numbers)}"
+    def command(*overrides, sweep=False, name=None):
+        folder = tmp_path / (name or f"run{next(numbers)}")
         given = {override.lstrip("~").partition("=")[0] for override in overrides}
         defaults = [override for override in QUICK if override.partition("=")[0] not in given]
         place = f"hydra.{'sweep' if sweep else 'run'}.dir='{folder}'"

@@ -1,0 +1,86 @@
+"""The plain keys of a job's config, checked before a model is loaded."""
+
+import re
+from typing import Any
+
+from specloop.cli.config import build, require_keys
+from specloop.data import Prompt, load_prompts
+from specloop.errors import SpecloopError, require_choice, require_flag, require_int
+
+_GROUPS = (
+    "target",
+    "drafter",
+    "tree",
+    "verifier",
+    "sampling",
+    "data",
+    "engine",
+    "train",
+    "eval",
+    "cache_dir",
+    "logger",
+)
+_DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
+_EVAL_KEYS = ("mode", "baseline", "objective", "batch_size", "trace", "report")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+_BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
+
+# What a job can return, by what it times. The first is the default.
+_UNTIMED = ("acceptance_length", "acceptance_rate")
+_ONE_SIDE = ("tokens_per_second", "decode_tokens_per_second", "log_likelihood_difference", *_UNTIMED)
+_BOTH_SIDES = ("speedup", "decode_speedup", *_ONE_SIDE)
+
+
+class Settings:
+    def __init__(self, config: dict[str, Any]) -> None:
+        _require_exactly(None, config, _GROUPS)
+        _require_exactly("data", config["data"], _DATA_KEYS)
+        _require_exactly("eval", options := config["eval"], _EVAL_KEYS)
+        require_choice("eval.mode", options["mode"], ["live", "replay"])
+        require_choice("eval.baseline", options["baseline"], ["timed", "cached"])
+        require_int("eval.batch_size", options["batch_size"], 1)
+        require_int("eval.trace", options["trace"], 0)
+        require_flag("eval.report", options["report"])
+        require_int("data.max_new_tokens", config["data"]["max_new_tokens"], 1)
+        self.config = config
+        self.replay, self.cached_baseline = options["mode"] == "replay", options["baseline"] == "cached"
+        self.batch_size, self.trace, self.report = options["batch_size"], options["trace"], options["report"]
+        self.objective = self._objective(options["objective"])
+        self.cache_dir = None if config["cache_dir"] is None else str(config["cache_dir"])
+        self.prompts, self.max_new_tokens = _prompts(config["data"]), config["data"]["max_new_tokens"]
+        config["sampling"]["stop"] = _unescaped(config["sampling"].get("stop"))
+        self.sampling = build("sampling", config["sampling"])
+
+    def _objective(self, name: str) -> str:
+        choices: tuple[str, ...]
+        cause, choices = "", _BOTH_SIDES
+        if self.replay:
+            cause, choices = " with eval.mode=replay, which times nothing,", _UNTIMED
+        elif self.cached_baseline:
+            cause, choices = " with eval.baseline=cached, which does not time the baseline,", _ONE_SIDE
+        require_choice(f"eval.objective{cause}", name, ["auto", *choices])
+        return choices[0] if name == "auto" else name
+
+
+def _prompts(data: dict[str, Any]) -> list[Prompt]:
+    path, limit = data["path"], data["limit"]
+    if limit == "auto":
+        limit = _BUNDLED_LIMIT if path is None else None
+    options = {key: data[key] for key in ("categories", "column", "chat", "seed")}
+    return load_prompts(path and str(path), limit=limit, **options)
+
+
+def _unescaped(stop: Any) -> Any:
+    """Hydra's overrides have no way to write a line break."""
+    if isinstance(stop, list):
+        return list(map(_unescaped, stop))
+    return re.sub(r"\\([nrt\\])", lambda found: _ESCAPES[found[1]], stop) if isinstance(stop, str) else stop
+
+
+def _require_exactly(group: str | None, options: dict[str, Any], keys: tuple[str, ...]) -> None:
+    require_keys(group or "the config", options, keys)
+    for key in keys:
+        if key not in options:
+            raise SpecloopError(
+                f"{f'{group}.' if group else ''}{key} was deleted from the config, and the run needs it"
+            )

@@ -1,0 +1,68 @@
+"""The target's answers and features in `cache_dir`. A file's name is a hash of all that shaped it."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from weakref import WeakKeyDictionary
+
+import torch
+
+from specloop.engine import Engine, Output
+from specloop.engine.request import Request
+from specloop.errors import SpecloopError
+from specloop.evaluation.replay import Recording
+from specloop.target import Target
+from specloop.training.store import Store, digest
+
+# Naming a target's folder takes a pass over its weights, which a sweep should pay for once.
+_opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDictionary()
+
+
+class RolloutCache:
+    def __init__(self, target: Target, cache_dir: str | os.PathLike[str] | None) -> None:
+        opened = _opened.setdefault(target, {})
+        place = (cache_dir, os.environ.get("XDG_CACHE_HOME"))
+        if place not in opened or not opened[place][0].folder.is_dir():
+            opened[place] = Store(cache_dir, target), digest(target.tokenizer and target.tokenizer.get_vocab())
+        self._target, (self._store, self._vocabulary) = target, opened[place]
+        self.key = self._store.target_key
+
+    def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
+        """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
+        store, asked = self._store, [(r.prompt_ids, r.limit, asdict(r.sampling), r.stream) for r in requests]
+        key = digest(asked, self._vocabulary, plain.batch_size, plain.backend, self._target.matmul)
+        with store.making(key):
+            if not store.has(store.answers(key)):
+                text = json.dumps(list(map(_stored, plain._run(requests).outputs)))
+                store.write(store.answers(key), json=torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+            rows = json.loads(store.read(store.answers(key))["json"].numpy().tobytes())
+        return [_restored(request, row) for request, row in zip(requests, rows, strict=True)]
+
+    def recording(self, request: Request, answer: Sequence[int], taps: Sequence[int]) -> Recording:
+        """Features always come from a pass over the finished text, so they do not depend on who asked first."""
+        store, target = self._store, self._target
+        bare = Recording.read(target, request, answer, ())
+        if not taps:
+            return bare
+        key = digest("evaluation", request.prompt_ids, answer, target.matmul)
+        if missing := [tap for tap in sorted(set(taps)) if not store.has(store.features(key, tap))]:
+            features = Recording.read(target, request, answer, missing).features
+            with store.making(key):
+                for tap, part in zip(missing, features.split(list(map(target.feature_size, missing)), 1), strict=True):
+                    store.write(store.features(key, tap), features=part.contiguous())
+        parts = [store.read(store.features(key, tap))["features"] for tap in taps]
+        return bare._replace(features=torch.cat(parts, dim=1))
+
+
+def _stored(output: Output) -> dict[str, object]:
+    if output.error:
+        raise SpecloopError(f"the target failed on prompt {output.id}, so it has no rollout: {output.error}")
+    return {"token_ids": output.token_ids, "text": output.text, "finish_reason": output.finish_reason}
+
+
+def _restored(request: Request, row: dict) -> Output:
+    steps = len(row["token_ids"]) - 1
+    counts = {f"{name}_per_step": [0] * steps for name in ("accepted", "proposed", "tried")}
+    about = dict(id=request.id, category=request.category, prompt_ids=request.prompt_ids)
+    return Output(**{**row, **about, **counts, "emitted_per_step": [1] * steps})

@@ -1,0 +1,133 @@
+"""The target's answers, made once, and any number of engines scored against them."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from specloop.core.sampling import Sampling
+from specloop.engine import Engine, Output
+from specloop.errors import SpecloopError
+from specloop.evaluation.cache import RolloutCache
+from specloop.evaluation.replay import replay
+from specloop.evaluation.rounds import Round, Turn, in_input_order
+from specloop.evaluation.schedule import Question, Schedule, traced
+from specloop.evaluation.summary import summarise
+from specloop.evaluation.trust import may_remember, require_replayable
+from specloop.target import Target
+
+# Bounds on one replayed batch, for the memory of its features and of a drafter's logits.
+_MOST_TOKENS, _MOST_NODES = 2**16, 2048
+
+
+class Rollout:
+    """Decodes the prompts plainly, or finds that in `cache_dir`. docs/replay.md says what can be replayed.
+
+    prompts     what `Engine.generate` takes, or the `Prompt`s of `specloop.data.load_prompts`, with all their turns.
+    batch_size  the requests in flight while the target answers, and in a replay.
+    outputs     plain decoding's, one for each turn, in input order.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        prompts: Sequence[Any],
+        *,
+        max_new_tokens: int = 128,
+        sampling: Sampling | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        batch_size: int = 32,
+    ) -> None:
+        self.target, self._cache_dir = target, cache_dir
+        self._plain = Engine(target, batch_size=batch_size)
+        self._new_schedule = partial(
+            Schedule, target, copy.copy(prompts), max_new_tokens=max_new_tokens, sampling=sampling or Sampling()
+        )
+        self._schedule, self._cache = self._new_schedule(), RolloutCache(target, cache_dir)
+        self._questions: list[Question] = []
+        self._answers: dict[tuple[int, int], Output] = {}
+        for questions in self._schedule.rounds(batch_size):
+            self._questions += questions
+            answers = self._cache.answers(self._plain, [question.request for question in questions])
+            for question, answer in zip(questions, answers, strict=True):
+                self._answers[question.place] = answer
+                self._schedule.answer(question, answer.text)
+        self.outputs = [self._answers[place] for place in sorted(self._answers)]
+
+    def replay(self, engine: Engine, *, trace: bool = False) -> list[Output]:
+        """The outputs, step counts included, that the engine would give live: one for each turn, in input order."""
+        rounds = self._rounds(engine, trace=len(self.outputs) if trace else 0)
+        return [turn.output for turn in in_input_order(rounds)]
+
+    def score(self, engine: Engine) -> dict[str, Any]:
+        """A replay's figures, as results.json has them: `metrics`, `intervals`, `counts`, `by_depth`, `by_category`."""
+        return summarise(list(self._rounds(engine)))
+
+    def _rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
+        self._check(engine)
+        if may_remember(engine.drafter):
+            batches = self._as_live(engine.batch_size)
+        else:
+            engine = copy.copy(engine)
+            engine.batch_size = max(1, min(self._plain.batch_size, _MOST_NODES // engine.tree.nodes))
+            batches = self._by_length()
+        taps = engine.drafter.taps if engine.drafter else ()
+        for questions in batches:
+            answers = self._answers_to(questions)
+            recordings = [
+                self._cache.recording(request, answer.token_ids, taps)
+                for request, answer in zip(traced(questions, trace), answers, strict=True)
+            ]
+            outputs = replay(engine, recordings)
+            yield Round([Turn(*q.place, *pair) for q, *pair in zip(questions, outputs, answers, strict=True)])
+
+    def _check(self, engine: Engine) -> None:
+        require_replayable(engine)
+        engine.verifier.check_sampling(self._schedule.sampling)
+        if engine.target is not self.target and RolloutCache(engine.target, self._cache_dir).key != self._cache.key:
+            raise SpecloopError(
+                f"this is a rollout of {self.target.name}, and the engine's target, {engine.target.name}, differs from "
+                "it in weights, dtype or device; make a Rollout of engine.target"
+            )
+
+    def _answers_to(self, questions: Sequence[Question]) -> list[Output]:
+        return [self._answers[question.place] for question in questions]
+
+    def _as_live(self, batch_size: int) -> Iterator[list[Question]]:
+        schedule = self._new_schedule()
+        for questions in schedule.rounds(batch_size):
+            yield questions
+            for question in questions:
+                schedule.answer(question, self._answers[question.place].text)
+
+    def _by_length(self) -> Iterator[list[Question]]:
+        """A batch works as far as its longest text."""
+        batch: list[Question] = []
+        for question in sorted(self._questions, key=lambda question: question.request.limit):
+            if batch and (len(batch) + 1) * question.request.limit > _MOST_TOKENS:
+                yield batch
+                batch = []
+            batch.append(question)
+        yield batch
+
+
+class ReplayEvaluation:
+    """A replay that stands for a `LiveEvaluation`, down to the warm-up that a drafter may remember."""
+
+    fidelity = "identical"
+
+    def __init__(self, engine: Engine, rollout: Rollout, *, trace: int = 0) -> None:
+        self.engine, self.schedule = engine, rollout._schedule
+        self.notes: list[str] = []
+        self._rollout, self._trace = rollout, trace
+
+    def __iter__(self) -> Iterator[Round]:
+        engine, cache = self.engine, self._rollout._cache
+        if engine.drafter is not None and may_remember(engine.drafter):
+            for requests in self.schedule.warm_ups(engine.batch_size):
+                (answer,) = cache.answers(self._rollout._plain, requests[:1])
+                replay(engine, [cache.recording(requests[0], answer.token_ids, engine.drafter.taps)] * len(requests))
+                if answer.emitted_per_step:
+                    break
+        return self._rollout._rounds(engine, trace=self._trace)

@@ -1,0 +1,109 @@
+"""What replay may assume of an engine, and a watch on the drafters of which it knows nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from specloop.core.sequences import Sequences
+from specloop.core.verdict import Verdict
+from specloop.drafters import MTP, DFlash, Drafter, DraftModel, Eagle3, FunctionDrafter, NGram
+from specloop.engine import Engine
+from specloop.errors import SpecloopError
+from specloop.target import TargetOutput
+from specloop.verifiers import Match
+
+# By exact type: a subclass may do anything.
+_KNOWN = (NGram, DraftModel, Eagle3, MTP, DFlash)
+# They take a value out of torch, or hide a NaN.
+_READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "fmax", "fmin")
+
+
+def require_replayable(engine: Engine) -> None:
+    if type(engine.verifier).__call__ is not Match.__call__ or engine.verifier.wants != Match.wants:
+        raise SpecloopError(
+            f"replay needs verifier=match or greedy: under {engine.verifier.name} the output depends on the drafter, "
+            "so no one rollout stands for it; use eval.mode=live"
+        )
+    for name in ("policy", "max_concurrency"):
+        if getattr(engine, name, None) is not None:
+            raise SpecloopError(
+                f"replay cannot reproduce an engine's {name}: it drafts by time or load, and a replay has neither; "
+                "leave it unset, or use eval.mode=live"
+            )
+
+
+def may_remember(drafter: Drafter | None) -> bool:
+    """Whether one request's drafts may depend on other requests. Even a plain function can keep state."""
+    return drafter is not None and bool(getattr(drafter, "remembers", type(drafter) not in _KNOWN))
+
+
+def needs_watching(drafter: Drafter) -> bool:
+    return type(drafter) not in (*_KNOWN, FunctionDrafter) and type(drafter).observe is not Drafter.observe
+
+
+class Watched:
+    """A drafter that gets NaN for all that a rollout lacks: logits, and the features of nodes that were not kept.
+
+    Arithmetic passes NaN on, and a tree is integers. So a draft can depend on what is missing only through an op that
+    turns a NaN into an integer, a flag or a Python value, and the first such op ends the replay.
+    """
+
+    def __init__(self, drafter: Drafter, vocab_size: int, dtype: torch.dtype) -> None:
+        self._drafter, self._vocab_size, self._dtype = drafter, vocab_size, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._drafter, name)
+        return self._watching(member) if name in ("propose", "catch_up", "end_request") else member
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        rows, nodes = verdict.path.shape
+        logits = verdict.path.new_full((), torch.nan, dtype=self._dtype).expand(rows, nodes, self._vocab_size)
+        features = output.features
+        if features is not None:
+            kept = torch.zeros_like(verdict.path, dtype=torch.bool).scatter_(1, verdict.path.clamp(min=0), True)
+            features = features.masked_fill(~kept[..., None], torch.nan)
+        self._watching(self._drafter.observe)(sequences, TargetOutput(logits, features), verdict)
+
+    def _watching(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*arguments: Any) -> Any:
+            with _NanWatch() as watch:
+                try:
+                    return hook(*arguments)
+                finally:  # also if the NaN made it raise
+                    if watch.culprit:
+                        raise SpecloopError(
+                            f"replay cannot score drafter {self._drafter.name}: its `{watch.culprit}` reads the "
+                            "target's logits or the features of rejected nodes, which a rollout lacks (or a NaN of "
+                            "its own); use eval.mode=live"
+                        )
+
+        return watched
+
+
+class _NanWatch(TorchFunctionMode):
+    culprit: str | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, result = getattr(func, "__name__", ""), None
+        hides = name in _READS or name.startswith("nan")
+        if not hides:  # otherwise the check comes first: the op may raise, or work in place
+            result = func(*args, **kwargs or {})
+        if (hides or _decides(name, result)) and any(map(_holds_nan, tree_leaves((args, kwargs)))):
+            self.culprit = self.culprit or name
+        return func(*args, **kwargs or {}) if hides else result
+
+
+def _decides(name: str, result: Any) -> bool:
+    if name.startswith("new_") or name.endswith("_like"):  # these read a shape alone
+        return False
+    return any(isinstance(part, Tensor) and not part.is_floating_point() for part in tree_leaves(result))
+
+
+def _holds_nan(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.isnan().any())
