@@ -7,8 +7,10 @@ import torch
 
 from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
 from specloop import Budget, Chain, Drafter, DraftTree, Match, Sampling, Sequences, Target
+from specloop.engine.prefill import next_pieces
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
+from specloop.engine.tally import Receipt, RowResult
 from specloop_kernels import resolve_backend
 
 TEXT = "The committee met on Tuesday to go over the plans for the new bridge, and the engineer explained that "
@@ -45,13 +47,14 @@ def repeatable_step(
     sequences.admit([0], [prompt], limits=[limit], samplings=[sampling], streams=[0])
     sequences.longest = limit
     stepper = Stepper(target, None, Chain(max(nodes - 1, 1)), Match(), sequences, Stopwatch(target.device))
-    stepper.read_prompts({0: len(prompt)}, 1024)
+    stepper.read_prompts(next_pieces({0: range(len(prompt))}, len(prompt)))
     drafter = Fixed([0] * (nodes - 1), target.device)
     stepper.drafter = drafter if nodes > 1 else None
 
     def emit() -> list[int]:
         sequences.lengths.fill_(len(prompt) + 1)
-        return stepper.step().rows()[0].emitted
+        decoded, _ = Receipt(stepper.step(sequences, stepper.shape), target.device).wait()
+        return RowResult(decoded[0]).emitted
 
     # The right tokens come from steps of this very shape: another shape rounds differently, and could break a near-tie.
     for depth in range(min(accepted + 1, nodes - 1)):

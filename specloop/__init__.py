@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specloop.audit import AuditReport, audit_verifier
+    from specloop.cli.compose import build_engine
+    from specloop.compare import load_results
     from specloop.core.batch import Statistics, TrainingBatch
     from specloop.core.dynamic_tree import DynamicTree
     from specloop.core.proposal import Proposal
@@ -25,8 +27,19 @@ if TYPE_CHECKING:
         TrainableDrafter,
         draft_tree,
     )
-    from specloop.engine import Engine, Output
+    from specloop.engine import (
+        AcceptanceGate,
+        Adaptive,
+        Delta,
+        DepthSchedule,
+        Engine,
+        Output,
+        Policy,
+        StepReport,
+        Stream,
+    )
     from specloop.errors import SpecloopError
+    from specloop.reporting.report import Report
     from specloop.target import Target, TargetOutput
     from specloop.training import Training, TrainingData, train_drafter
     from specloop.verifiers import (
@@ -46,11 +59,15 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MTP",
+    "AcceptanceGate",
+    "Adaptive",
     "AuditReport",
     "BlockVerification",
     "Budget",
     "Chain",
     "DFlash",
+    "Delta",
+    "DepthSchedule",
     "DraftModel",
     "DraftTree",
     "Drafter",
@@ -64,15 +81,19 @@ __all__ = [
     "Match",
     "NGram",
     "Output",
+    "Policy",
     "Proposal",
     "Rejection",
     "Relaxed",
+    "Report",
     "RequestTree",
     "Sampling",
     "Sequences",
     "SpecloopError",
     "StaticTree",
     "Statistics",
+    "StepReport",
+    "Stream",
     "Target",
     "TargetOutput",
     "TrainableDrafter",
@@ -85,7 +106,9 @@ __all__ = [
     "Verdict",
     "Verifier",
     "audit_verifier",
+    "build_engine",
     "draft_tree",
+    "load_results",
     "train_drafter",
 ]
 
@@ -101,9 +124,10 @@ _HOMES = {
     "core.tree": "DraftTree",
     "core.verdict": "Verdict",
     "target": "Target TargetOutput",
-    "verifiers": "BlockVerification FunctionVerifier Greedy Match Rejection Relaxed RequestTree Traversal Typical Verifier",
+    "verifiers": "BlockVerification FunctionVerifier Greedy Match Rejection Relaxed Traversal Typical Verifier",
+    "verifiers.function": "RequestTree",
     "drafters": "MTP DFlash Drafter DraftModel Eagle3 FunctionDrafter Level NGram TrainableDrafter draft_tree",
-    "engine": "Engine Output",
+    "engine": "AcceptanceGate Adaptive Delta DepthSchedule Engine Output Policy StepReport Stream",
     "training": "Training TrainingData train_drafter",
     "audit": "AuditReport audit_verifier",
     "reporting.report": "Report",

@@ -32,3 +32,9 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise SpecloopError(f"{name} must be true or false, got {value!r}")
+
+
+def require_instance(name: str, value: object, kind: type, advice: str) -> None:
+    if not isinstance(value, kind):
+        found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise SpecloopError(f"{name} must be a {kind.__name__}, got {found}; {advice}")

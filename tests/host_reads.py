@@ -46,9 +46,9 @@ def guard_steps(monkeypatch, guard=no_host_reads):
 
     steps, step = [], Stepper.step
 
-    def guarded(self):
+    def guarded(self, *arguments, **options):
         with guard():
-            steps.append(step(self))
+            steps.append(step(self, *arguments, **options))
         return steps[-1]
 
     monkeypatch.setattr(Stepper, "step", guarded)

@@ -49,6 +49,13 @@ class DynamicTree(TreeShape):
         floors = "".join(f", {key}={value}" for key in ("keep_above", "expand_above") if (value := getattr(self, key)))
         return f"DynamicTree(nodes={self.nodes}, depth={self.depth}, top_k={self.width}{floors})"
 
+    def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "DynamicTree":
+        depth, top_k = min(self.depth, depth, nodes - 1), min(self.width, nodes - 1)
+        nodes = min(self.nodes, nodes, 1 + top_k + (depth - 1) * top_k**2)
+        return DynamicTree(
+            nodes=nodes, depth=depth, top_k=top_k, keep_above=self.keep_above, expand_above=self.expand_above
+        )
+
     def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
         # Two numberings: `scratch` holds the expanded nodes, for the drafter; tokens, parents and scores hold them all.
         scratch = DraftTree.from_roots(sequences.roots)

@@ -46,8 +46,9 @@ class Proposal:
     def covers(self, tokens: Tensor, parents: Tensor, vocab_size: int) -> Tensor:
         """[B, N] bool: the nodes whose parent has a row here, and whose token a column."""
         _, scored, size = self.logits.shape
-        ids = torch.arange(size, device=tokens.device)
-        ids = ids if self.d2t is None else (ids + self.d2t).clamp(0, vocab_size - 1)
+        if self.d2t is None:
+            return (parents < scored) & (tokens < size)
+        ids = (torch.arange(size, device=tokens.device) + self.d2t).clamp(0, vocab_size - 1)
         known = tokens.new_zeros(vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
         return (parents < scored) & known[tokens.clamp(0, vocab_size - 1)]
 

@@ -1,7 +1,8 @@
 """The committed text of every request in flight."""
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -58,6 +59,22 @@ class Sequences:
     def __len__(self) -> int:
         return self.tokens.shape[0]
 
+    def first(self, rows: int) -> Self:
+        """The same buffers, cut to their first rows."""
+        if rows >= len(self):
+            return self
+        view = copy.copy(self)
+        for name in ("tokens", "lengths", "prompt_lengths", "limits", "steps", "active"):
+            setattr(view, name, getattr(self, name)[:rows])
+        view.params = SamplingParams(*(field[:rows] for field in self.params))
+        view.penalties = Penalties(*(field[:rows] for field in self.penalties))
+        return view
+
+    @property
+    def traits(self) -> tuple[bool, ...]:
+        """All that the host knows of the requests' sampling, and so all that decides which ops a step runs."""
+        return self.any_sampled, self.any_truncated, self._any_penalised, self._any_top_k, self._any_top_p
+
     @property
     def roots(self) -> Tensor:
         """[B]: each row's last committed token, or -1 for an idle row."""
@@ -70,6 +87,18 @@ class Sequences:
     @property
     def any_truncated(self) -> bool:
         return any(sampling.truncates for sampling in self.sampling.values())
+
+    @property
+    def _any_penalised(self) -> bool:
+        return any(sampling.penalises for sampling in self.sampling.values())
+
+    @property
+    def _any_top_k(self) -> bool:
+        return any(sampling.top_k > 0 for sampling in self.sampling.values())
+
+    @property
+    def _any_top_p(self) -> bool:
+        return any(sampling.top_p < 1 for sampling in self.sampling.values())
 
     def history(self, row: int) -> list[int]:
         """One row's prompt and output so far. This reads the device, so it is for host drafters."""
@@ -84,8 +113,8 @@ class Sequences:
         samplings: Sequence[Sampling],
         streams: Sequence[int],
     ) -> None:
-        """Start requests in idle rows. Each ends at its limit of tokens, the prompt included."""
-        index = self.lengths.new_tensor(rows)
+        """Put requests in free rows, which stay idle until their prompts are read. A limit counts the prompt too."""
+        index = _upload(rows, self.lengths)
         lengths = [len(prompt) for prompt in prompts]
         width = max(lengths)
         columns: list[tuple[Tensor, Sequence[object]]] = [
@@ -99,19 +128,20 @@ class Sequences:
             settings = [name for name in buffers._fields if name != "stream"]
             columns += [(getattr(buffers, name), [getattr(each, name) for each in samplings]) for name in settings]
         for buffer, values in columns:
-            buffer[index] = buffer.new_tensor(values)
-        self.steps[index], self.active[index] = 0, True
+            buffer[index] = _upload(values, buffer)
+        self.steps.index_fill_(0, index, 0)
         self.sampling.update(zip(rows, samplings, strict=True))
 
     def release(self, rows: Sequence[int]) -> None:
-        index = self.lengths.new_tensor(rows)
-        self.active[index], self.lengths[index] = False, 1
+        index = _upload(rows, self.lengths)
+        self.active.index_fill_(0, index, False)
+        self.lengths.index_fill_(0, index, 1)
         for row in rows:
             del self.sampling[row]
 
     def penalise(self, logits: Tensor, tree: DraftTree) -> Tensor:
         """[B, N, V] with each request's penalties, which at a node count its own ancestors and no other draft token."""
-        if not any(sampling.penalises for sampling in self.sampling.values()):
+        if not self._any_penalised:
             return logits
         text = (self.tokens[:, : self.max_length], self.lengths, self.prompt_lengths)
         return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
@@ -126,8 +156,8 @@ class Sequences:
         return truncation_threshold(
             logits,
             self.params if params is None else params,
-            use_top_k=any(sampling.top_k > 0 for sampling in self.sampling.values()),
-            use_top_p=any(sampling.top_p < 1 for sampling in self.sampling.values()),
+            use_top_k=self._any_top_k,
+            use_top_p=self._any_top_p,
             backend=self.backend,
         )
 
@@ -149,3 +179,8 @@ class Sequences:
         self.steps += verdict.count > 0
         self.active &= ~ends.any(1)
         return Verdict(torch.where(kept, verdict.path, EMPTY), torch.where(kept, emitted, EMPTY), count)
+
+
+def _upload(values: Sequence[object], like: Tensor) -> Tensor:
+    """From pinned memory, so that the host does not wait for the step that is running."""
+    return torch.tensor(values, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)

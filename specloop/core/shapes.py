@@ -43,6 +43,15 @@ class TreeShape(ABC):
     def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
         """Build a tree level by level from a drafter that can rank the tokens after any node."""
 
+    def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "TreeShape":
+        """The likeliest part of this shape that has at most this many nodes and this depth."""
+        raise SpecloopError(f"{type(self).__name__} has no smaller forms for a policy to choose; give it `within`")
+
+    def fits_in(self, other: "TreeShape") -> bool:
+        """Whether buffers and parts that were made for `other` serve this shape."""
+        sizes = ("nodes", "depth", "width", "scratch_nodes")
+        return self.pruned <= other.pruned and all(getattr(self, size) <= getattr(other, size) for size in sizes)
+
 
 class StaticTree(TreeShape):
     """The same shape at every step, given as Medusa-style choices.
@@ -74,6 +83,11 @@ class StaticTree(TreeShape):
 
     def __repr__(self) -> str:
         return f"StaticTree({[list(path) for path in self.paths[1:]]})"
+
+    def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "StaticTree":
+        # A step down and a step aside count alike, so a node comes after its parent and its elder siblings.
+        paths = sorted(self.paths[1:], key=lambda path: (len(path) + sum(path), sum(path)))
+        return StaticTree([path for path in paths if len(path) <= depth][: nodes - 1])
 
     def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
         tokens = sequences.roots[:, None]
@@ -137,6 +151,9 @@ class Chain(StaticTree):
 
     def __repr__(self) -> str:
         return f"Chain(depth={self.depth})"
+
+    def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "Chain":
+        return Chain(depth=min(self.depth, depth, nodes - 1))
 
     def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:
         return DraftTree.from_chain(roots, guesses[:, 0])

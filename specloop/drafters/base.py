@@ -1,11 +1,12 @@
 """The interface of every drafter."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, StaticTree, TreeShape
+from specloop.core.shapes import Budget, Constraint, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
@@ -15,14 +16,30 @@ from specloop.target import Target, TargetOutput
 class Drafter(ABC):
     """Guesses a tree for every row. Only `propose` is required; the hooks are listed in the order of their calls.
 
-    taps           the target's hidden states that `observe` needs, as indices into transformers' `hidden_states`.
-    context_limit  the longest text that it can draft for. Past it a request goes on without drafts.
-    on_host        whether it reads device values while it drafts.
+    taps            the target's hidden states that `observe` needs, as indices into transformers' `hidden_states`.
+    context_limit   the longest text that it can draft for. Past it a request goes on without drafts.
+    backlog         the most steps that it can sit out before it needs `catch_up`; None for any number.
+    on_host         whether it reads device values while it drafts.
+    capturable      whether a CUDA graph may hold `propose` and `observe`. They then run the same ops at every step,
+                    change their state in place and never an idle row's, and may be given the first rows alone.
+    engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
+    guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
     """
 
     taps: tuple[int, ...] = ()
     context_limit: int | None = None
+    backlog: int | None = None
     on_host: bool = False
+    capturable: bool = False
+    engine: Any = None
+    guided_decoder: Constraint | None = None
+    _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
+
+    def __init_subclass__(cls) -> None:
+        """A graph would skip whatever new Python a subclass puts into the step."""
+        super().__init_subclass__()
+        if {"propose", "observe"} & vars(cls).keys() and "capturable" not in vars(cls):
+            cls.capturable = False
 
     @property
     def name(self) -> str:
@@ -31,14 +48,21 @@ class Drafter(ABC):
     def attach(self, target: Target, shape: TreeShape) -> None:
         """An engine is being built: load what depends on the target, or refuse the pairing."""
 
+    def warm_up(self) -> None:
+        """The engine's first call is about to begin. This time counts as start-up."""
+        self._tell_engine("warm_up")
+
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
-        """A call to `generate` begins: size any buffers by `len(sequences)` and `sequences.max_length`."""
+        """The engine has new buffers: size any of yours by `len(sequences)` and `sequences.max_length`."""
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         """A request has taken this row: forget the one before it."""
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         """The target has read `sequences.tokens[rows, span]`, prompt tokens; `features` is [rows, span, taps * H]."""
+
+    def catch_up(self, sequences: Sequences, missed: int) -> None:
+        """A policy left `propose` out of the last `missed` steps, though not `observe`."""
 
     @abstractmethod
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
@@ -48,7 +72,41 @@ class Drafter(ABC):
         """The step is committed: `verdict.path` indexes the nodes of `output` that were kept."""
 
     def end_request(self, sequences: Sequences, row: int) -> None:
-        """The request in this row has finished."""
+        """The request in this row has finished, was cancelled, or was cut off by an error."""
+
+    def release_graphs(self) -> None:
+        """The engine has freed its graphs, as it does before `sleep` and `close`."""
+        self._tell_engine("release_graphs")
+
+    def sleep(self) -> None:
+        """Give up device memory. `wake` and `allocate` come before the next request."""
+        self._tell_engine("sleep")
+        self._free()
+
+    def wake(self) -> None:
+        self._tell_engine("wake")
+
+    def close(self) -> None:
+        """The engine is finished with it."""
+        self._tell_engine("close")
+        self._free()
+
+    def _tell_engine(self, hook: str) -> None:
+        if method := getattr(self.engine, hook, None):
+            method()
+
+    def _free(self) -> None:
+        for name in ("_allocated_for", *self._allocated):
+            vars(self).pop(name, None)
+
+    def _revision_of_weights(self) -> object:
+        """It changes when buffers and graphs that were made for the old weights must be made again."""
+        return None
+
+    def _within_limit(self, sequences: Sequences) -> Tensor:
+        """[B] bool: the rows that it may yet be asked to draft for."""
+        limit = self.context_limit
+        return sequences.active if limit is None else sequences.active & (sequences.lengths < limit)
 
     def _fixed(self, shape: TreeShape) -> StaticTree:
         """For a drafter that has no probabilities."""

@@ -11,14 +11,13 @@ from specloop.core.batch import TrainingBatch
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
-from specloop.core.verdict import Verdict
 from specloop.drafters import checkpoints
 from specloop.drafters.heads import DFlashHead, sizing
 from specloop.drafters.learned import HeadDrafter, Source
 from specloop.drafters.picking import Level, draft_tree
 from specloop.drafters.unroll import fill_blocks
 from specloop.errors import SpecloopError, require_choice, require_int
-from specloop.target import Block, CachedAttention, KVCache, LayerShape, Layout, Target, TargetOutput
+from specloop.target import Block, CachedAttention, LayerShape, Layout, Target
 
 _LAYERS, _BLOCK_SIZE = 2, 6
 
@@ -29,6 +28,8 @@ class DFlash(HeadDrafter[DFlashHead]):
     `layers` (2) and `block_size` (6, the root included) shape a fresh head. Training draws up to `anchors` blocks from
     each text. `taps` and `layout` are as for `Eagle3`, and `HeadDrafter` describes the other options.
     """
+
+    capturable = True
 
     def __init__(
         self,
@@ -107,34 +108,30 @@ class DFlash(HeadDrafter[DFlashHead]):
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         super().allocate(sequences, shape)
-        config, target = self.head.config, self.target
-        self._cache = KVCache(
-            [LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)] * config.num_hidden_layers,
-            slots=len(sequences),
-            positions=sequences.max_length + self.head.block_size + 1,
-            dtype=target.dtype,
-            device=target.device,
-        )
-
-    def start_request(self, sequences: Sequences, row: int) -> None:
-        self._cache.clear(row)  # a failed request may have left NaN
+        config = self.head.config
+        layer = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
+        self._add_cache(sequences, [layer] * config.num_hidden_layers, self.head.block_size)
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         assert features is not None
-        self._remember(features, sequences.lengths.new_full((len(features), 1), span.start), rows)
+        self._remember(features, self._cached[rows, None], rows)
+        self._cached[rows].fill_(span.stop)
 
-    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
-        assert output.features is not None
-        kept = verdict.path[:, : self.head.depth + 1, None].clamp(min=0)
-        roots = sequences.lengths - verdict.count - 1
-        self._remember(output.features.take_along_dim(kept, dim=1), roots[:, None], slice(None))
+    def catch_up(self, sequences: Sequences, missed: int) -> None:
+        self._read_backlog(sequences, self._within_limit(sequences), self._backlog.step + missed)
+
+    def _read_backlog(self, sequences: Sequences, wanted: Tensor, width: int) -> None:
+        rows = slice(len(sequences))
+        cached = self._cached[rows]
+        self._remember(self._backlog.at(cached, width), cached[:, None], rows)
+        cached.copy_(torch.where(wanted, sequences.lengths - 1, cached))
 
     def _remember(self, features: Tensor, starts: Tensor, rows: slice) -> None:
         """What lands past a row's text is masked, and later overwritten."""
         positions = starts + torch.arange(features.shape[1], device=starts.device)
         for index, keys_and_values in enumerate(self._decoder.context(features, positions)):
             entries = torch.cat(keys_and_values, dim=-1)
-            self._cache.layer(index)[rows].scatter_(2, positions[:, None, :, None].expand_as(entries), entries)
+            self._caches[0].layer(index)[rows].scatter_(2, positions[:, None, :, None].expand_as(entries), entries)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         head = self._decoder
@@ -142,6 +139,7 @@ class DFlash(HeadDrafter[DFlashHead]):
 
         def score(level: Level) -> Tensor:
             if level.depth == 0:
+                self._read_backlog(sequences, level.wanted, self._backlog.step)
                 states = self._fill(sequences, level.wanted)[:, -head.depth :]
                 logits.extend(head.logits(states[:, : budget.shape.depth]).split(1, dim=1))
             return logits[level.depth]
@@ -154,5 +152,5 @@ class DFlash(HeadDrafter[DFlashHead]):
         depths = torch.arange(size, device=tokens.device).expand_as(tokens)
         everything = wanted.new_ones(len(tokens), size, size)
         layout = Layout(Block(tokens, sequences.lengths - 1, depths, everything, Block.context_for(sequences, size)))
-        attend = CachedAttention(self._cache, head.reaches(), [layout])
+        attend = CachedAttention(self._caches[0], head.reaches(), [layout])
         return layout.to_grid(head(layout.tokens[None], layout.positions[None], attend)[0])

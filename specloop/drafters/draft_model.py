@@ -15,6 +15,8 @@ from specloop.drafters.picking import Level, draft_tree
 from specloop.errors import SpecloopError, require_flag
 from specloop.target import Block, Target
 
+_CATCH_UP_CHUNK = 64
+
 
 class DraftModel(Drafter):
     """`name` is a hub id or a folder, loaded with the target's device and dtype; or a model, or a `Target`.
@@ -23,6 +25,9 @@ class DraftModel(Drafter):
     likeliest tokens. Its cache keeps committed text only. Each step feeds it the tokens emitted since the last one,
     then one level of the tree at a time.
     """
+
+    capturable = True
+    _allocated = ("_cache", "_cached")
 
     def __init__(
         self,
@@ -51,29 +56,44 @@ class DraftModel(Drafter):
         self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
-        self._cache = self._model.new_cache(slots=len(sequences), positions=sequences.max_length + shape.scratch_nodes)
+        self._step = shape.depth + 1  # the most tokens that one step adds
+        positions = sequences.max_length + max(shape.scratch_nodes, self._step, _CATCH_UP_CHUNK)
+        self._cache = self._model.new_cache(slots=len(sequences), positions=positions)
+        self._cache.backend = sequences.backend
         self._cached = torch.zeros_like(sequences.lengths)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
+        self._cached[row : row + 1].zero_()
         self._cache.clear(row)  # a failed request may have left NaN
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
-        self._cached[rows] = span.stop
+        self._cached[rows].fill_(span.stop)
         if self.context_limit is None or span.stop < self.context_limit:
             tokens = self._known(sequences.tokens[rows, span])
             self._model.forward(self._cache, [Block.prompt(tokens, row=rows.start, start=span.start, score_last=False)])
+
+    def catch_up(self, sequences: Sequences, missed: int) -> None:
+        for _ in range(0, min(missed + self._step, sequences.longest), _CATCH_UP_CHUNK):
+            block = self._unread(sequences, self._within_limit(sequences), _CATCH_UP_CHUNK, root=False)
+            if sequences.static or (block.tokens != EMPTY).any():
+                self._model.forward(self._cache, [replace(block, scored=block.tokens[:, :0])])
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         def score(level: Level) -> Tensor:
             if level.depth:
                 block = Block.level(sequences, level.tree, level.nodes, level.wanted)
             else:
-                block = Block.uncached(sequences, self._cached, level.wanted, budget.shape.depth + 1)
-                block = replace(block, tokens=self._known(block.tokens))
-                self._cached += (block.tokens != EMPTY).sum(1)
+                block = self._unread(sequences, level.wanted, self._step, root=True)
             return self._model.forward(self._cache, [block])[0].logits[..., : self._vocab_size]
 
         return draft_tree(sequences, budget, score, greedy=self._greedy)
+
+    def _unread(self, sequences: Sequences, wanted: Tensor, width: int, *, root: bool) -> Block:
+        """The next tokens that the cache lacks, which from now on count as read."""
+        cached = self._cached[: len(sequences)]
+        block = Block.uncached(sequences, cached, wanted, width, root=root)
+        cached += (block.tokens != EMPTY).sum(1)
+        return replace(block, tokens=self._known(block.tokens))
 
     def _known(self, tokens: Tensor) -> Tensor:
         """A target with a padded head can emit ids that this model lacks. Any stand-in keeps the output right."""

@@ -11,12 +11,14 @@ import torch
 from specloop.core.batch import Statistics
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
+from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters import backlog
 from specloop.drafters.checkpoints.files import require_replaceable
 from specloop.drafters.heads import Head
 from specloop.drafters.trainable import TrainableDrafter
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
-from specloop.target import Target
+from specloop.target import KVCache, LayerShape, Target, TargetOutput
 
 H = TypeVar("H", bound=Head)
 Source = str | os.PathLike[str]
@@ -34,7 +36,9 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     """
 
     head: H
+    backlog = backlog.STEPS
     _layout = "auto"
+    _allocated = ("_backlog", "_cached", "_caches", "_states")
 
     def __init__(
         self,
@@ -147,10 +151,37 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             raise SpecloopError(
                 f"this {self.name} has no weights: train it, give it a checkpoint, or ask for load_format=dummy"
             )
-        versions = [weight._version for weight in self.head.parameters() if weight.requires_grad]
+        versions = self._versions()
         if self._decoding is None or self._decoding[0] != versions:
             with torch.inference_mode(False), torch.no_grad():
                 self._decoding = versions, self.head.for_decoding(self.target)
+        target = self.target
+        self._backlog = backlog.Backlog(
+            sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype
+        )
+        self._cached = torch.zeros_like(sequences.lengths)  # the positions of each row that the head has read
+        self._caches: list[KVCache] = []
+
+    def _add_cache(self, sequences: Sequences, layers: list[LayerShape], nodes: int) -> None:
+        positions, target = sequences.max_length + max(nodes + 1, self._backlog.size), self.target
+        cache = KVCache(layers, slots=len(sequences), positions=positions, dtype=target.dtype, device=target.device)
+        cache.backend = sequences.backend
+        self._caches.append(cache)
+
+    def start_request(self, sequences: Sequences, row: int) -> None:
+        self._cached[row : row + 1].zero_()
+        for store in (self._backlog, *self._caches):
+            store.clear(row)  # a failed request may have left NaN
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        assert output.features is not None
+        self._backlog.add(sequences, output.features, verdict)
+
+    def _versions(self) -> list[int]:
+        return [weight._version for weight in self.head.parameters() if weight.requires_grad]
+
+    def _revision_of_weights(self) -> object:
+        return self._decoding, self._versions()
 
     @property
     def _decoder(self) -> H:

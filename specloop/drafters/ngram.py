@@ -18,6 +18,8 @@ class NGram(Drafter):
     best matches disagree.
     """
 
+    capturable = True
+
     def __init__(self, *, max_ngram: int = 3, min_ngram: int = 1, pick: str = "latest") -> None:
         require_int("drafter.min_ngram", min_ngram, 1)
         require_int("drafter.max_ngram", max_ngram, min_ngram)

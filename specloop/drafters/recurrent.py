@@ -9,13 +9,12 @@ from specloop.core.batch import TrainingBatch
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
-from specloop.core.verdict import Verdict
 from specloop.drafters.heads import RecurrentHead
 from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.picking import Level, draft_tree
 from specloop.drafters.unroll import unroll
 from specloop.errors import require_int
-from specloop.target import Block, CachedAttention, KVCache, LayerShape, Layout, TargetOutput
+from specloop.target import Block, CachedAttention, LayerShape, Layout
 
 R = TypeVar("R", bound=RecurrentHead)
 _PASSES = 3
@@ -26,6 +25,8 @@ class RecurrentDrafter(HeadDrafter[R]):
 
     `passes` is how many depths training unrolls (3), if one module serves them all.
     """
+
+    capturable = True
 
     def __init__(self, *, passes: int | None, **options: Any) -> None:
         super().__init__(**options)
@@ -48,35 +49,29 @@ class RecurrentDrafter(HeadDrafter[R]):
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         super().allocate(sequences, shape)
-        head, target, rows = self._decoder, self.target, len(sequences)
-        like: dict[str, Any] = dict(dtype=target.dtype, device=target.device)
-        width = head.config.hidden_size
-        # The states of the tokens before those that the head has yet to read.
-        self._pending = torch.zeros(rows, shape.depth + 1, width, **like)
+        head, target = self._decoder, self.target
         # Each stage's output at each node of the draft. Between steps, node 0 keeps that of the last token read.
-        self._states = torch.zeros(head.stages, rows, shape.scratch_nodes, width, **like)
-        self._cached = torch.zeros_like(sequences.lengths)
-        layers, positions = self._layer_shapes(), sequences.max_length + shape.scratch_nodes + 1
-        self._caches = [KVCache(layers, slots=rows, positions=positions, **like) for _ in range(head.stages)]
+        size = (head.stages, len(sequences), shape.scratch_nodes, head.config.hidden_size)
+        self._states = torch.zeros(size, dtype=target.dtype, device=target.device)
+        layers = self._layer_shapes()
+        for _ in range(head.stages):
+            self._add_cache(sequences, layers, shape.scratch_nodes)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
-        self._pending[row], self._states[:, row] = 0, 0  # a failed request may have left NaN
-        for cache in self._caches:
-            cache.clear(row)
+        super().start_request(sequences, row)
+        self._states[:, row].zero_()
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         assert features is not None
-        self._cached[rows] = span.stop
+        self._cached[rows].fill_(span.stop)
         if self.context_limit is None or span.stop < self.context_limit:
-            states = torch.cat([self._pending[rows, :1], self._decoder.fuse(features)], dim=1)
             block = Block.prompt(sequences.tokens[rows, span], row=rows.start, start=span.start, score_last=True)
-            self._read_text(block, states[:, :-1], rows)
-            self._pending[rows, 0] = states[:, -1]
+            before = self._backlog.entry(rows, span.start - 1)[:, None]
+            self._read_text(block, torch.cat([before, features[:, :-1]], dim=1), rows)
+            self._backlog.entry(rows, span.stop - 1).copy_(features[:, -1])
 
-    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
-        assert output.features is not None
-        kept = verdict.path[:, : self._pending.shape[1], None].clamp(min=0)
-        self._pending[:, : kept.shape[1]] = self._decoder.fuse(output.features.take_along_dim(kept, dim=1))
+    def catch_up(self, sequences: Sequences, missed: int) -> None:
+        self._read_backlog(sequences, self._within_limit(sequences), self._backlog.step + missed, root=False)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         head = self._decoder
@@ -85,30 +80,37 @@ class RecurrentDrafter(HeadDrafter[R]):
             if level.depth:
                 self._read_level(sequences, level)
             else:
-                block = Block.uncached(sequences, self._cached, level.wanted, self._pending.shape[1])
-                self._read_text(block, self._pending, slice(None))
-                self._cached += (block.tokens != EMPTY).sum(1)
-            return head.logits(self._states[level.depth if head.stages > 1 else 0, :, level.nodes])
+                self._read_backlog(sequences, level.wanted, self._backlog.step, root=True)
+            return head.logits(self._states[level.depth if head.stages > 1 else 0, : len(sequences), level.nodes])
 
         return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=head.vocabulary)
 
-    def _read_text(self, block: Block, states: Tensor, rows: slice) -> None:
-        """Committed tokens pass through every stage. The last one's outputs are kept as the root's."""
+    def _read_backlog(self, sequences: Sequences, wanted: Tensor, width: int, *, root: bool) -> None:
+        rows = slice(len(sequences))
+        block = Block.uncached(sequences, self._cached[rows], wanted, width, root=root)
+        count = (block.tokens != EMPTY).sum(1)
+        if sequences.static or count.any():
+            self._read_text(block, self._backlog.at(block.starts - 1, width), rows)
+            self._cached[rows] += count
+
+    def _read_text(self, block: Block, features: Tensor, rows: slice) -> None:
+        """Committed tokens, each with the features of the one before, pass through every stage."""
         assert block.scored is not None
-        layout = Layout(block)
-        for stage, stored in enumerate(self._states[:, rows]):
+        layout, idle = Layout(block), block.tokens[:, :1, None] == EMPTY
+        states = layout.to_grid(self._decoder.fuse(layout.from_grid(features)[None])[0])
+        for stage, stored in enumerate(self._states[:, rows, :1]):
             outputs = self._run(stage, layout, states)
-            states = torch.cat([stored[:, :1], outputs[:, :-1]], dim=1)
-            stored[:, :1] = outputs.take_along_dim(block.scored[..., None], dim=1)
+            states = torch.cat([stored, outputs[:, :-1]], dim=1)
+            stored.copy_(torch.where(idle, stored, outputs.take_along_dim(block.scored[..., None], dim=1)))
 
     def _read_level(self, sequences: Sequences, level: Level) -> None:
         """With a module for each depth, the deeper modules read these nodes too: they will attend to them."""
         layout = Layout(Block.level(sequences, level.tree, level.nodes, level.wanted))
         parents = level.tree.parents[:, level.nodes, None].clamp(min=0)
-        stages = self._decoder.stages
+        stages, states = self._decoder.stages, self._states[:, : len(sequences)]
         for stage in range(level.depth, stages) if stages > 1 else [0]:
-            above = self._states[max(stage - 1, 0)].take_along_dim(parents, dim=1)
-            self._states[stage, :, level.nodes] = self._run(stage, layout, above)
+            above = states[max(stage - 1, 0)].take_along_dim(parents, dim=1)
+            states[stage, :, level.nodes] = self._run(stage, layout, above)
 
     def _run(self, stage: int, layout: Layout, states: Tensor) -> Tensor:
         head, cache = self._decoder, self._caches[stage]
@@ -125,5 +127,5 @@ class RecurrentDrafter(HeadDrafter[R]):
             return value.new_zeros(1, 1, query.shape[1], value.shape[3])
 
         zero = self._cached.new_zeros(1, 1)
-        self._decoder(zero, self._pending[:1, :1], zero, record)
+        self._decoder(zero, self._states[0, :1, :1], zero, record)
         return shapes

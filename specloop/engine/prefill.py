@@ -1,6 +1,6 @@
 """Cutting prompts into forward passes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -12,21 +12,16 @@ class Piece(NamedTuple):
     last: bool
 
 
-def plan_prompt_passes(prompt_lengths: Mapping[int, int], max_num_tokens: int) -> Iterator[list[Piece]]:
-    """Fill each pass with `max_num_tokens` tokens. Neighbouring rows with the same span share a piece."""
+def next_pieces(unread: Mapping[int, range], room: int) -> list[Piece]:
+    """At most `room` of each row's unread positions, first come first. Neighbours with the same span share a piece."""
     pieces: list[Piece] = []
-    room = max_num_tokens
-    for row, length in prompt_lengths.items():
-        start = 0
-        while start < length:
-            stop = min(length, start + room)
-            piece = Piece(slice(row, row + 1), slice(start, stop), stop == length)
-            if pieces and pieces[-1].rows.stop == row and pieces[-1][1:] == piece[1:]:
-                piece = piece._replace(rows=slice(pieces.pop().rows.start, row + 1))
-            pieces.append(piece)
-            room, start = room - (stop - start), stop
-            if room == 0:
-                yield pieces
-                pieces, room = [], max_num_tokens
-    if pieces:
-        yield pieces
+    for row, positions in unread.items():
+        if room == 0:
+            break
+        taken = positions[:room]
+        piece = Piece(slice(row, row + 1), slice(taken.start, taken.stop), taken == positions)
+        if pieces and pieces[-1].rows.stop == row and pieces[-1][1:] == piece[1:]:
+            piece = piece._replace(rows=slice(pieces.pop().rows.start, row + 1))
+        pieces.append(piece)
+        room -= len(taken)
+    return pieces

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,11 +10,31 @@ from jinja2 import TemplateError
 
 from specloop.core.sampling import Sampling, Streams
 from specloop.engine.request import Request
-from specloop.errors import SpecloopError
+from specloop.errors import SpecloopError, require_instance, require_int
 from specloop.guided import start_grammar
 from specloop.target import Target
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+def make_requests(
+    target: Target, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling | Sequence[Sampling] | None
+) -> list[Request]:
+    """The requests of one call."""
+    if isinstance(prompts, str | Mapping):
+        raise SpecloopError("prompts must be a list; for a single prompt, pass [prompt]")
+    require_int("max_new_tokens", max_new_tokens, 1)
+    prompts = list(prompts)
+    settings = sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
+    if len(settings) != len(prompts):
+        raise SpecloopError(f"sampling has {len(settings)} entries for {len(prompts)} prompts")
+    for setting in settings:
+        require_instance("sampling", setting, Sampling, "use Sampling(temperature=...)")
+    request = partial(make_request, target, max_new_tokens=max_new_tokens, streams=Streams())
+    return [
+        request(prompt, source=f"prompt {index}", id=index, sampling=settings[index])
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 def make_request(
@@ -29,7 +50,7 @@ def make_request(
 ) -> Request:
     """`source` names the prompt in errors."""
     try:
-        prompt_ids = _encode(target, prompt)
+        prompt_ids = encode(target, prompt)
         limit = _length_limit(target, prompt_ids, max_new_tokens)
         start_grammar(target, sampling)  # refuses a bad one now, and compiles a good one before any timing
     except SpecloopError as error:
@@ -60,7 +81,7 @@ def _length_limit(target: Target, prompt_ids: list[int], max_new_tokens: int) ->
     return limit
 
 
-def _encode(target: Target, prompt: Any) -> list[int]:
+def encode(target: Target, prompt: Any) -> list[int]:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
     if is_list and all(isinstance(token, Integral) for token in prompt):
@@ -82,3 +103,6 @@ def _encode(target: Target, prompt: Any) -> list[int]:
     except TemplateError as error:
         raise SpecloopError(f"the chat template of {target.name} refused it: {error}") from error
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # the template has written any BOS
+
+
+_encode = encode

@@ -1,11 +1,44 @@
 """Keeping a malformed draft from the target, and a malformed verdict from the text, without a read on the host."""
 
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor
 
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
+
+
+class Screened(NamedTuple):
+    """A tree that is safe to score, with its `DraftTree.ancestry`.
+
+    flaw   [B]: each row's first node that breaks a tree's rules, or -1.
+    shown  the tokens and parents for the host: the tree's, or for a flawed row the drafter's own.
+    """
+
+    tree: DraftTree
+    depths: Tensor
+    visible: Tensor
+    flaw: Tensor
+    shown: tuple[Tensor, Tensor]
+
+    @classmethod
+    def of_roots(cls, roots: Tensor) -> Self:
+        tree = DraftTree.from_roots(roots)
+        depths = torch.zeros_like(tree.tokens)
+        return cls(tree, depths, (depths == 0)[..., None], tree.parents[:, 0], (tree.tokens, tree.parents))
+
+
+def screen(draft: DraftTree, roots: Tensor, depth: Tensor, vocab_size: int, backend: str) -> Screened:
+    """Drop the drafts of idle and flawed rows, and the nodes that are deeper than each row's `depth`."""
+    flawed, node = _find_flaws(draft, roots, vocab_size).max(1, keepdim=True)
+    tree = draft.keep((roots != EMPTY)[:, None] & ~flawed)
+    tree.tokens[:, 0] = roots
+    depths, visible = tree.ancestry(backend)
+    tree = tree.keep(depths <= depth[:, None])
+    shown = torch.where(flawed, draft.tokens, tree.tokens), torch.where(flawed, draft.parents, tree.parents)
+    return Screened(tree, depths, visible, torch.where(flawed, node, EMPTY)[:, 0], shown)
 
 
 def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> DraftTree:
@@ -31,7 +64,7 @@ def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> 
     return tree
 
 
-def find_flaws(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
+def _find_flaws(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
     """[B, N] bool: the nodes that break a tree's rules. Idle rows have none."""
     nodes = torch.arange(tree.tokens.shape[1], device=roots.device)
     has_parent = (
@@ -44,16 +77,16 @@ def find_flaws(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
     return ~sound & (roots != EMPTY)[:, None]
 
 
-def describe_flaw(tree: DraftTree, flaws: Tensor, vocab_size: int, drafter: str) -> SpecloopError:
-    row, node = flaws.nonzero()[0].tolist()
-    token, parent = int(tree.tokens[row, node]), int(tree.parents[row, node])
+def describe_flaw(
+    tokens: list[int], parents: list[int], row: int, node: int, vocab_size: int, drafter: str
+) -> SpecloopError:
+    token, parent = tokens[node], parents[node]
     if node == 0:
         flaw = f"token {token} with parent {parent} as the root, which must be `sequences.roots` with parent -1"
     elif not EMPTY <= token < vocab_size:
         flaw = f"token id {token}, outside the vocabulary (0 to {vocab_size - 1})"
-    elif tree.proposal is not None and token != EMPTY and 0 <= parent < node and tree.live[row, parent]:
-        shape = list(tree.proposal.logits.shape)
-        flaw = f"token {token} with parent {parent}, which its proposal logits of shape {shape} do not cover"
+    elif token != EMPTY and 0 <= parent < node and tokens[parent] != EMPTY:
+        flaw = f"token {token} with parent {parent}, which its proposal logits do not cover"
     else:
         flaw = f"token {token} with parent {parent}; a parent is an earlier, non-empty node, or -1 for an empty slot"
     return SpecloopError(f"drafter {drafter} returned {flaw} (row {row}, node {node})")

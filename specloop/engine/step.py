@@ -1,9 +1,8 @@
-"""The device's work: the prompt pass and the step. Neither reads a device value on the host, but for a grammar."""
+"""The device's work: one step. It reads no device value on the host, but for a grammar or a part that is `on_host`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,38 +14,17 @@ from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import screening
-from specloop.engine.prefill import plan_prompt_passes
+from specloop.engine.prefill import Piece
+from specloop.engine.screening import Screened
 from specloop.engine.stopwatch import Stopwatch
+from specloop.engine.tally import Tallies, tally
 from specloop.guided import GrammarState, mask_logits
-from specloop.target import Block, Target
+from specloop.target import Block, Target, TargetOutput
 from specloop.verifiers import Verifier
 
 
-class RowResult(NamedTuple):
-    emitted: list[int]
-    accepted: int
-    tried: int
-    proposed: int
-    active: bool
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """What the host needs of a step, still on the device."""
-
-    table: Tensor  # [B, 5 + N]: count, accepted, tried, proposed, active, then the emitted tokens
-    draft: DraftTree  # as the drafter returned it
-    flaws: Tensor  # [B, N] bool
-
-    def rows(self) -> list[RowResult]:
-        return [
-            RowResult(emitted[:count], accepted, tried, proposed, bool(active))
-            for count, accepted, tried, proposed, active, *emitted in self.table.tolist()
-        ]
-
-
 class Stepper:
-    """The parts of one call, bound to its buffers."""
+    """The parts, bound to buffers. A step may be given the first rows of `sequences` alone."""
 
     def __init__(
         self,
@@ -61,96 +39,101 @@ class Stepper:
         self.sequences, self.stopwatch = sequences, stopwatch
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         self._mask = partial(mask_logits, self.grammars, target.vocab_size)
-        self.taps = drafter.taps if drafter else ()
-        nodes = shape.nodes if drafter else 1
-        self.cache = target.new_cache(slots=len(sequences), positions=sequences.max_length + nodes)
-        self.tell_drafter("allocate", shape)
+        positions = sequences.max_length + (shape.nodes if drafter else 1)
+        self.cache = target.new_cache(slots=len(sequences), positions=positions)
+        self.cache.backend = sequences.backend
+        self.forward = partial(target.forward, self.cache, taps=drafter.taps if drafter else ())
+        self.tell_drafter("allocate", sequences, shape)
+        if drafter:
+            vars(drafter)["_allocated_for"] = sequences
 
-    def step(self) -> StepResult:
-        sequences = self.sequences
+    def step(
+        self,
+        sequences: Sequences,
+        shape: TreeShape | None,
+        pieces: Sequence[Piece] = (),
+        forward: Callable[[list[Block]], list[TargetOutput]] | None = None,
+    ) -> Tallies:
+        """Draft `shape` (None drafts nothing), and score the trees and any pieces of prompts in one forward pass."""
         with self.stopwatch.phase("draft"):
-            budget = self._budget()
-            draft = self._propose(budget)
-            tree, depths, visible, flaws = self._screen(draft, budget)
+            draft = self._draft(sequences, shape)
         with self.stopwatch.phase("verify"):
-            starts = sequences.lengths - 1
-            block = Block(tree.tokens, starts, depths, visible, Block.context_for(sequences, tree.tokens.shape[1]))
-            (output,) = self.target.forward(self.cache, [block], self.taps)
-            verdict = self._verify(output.logits, tree, depths)
-        kept = sequences.commit(verdict)
-        self.cache.keep_path(starts, kept, sequences.backend)
+            tree, starts = draft.tree, sequences.lengths - 1
+            context = Block.context_for(sequences, tree.tokens.shape[1])
+            trees = Block(tree.tokens, starts, draft.depths, draft.visible, context)
+            output, *prompts = (forward or self.forward)([trees, *self._blocks(pieces)])
+            verdict = self._verify(sequences, output.logits, tree, draft.depths)
+        with self.stopwatch.phase("commit"):
+            kept = sequences.commit(verdict)
+            self.cache.keep_path(starts, kept, sequences.backend)
+            table = tally(draft, verdict, kept, sequences.active)
         with self.stopwatch.phase("draft"):
-            self.tell_drafter("observe", output, kept)
-        return StepResult(self._tally(tree, verdict, kept), draft, flaws)
+            self.tell_drafter("observe", sequences, output, kept)
+        return Tallies(table, self._start(pieces, prompts))
 
-    def read_prompts(self, prompt_lengths: Mapping[int, int], max_num_tokens: int) -> StepResult:
-        """Cache the prompts of the rows just admitted, and commit each one's first token."""
-        sequences = self.sequences
-        roots = torch.full_like(sequences.lengths, EMPTY)
-        logits = None
-        with self.stopwatch.phase("prompt"):
-            for pieces in plan_prompt_passes(prompt_lengths, max_num_tokens):
-                blocks = [
-                    Block.prompt(sequences.tokens[rows, span], row=rows.start, start=span.start, score_last=last)
-                    for rows, span, last in pieces
-                ]
-                outputs = self.target.forward(self.cache, blocks, self.taps)
-                for (rows, span, last), output in zip(pieces, outputs, strict=True):
-                    self.tell_drafter("observe_prompt", rows, span, output.features)
-                    if logits is None:
-                        logits = output.logits.new_zeros(len(sequences), 1, self.target.vocab_size)
-                    if last:
-                        logits[rows], roots[rows] = output.logits, sequences.tokens[rows, span.stop - 1]
-            assert logits is not None
-            tree = DraftTree.from_roots(roots)
-            verdict = self._verify(logits, tree, torch.zeros_like(tree.tokens))
-            return StepResult(self._tally(tree, verdict, sequences.commit(verdict)), tree, torch.zeros_like(tree.live))
+    def read_prompts(self, pieces: Sequence[Piece]) -> Tallies:
+        """A step without trees."""
+        return Tallies(None, self._start(pieces, self.forward(self._blocks(pieces))))
+
+    @property
+    def has_drafter(self) -> bool:
+        """Whether the drafter's buffers are still the ones that it made for this stepper."""
+        return self.drafter is not None and vars(self.drafter).get("_allocated_for") is self.sequences
 
     def tell_drafter(self, hook: str, *arguments: object) -> None:
         if self.drafter:
             with blamed_on(f"drafter {self.drafter.name}"):
-                getattr(self.drafter, hook)(self.sequences, *arguments)
+                getattr(self.drafter, hook)(*arguments)
 
-    def _budget(self) -> Budget:
-        sequences = self.sequences
-        room = sequences.limits - sequences.lengths - 1  # the target's own token must fit too
-        if self.drafter and self.drafter.context_limit is not None:
-            room = room.minimum(self.drafter.context_limit - sequences.lengths)
-        depth = room.clamp(0, self.shape.depth) * sequences.active
-        # Pruning spoils samples, whereas any rule is exact on chosen children.
-        draw = "greedy" if self.shape.pruned and self.verifier.wants == "sampled" else self.verifier.wants
-        return Budget(self.shape, depth, draw, self._mask if self.grammars else None)
-
-    def _propose(self, budget: Budget) -> DraftTree:
-        roots = self.sequences.roots
-        if self.drafter is None:
-            return DraftTree.from_roots(roots)
-        with blamed_on(f"drafter {self.drafter.name}"):
-            draft = self.drafter.propose(self.sequences, budget)
-        draft = screening.check_layout(draft, roots, self.target.vocab_size, self.drafter.name)
-        if self.shape.pruned and draft.proposal is not None:  # whatever the drafter believes of its samples
+    def _draft(self, sequences: Sequences, shape: TreeShape | None) -> Screened:
+        drafter, roots = self.drafter, sequences.roots
+        if drafter is None or shape is None:
+            return Screened.of_roots(roots)
+        budget = self._budget(sequences, drafter, shape)
+        with blamed_on(f"drafter {drafter.name}"):
+            draft = drafter.propose(sequences, budget)
+        draft = screening.check_layout(draft, roots, self.target.vocab_size, drafter.name)
+        if shape.pruned and draft.proposal is not None:  # whatever the drafter believes of its samples
             draft = replace(draft, proposal=replace(draft.proposal, drawn="pruned"))
-        return draft
+        return screening.screen(draft, roots, budget.depth, self.target.vocab_size, sequences.backend)
 
-    def _screen(self, draft: DraftTree, budget: Budget) -> tuple[DraftTree, Tensor, Tensor, Tensor]:
-        """Drop the drafts of idle and flawed rows, and nodes past the budget. Also gives the ancestry and the flaws."""
-        sequences = self.sequences
-        flaws = screening.find_flaws(draft, sequences.roots, self.target.vocab_size)
-        tree = draft.keep((sequences.active & ~flaws.any(1))[:, None])
-        tree.tokens[:, 0] = sequences.roots
-        depths, visible = tree.ancestry(sequences.backend)
-        return tree.keep(depths <= budget.depth[:, None]), depths, visible, flaws
+    def _budget(self, sequences: Sequences, drafter: Drafter, shape: TreeShape) -> Budget:
+        room = sequences.limits - sequences.lengths - 1  # the target's own token must fit too
+        if drafter.context_limit is not None:
+            room = room.minimum(drafter.context_limit - sequences.lengths)
+        # Pruning spoils samples, whereas any rule is exact on chosen children.
+        draw = "greedy" if shape.pruned and self.verifier.wants == "sampled" else self.verifier.wants
+        constrain = (drafter.guided_decoder or self._mask) if self.grammars else None
+        return Budget(shape, room.clamp(0, shape.depth) * sequences.active, draw, constrain)
 
-    def _verify(self, logits: Tensor, tree: DraftTree, depths: Tensor) -> Verdict:
-        logits = self.sequences.penalise(logits, tree)
+    def _verify(self, sequences: Sequences, logits: Tensor, tree: DraftTree, depths: Tensor) -> Verdict:
+        logits = sequences.penalise(logits, tree)
         if self.grammars:
             logits = self._mask(logits, tree)
         with blamed_on(f"verifier {self.verifier.name}"):
-            result = self.verifier(logits, tree, self.sequences, depths)
-        return screening.check_verdict(result, tree, self.target.vocab_size, self.verifier.name, self.sequences.static)
+            result = self.verifier(logits, tree, sequences, depths)
+        return screening.check_verdict(result, tree, self.target.vocab_size, self.verifier.name, sequences.static)
 
-    def _tally(self, tree: DraftTree, verdict: Verdict, kept: Verdict) -> Tensor:
-        accepted = (verdict.count - 1).clamp(min=0)
-        refused_next = (tree.parents == verdict.path.gather(1, accepted[:, None])).any(1)
-        counts = [kept.count, accepted, accepted + refused_next, tree.live[:, 1:].sum(1), self.sequences.active]
-        return torch.cat([torch.stack(counts, dim=1), kept.emitted], dim=1)
+    def _blocks(self, pieces: Sequence[Piece]) -> list[Block]:
+        return [
+            Block.prompt(self.sequences.tokens[rows, span], row=rows.start, start=span.start, score_last=last)
+            for rows, span, last in pieces
+        ]
+
+    def _start(self, pieces: Sequence[Piece], outputs: Sequence[TargetOutput]) -> Tensor | None:
+        """Show the drafter the pieces, and commit the first token of each prompt that they complete."""
+        sequences, ends = self.sequences, []
+        for (rows, span, last), output in zip(pieces, outputs, strict=True):
+            self.tell_drafter("observe_prompt", sequences, rows, span, output.features)
+            if last:
+                ends.append((rows, span, output.logits))
+        if not ends:
+            return None
+        roots = torch.full_like(sequences.lengths, EMPTY)
+        logits = ends[0][2].new_zeros(len(sequences), 1, self.target.vocab_size)
+        for rows, span, scores in ends:
+            logits[rows], roots[rows] = scores, sequences.tokens[rows, span.stop - 1]
+        sequences.active |= roots != EMPTY
+        draft = Screened.of_roots(roots)
+        verdict = self._verify(sequences, logits, draft.tree, draft.depths)
+        return tally(draft, verdict, sequences.commit(verdict), sequences.active)

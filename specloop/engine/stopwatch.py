@@ -1,47 +1,85 @@
 """Where a call's time goes."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-PHASES = ("prompt", "draft", "verify")
+PHASES = ("prompt", "draft", "verify", "commit", "graph", "idle")
 
 
 class Stopwatch:
-    """Times phases without making the host wait: on a GPU it records events and reads them at the end."""
+    """Times phases without making the host wait: on a GPU it records events and reads them later.
+
+    A phase within another counts towards the outer one. A profiler sees both, as "specloop/<phase>".
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._events: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
-        self._started = self._now()
+        self._events: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._phase: str | None = None
+        self._synchronise()
+        self._started, self.paused_seconds = time.perf_counter(), 0.0
+
+    def now(self) -> float:
+        """Seconds since the start, without the pauses."""
+        return time.perf_counter() - self._started - self.paused_seconds
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        if self._stream is None:
-            started = time.perf_counter()
+        with profiled(name):
+            if self._phase is not None:
+                yield
+                return
+            self._phase, started = name, time.perf_counter() if self._stream is None else self._mark()
+            try:
+                yield
+            finally:
+                self._phase = None
+            if isinstance(started, float):
+                self._seconds[name] += time.perf_counter() - started
+            else:
+                self._events.append((name, started, self._mark()))
+                self._collect()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For start-up work that is done on first need. No phase within it records an event."""
+        self._synchronise()
+        outer, started, self._phase = self._phase, time.perf_counter(), "paused"
+        try:
             yield
-            self._seconds[name] += time.perf_counter() - started
-        else:
-            start = self._stream.record_event(torch.cuda.Event(enable_timing=True))
-            yield
-            self._events.append((name, start, self._stream.record_event(torch.cuda.Event(enable_timing=True))))
-            self._collect()
+        finally:
+            self._synchronise()
+            self._phase, seconds = outer, time.perf_counter() - started
+            self.paused_seconds += seconds
+            if outer is not None:
+                self._seconds[outer] -= seconds
 
     def stop(self) -> dict[str, float]:
         """Seconds by phase, with the rest as "other". They sum to the wall time."""
-        total = self._now() - self._started
+        self._synchronise()
+        total = self.now()
         self._collect()
         return {**self._seconds, "other": total - sum(self._seconds.values())}
 
+    def _mark(self) -> torch.cuda.Event:
+        assert self._stream is not None
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+
     def _collect(self) -> None:
         while self._events and self._events[0][2].query():
-            name, start, end = self._events.pop(0)
+            name, start, end = self._events.popleft()
             self._seconds[name] += start.elapsed_time(end) / 1000
 
-    def _now(self) -> float:
+    def _synchronise(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
-        return time.perf_counter()
+
+
+def profiled(name: str) -> AbstractContextManager[object]:
+    """A named range in a profiler's trace, and next to nothing without a profiler."""
+    return torch.profiler.record_function(f"specloop/{name}") if torch.autograd._profiler_enabled() else nullcontext()

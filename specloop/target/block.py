@@ -65,13 +65,13 @@ class Block:
         return cls(tokens, sequences.lengths - 1, depths, visible[:, nodes], cls.context_for(sequences, nodes.stop))
 
     @classmethod
-    def uncached(cls, sequences: Sequences, cached: Tensor, wanted: Tensor, width: int) -> Self:
-        """The at most `width` tokens of each wanted row after its first `cached` [B], scored at the newest."""
+    def uncached(cls, sequences: Sequences, cached: Tensor, wanted: Tensor, width: int, *, root: bool = True) -> Self:
+        """At most `width` tokens of each wanted row after its first `cached` [B], scored at the newest."""
         starts = cached.minimum(sequences.lengths - 1)  # an idle row's count is stale
         columns = starts[:, None] + torch.arange(width, device=starts.device)
-        pending = wanted[:, None] & (columns < sequences.lengths[:, None])
+        pending = wanted[:, None] & (columns < sequences.lengths[:, None] - int(not root))
         return cls.text(
-            torch.where(pending, sequences.tokens.gather(1, columns), EMPTY),
+            torch.where(pending, sequences.tokens.gather(1, columns.clamp(max=sequences.max_length)), EMPTY),
             starts,
             context=cls.context_for(sequences, width),
             scored=(pending.sum(1, keepdim=True) - 1).clamp(min=0),
@@ -82,6 +82,8 @@ class Block:
         """The `context` of a block that puts this many nodes after the text of each of `sequences`."""
         if not sequences.static:
             return None
+        if sequences.backend == "triton":  # its attention reads the lengths on the device, so one graph serves them all
+            return sequences.max_length + nodes
         return min(-(-sequences.longest // CONTEXT_BUCKET) * CONTEXT_BUCKET, sequences.max_length) + nodes
 
     @property

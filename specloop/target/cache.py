@@ -25,6 +25,8 @@ class KVCache:
     lie after the text in node order. Rejected nodes need no clearing: they are masked, then overwritten.
     """
 
+    backend = "torch"  # of the attention over it
+
     def __init__(
         self, layers: Sequence[LayerShape], *, slots: int, positions: int, dtype: torch.dtype, device: torch.device
     ) -> None:
@@ -55,6 +57,10 @@ class KVCache:
             for index, layer in enumerate(self._layers)
         ]
 
+    @property
+    def address(self) -> int:
+        return self._store.data_ptr()
+
     def layer(self, index: int) -> Tensor:
         """[slots, KV heads, positions, key size + value size]"""
         return self._views[index]
@@ -62,7 +68,9 @@ class KVCache:
     def keep_path(self, starts: Tensor, verdict: Verdict, backend: str) -> None:
         """Move the accepted nodes of the trees rooted at `starts` [B] to the end of the text."""
         if verdict.path.shape[1] > 1:
-            specloop_kernels.compact_kv(self._store, starts, verdict.path, verdict.count, backend=backend)
+            specloop_kernels.compact_kv(
+                self._store[:, : len(starts)], starts, verdict.path, verdict.count, backend=backend
+            )
 
     def clear(self, row: int) -> None:
         self._store[:, row] = 0

@@ -18,12 +18,14 @@ class Verifier(ABC):
     lossless   whether the output has the target's distribution; None if nobody has shown it either way.
     identical  whether it is also plain decoding's output, token for token, for the same seed.
     on_host    whether it reads device values.
+    capturable whether a CUDA graph may hold it: it runs the same ops at every step, and keeps no state on the host.
     wants      how a drafter with a distribution should draw its children; see `Budget.draw`.
     """
 
     lossless: bool | None = None
     identical: bool = False
     on_host: bool = False
+    capturable: bool = False
     wants: Draw = "sampled"
 
     def __init_subclass__(cls) -> None:
@@ -31,6 +33,8 @@ class Verifier(ABC):
         super().__init_subclass__()
         if "__call__" in vars(cls) and "lossless" not in vars(cls) and cls.lossless:
             cls.lossless = None
+        if "__call__" in vars(cls) and "capturable" not in vars(cls):
+            cls.capturable = False
 
     @property
     def name(self) -> str:

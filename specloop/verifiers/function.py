@@ -57,6 +57,7 @@ class FunctionVerifier(Verifier):
     def __init__(self, fn: str | VerifyFunction) -> None:
         self._function = load_function("verifier.fn", fn)
         self.on_host = not is_kernel(self._function)
+        self.capturable = not self.on_host
         if not self.on_host:
             check_kernel(self._function)
 

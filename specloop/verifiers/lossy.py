@@ -17,6 +17,7 @@ class Typical(Verifier):
     """Medusa's rule: accept a token if p > min(epsilon, delta * exp(-entropy)). At temperature 0 it is greedy."""
 
     lossless = False
+    capturable = True
     wants = "greedy"
 
     def __init__(self, *, epsilon: float = 0.09, delta: float = 0.3) -> None:
@@ -48,6 +49,7 @@ class Relaxed(Verifier):
     """
 
     lossless = False
+    capturable = True
     wants = "greedy"
 
     def __init__(self, *, top_k: int = 10, delta: float = 0.6, span: tuple[str | int, str | int] | None = None) -> None:

@@ -20,7 +20,7 @@ class Match(Verifier):
     token, for any tree at any temperature.
     """
 
-    lossless = identical = True
+    lossless = identical = capturable = True
     wants = "coupled"
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:

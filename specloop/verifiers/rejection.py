@@ -18,7 +18,7 @@ class _RatioRule(Verifier):
     A tree without a proposal is verified with a one-hot q. At temperature 0 every one of them is greedy acceptance.
     """
 
-    lossless = True
+    lossless = capturable = True
     _kernel: str
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
@@ -61,7 +61,7 @@ class Traversal(_RatioRule):
 class BlockVerification(_RatioRule):
     """Block verification (Sun et al.): a chain is judged as a whole, and on average accepts no less than rejection."""
 
-    lossless = True
+    lossless = capturable = True
     _kernel = "verify_block"
 
     def attach(self, target: Target, shape: TreeShape) -> None:

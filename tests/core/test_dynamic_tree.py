@@ -23,6 +23,7 @@ def paths(tokens, parents):
 def grown(table, root, shape, *, static=False, backend="torch"):
     sequences = Sequences(slots=2, max_length=9, eos_ids=[], device=torch.device("cpu"), backend=backend, static=static)
     sequences.admit([1], [[root]], limits=[9], samplings=[Sampling()], streams=[0])
+    sequences.active[1] = True
     logits = torch.tensor(table).log()
     budget = Budget(shape, torch.tensor([0, shape.depth]))
     tree = draft_tree(sequences, budget, lambda level: logits[level.tree.tokens[:, level.nodes]])

@@ -7,6 +7,7 @@ from specloop import Budget, Chain, NGram, Sampling, Sequences, SpecloopError, S
 def propose(drafter, shape, history):
     sequences = Sequences(slots=1, max_length=64, eos_ids=[], device=torch.device("cpu"), backend="torch", static=True)
     sequences.admit([0], [history], limits=[64], samplings=[Sampling()], streams=[0])
+    sequences.active[0] = True
     return drafter.propose(sequences, Budget(shape, torch.tensor([shape.depth]))).tokens[0].tolist()
 
 

@@ -121,13 +121,14 @@ def test_a_free_slot_is_refilled_before_the_next_step(truth):
 
     class Counting(specloop.NGram):
         def propose(self, sequences, budget):
-            busy.append(int(sequences.active.sum()))
+            busy.append((len(sequences.sampling), int(sequences.active.sum())))
             return super().propose(sequences, budget)
 
     target = with_eos(truth[2])
     outputs = Engine(target, drafter=Counting(), batch_size=2).generate([[1, 2], *[PROMPT] * 3], max_new_tokens=30)
     assert len(outputs[0].emitted_per_step) >= 6
-    assert busy[:6] == [2] * 6
+    # A new prompt is read in the forward pass of the other request's next step.
+    assert busy[:6] == [(2, 2), (2, 2), (2, 1)] * 2
 
 
 class TestStopStrings:

@@ -1,0 +1,73 @@
+"""The policy that finds the fastest tree size by measuring."""
+
+import math
+from dataclasses import dataclass
+
+from specloop.core.shapes import TreeShape
+from specloop.engine.policies import Policy, StepReport
+from specloop.errors import require_int
+
+_SIZES = (2, 3, 4, 6, 8, 16, 32, 64, 128)
+# A rate is trusted to within this share of itself after one step, and to 1/√n of that after n.
+_DOUBT = 1.0
+
+
+@dataclass
+class _Record:
+    """Sums over the steps with one shape, in which older steps count for less."""
+
+    steps: float = 0.0
+    tokens: float = 0.0  # for each request
+    seconds: float = 0.0
+
+
+class Adaptive(Policy):
+    """Chooses among no draft, the engine's tree and smaller ones, by measured tokens a second.
+
+    It takes the size whose rate could be highest, given how little it has been tried (a discounted upper confidence
+    bound, Garivier and Moulines). So a size that is a little slower is tried often, and one that is much slower seldom.
+    Measurements fade over about `memory` steps, and each power of two of the batch size has its own.
+    """
+
+    timed = True
+
+    def __init__(self, *, memory: int = 2000) -> None:
+        require_int("policy.memory", memory, 10)
+        self.memory = memory
+
+    def attach(self, shape: TreeShape) -> None:
+        smaller = [shape.within(nodes=nodes) for nodes in _SIZES if nodes < shape.nodes]
+        self._shapes: list[TreeShape | None] = [None, *smaller, shape]
+        self._records: dict[int, list[_Record]] = {}
+
+    def choose(self, batch_size: int) -> TreeShape | None:
+        bounds, least_yield = [], 1.0
+        for shape, record in zip(self._shapes, self._records_at(batch_size), strict=True):
+            if not record.seconds:
+                return shape
+            # A larger tree holds the smaller ones, so a few unlucky steps cannot put its yield below theirs.
+            tokens = max(record.tokens, least_yield * record.steps)
+            least_yield += (tokens / record.steps - least_yield) * record.steps / (record.steps + 10)
+            bounds.append(tokens / record.seconds * (1 + _DOUBT / math.sqrt(record.steps)))
+        return self._shapes[bounds.index(max(bounds))]
+
+    def observe(self, report: StepReport) -> None:
+        if report.seconds is None:
+            return
+        kept = 1 - 1 / self.memory
+        for shape, record in zip(self._shapes, self._records_at(report.batch_size), strict=True):
+            record.steps, record.tokens, record.seconds = (
+                record.steps * kept,
+                record.tokens * kept,
+                record.seconds * kept,
+            )
+            if shape is report.shape:
+                record.steps += 1
+                record.tokens += report.emitted / report.batch_size
+                record.seconds += report.seconds
+
+    def _records_at(self, batch_size: int) -> list[_Record]:
+        bucket = (batch_size - 1).bit_length()
+        if bucket not in self._records:
+            self._records[bucket] = [_Record() for _ in self._shapes]
+        return self._records[bucket]

@@ -1,0 +1,91 @@
+"""CUDA graphs: work that is recorded once for each key, and from then on replayed in one launch."""
+
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from specloop.errors import SpecloopError
+
+
+class Recorder(Protocol):
+    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """How to replay `work`, and the tensors that each replay fills. It raises if `work` cannot be recorded."""
+
+
+class CudaRecorder:
+    """Its graphs share one memory pool, so a replay may overwrite what any of them returned before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+
+    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        with torch.cuda.device(self._device):
+            # A wait during capture spoils the stream, so look for one first. It also readies this stream's libraries.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(self._stream), _refusing_to_wait():
+                    work()
+            finally:
+                torch.cuda.current_stream().wait_stream(self._stream)
+            graph = torch.cuda.CUDAGraph()
+            gc.collect()  # an old graph that is freed during a capture spoils it too
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                outputs = work()
+        return graph.replay, outputs
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    outputs: Any
+    work: Callable[..., Any]  # it keeps alive the tensors whose addresses were recorded
+
+
+class Graphs:
+    """`rehearsal` is entered while work is recorded. Work runs more than once then, and must leave no trace.
+
+    failure  why the work could not be recorded. From then on it all runs eagerly.
+    """
+
+    def __init__(self, recorder: Recorder, rehearsal: Callable[[], AbstractContextManager[object]]) -> None:
+        self._recorder, self._rehearsal = recorder, rehearsal
+        self._graphs: dict[Hashable, _Graph] = {}
+        self.failure: str | None = None
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def prepare(self, key: Hashable, work: Callable[..., Any], inputs: Sequence[Tensor] = ()) -> bool:
+        """Whether there is a graph for `key`, which must hold every host value that `work` depends on."""
+        if self.failure is None and key not in self._graphs:
+            with self._rehearsal():
+                held = [tensor.clone() for tensor in inputs]
+                work(*held)  # compiles kernels and fills tables; an error here has nothing to do with graphs
+                try:
+                    replay, outputs = self._recorder.record(lambda: work(*held))
+                    self._graphs[key] = _Graph(replay, held, outputs, work)
+                except (RuntimeError, SpecloopError) as error:
+                    self.failure = str(error).strip().partition("\n")[0]
+        return self.failure is None
+
+    def replay(self, key: Hashable, inputs: Sequence[Tensor] = ()) -> Any:
+        graph = self._graphs[key]
+        for held, tensor in zip(graph.inputs, inputs, strict=True):
+            held.copy_(tensor)
+        graph.replay()
+        return graph.outputs

@@ -1,0 +1,69 @@
+"""All that the host needs of a step, packed so that one copy brings it over."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specloop.core.tree import EMPTY
+from specloop.core.verdict import Verdict
+from specloop.engine.screening import Screened
+
+_COUNTS = 6
+
+
+class Tallies(NamedTuple):
+    """A table from `tally` for the rows that decoded, and one for those whose prompt has just ended."""
+
+    decoded: Tensor | None
+    started: Tensor | None
+
+
+def tally(draft: Screened, verdict: Verdict, kept: Verdict, active: Tensor) -> Tensor:
+    """[B, 6 + 4 N] int64; `RowResult` reads a row."""
+    tree, accepted = draft.tree, (verdict.count - 1).clamp(min=0)
+    refused_next = (tree.parents == verdict.path.gather(1, accepted[:, None])).any(1)
+    counts = [kept.count, accepted, accepted + refused_next, tree.live[:, 1:].sum(1), active, draft.flaw]
+    return torch.cat([torch.stack(counts, dim=1), kept.emitted, kept.path, *draft.shown], dim=1)
+
+
+class RowResult:
+    """flaw  the first node that breaks a tree's rules, or -1. `tokens` and `parents` are then the drafter's own."""
+
+    def __init__(self, row: list[int]) -> None:
+        self.count, self.accepted, self.tried, self.proposed, self.active, self.flaw = row[:_COUNTS]
+        self.emitted = row[_COUNTS : _COUNTS + self.count]
+        self._row, self._nodes = row, (len(row) - _COUNTS) // 4
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._row[-2 * self._nodes : -self._nodes]
+
+    @property
+    def parents(self) -> list[int]:
+        return self._row[-self._nodes :]
+
+    def tree(self, kept: int) -> dict[str, list[int]]:
+        """The live nodes, renumbered, and the first `kept` nodes of the path."""
+        tokens, parents, path = self.tokens, self.parents, self._row[_COUNTS + self._nodes :][:kept]
+        live = [node for node, token in enumerate(tokens) if token != EMPTY]
+        number = {EMPTY: EMPTY} | {node: index for index, node in enumerate(live)}
+        return {
+            "tokens": [tokens[node] for node in live],
+            "parents": [number[parents[node]] for node in live],
+            "path": [number[node] for node in path],
+        }
+
+
+class Receipt:
+    """Tallies on their way to the host. The copy is queued at once: the next step may overwrite a graph's output."""
+
+    def __init__(self, tallies: Tallies, device: torch.device) -> None:
+        self._tables = [None if table is None else table.to("cpu", non_blocking=True, copy=True) for table in tallies]
+        self._arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> list[list[list[int]]]:
+        """The rows of both tables. It waits for this step alone, not for any launched since."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [[] if table is None else table.tolist() for table in self._tables]
