@@ -41,9 +41,11 @@ class KernelAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """The layout's tokens, [t, heads, D] each, and a layer's cache -> [t, heads, value size]."""
+        """The layout's tokens, [1, heads, t, D] each, and a layer's cache -> [1, t, heads, value size]."""
         layout = self._layout
-        queries, keys, values = (layout.to_rectangle(x.to(cached.dtype)) for x in (queries, keys, values))
+        queries, keys, values = (
+            layout.to_rectangle(x[0].transpose(0, 1).to(cached.dtype)) for x in (queries, keys, values)
+        )
         output = specloop_kernels.tree_attention(
             queries,
             keys,
@@ -61,7 +63,7 @@ class KernelAttention:
             sinks=sinks,
             backend="triton",
         )
-        return layout.from_rectangle(output)
+        return layout.from_rectangle(output)[None]
 
 
 def _pack_bits(visible: Tensor) -> Tensor:

@@ -25,9 +25,9 @@ def use_kernel(monkeypatch):
     def attend(self, query, key, value, _mask, *, scaling=None, softcap=None, s_aux=None, **_ignored):
         index, reach = next(self.layers)
         calls.append(reach)
-        pieces = zip(self.kernels, *(x[0].transpose(0, 1).split(self.counts) for x in (query, key, value)), strict=True)
+        pieces = zip(self.kernels, *(x.split(self.counts, dim=2) for x in (query, key, value)), strict=True)
         options = dict(scale=scaling, softcap=softcap, sinks=s_aux)
-        return torch.cat([run(*qkv, self.cache.layer(index), reach, **options) for run, *qkv in pieces if run])[None]
+        return torch.cat([run(*qkv, self.cache.layer(index), reach, **options) for run, *qkv in pieces if run], dim=1)
 
     def switch():
         monkeypatch.setattr(CachedAttention, "__init__", begin)

@@ -1,0 +1,3 @@
+from experiments.gpu import main
+
+main()

@@ -1,0 +1,73 @@
+"""Tree attention against masked SDPA. Both write the new keys and values, and neither pays for building its mask."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import specloop_kernels as kernels
+from experiments.gpu.bench import Bench, Goal, Section, microseconds, ratio
+from specloop import DraftTree
+
+# Calls take turns over caches of this many bytes in all, as a model's layers do, so that none is read from L2.
+_CACHE_BYTES = 2**29
+_TOLERANCE = 0.02
+
+
+@torch.inference_mode()
+def measure_attention(bench: Bench) -> Section:
+    size = bench.size
+    section = Section(
+        f"Attention of one layer over {size.attention_context} entries, {size.heads} heads and {size.kv_heads} KV "
+        f"heads, {bench.dtype}. SDPA is the faster of two forms: a group's heads as extra rows, and `enable_gqa`",
+        [_compare(bench, batch, nodes) for batch, nodes in size.attended],
+    )
+    gains, (batch, nodes) = [row["SDPA ÷ Triton"] for row in section.rows], size.attended[0]
+    section.goals += [
+        Goal(f"masked SDPA ÷ tree attention, batch {batch} and {nodes} nodes", 2, gains[0]),
+        Goal("masked SDPA ÷ tree attention, worst shape", 2, min(gains) if bench.on_gpu else None),
+    ]
+    return section
+
+
+def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
+    heads, kv_heads, context = bench.size.heads, bench.size.kv_heads, bench.size.attention_context
+    width, text = bench.size.hidden // heads, context - nodes
+    randn = partial(torch.randn, batch, dtype=bench.dtype, device=bench.device)
+    queries, keys, values = (randn(nodes, count, width) for count in (heads, kv_heads, kv_heads))
+    caches = [randn(kv_heads, context, 2 * width)]
+    caches += [caches[0].clone() for _ in range(_CACHE_BYTES // caches[0].nbytes if bench.on_gpu else 0)]
+    parents = ((torch.arange(nodes, device=bench.device) - 1) // 2).repeat(batch, 1)
+    tree = parents.new_full((batch,), text), *kernels.tree_ancestry(parents)
+    bias = queries.new_zeros(batch, 1, nodes, context)
+    bias[:, 0, :, text:].masked_fill_(~DraftTree(parents, parents).ancestry()[1], -torch.inf)
+    folded_bias = bias.repeat(1, 1, heads // kv_heads, 1)
+
+    def kernel(cache: Tensor) -> Tensor:
+        return kernels.tree_attention(queries, keys, values, cache, *tree, backend="triton")
+
+    def sdpa(cache: Tensor, fold: bool) -> Tensor:
+        cache[:, :, text:] = torch.cat([keys, values], dim=3).transpose(1, 2)
+        rows = queries.transpose(1, 2)
+        rows, mask = (rows.reshape(batch, kv_heads, -1, width), folded_bias) if fold else (rows, bias)
+        output = scaled_dot_product_attention(rows, *cache.chunk(2, dim=3), attn_mask=mask, enable_gqa=not fold)
+        return output.reshape(batch, heads, nodes, width).transpose(1, 2)
+
+    found, expected = kernel(caches[0]).float(), sdpa(caches[0], fold=True).float()
+    error = float((found - expected).norm() / expected.norm())
+    if not error < _TOLERANCE:
+        raise RuntimeError(f"tree attention differs from SDPA by {error:.2%} at batch {batch} and {nodes} nodes")
+    forms = kernel, partial(sdpa, fold=True), partial(sdpa, fold=False)
+    kernel_time, *sdpa_times = (bench.seconds(*(partial(form, cache) for cache in caches)) for form in forms)
+    sdpa_time = min(filter(None, sdpa_times), default=None)
+    return {
+        "batch": batch,
+        "nodes": nodes,
+        "Triton, µs": microseconds(kernel_time),
+        "SDPA, µs": microseconds(sdpa_time),
+        "SDPA ÷ Triton": ratio(sdpa_time, kernel_time),
+        "share of bandwidth": bench.share_of_bandwidth(caches[0].nbytes, kernel_time),
+        "relative error": error,
+    }
