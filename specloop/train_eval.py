@@ -38,13 +38,12 @@ def _job(config: dict[str, Any]) -> float | None:
 
     training_job = TrainingJob(config)
     disable_progress_bar()
-    engine = assemble(config, parts)
-    evaluation_job = EvaluationJob(engine, settings)
-
-    folder = RunFolder(Path(HydraConfig.get().runtime.output_dir))
-    training = training_job.run(engine, folder.path, settings.prompts)
-    results, turns = evaluation_job.run(folder, training)
-    outputs = folder.save(results, turns, engine.target.tokenizer)
+    with assemble(config, parts) as engine:
+        evaluation_job = EvaluationJob(engine, settings)
+        folder = RunFolder(Path(HydraConfig.get().runtime.output_dir))
+        training = training_job.run(engine, folder.path, settings.prompts)
+        results, turns = evaluation_job.run(folder, training)
+        outputs = folder.save(results, turns, engine.target.tokenizer)
     publish(results, outputs, folder.path, logger, report=settings.report)
     require_success(results)
     return results["metrics"][settings.objective]

@@ -57,7 +57,7 @@ def device_name(device: torch.device) -> str:
 def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) -> list[str]:
     engine, schedule = evaluation.engine, evaluation.schedule
     target, drafter = engine.target, engine.drafter
-    found = list(evaluation.notes)
+    found = [*evaluation.notes, *engine.notes]
     if evaluation.fidelity == "lossy":
         found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
     if evaluation.fidelity == "unproven":

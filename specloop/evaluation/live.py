@@ -41,9 +41,8 @@ class LiveEvaluation:
         engine.verifier.check_sampling(sampling)
         self.engine, self.fidelity = engine, fidelity_of(engine.verifier)
         self.schedule = Schedule(engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling)
-        self.baseline = Engine(
-            engine.target, batch_size=engine.batch_size, max_num_tokens=engine.max_num_tokens, backend=engine.backend
-        )
+        shared = ("batch_size", "max_num_tokens", "backend", "graphs", "overlap")
+        self.baseline = Engine(engine.target, **{name: getattr(engine, name) for name in shared})
         self.notes: list[str] = []
         self._rollout, self._trace = rollout, trace
 

@@ -13,7 +13,7 @@ def readable(output: Output, tokenizer: Any) -> dict[str, Any]:
     """The fields of outputs.jsonl that need the tokenizer."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     fields = {"prompt": decode(output.prompt_ids), "pieces": pieces(output.token_ids, output.text, tokenizer)}
-    if (trees := getattr(output, "trees", None)) is not None:
+    if (trees := output.trees) is not None:
         # After another token, because SentencePiece drops the space that begins a text.
         lead = tokenizer.encode("a", add_special_tokens=False)
         tokens, known = sorted({token for tree in trees for token in tree["tokens"]}), decode(lead)

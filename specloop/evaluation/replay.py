@@ -6,6 +6,7 @@ of accepted nodes alone.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -43,19 +44,22 @@ class Recording(NamedTuple):
 
 
 @torch.inference_mode()
-def replay(engine: Engine, recordings: Sequence[Recording]) -> list[Output]:
+def replay(engine: Engine, recordings: Sequence[Recording], *, batch_size: int | None = None) -> list[Output]:
     """The outputs, with their counts, that the engine would give under `Match` for the recorded requests."""
     if not recordings:
         return []
-    engine._attach(again=False)
     target, requests = engine.target, [recording.request for recording in recordings]
-    sequences = engine._sequences_for(requests)
+    engine._make_ready([])
+    slots = min(batch_size or engine.batch_size, len(requests))
+    sequences = engine._new_sequences(slots, max(request.limit for request in requests))
     playback = _Playback(target, sequences, recordings)
     drafter = engine.drafter
     if drafter is not None and needs_watching(drafter):
+        vars(drafter)["_allocated_for"] = sequences  # the stepper marks only the watch
         drafter = cast(Drafter, Watched(drafter, target.vocab_size, target.dtype))
     stepper = Stepper(cast(Target, playback), drafter, engine.tree, playback, sequences, Stopwatch(target.device))
-    return Scheduler(stepper, max_num_tokens=engine.max_num_tokens).run(requests)
+    outputs = Scheduler(stepper, max_num_tokens=engine.max_num_tokens).run(requests)
+    return [replace(output, time_to_first_token=None, time_per_token=None) for output in outputs]
 
 
 class _NoCache:

@@ -53,6 +53,7 @@ class Rollout:
             for question, answer in zip(questions, answers, strict=True):
                 self._answers[question.place] = answer
                 self._schedule.answer(question, answer.text)
+        self._plain.release_graphs()
         self.outputs = [self._answers[place] for place in sorted(self._answers)]
 
     def replay(self, engine: Engine, *, trace: bool = False) -> list[Output]:
@@ -67,11 +68,9 @@ class Rollout:
     def _rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
         self._check(engine)
         if may_remember(engine.drafter):
-            batches = self._as_live(engine.batch_size)
+            batch_size, batches = engine.batch_size, self._as_live(engine.batch_size)
         else:
-            engine = copy.copy(engine)
-            engine.batch_size = max(1, min(self._plain.batch_size, _MOST_NODES // engine.tree.nodes))
-            batches = self._by_length()
+            batch_size, batches = min(self._plain.batch_size, _MOST_NODES // engine.tree.nodes), self._by_length()
         taps = engine.drafter.taps if engine.drafter else ()
         for questions in batches:
             answers = self._answers_to(questions)
@@ -79,7 +78,7 @@ class Rollout:
                 self._cache.recording(request, answer.token_ids, taps)
                 for request, answer in zip(traced(questions, trace), answers, strict=True)
             ]
-            outputs = replay(engine, recordings)
+            outputs = replay(engine, recordings, batch_size=batch_size)
             yield Round([Turn(*q.place, *pair) for q, *pair in zip(questions, outputs, answers, strict=True)])
 
     def _check(self, engine: Engine) -> None:

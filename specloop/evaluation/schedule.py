@@ -95,5 +95,4 @@ class Schedule:
 
 def traced(questions: Sequence[Question], count: int) -> list[Request]:
     """Their requests; those of the first `count` prompts keep their trees."""
-    count = count if hasattr(questions[0].request, "trace") else 0
     return [replace(request, trace=True) if index < count else request for (index, _), request in questions]

@@ -57,7 +57,7 @@ def _row(round: Round) -> dict[str, float]:
         prefix = _PREFIXES[side]
         row[f"{prefix}new_tokens"] = sum(len(output.token_ids) for output in run.outputs)
         row[f"{prefix}seconds"] = sum(run.seconds.values())
-        row[f"{prefix}emitted"] = sum(sum(output.emitted_per_step) for output in run.outputs)
+        row[f"{prefix}emitted"] = run.decode_tokens  # a step that also reads a prompt is timed as "prompt"
         row[f"{prefix}decode_seconds"] = row[f"{prefix}seconds"] - run.seconds["prompt"]
     return row
 

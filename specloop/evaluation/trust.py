@@ -29,7 +29,7 @@ def require_replayable(engine: Engine) -> None:
             "so no one rollout stands for it; use eval.mode=live"
         )
     for name in ("policy", "max_concurrency"):
-        if getattr(engine, name, None) is not None:
+        if getattr(engine, name) is not None:
             raise SpecloopError(
                 f"replay cannot reproduce an engine's {name}: it drafts by time or load, and a replay has neither; "
                 "leave it unset, or use eval.mode=live"

@@ -17,8 +17,8 @@ FORMAT = 1
 
 def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
-    if row.get("trees") is None:
-        row.pop("trees", None)
+    if row["trees"] is None:
+        del row["trees"]
     if tokenizer is not None:
         row |= readable(turn.output, tokenizer)
     if turn.output.token_ids != turn.baseline.token_ids:

@@ -12,7 +12,7 @@ import pytest
 from experiments.learned import SETS
 from specloop import Eagle3, Engine, Target
 
-NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules", "learned"]
+NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules", "learned", "replay_speed"]
 
 
 @pytest.fixture
@@ -84,3 +84,12 @@ def test_none_imports_hydra_or_wandb():
     imports = ", ".join(f"experiments.{name}" for name in NAMES)
     code = f"import sys, {imports}; assert not {{'hydra', 'omegaconf', 'wandb'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).resolve().parents[2], check=True)
+
+
+@pytest.mark.slow
+def test_replay_speed(tables, tmp_path):
+    drafter = Eagle3(load_format="dummy")
+    Engine(Target.from_pretrained("tiny"), drafter=drafter)
+    drafter.save(tmp_path / "head")
+    rows = tables("replay_speed", "--target", "tiny", "--head", tmp_path / "head", "--limit", 2, "--max-new-tokens", 6)
+    assert [(row[1], row[-1]) for row in rows[2:]] == [("3 of 24", "0.00%")] * 2 + [("3 of 12", "0.00%")] * 2

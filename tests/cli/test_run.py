@@ -15,7 +15,7 @@ SHARED = ROOT.parent / "shared" / "data"
 
 
 def test_the_files_hold_the_documented_fields_and_agree(run, capsys):
-    folder = run("experiment=smoke", "data.limit=6", "data.max_new_tokens=24", "engine.batch_size=1")
+    folder = run("experiment=smoke", "data.limit=6", "data.max_new_tokens=24", "eval.trace=2")
     results, outputs = folder.results, folder.outputs
     metrics, counts = results["metrics"], results["counts"]
     assert (results["format"], results["fidelity"], results["divergences"]) == (1, "identical", [])
@@ -28,7 +28,14 @@ def test_the_files_hold_the_documented_fields_and_agree(run, capsys):
         assert sum(output["emitted_per_step"]) == len(output["token_ids"]) - 1
         assert output["text"] == tokenizer.decode(output["token_ids"], skip_special_tokens=True)
         assert output["finish_reason"] == ("stop" if output["token_ids"][-1] == tokenizer.eos_token_id else "length")
+        assert "".join(output["pieces"]) == output["text"] and len(output["pieces"]) == len(output["token_ids"])
+        assert output["prompt"] == tokenizer.decode(output["prompt_ids"])
         assert output["id"] and output["prompt_ids"] and output["category"] in results["by_category"]
+
+    assert ["trees" in output for output in outputs] == [index < 2 for index in range(len(outputs))]
+    trees = outputs[0]["trees"]
+    assert [len(tree["path"]) for tree in trees] == outputs[0]["emitted_per_step"]
+    assert outputs[0]["tree_pieces"] == {str(t): tokenizer.decode([t]) for tree in trees for t in tree["tokens"]}
 
     def total(field):
         return sum(sum(output[f"{field}_per_step"]) for output in outputs)
@@ -39,7 +46,7 @@ def test_the_files_hold_the_documented_fields_and_agree(run, capsys):
     assert metrics["tokens_per_second"] == sum(map(len, folder.tokens)) / results["seconds"]["speculative"]["total"]
     assert metrics["speedup"] == metrics["tokens_per_second"] / metrics["baseline_tokens_per_second"]
     assert (metrics["identical_fraction"], metrics["log_likelihood"]) == (1, None)
-    assert list(results["seconds"]["baseline"]) == ["prompt", "draft", "verify", "other", "total"]
+    assert list(results["seconds"]["baseline"])[-2:] == ["other", "total"]
     for name in ("acceptance_length", "acceptance_rate", "tokens_per_second", "speedup", "decode_speedup"):
         low, high = results["intervals"][name]
         assert low <= metrics[name] <= high

@@ -21,8 +21,8 @@ SECONDS = {"prompt": 1.0, "draft": 0.5, "verify": 2.0, "other": 0.5}
 def round_of(output, baseline, *, index=0, number=0, seconds=SECONDS, baseline_seconds=SECONDS, **scores):
     return Round(
         [Turn(index, number, output, baseline, **scores)],
-        Run([output], seconds, len(output.emitted_per_step)),
-        Run([baseline], baseline_seconds, len(baseline.emitted_per_step)),
+        Run([output], seconds, len(output.emitted_per_step), sum(output.emitted_per_step)),
+        Run([baseline], baseline_seconds, len(baseline.emitted_per_step), sum(baseline.emitted_per_step)),
     )
 
 

@@ -1,6 +1,5 @@
 """A replay against live decoding, in float64, where they must agree step for step."""
 
-from dataclasses import asdict
 from functools import cache
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import specloop
 from specloop import Chain, DraftTree, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
 from specloop.data import Prompt
+from specloop.engine.adaptive import Adaptive
 from specloop.evaluation import Rollout
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
@@ -37,10 +37,6 @@ def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def untimed(outputs):
-    return [{key: value for key, value in asdict(output).items() if "time" not in key} for output in outputs]
-
-
 def repeat_two(history, max_tokens):
     return [(history[-2:] * max_tokens)[:max_tokens], history[-1:]]
 
@@ -61,11 +57,11 @@ def repeat_two(history, max_tokens):
 def test_replay_equals_live_step_for_step_and_then_needs_no_target(drafter, tree, sampling, monkeypatch):
     target, options = small_target(), dict(max_new_tokens=14, sampling=sampling)
     engine = Engine(target, drafter=drafter(), tree=tree, batch_size=2, max_num_tokens=8)
-    live = untimed(engine.generate(PROMPTS, **options))
-    assert any(any(output["accepted_per_step"]) for output in live)
-    assert untimed(Rollout(target, PROMPTS, **options).replay(engine)) == live
+    live = engine.generate(PROMPTS, trace=True, **options)
+    assert any(any(output.accepted_per_step) for output in live)
+    assert Rollout(target, PROMPTS, **options).replay(engine, trace=True) == live
     monkeypatch.setattr(target, "forward", None)
-    assert untimed(Rollout(target, PROMPTS, **options).replay(engine)) == live
+    assert Rollout(target, PROMPTS, **options).replay(engine, trace=True) == live
 
 
 def test_a_grid_of_depths_walks_round_by_round():
@@ -89,8 +85,9 @@ def test_conversations_are_asked_and_scored_as_live(sampling):
     rounds = list(LiveEvaluation(engine, CHATS, **options))
     rollout, turns = Rollout(engine.target, CHATS, **options), in_input_order(rounds)
     assert any(turn.output.finish_reason == "stop" for turn in turns) and len(turns) == 6
-    assert untimed(rollout.replay(engine)) == untimed(turn.output for turn in turns)
-    assert untimed(rollout.outputs) == untimed(turn.baseline for turn in turns)
+    assert rollout.replay(engine) == [turn.output for turn in turns]
+    assert rollout.outputs == [turn.baseline for turn in turns]
+    assert {output.time_to_first_token for output in rollout.replay(engine)} == {None}
     live, replayed = summarise(rounds), rollout.score(engine)
     assert replayed["intervals"]["acceptance_length"] == live["intervals"]["acceptance_length"]
     measured = {key for key, value in replayed["metrics"].items() if value is not None}
@@ -115,7 +112,7 @@ def test_a_drafter_that_remembers_sees_what_it_would_live(batch_size):
     first, second = (Engine(target, drafter=remembering(), batch_size=batch_size) for _ in range(2))
     live = [turn.output for turn in in_input_order(LiveEvaluation(first, prompts, **options))]
     replayed = in_input_order(ReplayEvaluation(second, Rollout(target, prompts, **options)))
-    assert untimed(turn.output for turn in replayed) == untimed(live)
+    assert [turn.output for turn in replayed] == live
     assert live[1].emitted_per_step != live[-1].emitted_per_step  # the same prompt, later
 
 
@@ -169,7 +166,7 @@ def test_a_drafter_that_reads_what_a_rollout_lacks_is_refused(read):
 def test_a_users_drafter_that_reads_kept_nodes_alone_passes(drafter):
     live, replayed = (Engine(small_target(), drafter=drafter(), batch_size=2) for _ in range(2))
     outputs = Rollout(live.target, PROMPTS, max_new_tokens=8).replay(replayed)
-    assert untimed(outputs) == untimed(live.generate(PROMPTS, max_new_tokens=8))
+    assert outputs == live.generate(PROMPTS, max_new_tokens=8)
 
 
 def test_engines_that_a_rollout_cannot_stand_for_are_refused():
@@ -182,12 +179,14 @@ def test_engines_that_a_rollout_cannot_stand_for_are_refused():
     for engine, words in [
         (Engine(target, verifier=specloop.Rejection()), "verifier=match"),
         (Engine(target, verifier=Contrary()), "Contrary"),
+        (Engine(target, drafter=NGram(), policy=Adaptive()), "policy"),
+        (Engine(target, drafter=NGram(), max_concurrency=0), "max_concurrency"),
         (Engine(target, verifier=specloop.Greedy()), "cannot sample"),
         (Engine(tiny_target(vocab_size=VOCAB, seed=1)), "differs"),
     ]:
         with pytest.raises(SpecloopError, match=words):
             rollout.replay(engine)
-    assert untimed(rollout.replay(Engine(Target(tiny_model(vocab_size=VOCAB))))) == untimed(rollout.outputs)
+    assert rollout.replay(Engine(Target(tiny_model(vocab_size=VOCAB)))) == rollout.outputs
 
 
 def test_the_cache_is_never_stale():
@@ -196,7 +195,7 @@ def test_the_cache_is_never_stale():
     for change in changes:
         options = {"target": small_target(), "prompts": PROMPTS, "max_new_tokens": 6, **change}
         rollout = Rollout(**options)
-        assert untimed(rollout.outputs) == untimed(Engine(options.pop("target"), batch_size=5).generate(**options))
+        assert rollout.outputs == Engine(options.pop("target"), batch_size=5).generate(**options)
 
 
 def test_new_taps_take_one_pass_a_text_and_damage_is_named(tmp_path, monkeypatch):
@@ -207,7 +206,7 @@ def test_new_taps_take_one_pass_a_text_and_damage_is_named(tmp_path, monkeypatch
     rollout.replay(first)
     passes, forward = [], target.forward
     monkeypatch.setattr(target, "forward", lambda *arguments: passes.append(arguments[2]) or forward(*arguments))
-    assert untimed(rollout.replay(second)) == untimed(live)
+    assert rollout.replay(second) == live
     assert passes == [[2]] * len(PROMPTS)
 
     file = next(tmp_path.rglob("*.tap2.*"))

@@ -1,0 +1,107 @@
+"""An interrupted evaluation loses no finished round."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from specloop.evaluation import journal
+from specloop.reporting import WandbLogger
+from tests.cli.conftest import QUICK
+
+# It remembers across requests, and stops at the third prompt for as long as a file says so.
+DRAFTER = """
+import os, pathlib
+following = {}
+def guess(history, max_tokens):
+    if len(history) > 20 and os.path.exists("stop"):
+        exec(pathlib.Path("stop").read_text())
+    following.update(zip(history, history[1:]))
+    return [following.get(history[-1], 0)]
+"""
+JOB = ["drafter=user", "drafter.fn=mine.py:guess", "data.path=prompts.txt", "data.chat=false", "data.limit=4"]
+
+
+@pytest.fixture
+def stop(tmp_path):
+    (tmp_path / "mine.py").write_text(DRAFTER)
+    (tmp_path / "prompts.txt").write_text("ab\ncd\n" + "long " * 6 + "\ncd\n")
+    return tmp_path / "stop"
+
+
+@pytest.fixture
+def interrupted(run, stop, tmp_path):
+    stop.write_text("raise KeyboardInterrupt")
+    with pytest.raises(KeyboardInterrupt):
+        run(*JOB, name="job")
+    stop.unlink()
+    return tmp_path / "job" / "rounds.journal"
+
+
+def steps(folder):
+    return [(row["token_ids"], row["emitted_per_step"]) for row in folder.outputs]
+
+
+def carried_on(folder, rounds):
+    return any(note.startswith(f"The first {rounds} rounds") for note in folder.results["notes"])
+
+
+def test_it_carries_on_past_a_torn_line_with_the_drafters_memory(run, interrupted):
+    kept = interrupted.read_bytes()
+    interrupted.write_bytes(kept + kept.splitlines()[-1][:50])
+    resumed = run(*JOB, name="job")
+    assert carried_on(resumed, 2) and not interrupted.exists()
+    assert steps(resumed) == steps(run(*JOB)) and steps(resumed)[1] != steps(resumed)[3]
+    first_round = json.loads(kept.splitlines()[1][9:])
+    assert resumed.results["rounds"][0]["seconds"] == sum(first_round["speculative"]["seconds"].values())
+
+
+@pytest.mark.parametrize("change", ["config", "code"])
+def test_a_changed_job_starts_afresh(run, interrupted, tmp_path, change):
+    if change == "code":
+        (tmp_path / "mine.py").write_text(DRAFTER.replace(", 0)", ", 1)"))
+    assert not carried_on(run(*JOB, *["tree.depth=2"] * (change == "config"), name="job"), 2)
+
+
+def test_damage_is_named(refusal, interrupted):
+    interrupted.write_bytes(interrupted.read_bytes().replace(b'"prompt_index": 0', b'"prompt_index": 1'))
+    assert "rounds.journal is damaged at line 2" in refusal(*JOB, name="job")
+
+
+def test_a_full_disk(run, refusal, stop, monkeypatch):
+    def line(entry, whole=journal._line):
+        if "turns" in entry and entry["turns"][0]["prompt_index"] == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return whole(entry)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "_line", line)
+        assert "No space left" in refusal(*JOB, name="job")
+    assert carried_on(run(*JOB, name="job"), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_process(run, stop, number):
+    stop.write_text(f"os.kill(os.getpid(), {int(number)})")
+    overrides = [override for override in QUICK if not override.startswith("data.limit")]
+    command = [sys.executable, "-m", "specloop.train_eval", *overrides, *JOB, "hydra.run.dir=job"]
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    assert subprocess.run(command, env=os.environ | threads).returncode == -number
+    stop.unlink()
+    assert carried_on(run(*JOB, name="job"), 2)
+
+
+def test_a_failing_logger_loses_nothing(run, monkeypatch, capsys):
+    def log(*_arguments, **_options):
+        raise ConnectionError("outage")
+
+    monkeypatch.setattr(WandbLogger, "log", log)
+    folder = run("logger=wandb", "eval.report=true", "eval.mode=replay")
+    assert "outage" in capsys.readouterr().out
+    assert len(folder.outputs) == folder.results["counts"]["turns"] and (folder.path / "report.html").exists()
