@@ -170,8 +170,9 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         self._cached[row : row + 1].zero_()
-        for store in (self._backlog, *self._caches):
-            store.clear(row)  # a failed request may have left NaN
+        self._backlog.clear(row)  # a failed request may have left NaN
+        for cache in self._caches:
+            cache.clear(row)
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
         assert output.features is not None

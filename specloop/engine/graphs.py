@@ -67,9 +67,6 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self.failure: str | None = None
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
     def prepare(self, key: Hashable, work: Callable[..., Any], inputs: Sequence[Tensor] = ()) -> bool:
         """Whether there is a graph for `key`, which must hold every host value that `work` depends on."""
         if self.failure is None and key not in self._graphs:

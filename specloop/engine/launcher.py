@@ -17,8 +17,8 @@ from specloop.target import Block, TargetOutput
 class Launcher:
     def __init__(self, stepper: Stepper, recorder: Recorder | None = None) -> None:
         self.stepper = stepper
-        self._steps = recorder and Graphs(recorder, self._rehearsal)
-        self._forwards = recorder and Graphs(recorder, self._rehearsal)
+        self._steps = Graphs(recorder, self._rehearsal) if recorder else None
+        self._forwards = Graphs(recorder, self._rehearsal) if recorder else None
         parts = {"drafter": stepper.drafter, "verifier": stepper.verifier}
         self._eager = [f"{role} {part.name}" for role, part in parts.items() if part and not part.capturable]
         self._missed = 0  # steps since the drafter last proposed or caught up

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 import specloop_kernels
+from specloop.core.memory import free_memory
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
+
+_ALWAYS_FITS = 2**26  # bytes; below this, asking would cost more than allocating
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,14 @@ class KVCache:
         layers, slots, heads, held, channels = old.shape
         if positions <= held:
             return
-        try:
-            # Zeros, because a masked entry is still multiplied by its weight of 0, and stale memory may hold NaN.
-            self._store = old.new_zeros((layers, slots, heads, positions, channels))
-        except RuntimeError as error:
-            gigabytes = layers * slots * heads * positions * channels * old.element_size() / 1e9
+        size = layers * slots * heads * positions * channels * old.element_size()
+        if size > _ALWAYS_FITS and size > (free := free_memory(old.device)):
             raise SpecloopError(
-                f"a KV cache for {slots} requests of {positions} tokens needs {gigabytes:.1f} GB, which {old.device} "
-                "does not have; lower engine.batch_size or max_new_tokens"
-            ) from error
+                f"a KV cache for {slots} requests of {positions} tokens needs {size / 1e9:.1f} GB, and {old.device} "
+                f"has {free / 1e9:.1f} GB free; lower engine.batch_size or max_new_tokens"
+            )
+        # Zeros, because a masked entry is still multiplied by its weight of 0, and stale memory may hold NaN.
+        self._store = old.new_zeros((layers, slots, heads, positions, channels))
         self._store[:, :, :, :held] = old
         self._views = [
             self._store[index, :, : layer.kv_heads, :, : layer.key_size + layer.value_size]

@@ -15,10 +15,12 @@ pytestmark = pytest.mark.gpu
 PROMPTS = [prompt * 2 for prompt in random_prompts([1, 5, 17, 3])]
 
 
-def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Match"):
+def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Match", **settings):
     options = {"DraftModel": dict(name=perturbed(model)), "NGram": {}}.get(drafter, dict(load_format="dummy"))
     parts = dict(tree=getattr(specloop, tree)(), verifier=getattr(specloop, verifier)())
-    return Engine(specloop.Target(model), drafter=getattr(specloop, drafter)(**options), batch_size=3, **parts)
+    return Engine(
+        specloop.Target(model), drafter=getattr(specloop, drafter)(**options), batch_size=3, **parts, **settings
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -48,20 +50,39 @@ def no_synchronisation():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize(
-    "parts",
-    [
-        ("NGram", "StaticTree", "Match"),
-        ("DraftModel", "StaticTree", "Rejection"),
-        ("DraftModel", "Chain", "BlockVerification"),
-        ("Eagle3", "DynamicTree", "Match"),
-        ("Eagle3", "StaticTree", "Traversal"),
-        ("MTP", "Chain", "Typical"),
-        ("DFlash", "DynamicTree", "Relaxed"),
-    ],
-)
+PARTS = [
+    ("NGram", "StaticTree", "Match"),
+    ("DraftModel", "StaticTree", "Rejection"),
+    ("DraftModel", "Chain", "BlockVerification"),
+    ("Eagle3", "DynamicTree", "Match"),
+    ("Eagle3", "StaticTree", "Traversal"),
+    ("MTP", "Chain", "Typical"),
+    ("DFlash", "DynamicTree", "Relaxed"),
+]
+
+
+@pytest.mark.parametrize("parts", PARTS)
+def test_graphs_and_overlap_change_nothing(parts):
+    model, runs = tiny_model().cuda(), []
+    for graphs, overlap in [(False, False), (True, False), (False, True), (True, True)]:
+        engine = engine_on_gpu(model, *parts, graphs=graphs, overlap=overlap, max_num_tokens=32)
+        runs.append(engine.generate(PROMPTS, max_new_tokens=20, sampling=Sampling(temperature=0.8), trace=True))
+        assert engine.notes == [] and (engine.startup_seconds["graphs"] > 0) == graphs
+    assert runs[1:] == runs[:1] * 3
+
+
+def test_sleep_returns_the_memory():
+    engine = engine_on_gpu(tiny_model().cuda(), "Eagle3", "DynamicTree")
+    before = engine.generate(PROMPTS, max_new_tokens=8)
+    awake = torch.cuda.memory_allocated()
+    engine.sleep()
+    assert torch.cuda.memory_allocated() < awake
+    assert engine.generate(PROMPTS, max_new_tokens=8) == before
+
+
+@pytest.mark.parametrize("parts", PARTS)
 def test_the_step_never_waits_for_the_device(monkeypatch, parts):
-    engine = engine_on_gpu(tiny_model(dtype=torch.bfloat16).cuda(), *parts)
+    engine = engine_on_gpu(tiny_model(dtype=torch.bfloat16).cuda(), *parts, graphs=False)
     options = dict(max_new_tokens=8, sampling=Sampling(temperature=0.8, top_k=9))
     warm = engine.generate(PROMPTS, **options)
     steps = guard_steps(monkeypatch, no_synchronisation)

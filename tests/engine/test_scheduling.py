@@ -54,13 +54,13 @@ def test_pieces():
 @pytest.fixture
 def events(monkeypatch):
     seen = []
-    for owner, name in [(Stepper, "step"), (Scheduler, "_read")]:
 
-        def logged(*arguments, _name=name, _method=getattr(owner, name), **options):
-            seen.append(_name)
-            return _method(*arguments, **options)
+    def log(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: (seen.append(name), method(*a, **k))[1])
 
-        monkeypatch.setattr(owner, name, logged)
+    log(Stepper, "step")
+    log(Scheduler, "_read")
     return seen
 
 

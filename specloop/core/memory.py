@@ -1,0 +1,20 @@
+"""How much a device can still hold."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+_CONTROL_GROUP = Path("/sys/fs/cgroup/memory.max")
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. A CPU's allocator grants more than there is, and the kernel then kills the process without a word."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        free = min(free, int(_CONTROL_GROUP.read_text()) - psutil.Process().memory_info().rss)
+    return free
