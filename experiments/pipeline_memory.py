@@ -58,7 +58,6 @@ def decoded(engine: Engine, max_new_tokens: int) -> list[tuple[list[int], list[i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="360M", help=MODELS_HELP)
-    parser.add_argument("--matmul", default="torch", help="the other choices hold a packed copy of the weights too")
     parser.add_argument("--max-new-tokens", type=int, default=32)
     args = parser.parse_args()
     name, stages = MODELS.get(args.model, args.model), int(os.environ.get("WORLD_SIZE", 2))
@@ -66,14 +65,14 @@ def main() -> None:
 
     with Parallel(pipeline=stages) as parallel:
         device = parallel.device
-        part, sizes = measured(lambda: parallel.load_target(name, matmul=args.matmul), device)
+        part, sizes = measured(lambda: parallel.load_target(name), device)
         ours = decoded(parallel.engine(part, drafter=NGram(), batch_size=2), args.max_new_tokens)
         figures: list[Any] = [None] * stages
         dist.all_gather_object(figures, sizes)
     if not parallel.writes:
         return
 
-    whole, sizes = measured(lambda: Target.from_pretrained(name, device=device, matmul=args.matmul), device)
+    whole, sizes = measured(lambda: Target.from_pretrained(name, device=device, matmul="torch"), device)
     theirs = decoded(Engine(whole, drafter=NGram(), batch_size=2), args.max_new_tokens)
     rows = {**{f"stage {stage}": row for stage, row in enumerate(figures)}, "one process": sizes}
     print_table(

@@ -1,22 +1,23 @@
-"""The drafter and the verifier as each rank sees them. The leader runs the real part; the rest learn its answers.
+"""The drafter, the verifier and the policy as each rank sees them. The leader runs them; the rest learn the answers.
 
-Every hook is answered, even those that return nothing, so that an error in one is raised on all ranks at that point.
+A hook is answered even if it returns nothing, so that its error is raised on all ranks at the same point. The hooks
+that clean up are the exception: they also run when the other ranks are gone, or are somewhere else.
 """
 
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget
+from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import screening
+from specloop.engine.policies import Governor, StepReport
 from specloop.parallel.replica import Replica
-from specloop.target import Target
 from specloop.verifiers import Verifier
 
 
@@ -26,24 +27,31 @@ class Relay:
     _role: str
     _declared: tuple[str, ...]
 
-    def __init__(self, part: Any, target: Target, replica: Replica) -> None:
+    def __init__(self, part: Any, replica: Replica, vocab_size: int) -> None:
         self.part = part if replica.leads else None
         self._name: str = part.name
-        self._replica, self._vocab_size = replica, target.vocab_size
+        self._replica, self._vocab_size = replica, vocab_size
+        self._unreported: Exception | None = None
 
     @property
     def name(self) -> str:
         return self._name
 
-    def learn_declarations(self) -> None:
-        """A part may settle them only when it is attached, or when it loads a checkpoint."""
+    def synchronise(self) -> None:
+        """Learn what the part declares, which attaching it or loading a checkpoint may change."""
         vars(self).update(self._decide(lambda: {name: getattr(self.part, name) for name in self._declared}))
 
     def _decide(self, work: Callable[[], Any]) -> Any:
-        return self._replica.decide(f"{self._role} {self.name}", work)
+        def report_or_work() -> Any:
+            error, self._unreported = self._unreported, None
+            if error:
+                raise error
+            return work()
+
+        return self._replica.decide(f"{self._role} {self.name}", report_or_work)
 
 
-def _relayed(hook: str) -> Callable[..., None]:
+def _answered(hook: str) -> Callable[..., None]:
     def call(relay: Relay, *arguments: object) -> None:
         def work() -> None:
             getattr(relay.part, hook)(*arguments)
@@ -53,39 +61,65 @@ def _relayed(hook: str) -> Callable[..., None]:
     return call
 
 
+def _unanswered(hook: str) -> Callable[..., None]:
+    def call(relay: Relay) -> None:
+        if relay.part is not None:
+            getattr(relay.part, hook)()
+
+    return call
+
+
 class RelayedDrafter(Relay, Drafter):
-    _role, _declared = "drafter", ("taps", "context_limit")
+    _role, _declared = "drafter", ("taps", "context_limit", "backlog")
     on_host = True
 
-    attach = _relayed("attach")
-    allocate = _relayed("allocate")
-    start_request = _relayed("start_request")
-    observe_prompt = _relayed("observe_prompt")
-    observe = _relayed("observe")
-    end_request = _relayed("end_request")
+    attach = _answered("attach")
+    warm_up = _answered("warm_up")
+    wake = _answered("wake")
+    allocate = _answered("allocate")
+    start_request = _answered("start_request")
+    observe_prompt = _answered("observe_prompt")
+    catch_up = _answered("catch_up")
+    observe = _answered("observe")
+    release_graphs = _unanswered("release_graphs")
+    sleep = _unanswered("sleep")
+    close = _unanswered("close")
+
+    def synchronise(self) -> None:
+        super().synchronise()
+        self.guided_decoder = getattr(self.part, "guided_decoder", None)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         """The proposal's logits stay with the leader, which alone verifies. So it alone can screen them."""
         own: list[DraftTree] = []
 
         def work() -> list[Any]:
-            roots = sequences.roots
-            tree = screening.check_layout(self.part.propose(sequences, budget), roots, self._vocab_size, self.name)
-            if (flaws := screening.find_flaws(tree, roots, self._vocab_size)).any():
-                raise screening.describe_flaw(tree, flaws, self._vocab_size, self.name)
-            own.append(tree)
-            return [tree.tokens.tolist(), tree.parents.tolist()]
+            roots, size = sequences.roots, self._vocab_size
+            own.append(tree := screening.check_layout(self.part.propose(sequences, budget), roots, size, self.name))
+            tokens, parents = tree.tokens.tolist(), tree.parents.tolist()
+            if flaws := screening._find_flaws(tree, roots, size).nonzero().tolist():
+                row, node = flaws[0]
+                raise screening.describe_flaw(tokens[row], parents[row], row, node, size, self.name)
+            return [tokens, parents]
 
-        tokens, parents = torch.tensor(self._decide(work), device=sequences.tokens.device)
-        return own[0] if own else DraftTree(tokens, parents)
+        tokens, parents = self._decide(work)
+        return own[0] if own else DraftTree(sequences.tokens.new_tensor(tokens), sequences.tokens.new_tensor(parents))
+
+    def end_request(self, sequences: Sequences, row: int) -> None:
+        """An error here goes out with the drafter's next answer."""
+        if self.part is not None:
+            try:
+                self.part.end_request(sequences, row)
+            except Exception as error:
+                self._unreported = self._unreported or error
 
 
 class RelayedVerifier(Relay, Verifier):
     _role, _declared = "verifier", ("lossless", "identical", "wants")
     on_host = True
 
-    attach = _relayed("attach")
-    check_sampling = _relayed("check_sampling")
+    attach = _answered("attach")
+    check_sampling = _answered("check_sampling")
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         def work() -> list[Any]:
@@ -94,3 +128,23 @@ class RelayedVerifier(Relay, Verifier):
             return [field.tolist() for field in verdict]
 
         return Verdict(*map(tree.tokens.new_tensor, self._decide(work)))
+
+
+class RelayedGovernor(Governor):
+    """A policy may go by a clock, so the leader's choice is every rank's. The others need only its size."""
+
+    def __init__(self, governor: Governor, replica: Replica) -> None:
+        self._governor, self._replica = governor, replica
+
+    def choose(self, requests: int, decoding: int) -> TreeShape | None:
+        own: list[TreeShape | None] = []
+
+        def work() -> object:
+            own.append(shape := self._governor.choose(requests, decoding))
+            return shape and SimpleNamespace(nodes=shape.nodes, depth=shape.depth, pruned=shape.pruned)
+
+        outline = self._replica.decide("the policy", work)
+        return own[0] if own else cast(TreeShape | None, outline)
+
+    def observe(self, report: StepReport) -> None:
+        self._replica.decide("the policy", lambda: self._governor.observe(report))

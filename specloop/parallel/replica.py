@@ -1,5 +1,6 @@
 """The ranks that hold one copy of the target between them, and all that they say to each other."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -74,13 +75,17 @@ class Replica:
     def together(self, culprit: str, work: Callable[[], T]) -> T:
         """Each rank works on its own. If one fails, all raise."""
         result, failure = _attempt(culprit, work)
-        failures: list[str | None] = [None] * self._words.size()
-        with self.collective():
-            dist.all_gather_object(failures, failure and str(failure), group=self._words)
+        failures = self._gather(failure and str(failure))
         for rank, message in zip(dist.get_process_group_ranks(self._words), failures, strict=True):
             if message is not None:
                 raise failure or SpecloopError(f"rank {rank}: {message}")
         return result
+
+    def require_same(self, **values: object) -> None:
+        own = {name: zlib.crc32(repr(value).encode()) for name, value in values.items()}
+        everyones = self._gather(own)
+        if differing := [name for name in own if any(each[name] != own[name] for each in everyones)]:
+            raise SpecloopError(f"the ranks differ in their {' and '.join(differing)}; each must make the same calls")
 
     def share(self, tensor: Tensor) -> Tensor:
         """The leader's values. The others bring a tensor of the same shape and type."""
@@ -99,6 +104,12 @@ class Replica:
         with self.collective():
             dist.recv(states, group=self._stages, group_src=self.stage - 1)
         return states
+
+    def _gather(self, value: T) -> list[T]:
+        values = [value] * self._words.size()
+        with self.collective():
+            dist.all_gather_object(values, value, group=self._words)
+        return values
 
 
 def _attempt(culprit: str, work: Callable[[], Any]) -> tuple[Any, SpecloopError | None]:

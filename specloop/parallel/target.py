@@ -1,8 +1,7 @@
 """One rank's part of a target."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -25,9 +24,10 @@ class SplitTarget(Target):
     """
 
     def __init__(self, model: PreTrainedModel, replica: Replica, layers: range, **options: Any) -> None:
-        self.replica, self.layers, self._shares = replica, layers, True
+        self.replica, self.layers = replica, layers
         self._handover = stage.Handover(model, layers, replica) if replica.stage_count > 1 else None
-        super().__init__(model, **options)
+        # A trace would not record the messages, and a packed copy would double the memory that splitting saves.
+        super().__init__(model, matmul="torch", **options)
         for tap in (0, self.layer_count):  # now, because a drafter asks on one rank
             super().feature_size(tap)
 
@@ -42,17 +42,18 @@ class SplitTarget(Target):
         dtype: str | torch.dtype = "auto",
         load_format: str = "auto",
         matmul: str = "auto",
+        compile: bool = False,
         trust_remote_code: bool = False,
     ) -> Self:
+        if matmul not in ("auto", "torch") or compile:
+            raise SpecloopError("a split target runs its modules as they are; unset target.matmul and target.compile")
         name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
         hub: dict[str, Any] = {"revision": revision and str(revision), "trust_remote_code": trust_remote_code}
         read = partial(load_model, name, device=device, dtype=dtype, load_format=load_format, **hub)
         together = partial(replica.together, f"loading {name}")
         layers = together(lambda: _own_layers(load_skeleton(name, **hub), replica))
         model, tokenizer = together(lambda: (_read_part(read, layers, replica), load_tokenizer(name, **hub)))
-        # Packing would hold a second copy of weights that the plan's own products then ignore.
-        matmul = "torch" if matmul == "auto" and replica.shards.size() > 1 else matmul
-        target = cls(model, replica, layers, tokenizer=tokenizer, matmul=matmul)
+        target = cls(model, replica, layers, tokenizer=tokenizer)
         target.revision = loaded_commit(name, hub["revision"])
         if replica.leads and isinstance(table := model.get_input_embeddings(), stage.AbsentEmbedding):
             table.fetch = cache(partial(_read_embedding, read))
@@ -61,24 +62,18 @@ class SplitTarget(Target):
     def new_cache(self, *, slots: int, positions: int) -> KVCache:
         return self.replica.together("the KV cache", partial(super().new_cache, slots=slots, positions=positions))
 
-    def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
+    def forward(
+        self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = (), *, share: bool = True
+    ) -> list[TargetOutput]:
+        """Without `share` the outputs stay with the leader. The rest get placeholders of the same shapes and types."""
         if self._handover:
             self._handover.taps = taps
         with self.replica.collective():
             outputs = super().forward(cache, blocks, taps)
-        if not self._shares:
+        if not share:
             return outputs
-        share = self.replica.share
-        return [TargetOutput(share(logits), None if states is None else share(states)) for logits, states in outputs]
-
-    @contextmanager
-    def unshared(self) -> Iterator[None]:
-        """Outputs stay with the leader. The other ranks get placeholders of the same shapes, which none may read."""
-        before, self._shares = self._shares, False
-        try:
-            yield
-        finally:
-            self._shares = before
+        sent = self.replica.share
+        return [TargetOutput(sent(logits), None if states is None else sent(states)) for logits, states in outputs]
 
     def feature_size(self, tap: int) -> int:
         if not 0 <= tap <= self.layer_count:

@@ -129,6 +129,7 @@ def _load_trimmed(
         with seeded(0, cpu):
             model = trimmed.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
         model.name_or_path = model.config.name_or_path = name
+        vars(model).pop("_weight_conversions", None)  # the mark of a model that came from files
     else:
         model = _stored_model(trimmed, name, dtype, {**hub, "config": config})
     model.__class__ = family

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaModel
 
-from specloop import DraftTree, NGram, SpecloopError
+from specloop import Chain, DraftTree, NGram, Policy, SpecloopError, Target
 from specloop.parallel import Parallel, RankLost
-from tests.models import tiny_model, tokens_of
+from tests.models import reference, tiny_model, tokens_of
 from tests.parallel.ranks import launch
 
 PROMPTS = [[1, 2, 3, 1, 2]]
@@ -88,15 +88,22 @@ class Orphans(NGram):
         return DraftTree(sequences.roots[:, None].repeat(1, 2), torch.tensor([[-1, 1]]))
 
 
+class Overreaching(Policy):
+    def choose(self, batch_size):
+        return Chain(depth=9)
+
+
 class Nosy(NGram):
     def attach(self, target, shape):
         target.read(torch.tensor([1]))
 
 
 def test_an_error_in_a_part_is_raised_on_every_rank_and_the_job_can_go_on():
-    hooks = ["attach", "allocate", "start_request", "observe_prompt", "propose", "observe", "end_request"]
+    hooks = ["attach", "warm_up", "allocate", "start_request", "observe_prompt", "propose", "observe", "end_request"]
     faults = [
         *((dict(drafter=Faulty(hook)), "drafter Faulty raised ZeroDivisionError") for hook in hooks),
+        (dict(drafter=NGram(), policy=Overreaching()), "policy Overreaching chose Chain(depth=9)"),
+        (dict(drafter=NGram(), graphs=True), "engine.graphs cannot serve a split target"),
         (dict(drafter=Orphans()), "drafter Orphans returned token"),
         (dict(drafter=Nosy()), "cannot call a split target"),
         (dict(drafter=lambda history, max_tokens: "text"), "expected a list of token ids"),
@@ -109,13 +116,16 @@ def test_an_error_in_a_part_is_raised_on_every_rank_and_the_job_can_go_on():
         def generate(**options):
             return tokens_of(parallel.engine(target, **options).generate(PROMPTS, max_new_tokens=4))
 
-        return [refusal(lambda options=options: generate(**options)) for options, _ in faults], generate()
+        errors = [refusal(lambda options=options: generate(**options)) for options, _ in faults]
+        unequal = refusal(lambda: parallel.engine(target).generate([[parallel.rank]]))
+        return errors, unequal, generate()
 
     first, last = launch(work, pipeline=2)
     assert first == last
     for found, (_, message) in zip(last[0], faults, strict=True):
         assert message in found
-    assert len(last[1][0]) == 4
+    assert "the ranks differ in their prompts" in last[1]
+    assert last[2] == [reference(Target.from_pretrained("tiny", dtype="float64").model, PROMPTS[0], 4)]
 
 
 @pytest.mark.parametrize("layout", [dict(pipeline=3), dict(tensor=2)], ids=["stage", "shard"])

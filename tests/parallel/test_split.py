@@ -1,9 +1,11 @@
 """Stages and shards against one process. Each layout is launched once, and runs every case."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from specloop import (
     MTP,
@@ -13,6 +15,7 @@ from specloop import (
     DynamicTree,
     Eagle3,
     NGram,
+    Policy,
     Rejection,
     Sampling,
     SpecloopError,
@@ -48,6 +51,20 @@ def short_sighted():
     return drafter
 
 
+class Fickle(Policy):
+    """As one that goes by a clock, it would choose otherwise on each rank. The last rank's is the lone process's."""
+
+    def attach(self, shape):
+        self.shapes = [None, None, shape.within(depth=1), shape]
+        self.step = dist.get_world_size() - 1 - dist.get_rank() if dist.is_initialized() else 0
+
+    def choose(self, batch_size):
+        return self.shapes[self.step % 4]
+
+    def observe(self, report):
+        self.step += 1
+
+
 def whole():
     return tiny_model(vocab_size=VOCAB, num_hidden_layers=LAYERS)
 
@@ -67,14 +84,15 @@ CASES = {
     "plain": dict,
     "dflash": lambda: dict(drafter=DFlash(load_format="dummy"), tree=DynamicTree(nodes=7, depth=3, top_k=2)),
     "draft model": lambda: dict(drafter=DraftModel(perturbed(whole())), verifier=Rejection(), tree=Chain(depth=2)),
+    "policy": lambda: dict(drafter=DRAFTERS["eagle3"](), policy=Fickle()),
     "function": lambda: dict(drafter=echoes),
     "context limit": lambda: dict(drafter=short_sighted()),
 }
-BASIC = ["eagle3 tree", "plain"]
 
 
 def cases_of(layout):
-    return BASIC if layout == "2 stages of 2 shards" else list(CASES)
+    """Three stages and two shards leave out those that do not depend on the layout."""
+    return {"2 stages": list(CASES), "2 stages of 2 shards": ["eagle3 tree"]}.get(layout, list(CASES)[:7])
 
 
 def record(outputs):
@@ -93,7 +111,6 @@ def decode(parallel, folder, cases):
     found = {case: generate(target, **CASES[case]()) for case in cases}
     found["greedy"] = generate(target, Sampling(), **CASES["eagle3 tree"]())
     found["static"] = generate(target, mode=static, **CASES["mtp chain"]())
-    found["read"] = target.read(torch.tensor(PROMPTS[0]), TAPS)
     found["likelihoods"] = log_likelihoods(target, PROMPTS[0], PROMPTS[1:])
     found["cache"] = tuple(target.new_cache(slots=1, positions=3)._store.shape[:3:2])  # layers, KV heads
     found["weights"] = {name: weight.numel() for name, weight in target.model.named_parameters()}
@@ -104,7 +121,16 @@ def decode(parallel, folder, cases):
         guide = Sampling(temperature=1, regex="(ab|c){3,5}!")
         found["grammar"] = generate(parallel.load_target("tiny", dtype="float64"), guide, ["ab", "cab"], drafter=echoes)
 
-    engine = parallel.engine(target, drafter=(drafter := DRAFTERS["eagle3"]()))
+    with parallel.engine(target, drafter=(drafter := DRAFTERS["eagle3"]()), batch_size=2) as engine:
+        stream = engine.stream(PROMPTS, max_new_tokens=4)
+        next(stream)
+        stream.cancel(1)
+        found["read"] = target.read(torch.tensor(PROMPTS[0]), TAPS)  # between two steps
+        found["stream"] = [(delta.index, delta.token_ids) for delta in stream]
+        engine.sleep()
+        requests = engine._requests(PROMPTS, 4, SAMPLED)
+        late = engine._run([replace(request, arrival=0.02 * index) for index, request in enumerate(requests)])
+        found["arrivals"] = record(late.outputs)
     found["drafter"] = sum(weight.numel() for weight in drafter.parameters()), engine.drafter.taps
     return found
 
@@ -142,7 +168,7 @@ def test_the_single_process_is_a_fair_oracle(alone):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_rank_has_the_single_process_tokens_and_counts(layout, ranks_of, alone):
-    cases = [*cases_of(layout), "greedy", "static", "tied", *["grammar"] * (layout != "3 stages")]
+    cases = [*cases_of(layout), "greedy", "static", "tied", "stream", "arrivals", *["grammar"] * (layout != "3 stages")]
     for found in ranks_of(layout):
         assert {case: found[case] for case in cases} == {case: alone[case] for case in cases}
 
