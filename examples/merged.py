@@ -54,6 +54,8 @@ class Merged(specloop.Drafter):
         first.attach(target, shape)
         second.attach(target, shape)
         self.taps, self.on_host = (*first.taps, *second.taps), first.on_host or second.on_host
+        self.capturable = first.capturable and second.capturable
+        self.backlog = min((part.backlog for part in self.parts if part.backlog is not None), default=None)
         self.widths = [sum(map(target.feature_size, part.taps)) for part in self.parts]
         limits = [part.context_limit for part in self.parts if part.context_limit is not None]
         self.context_limit = max(limits) if len(limits) == 2 else None
@@ -65,7 +67,8 @@ class Merged(specloop.Drafter):
             depth = budget.depth
             if part.context_limit is not None:
                 depth = depth.minimum(part.context_limit - sequences.lengths).clamp(min=0)
-            tree = part.propose(sequences, replace(budget, depth=depth, draw=draw))
+            constrain = budget.constrain and (part.guided_decoder or budget.constrain)
+            tree = part.propose(sequences, replace(budget, depth=depth, draw=draw, constrain=constrain))
             trees.append(tree.keep(tree.ancestry(sequences.backend)[0] <= depth[:, None]))
         return union(trees[0], trees[1], budget.shape.depth)
 
@@ -81,7 +84,6 @@ class Merged(specloop.Drafter):
         pieces = (None, None) if features is None else features.split(self.widths, dim=-1)
         return [(part, piece if part.taps else None) for part, piece in zip(self.parts, pieces, strict=True)]
 
-    allocate, start_request, end_request, catch_up = map(
-        to_both, ["allocate", "start_request", "end_request", "catch_up"]
-    )
-    warm_up, release_graphs, sleep, wake, close = map(to_both, ["warm_up", "release_graphs", "sleep", "wake", "close"])
+    allocate, start_request, end_request = map(to_both, ["allocate", "start_request", "end_request"])
+    warm_up, catch_up, release_graphs = map(to_both, ["warm_up", "catch_up", "release_graphs"])
+    sleep, wake, close = map(to_both, ["sleep", "wake", "close"])

@@ -55,6 +55,7 @@ class SuffixTree(specloop.Drafter):
     """
 
     on_host = True
+    remembers = False  # no request sees another's text, so a replay may batch them freely
 
     def __init__(self, *, max_match: int = 8, nodes_per_match: int = 2) -> None:
         if not all(type(value) is int and value > 0 for value in (max_match, nodes_per_match)):

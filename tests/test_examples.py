@@ -12,6 +12,7 @@ import specloop
 from examples.merged import Merged, union
 from examples.suffix_tree import Suffixes, SuffixTree, likeliest
 from specloop import Chain, DraftTree, DynamicTree, Eagle3, Engine, NGram, Sampling, SpecloopError, StaticTree
+from specloop.engine.policies import Policy
 from tests.cli.conftest import run  # noqa: F401
 from tests.host_reads import no_host_reads
 from tests.models import random_prompts, reference, tiny_target, tokens_of
@@ -152,6 +153,24 @@ def test_merged_heads_accept_at_each_step_what_the_better_one_would(sampling):
     a, b, both = ([o.accepted_per_step[0] for o in e.generate(prompts, **options)] for e in (*alone, merged))
     assert both == list(map(max, a, b))
     assert a != both != b
+
+
+def test_merged_heads_catch_up_after_steps_without_drafts():
+    class Resting(Policy):
+        steps = 0
+
+        def choose(self, batch_size):
+            self.steps += 1
+            return self.shape if self.steps > 40 else None
+
+    def last_draft(drafter):
+        engine = Engine(small_target(), drafter=drafter, tree=Chain(2), policy=Resting())
+        tree = engine.generate(PROMPTS[1:2], max_new_tokens=45, trace=True)[0].trees[40]
+        return set(paths_of(tree["tokens"], tree["parents"]))
+
+    first, second = heads()
+    assert first.backlog is not None
+    assert last_draft(Merged(first, second)) == last_draft(first) | last_draft(second) != set()
 
 
 def test_each_part_keeps_its_own_context_limit():

@@ -1,0 +1,109 @@
+"""What the studies share: their options, drafters, rollout and files."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from examples.merged import Merged
+from examples.suffix_tree import SuffixTree
+from experiments.common import MODELS, MODELS_HELP, describe_machine
+from specloop import MTP, DFlash, Drafter, DraftModel, Eagle3, NGram, Target
+from specloop.data import Prompt, load_prompts
+from specloop.evaluation import Rollout
+
+MT_BENCH = ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"]
+TASKS = {"MT-Bench": MT_BENCH, **{n: [n] for n in ["translation", "summarization", "qa", "math_reasoning", "rag"]}}
+HEADS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
+INK = "#808890"  # legible on a light page and on a dark one
+COLOURS = {
+    "plain": INK,
+    "ngram": "#3b8fd9",
+    "suffix_tree": "#1fa67a",
+    "eagle3": "#e08a1e",
+    "mtp": "#9a77d1",
+    "dflash": "#8a9a2b",
+    "draft_model": "#a9745b",
+    "merged": "#e0566b",
+}
+
+say = partial(print, file=sys.stderr, flush=True)
+
+
+def parser_for(description: str | None, *, limit: int, max_new_tokens: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", required=True, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--target", default="135M", help=MODELS_HELP)
+    add_drafter_options(parser)
+    parser.add_argument("--limit", type=int, default=limit, help="prompts of each task")
+    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens)
+    parser.add_argument("--cache-dir")
+    parser.add_argument("--out", type=Path, default=Path("docs/figures"))
+    return parser
+
+
+def add_drafter_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--heads", nargs="*", type=_head, default=[], help="eagle3=FOLDER, mtp=FOLDER, dflash=FOLDER")
+    parser.add_argument("--drafters", nargs="+", choices=list(COLOURS)[1:], help="these alone")
+
+
+def _head(text: str) -> tuple[str, str]:
+    kind, _, folder = text.partition("=")
+    if kind not in HEADS or not folder:
+        raise argparse.ArgumentTypeError(f"expected KIND=FOLDER, with KIND one of {', '.join(HEADS)}; got {text!r}")
+    return kind, folder
+
+
+def load_target(options: argparse.Namespace) -> Target:
+    return Target.from_pretrained(MODELS.get(options.target, options.target))
+
+
+def drafters(options: argparse.Namespace, default: list[str] | None = None) -> dict[str, Drafter]:
+    """`merged` is the suffix tree with the strongest kind of drafter at hand. A FOLDER of "dummy" is a random head."""
+    found: dict[str, Drafter] = {"ngram": NGram(), "suffix_tree": SuffixTree()}
+    for kind, folder in options.heads:
+        found[kind] = HEADS[kind](load_format="dummy") if folder == "dummy" else HEADS[kind](checkpoint=folder)
+    if options.target in ("360M", MODELS["360M"]):
+        found["draft_model"] = DraftModel(MODELS["135M"])
+    partner = next(found[name] for name in [*HEADS, "draft_model", "ngram"] if name in found)
+    found["merged"] = Merged(partner, SuffixTree())
+    if missing := set(options.drafters or ()) - set(found):
+        sys.exit(f"no {', '.join(sorted(missing))}: a head needs --heads, and draft_model needs --target 360M")
+    return {name: found[name] for name in options.drafters or default or found if name in found}
+
+
+def prompts_of(options: argparse.Namespace, tasks: list[str]) -> list[Prompt]:
+    return [each for task in tasks for each in load_prompts(options.data, categories=TASKS[task], limit=options.limit)]
+
+
+def roll_out(target: Target, options: argparse.Namespace) -> Rollout:
+    """Greedy, with every turn. Studies with the same options find it in the cache."""
+    say("rolling out")
+    prompts = prompts_of(options, list(TASKS))
+    return Rollout(target, prompts, max_new_tokens=options.max_new_tokens, cache_dir=options.cache_dir)
+
+
+@contextmanager
+def reporting(name: str, target: Target, options: argparse.Namespace, results: Any) -> Iterator[Figure]:
+    """Writes NAME.json, and NAME.svg once the caller has drawn."""
+    sizes = {key: value for key, value in vars(options).items() if key not in ("data", "heads", "cache_dir", "out")}
+    about = {"format": 1, "machine": describe_machine(target.device), "options": sizes}
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / f"{name}.json").write_text(json.dumps({**about, "results": results}, indent=1) + "\n")
+
+    style: dict[Any, Any] = dict.fromkeys(
+        ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"], INK
+    )
+    style |= {"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left", "axes.titlesize": 11}
+    style |= {"axes.grid": True, "axes.grid.axis": "y", "axes.axisbelow": True, "grid.alpha": 0.2}
+    with matplotlib.rc_context(style | {"svg.hashsalt": name, "svg.fonttype": "none", "legend.frameon": False}):
+        figure = Figure(figsize=(10, 6.5), layout="constrained")
+        yield figure
+        figure.savefig(options.out / f"{name}.svg", transparent=True, metadata={"Date": None})

@@ -1,0 +1,136 @@
+"""Which tree to draft, and up to which batch size."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specloop.core.shapes import Chain, StaticTree, TreeShape
+from specloop.core.tree import MAX_NODES
+from specloop.engine import Engine
+from specloop.errors import SpecloopError, require_int
+from specloop.evaluation.rollout import Rollout
+from specloop.evaluation.trust import require_replayable
+from specloop.planning.costs import CostModel
+from specloop.planning.measure import conditions, deepest_chain, measure_costs, require_sizes
+from specloop.planning.prediction import Prediction, price
+from specloop.planning.trees import acceptance_by_rank, best_static_tree, comb
+from specloop.planning.work import Work, drafter_of, replay_work
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """predictions   for each batch size: the engine's own tree, each chain, and each static tree.
+    rates         acceptance by depth and rank, as `best_static_tree` takes it.
+    static_trees  the best for each node budget.
+    costs         those given, or those that had to be measured.
+    """
+
+    predictions: list[Prediction]
+    rates: list[list[float]]
+    static_trees: dict[int, StaticTree]
+    costs: CostModel
+
+    def best(self, batch_size: int, *, chain: bool = False) -> Prediction:
+        """The tree with the highest predicted speed-up; with `chain`, the best depth."""
+        found = [each for each in self.predictions if each.batch_size == batch_size]
+        if not found:
+            raise SpecloopError(f"this plan is for batch sizes {self.batch_sizes}, got {batch_size!r}")
+        allowed = [each for each in found if isinstance(each.tree, Chain) or not chain]
+        return max(allowed, key=lambda each: each.predicted_speedup)
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return sorted({each.batch_size for each in self.predictions})
+
+    @property
+    def stops_paying_at(self) -> int | None:
+        """The batch size from which on no tree is predicted to beat plain decoding. None if one does at the largest."""
+        paying = max((size for size in self.batch_sizes if self.best(size).predicted_speedup > 1), default=0)
+        return next((size for size in self.batch_sizes if size > paying), None)
+
+
+def predict(engine: Engine, rollout: Rollout, costs: CostModel) -> Prediction:
+    """The engine's speed-up on the rollout's prompts, on the device where the costs were measured."""
+    _require_fitting(costs, engine, rollout)
+    return price(costs, _replayed(engine, rollout), engine.tree, engine.batch_size)
+
+
+def plan(
+    engine: Engine,
+    rollout: Rollout,
+    *,
+    costs: CostModel | None = None,
+    depth: int = 6,
+    width: int = 4,
+    nodes: Sequence[int] = (4, 8, 16),
+    batch_sizes: Sequence[int] = (1, 2, 4, 8),
+    repeats: int = 7,
+) -> Plan:
+    """Replay the engine's drafter with its own tree, each chain and the best static trees, and price them all.
+
+    costs         measured anew, with `repeats` timings of each step, if there are none or they do not reach far enough.
+    depth, width  the deepest chain or tree, if the drafter allows it, and the most children of a node.
+    nodes         the budgets of the static trees, the root included.
+    """
+    check_options(engine, depth=depth, width=width, nodes=nodes, batch_sizes=batch_sizes, repeats=repeats)
+    budgets, sizes = sorted(set(nodes)), sorted({engine.batch_size, *batch_sizes})
+    if costs is not None:
+        _require_fitting(costs, engine, rollout)
+    depth = deepest_chain(engine, depth)
+
+    rates = acceptance_by_rank(rollout.replay(_with_tree(engine, comb(depth, width)), trace=True), depth, width)
+    static_trees = {budget: best_static_tree(rates, nodes=budget) for budget in budgets}
+    shapes: dict[object, TreeShape] = {}  # a static tree may turn out to be a chain
+    for shape in [*map(Chain, range(1, depth + 1)), *static_trees.values(), engine.tree]:
+        shapes.setdefault(tuple(shape.paths) if isinstance(shape, StaticTree) else shape, shape)
+    works = {shape: _replayed(_with_tree(engine, shape), rollout) for shape in shapes.values()}
+
+    most_nodes = max(step.width for each in works.values() for work in each for step in work.steps)
+    context = max(len(output.prompt_ids) + len(output.token_ids) for output in rollout.outputs)
+    enough = costs and costs.covers(batch_size=sizes[-1], nodes=most_nodes, context=context)
+    if costs is None or not enough or engine.tree.pruned > costs.dynamic:
+        sampling = rollout._schedule.sampling
+        costs = measure_costs(
+            engine, sampling=sampling, batch_sizes=sizes, nodes=most_nodes, context=context, repeats=repeats
+        )
+    predictions = [price(costs, each, shape, size) for size in sizes for shape, each in works.items()]
+    return Plan(predictions=predictions, rates=rates, static_trees=static_trees, costs=costs)
+
+
+def check_options(engine: Engine, **options: Any) -> None:
+    """All that can be refused before there is a rollout."""
+    drafter_of(engine)
+    require_replayable(engine)
+    for name, value in options.items():
+        if name in ("nodes", "batch_sizes"):
+            require_sizes(f"planning.{name}", value, 2 if name == "nodes" else 1)
+        else:
+            require_int(f"planning.{name}", value, 1)
+    probe = 1 + options.get("depth", 1) * options.get("width", 1)
+    if (most := max([probe, *options.get("nodes", ())])) > MAX_NODES:
+        raise SpecloopError(
+            f"planning.nodes, and 1 + planning.depth * planning.width, must be at most {MAX_NODES}; got {most}"
+        )
+
+
+def _with_tree(engine: Engine, shape: TreeShape) -> Engine:
+    drafter_of(engine).attach(engine.target, shape)
+    engine = copy.copy(engine)
+    engine.tree = shape
+    return engine
+
+
+def _replayed(engine: Engine, rollout: Rollout) -> list[Work]:
+    works = replay_work(engine, rollout)
+    if not any(work.steps for work in works):
+        raise SpecloopError("every answer ends at its first token, so no step would draft; raise max_new_tokens")
+    return works
+
+
+def _require_fitting(costs: CostModel, engine: Engine, rollout: Rollout) -> None:
+    """The device may differ: a laptop can replay for the costs of a GPU."""
+    ours = conditions(engine, rollout._schedule.sampling)
+    for key in ("target", "drafter", "sampling"):
+        if (theirs := costs.conditions.get(key)) != ours[key]:
+            raise SpecloopError(f"these costs were measured for the {key} {theirs}, and this is {ours[key]}")
