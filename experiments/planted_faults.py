@@ -1,0 +1,201 @@
+"""Plants small faults in a copy of the last commit, one at a time, and names the test that catches each.
+
+    python -m experiments.planted_faults [WORD ...]
+
+Words choose the faults whose file or description holds one. It exits with 1 unless every fault is caught.
+"""
+
+import argparse
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import cache_from_source
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
+CPU_SECONDS = 120  # after which the tests count as hung
+
+# (a source file, pytest's arguments within tests/) -> (the fault, the sound text, the faulty text)
+KERNEL_FAULTS = {
+    ("attention_triton.py", "kernels/test_attention.py -k triton"): [
+        ("the window is one too wide", "position - (WINDOW - 1)", "position - WINDOW"),
+        ("every split counts the sink", "tl.where(split == 0, tl.load(sinks", "tl.where(split >= 0, tl.load(sinks"),
+        ("a node's position is its index", "(start + node_depth)[None, :]", "(start + node)[None, :]"),
+        ("nodes past 64 use the first mask word", "tl.cdiv(nodes, 64) + first_node // 64", "tl.cdiv(nodes, 64)"),
+    ],
+    ("attention.py", "kernels/test_attention.py -k torch"): [
+        ("causal hides a node from itself", "visible &= key_at <= query_at", "visible &= key_at < query_at"),
+    ],
+    ("compact.py", "kernels/test_compact.py"): [
+        ("Triton skips a move of one place", "(node > k) &", "(node > k + 1) &"),
+        ("the twin leaves the last node behind", ".minimum(count - 1)", ".minimum(count - 2)"),
+    ],
+    ("walk.py", "kernels/test_walk.py"): [
+        ("Triton accepts an empty slot", "right = (token >= 0) & ((node", "right = ((node"),
+        ("the twin accepts below a rejection", "(lineage & wrong[:, None]).any(2)", "wrong"),
+    ],
+    ("choose.py", "kernels/test_choose.py"): [
+        ("a tie goes to the later slice", "tl.where(top > best,", "tl.where(top >= best,"),
+        ("the twin drops the token at the threshold", "(logits < thresholds[", "(logits <= thresholds["),
+    ],
+    ("search_triton.py", "kernels/test_rejection.py -k triton"): [
+        ("a sibling's q is not renormalised", "if _any(spent >= 0):", "if _any(spent >= vocab):"),
+        ("the residual reuses the target's noise", "key[2], _RESIDUAL_NOISE, first", "0, 0, first"),
+    ],
+    ("search_torch.py", "kernels/test_rejection.py -k torch"): [
+        ("the accept test is not strict", "(uniforms < weights)", "(uniforms <= weights)"),
+        ("an empty residual is divided by", "judged & (mass > 0), r)", "judged, r)"),
+    ],
+    ("truncation.py", "kernels/test_truncation.py"): [
+        ("Triton's min-p ignores the temperature", "best + temperature * tl.log(", "best + tl.log("),
+    ],
+    ("penalties.py", "kernels/test_penalties.py"): [
+        ("Triton takes the first new token for prompt", "(position >= tl.load(prompt", "(position > tl.load(prompt"),
+    ],
+    ("ngram.py", "kernels/test_ngram.py"): [
+        ("the twin lets a suffix match itself", "& (start < lengths)", "& (start <= lengths)"),
+    ],
+}
+LIBRARY_FAULTS = {
+    ("core/sequences.py", "engine/test_decoding.py -k 'eos or limit'"): [
+        ("the commit passes the limit", "columns + 1 >= self.limits", "columns >= self.limits"),
+        ("the commit knows one EOS", "== self._eos_ids).any(-1)", "== self._eos_ids[:1]).any(-1)"),
+    ],
+    ("core/sequences.py", "verifiers/test_built_in.py -k batch_does_not_matter"): [
+        ("the commit counts idle steps", "self.steps += verdict.count > 0", "self.steps += 1"),
+        ("a slot keeps its last request's step count", "self.steps.index_fill_(0, index, 0)", "pass"),
+    ],
+    ("core/sequences.py", "engine/test_graphs.py -k 'ngram and eager or setting'"): [
+        ("the graph key lacks the penalties", "self._any_penalised, self._any_top_k", "self._any_top_k"),
+        ("the graph key lacks top-p", "self._any_top_k, self._any_top_p\n", "self._any_top_k\n"),
+    ],
+    ("engine/launcher.py", "engine/test_graphs.py -k 'ngram and eager or gets_a'"): [
+        ("the graph key lacks the shape", "repr(shape),", "shape is None,"),
+        ("the graph key lacks the context", "Block.context_for(sequences, 0),", ""),
+        ("the graph key lacks the rows", "len(sequences),", ""),
+    ],
+    ("target/cache.py", "engine/test_decoding.py engine/test_graphs.py -k 'sibling or nan or cannot_be'"): [
+        ("a tree of two nodes or three is not compacted", "path.shape[1] > 1", "path.shape[1] > 3"),
+        ("a grown cache loses the text", "self._store[:, :, :, :held] = old", "pass"),
+        ("a failed request's NaN stays", "self._store[:, row] = 0", "pass"),
+    ],
+    ("target/layout.py", "target/test_families.py -k 'static_shapes and mistral'"): [
+        ("the window goes by cache entry", "starts + depths.gather(1, node))", "entries)"),
+    ],
+    ("engine/scheduler.py", "engine/test_scheduling.py engine/test_graphs.py -k 'not any_sch and not ops_shapes'"): [
+        ("the context forgets the step in flight", "transcript.in_flight * most", "transcript.in_flight"),
+        ("a surplus step is recorded", "step.decoding.items() if not each.finished", "step.decoding.items()"),
+        ("mixed steps count as decoding", "0 if step.mixed else emitted", "emitted"),
+    ],
+    ("engine/launcher.py", "engine/test_policies.py -k 'resumes and eagle3'"): [
+        ("a full backlog is not read", " or self._missed == stepper.drafter.backlog", ""),
+    ],
+    ("drafters/backlog.py", "engine/test_policies.py -k 'resumes and eagle3'"): [
+        ("the backlog is too short", "self.size = self.step + STEPS", "self.size = STEPS"),
+    ],
+    ("drafters/backlog.py", "drafters/test_learned.py -k 'unroll and eagle3'"): [
+        ("the backlog keeps the first nodes, not the path", "features[rows, path]", "features[:, : path.shape[1]]"),
+    ],
+    ("drafters/draft_model.py", "engine/test_policies.py -k 'resumes and draft_model'"): [
+        ("a draft model catches up by one chunk", "min(missed + self._step, sequences.longest)", "1"),
+    ],
+    ("engine/tally.py", "evaluation/test_metrics.py"): [
+        ("empty slots count as proposed", "tree.live[:, 1:].sum(1)", "tree.live[:, 0] * (tree.live.shape[1] - 1)"),
+    ],
+    ("engine/transcript.py", "engine/test_decoding.py -k 'eos or Stop'"): [
+        ("drafts past the end count as accepted", "append(min(result.accepted, emitted))", "append(result.accepted)"),
+    ],
+    ("evaluation/counts.py", "evaluation/test_metrics.py"): [
+        ("equal failures count as identical", ' and output.finish_reason != "error"', ""),
+    ],
+    ("evaluation/summary.py", "evaluation/test_metrics.py"): [
+        ("the length counts the prompt's token", "ratio(counts.emitted,", "ratio(counts.new_tokens,"),
+        ("the interval is another rate's", "(c.accepted, c.proposed)", "(c.accepted, c.emitted)"),
+        ("the mean batch size counts tokens", "ratio(counts.steps, batch_steps)", "ratio(counts.emitted, batch_steps)"),
+    ],
+    ("evaluation/speed.py", "evaluation/test_metrics.py"): [
+        ("the speedup's interval is inverted", 'units(whole, "", "baseline_")', 'units(whole, "baseline_", "")'),
+    ],
+}
+FAULTS = [
+    (f"{package}/{file}", tests, *fault)
+    for package, table in [("kernels/specloop_kernels", KERNEL_FAULTS), ("specloop", LIBRARY_FAULTS)]
+    for (file, tests), faults in table.items()
+    for fault in faults
+]
+
+
+def run_tests(tree: Path, arguments: Sequence[str]) -> tuple[int | None, str]:
+    """pytest's exit status and the test that failed. A fork imports the copy afresh, but not torch."""
+    failure = tree / "failure.txt"
+    failure.write_text("")
+
+    class Witness:
+        def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+            if report.failed:
+                failure.write_text(report.nodeid)
+
+    def child() -> None:
+        os.chdir(tree / "tests")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        sys.exit(pytest.main(["-x", "--tb=no", "--assert=plain", "-m", "not slow", *arguments], plugins=[Witness()]))
+
+    process = get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    return process.exitcode, failure.read_text().removeprefix("tests/")
+
+
+def try_fault(tree: Path, file: str, tests: str, sound: str, faulty: str) -> tuple[str, str]:
+    """The outcome, and the test that caught it."""
+    path = tree / file
+    source, compiled = path.read_text(), Path(cache_from_source(str(path)))
+    if source.count(sound) != 1:
+        return f"STALE: its text occurs {source.count(sound)} times", ""
+    try:
+        path.write_text(source.replace(sound, faulty))
+        compiled.unlink(missing_ok=True)  # Python would miss an edit of equal length within a second
+        status, test = run_tests(tree, shlex.split(tests))
+    finally:
+        path.write_text(source)
+        compiled.unlink(missing_ok=True)
+    return "caught" if test else "MISSED" if status == 0 else f"NO RESULT: exit status {status}", test
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    words = parser.parse_args().words or [""]
+    chosen = [fault for fault in FAULTS if any(word in f"{fault[0]} {fault[2]}" for word in words)]
+    if not chosen:
+        parser.error(f"no fault's file or description holds any of {words}")
+    for library in ("scipy.stats", "transformers.models.llama.modeling_llama"):
+        import_module(library)
+    with TemporaryDirectory() as folder:
+        tree, catchers = Path(folder), []
+        archive = subprocess.check_output(["git", "archive", "HEAD"], cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        print("| file | fault | outcome | test |\n| --- | --- | --- | --- |", flush=True)
+        for file, tests, description, sound, faulty in chosen:
+            outcome, test = try_fault(tree, file, tests, sound, faulty)
+            catchers += [test] if test else []
+            print(f"| {file} | {description} | {outcome} | {test} |", flush=True)
+        status, test = run_tests(tree, sorted(set(catchers))) if catchers else (0, "")
+    if status:
+        print(f"\nThe table proves nothing: without any fault, {test or 'pytest'} fails too.")
+        return 1
+    print(f"\n{len(catchers)} of {len(chosen)} faults were caught, by tests that pass without them.")
+    return int(len(catchers) < len(chosen))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
