@@ -65,7 +65,8 @@ def _studentised(samples: list[tuple[Array, Statistic]]) -> Estimate:
         for table, statistic in samples:
             count = len(table)
             draws = rng.integers(count, size=(_RESAMPLES, count)) + count * np.arange(_RESAMPLES)[:, None]
-            weights = np.vstack([np.ones(count), np.bincount(draws.ravel(), minlength=draws.size).reshape(-1, count)])
+            weights: Array = np.ones((1 + _RESAMPLES, count))
+            weights[1:] = np.bincount(draws.ravel(), minlength=draws.size).reshape(-1, count)
             value, gradient = statistic(weights @ table)
             values += value
             # Scaling every column alike changes neither statistic, so the influences already sum to zero.

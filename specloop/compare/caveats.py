@@ -9,6 +9,7 @@ from specloop.reporting.stored import StoredRun, flattened
 from specloop.reporting.text import printable
 
 _UNUSED_WHEN_GREEDY = ("sampling.seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")
+
 # The keys that make up each condition, and what follows if it differs.
 _CONDITIONS = {
     "another target": ("environment.target environment.dtype target.load_format", "so the text differs"),

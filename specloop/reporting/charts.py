@@ -29,6 +29,8 @@ class Bars:
     @property
     def end(self) -> float:
         """Of the axis. An interval over two prompts can be vast, so it may run off the end."""
+        if "%" in self.form:
+            return 1
         bars = [bar for _, row in self.rows for bar in row]
         longest = max((bar.value for bar in bars if known(bar.value)), default=0)
         widest = max((bar.interval[1] for bar in bars if bar.interval), default=0)

@@ -34,7 +34,7 @@ def lossless(results: Results) -> Answer:
         return Answer("unsure", "Unproven", reason)
     if results.replayed:
         reason = "A replay scores the drafter against plain decoding's own tokens, so there was nothing to compare."
-        return Answer("good", "By design", reason)
+        return Answer("unsure", "Not checked", reason)
     if results.fidelity == "lossless":
         reason = "This verifier keeps the target's distribution but not plain decoding's tokens: none were compared."
         return Answer("good", "By design", reason)

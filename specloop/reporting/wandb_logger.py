@@ -111,7 +111,7 @@ class WandbLogger:
         except Exception as error:
             if mode != "online":
                 raise
-            _log.warning("W&B could not be reached, so the run is kept offline: %s", error)
+            _log.warning("W&B could not be reached, so the run is kept offline: %.200r", error)
             run = wandb.init(mode="offline", **options)
         sync = f"upload it with `wandb sync {Path(run.dir).parent}`"
         place = f"offline; {sync}" if run.offline else run.url

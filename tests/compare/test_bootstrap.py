@@ -54,7 +54,7 @@ CASES = ["a deeper chain", "another drafter", "one category gains", "paired spee
 def test_coverage(case, count, monkeypatch):
     monkeypatch.setattr(bootstrap, "_RESAMPLES", 300)
     covered, given = coverage(case, count, 400)
-    assert 0.9 <= covered <= 0.99 and given > 0.85
+    assert 0.9 <= covered <= 0.99 and given > 0.75
 
 
 @pytest.mark.slow

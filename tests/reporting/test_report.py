@@ -27,7 +27,7 @@ def parted(kind):
         ({"fidelity": "lossy"}, "No"),
         ({"fidelity": "unproven"}, "Unproven"),
         ({"fidelity": "lossless"}, "By design"),
-        ({"mode": "replay"}, "By design"),
+        ({"mode": "replay"}, "Not checked"),
         ({"rows": [row(0, [], error="NaN")]}, "Not shown"),
     ],
 )

@@ -121,7 +121,7 @@ def test_plots_the_report_and_a_trained_checkpoint(job, tmp_path, wandb_runs):
 
 @pytest.mark.parametrize("message", ["W&B failed", "did not answer in time"])
 def test_a_broken_or_stuck_client_does_not_stop_the_job(log, monkeypatch, caplog, message):
-    released = threading.Event()
+    released, before = threading.Event(), set(threading.enumerate())
 
     def init(**_):
         if "time" in message:
@@ -134,3 +134,6 @@ def test_a_broken_or_stuck_client_does_not_stop_the_job(log, monkeypatch, caplog
     assert log(WandbLogger(timeout=1))[1] == []
     assert message in caplog.text
     released.set()
+    for thread in set(threading.enumerate()) - before:
+        if "attempt" in thread.name:  # it must end while the client is still patched
+            thread.join()
