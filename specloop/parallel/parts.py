@@ -28,7 +28,7 @@ class Relay:
     _declared: tuple[str, ...]
 
     def __init__(self, part: Any, replica: Replica, vocab_size: int) -> None:
-        self.part = part if replica.leads else None
+        self.part: Any = part if replica.leads else None
         self._name: str = part.name
         self._replica, self._vocab_size = replica, vocab_size
         self._unreported: Exception | None = None
