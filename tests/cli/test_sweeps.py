@@ -29,7 +29,7 @@ def calls(monkeypatch):
 
 
 def test_a_replayed_sweep_loads_and_rolls_out_once_and_equals_a_live_run(run, calls):
-    options = ["data.limit=1", "target.dtype=float64", "drafter.pick=earliest"]
+    options = ["data.limit=1", "target.dtype=float64", "drafter.pick=earliest", "drafter.max_ngram=1"]
     sweep = run("eval.mode=replay", "tree.depth=1,3", *options, sweep=True)
     assert calls == ["load", "plain"]
     replayed, live = sweep.job(1), run("tree.depth=3", *options)
