@@ -52,7 +52,8 @@ def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
         cache[:, :, text:] = torch.cat([keys, values], dim=3).transpose(1, 2)
         rows = queries.transpose(1, 2)
         rows, mask = (rows.reshape(batch, kv_heads, -1, width), folded_bias) if fold else (rows, bias)
-        output = scaled_dot_product_attention(rows, *cache.chunk(2, dim=3), attn_mask=mask, enable_gqa=not fold)
+        all_keys, all_values = cache.chunk(2, dim=3)
+        output = scaled_dot_product_attention(rows, all_keys, all_values, attn_mask=mask, enable_gqa=not fold)
         return output.reshape(batch, heads, nodes, width).transpose(1, 2)
 
     found, expected = kernel(caches[0]).float(), sdpa(caches[0], fold=True).float()

@@ -18,7 +18,7 @@ _LIMIT = "share of the weight-bandwidth limit"
 
 
 def measure_decoding(bench: Bench) -> Section:
-    return _measure(bench, Target(bench.model), "without torch.compile", list(product([True, False], repeat=2)))
+    return _measure(bench, Target(bench.model), "without torch.compile", list(product([True, False], [True, False])))
 
 
 def measure_compiled(bench: Bench) -> Section:
