@@ -24,10 +24,10 @@ class Placement(Callback):
     def __init__(self, *, jobs: int) -> None:
         require_int("the number of jobs at a time", jobs, 1)
         self._jobs, self._gpus, self._cpus = jobs, _visible_gpus(), _usable_cpus()
-        for kind, units in {"GPUs": self._gpus, "CPUs": self._cpus}.items():
-            if 0 < len(units) < jobs:
+        for kind, count in {"GPUs": len(self._gpus), "CPUs": len(self._cpus)}.items():
+            if 0 < count < jobs:
                 raise SpecloopError(
-                    f"{jobs} jobs at a time need as many {kind}, and there are {len(units)}; "
+                    f"{jobs} jobs at a time need as many {kind}, and there are {count}; "
                     "lower hydra.callbacks.placement.jobs"
                 )
 

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
 import torch
 
+from specloop.core.memory import free_memory
 from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.training.corpus import storage_dtype
@@ -37,7 +37,7 @@ def require_memory(target: Target, taps: Sequence[int], *, slots: int, positions
     needs = {target.device: slots * positions * (_kv_bytes(target) + features)}
     needs[_HOST] = needs.get(_HOST, 0) + 2 * tokens * features  # by text, and joined to be written
     for device, need in needs.items():
-        if need > (free := _free_memory(device)):
+        if need > (free := free_memory(device)):
             raise SpecloopError(
                 f"rollouts of {slots} texts of up to {positions} tokens at a time need {need / 1e9:.2f} GB, and "
                 f"{device} has {free / 1e9:.2f} GB free; lower train.data.batch_size, train.data.max_new_tokens or "
@@ -48,10 +48,3 @@ def require_memory(target: Target, taps: Sequence[int], *, slots: int, positions
 def _kv_bytes(target: Target) -> int:
     cache = target.new_cache(slots=1, positions=1)
     return cache.layer(0).untyped_storage().nbytes()
-
-
-def _free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available

@@ -8,7 +8,7 @@ from typing import Any
 
 from specloop.core.sampling import Sampling, Streams
 from specloop.data import Prompt, load_prompts
-from specloop.engine.prompts import _encode, make_request
+from specloop.engine.prompts import encode, make_request
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.conversation import Conversation
@@ -111,7 +111,7 @@ class _Row:
             while prompt and prompt[-1].get("role") == "assistant":
                 prompt.pop()
         try:
-            self.prompt_ids = _encode(target, prompt)
+            self.prompt_ids = encode(target, prompt)
         except SpecloopError as error:
             raise SpecloopError(f"{self.source}: {error}") from error
         self.key = digest(self.prompt_ids)

@@ -2,7 +2,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 
@@ -21,7 +20,7 @@ from specloop import (
     TrainingData,
 )
 from specloop.evaluation.replay import Recording, replay
-from specloop.training import rollouts
+from specloop.training import rollouts, room
 from specloop.training.rollouts import roll_out, shard_requests
 from specloop.training.sources import gather
 from specloop.training.store import Store
@@ -136,12 +135,11 @@ def test_the_disk_need_is_stated_first_and_a_short_disk_is_spared(roll, monkeypa
 def test_memory_is_estimated_before_anything_is_allocated(roll, monkeypatch, answered):
     # One shard of 2 texts of 3 + 6 tokens, in float64: keys and values, 3 taps in flight, and twice on the host.
     need = 2 * 9 * 8 * (2 * 2 * (8 + 8) + 3 * 32 + 2 * 3 * 32)
-    memory = SimpleNamespace(available=need - 1)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(room, "free_memory", lambda device: need - 1)
     with pytest.raises(SpecloopError, match=r"2 texts of up to 9 tokens .* lower train\.data\.batch_size"):
         roll(prompts=random_prompts([3] * 3))
     assert not answered
-    memory.available = need
+    monkeypatch.setattr(room, "free_memory", lambda device: need)
     assert len(roll(prompts=random_prompts([3] * 3))) == 2
 
 
