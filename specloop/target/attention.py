@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from specloop.errors import SpecloopError
 from specloop.target.cache import KVCache
+from specloop.target.kernel_attention import KernelAttention
 from specloop.target.layout import Layout, Reach
 
 IMPLEMENTATION = "specloop"
@@ -35,6 +36,7 @@ class CachedAttention:
         self._cache = cache
         self._layers = enumerate(reaches)
         self._layouts = layouts
+        self._kernels: dict[Layout, KernelAttention] = {}
 
     def __call__(
         self,
@@ -54,17 +56,21 @@ class CachedAttention:
         _, kv_heads, _, value_size = value.shape
         group, dtype = heads // kv_heads, cached.dtype
         scale = key_size**-0.5 if scaling is None else scaling
-        entries = torch.cat([key, value], dim=-1)
-        if query.dtype != dtype or entries.dtype != dtype:
-            query, entries = query.to(dtype), entries.to(dtype)
+        if not query.dtype == key.dtype == value.dtype == dtype:
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
 
         outputs, first = [], 0
         for layout in self._layouts:
-            queries, new = query, entries
+            queries, keys, values = query, key, value
             if layout.count < total:
-                queries, new = query.narrow(2, first, layout.count), entries.narrow(2, first, layout.count)
+                queries, keys, values = (x.narrow(2, first, layout.count) for x in (query, key, value))
             first += layout.count
-            rows = cached if layout.slots.stop - layout.slots.start == len(cached) else cached[layout.slots]
+            if self._cache.backend == "triton" and KernelAttention.serves(layout, key_size, value_size):
+                kernel = self._kernels.get(layout) or self._kernels.setdefault(layout, KernelAttention(layout))
+                outputs.append(kernel(queries, keys, values, cached, reach, scale=scale, softcap=softcap, sinks=s_aux))
+                continue
+            new = torch.cat([keys, values], dim=-1)
+            rows = cached if layout.slots.stop - layout.slots.start == cached.shape[0] else cached[layout.slots]
             if line := layout.is_line:
                 rows.index_copy_(2, layout.cache_entries, new)
             else:
