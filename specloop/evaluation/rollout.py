@@ -79,7 +79,8 @@ class Rollout:
                 for request, answer in zip(traced(questions, trace), answers, strict=True)
             ]
             outputs = replay(engine, recordings, batch_size=batch_size)
-            yield Round([Turn(*q.place, *pair) for q, *pair in zip(questions, outputs, answers, strict=True)])
+            turns = zip(questions, outputs, answers, strict=True)
+            yield Round([Turn(*question.place, output, answer) for question, output, answer in turns])
 
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
