@@ -25,6 +25,10 @@ class Folder(NamedTuple):
         return [json.loads(line) for line in (self.path / "outputs.jsonl").read_text().splitlines()]
 
     @property
+    def untimed(self):
+        return [{key: value for key, value in row.items() if not key.startswith("time_")} for row in self.outputs]
+
+    @property
     def tokens(self):
         return [output["token_ids"] for output in self.outputs]
 

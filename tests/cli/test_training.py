@@ -18,7 +18,7 @@ def test_one_command_trains_and_its_export_decodes_the_same(run, overrides):
     trained = run(*overrides, *BRIEF)
     assert trained.results["training"]["texts"] == 8 and trained.results["metrics"]["identical_fraction"] == 1
     loaded = run(*overrides, *BRIEF, f"drafter.checkpoint={trained.path / 'drafter'}")
-    assert loaded.outputs == trained.outputs
+    assert loaded.untimed == trained.untimed
     assert loaded.results["training"] is None and "Nothing was trained" in loaded.results["notes"][-1]
     assert list(Path("cache/rollouts").rglob("*.answers.safetensors"))
 
