@@ -3,6 +3,9 @@
 Batch 1 on the CPU, decoding only, on the same weights and threads. For each prompt, llama-bench takes as many steps as
 plain decoding, from the same context length. Every method has its turn before the next prompt, in a rotating order.
 A short trial picks llama.cpp's fastest unquantised type, and the ratios are against the faster of its two attentions.
+
+The result depends on llama.cpp's build, so the first table names its instruction sets. conda-forge's has SSE3 alone;
+one built for the machine reads 16-bit weights several times as fast.
 """
 
 import argparse
@@ -118,7 +121,7 @@ def compare(model: str, programs: Path, folder: Path, options: argparse.Namespac
         f"{sum(len(request.prompt_ids) for request, _ in work)} tokens in all, up to {options.max_new_tokens} new "
         "tokens each; 95% intervals over prompts"
     )
-    report(title, target, time_all(theirs | ours, work), list(theirs))
+    report(title, target, time_all({**theirs, **ours}, work), list(theirs))
 
 
 def main() -> None:

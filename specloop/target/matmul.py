@@ -31,7 +31,7 @@ def _fbgemm(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDIN
     A bf16 checkpoint fits, but for the last bits of weights under 2^-17. It is accepted when what each row loses is
     at most `tolerance` of its size: for a target, the rounding of one fp32 operation.
     """
-    for rows in weight.split(4096):
+    for rows in weight.split(256):
         if not ((rows.half().float() - rows).norm(dim=1) <= rows.norm(dim=1) * tolerance).all():
             return None
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)

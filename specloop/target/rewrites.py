@@ -71,9 +71,13 @@ def pack_products(trace: Trace, pack: Pack) -> dict[str, int]:
                 siblings[x, bias is None].append((node, trace.constants[weight], trace.constants.get(bias)))
             case ("addmm", bias, x, weight) if _are_constant(trace, weight, bias) and len(bias.meta["shape"]) == 1:
                 siblings[x, False].append((node, trace.constants[weight].T, trace.constants[bias]))
+    scratch = torch.empty(0)  # one for all: a new tensor each time leaves holes in the heap between the packed ones
     for (_, unbiased), layers in siblings.items():
         nodes, weights, biases = zip(*layers, strict=True)
-        name, product = pack(_joined(weights), None if unbiased else _joined(biases))
+        joined = torch.cat(weights, out=scratch.resize_(0)) if len(weights) > 1 else weights[0].detach().contiguous()
+        name, product = pack(joined, None if unbiased else torch.cat(biases))
+        if name == "torch":  # this product keeps the tensor that it was given
+            scratch = torch.empty(0)
         used[name] += len(nodes)
         x = nodes[0].args[nodes[0].target == "addmm"]  # read again, because an earlier product may have replaced it
         packed = trace.constant(product)
@@ -90,10 +94,6 @@ def pack_products(trace: Trace, pack: Pack) -> dict[str, int]:
 
 def _are_constant(trace: Trace, weight: Node, bias: Node | None) -> bool:
     return weight in trace.constants and (bias is None or bias in trace.constants)
-
-
-def _joined(tensors: tuple[Tensor, ...]) -> Tensor:
-    return (torch.cat(tensors) if len(tensors) > 1 else tensors[0].contiguous()).detach()
 
 
 def _spelled(node: Any, depth: int = 1) -> Any:

@@ -99,7 +99,7 @@ class _Recorder(TorchFunctionMode):
             result = function(*args, **kwargs)
             self._paused = False
             # A literal here is the caller's own, such as the index of a layer, and never the count of tokens.
-            args, kwargs = map_aggregate((args, kwargs), lambda x: x if isinstance(x, int) else self.node_of(x))  # type: ignore[assignment, misc]
+            args, kwargs = map_aggregate((args, kwargs), lambda x: x if isinstance(x, int) else self.node_of(x))
             return self._bind(result, self.trace.graph.call_function(operator.call, (node, *args), dict(kwargs)))
 
         return call

@@ -51,6 +51,16 @@ def test_fp32_equals_transformers_and_dense_families_are_traced(family):
     check_mixed_blocks(target)
 
 
+def test_layers_that_a_product_does_not_suit_keep_their_own_weights():
+    if not matmul.works_here("fbgemm"):
+        pytest.skip("this machine has no fbgemm")
+    model = checkpoint_like("llama")
+    model.model.layers[0].self_attn.k_proj.weight.data *= 1.0001
+    target = specloop.Target(model, matmul="fbgemm")
+    assert (target.execution, target.matmul) == ("traced", {"torch": 3, "fbgemm": 12})
+    check_mixed_blocks(target)
+
+
 def test_a_traced_target_decodes_with_static_shapes():
     model = checkpoint_like("mistral")
     engine = static(specloop.Engine(specloop.Target(model), drafter=specloop.NGram(), batch_size=3))
