@@ -79,7 +79,7 @@ def test_jobs_of_a_sweep_equal_the_same_runs_apart(run, tmp_path):
     sweep = run(*shared, "sampling.seed=1,2", sweep=True)
     assert sweep.job(0).tokens != sweep.job(1).tokens
     for number, seed in ((1, 2), (0, 1)):
-        assert sweep.job(number).outputs == run(*shared, f"sampling.seed={seed}").outputs
+        assert sweep.job(number).untimed == run(*shared, f"sampling.seed={seed}").untimed
 
 
 def test_a_refused_job_does_not_end_a_sweep(refusal, tmp_path):
