@@ -4,6 +4,7 @@ defaults:
   - drafter: ngram
   - tree: chain
   - verifier: match
+  - policy: none
   - sampling: default
   - data: default
   - engine: default
@@ -13,6 +14,7 @@ defaults:
   - experiment: null
 
 cache_dir: null  # where rollouts are kept: by default ~/.cache/specloop
+profile: false  # also write trace.json, a torch.profiler trace of the first prompts
 
 hydra:
   run:

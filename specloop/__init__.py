@@ -138,7 +138,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use: torch and transformers take seconds, which `--help` and a mistyped key should not cost."""
-    if name in ("audit", "training"):
+    if name in ("audit", "evaluation", "parallel", "planning", "reporting", "training"):
         return import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names.split():

@@ -44,6 +44,8 @@ def _job(config: dict[str, Any]) -> float | None:
         training = training_job.run(engine, folder.path, settings.prompts)
         results, turns = evaluation_job.run(folder, training)
         outputs = folder.save(results, turns, engine.target.tokenizer)
+        if settings.profile:
+            evaluation_job.profile(folder)
     publish(results, outputs, folder.path, logger, report=settings.report)
     require_success(results)
     return results["metrics"][settings.objective]

@@ -9,7 +9,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/drafters.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/drafters.md", "docs/training.md", "docs/engine.md", "docs/replay.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

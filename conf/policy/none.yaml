@@ -1,1 +1,1 @@
-_target_: null
+_target_: null  # always draft the whole tree

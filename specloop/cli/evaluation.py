@@ -13,8 +13,10 @@ from specloop.engine import Engine
 from specloop.evaluation import conditions
 from specloop.evaluation.journal import Journal
 from specloop.evaluation.live import LiveEvaluation
+from specloop.evaluation.profiling import write_trace
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Round, Turn, in_input_order
+from specloop.evaluation.schedule import Schedule, traced
 from specloop.evaluation.summary import summarise
 from specloop.evaluation.trust import require_replayable
 from specloop.reporting.files import RunFolder
@@ -34,7 +36,8 @@ class EvaluationJob:
             self._evaluation = ReplayEvaluation(engine, self._rollout(asked), trace=settings.trace)
         else:
             rollout = self._rollout(asked) if settings.cached_baseline else None
-            self._evaluation = LiveEvaluation(engine, settings.prompts, rollout=rollout, trace=settings.trace, **asked)
+            asked |= dict(rollout=rollout, trace=settings.trace, arrival_rate=settings.arrival_rate)
+            self._evaluation = LiveEvaluation(engine, settings.prompts, **asked)
 
     def run(self, folder: RunFolder, training: dict[str, Any] | None) -> tuple[dict[str, Any], list[Turn]]:
         """The contents of results.json, and the turns in input order."""
@@ -53,10 +56,17 @@ class EvaluationJob:
             "environment": conditions.environment(self._engine),
             "prompts_fingerprint": conditions.fingerprint(settings.prompts),
             **summarise(rounds),
+            "startup_seconds": dict(self._engine.startup_seconds),
             "training": training,
             "notes": conditions.notes(self._evaluation, turns) + (training["notes"] if training else _unused()),
         }
         return results, turns
+
+    def profile(self, folder: RunFolder) -> None:
+        settings, engine = self._settings, self._engine
+        prompts = settings.prompts[: engine.batch_size]
+        schedule = Schedule(engine.target, prompts, max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
+        write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), folder.path / "trace.json")
 
     def _rollout(self, asked: dict[str, Any]) -> Rollout:
         settings = self._settings

@@ -14,7 +14,7 @@ from specloop.engine import Engine
 from specloop.evaluation import conditions
 from specloop.training.store import digest, weights_digest
 
-_NO_EFFECT = ("logger", "cache_dir", "eval")
+_NO_EFFECT = ("logger", "cache_dir", "eval", "profile")
 _MOST_BYTES_READ = 2**20
 
 
@@ -24,7 +24,7 @@ def job_identity(engine: Engine, settings: Settings) -> str:
     drafter = engine.drafter
     return digest(
         config,
-        (settings.cached_baseline, settings.batch_size, settings.trace, settings.sampling),
+        (settings.cached_baseline, settings.batch_size, settings.trace, settings.arrival_rate, settings.sampling),
         conditions.fingerprint(settings.prompts),
         conditions.environment(engine),
         [_stamp(file) for group in config if group not in ("data", "train") for file in _named_files(config[group])],

@@ -1,17 +1,19 @@
 """The plain keys of a job's config, checked before a model is loaded."""
 
+import math
 import re
 from typing import Any
 
 from specloop.cli.config import build, require_keys
 from specloop.data import Prompt, load_prompts
-from specloop.errors import SpecloopError, require_choice, require_flag, require_int
+from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 
 _GROUPS = (
     "target",
     "drafter",
     "tree",
     "verifier",
+    "policy",
     "sampling",
     "data",
     "engine",
@@ -19,9 +21,10 @@ _GROUPS = (
     "eval",
     "cache_dir",
     "logger",
+    "profile",
 )
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
-_EVAL_KEYS = ("mode", "baseline", "objective", "batch_size", "trace", "report")
+_EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
 
@@ -45,6 +48,13 @@ class Settings:
         self.config = config
         self.replay, self.cached_baseline = options["mode"] == "replay", options["baseline"] == "cached"
         self.batch_size, self.trace, self.report = options["batch_size"], options["trace"], options["report"]
+        self.arrival_rate, self.profile = options["arrival_rate"], config["profile"]
+        require_flag("profile", self.profile)
+        if self.arrival_rate is not None:
+            require_number("eval.arrival_rate", self.arrival_rate, 1e-3, math.inf, "null or at least 0.001 a second")
+        if self.replay and (self.profile or self.arrival_rate):
+            key = "profile" if self.profile else "eval.arrival_rate"
+            raise SpecloopError(f"{key} needs eval.mode=live: a replay times nothing")
         self.objective = self._objective(options["objective"])
         self.cache_dir = None if config["cache_dir"] is None else str(config["cache_dir"])
         self.prompts, self.max_new_tokens = _prompts(config["data"]), config["data"]["max_new_tokens"]

@@ -22,6 +22,7 @@ class Drafter(ABC):
     on_host         whether it reads device values while it drafts.
     capturable      whether a CUDA graph may hold `propose` and `observe`. They then run the same ops at every step,
                     change their state in place and never an idle row's, and may be given the first rows alone.
+    remembers       whether one request can change its drafts for another; None for not known. See docs/replay.md.
     engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
     guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
     """
@@ -31,6 +32,7 @@ class Drafter(ABC):
     backlog: int | None = None
     on_host: bool = False
     capturable: bool = False
+    remembers: bool | None = None
     engine: Any = None
     guided_decoder: Constraint | None = None
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -34,6 +34,9 @@ def environment(engine: Engine) -> dict[str, Any]:
         "dtype": str(target.dtype).removeprefix("torch."),
         "backend": engine.backend,
         "matmul": target.matmul,
+        "execution": target.execution,
+        "graphs": engine.graphs,
+        "overlap": engine.overlap,
         "target": target.name,
         "target_commit": target.revision,
     }
@@ -90,18 +93,7 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
         found.append("The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.")
     if drafter is None:
         found.append("No drafter: the tree has no effect, and the speed-up shows this machine's timing noise.")
-    if target.device.type != "cpu":
-        found += [
-            f"{part} runs on the host, so the device waits for it at every step." for part in _on_host(evaluation)
-        ]
+    elif engine.policy is not None or engine.max_concurrency is not None:
+        proposed = [count for turn in turns for count in turn.output.proposed_per_step]
+        found.append(f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft.")
     return found
-
-
-def _on_host(evaluation: LiveEvaluation) -> Iterator[str]:
-    drafter, verifier = evaluation.engine.drafter, evaluation.engine.verifier
-    if drafter is not None and drafter.on_host:
-        yield f"The drafter {drafter.name}"
-    if verifier.on_host:
-        yield f"The verifier {verifier.name}"
-    if evaluation.schedule.sampling.guide:
-        yield "The grammar"

@@ -11,6 +11,7 @@ from specloop.errors import SpecloopError
 from specloop.evaluation.divergence import find_divergence
 from specloop.evaluation.fidelity import fidelity_of
 from specloop.evaluation.journal import Journal
+from specloop.evaluation.latency import arriving
 from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.replay import Recording, replay
 from specloop.evaluation.rounds import Round, Turn
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
 class LiveEvaluation:
     """Iterating decodes the prompts round by round. Every first turn is checked on construction, before any work.
 
-    rollout  gives the baseline's tokens, which is then neither decoded nor timed.
-    trace    how many of the first prompts keep their trees.
+    rollout       gives the baseline's tokens, which is then neither decoded nor timed.
+    trace         how many of the first prompts keep their trees.
+    arrival_rate  requests a second. A round is then every waiting turn, and both sides get them at the same times.
     """
 
     def __init__(
@@ -37,14 +39,20 @@ class LiveEvaluation:
         sampling: Sampling,
         rollout: "Rollout | None" = None,
         trace: int = 0,
+        arrival_rate: float | None = None,
     ) -> None:
         engine.verifier.check_sampling(sampling)
         self.engine, self.fidelity = engine, fidelity_of(engine.verifier)
         self.schedule = Schedule(engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling)
         shared = ("batch_size", "max_num_tokens", "backend", "graphs", "overlap")
-        self.baseline = Engine(engine.target, **{name: getattr(engine, name) for name in shared})
+        self.baseline = type(engine)(engine.target, **{name: getattr(engine, name) for name in shared})
         self.notes: list[str] = []
-        self._rollout, self._trace = rollout, trace
+        self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
+        if arrival_rate:
+            self.notes.append(
+                f"Requests arrived at {arrival_rate:g} a second, and waiting for them counts as time. Unless that "
+                "saturates the engine, it sets both sides' tokens a second: compare the latencies."
+            )
 
     def __iter__(self) -> Iterator[Round]:
         return self.rounds()
@@ -55,7 +63,8 @@ class LiveEvaluation:
         finished = journal.finished if journal else []
         if finished:
             self.notes.append(f"The first {len(finished)} rounds come from an earlier, interrupted run of this job.")
-        for number, questions in enumerate(self.schedule.rounds(self.engine.batch_size)):
+        rounds = self.schedule.rounds(self.engine.batch_size, whole=bool(self._arrival_rate))
+        for number, questions in enumerate(rounds):
             if journal and number < len(finished):
                 round = journal.recall(number, questions)
                 self._remind_drafter(questions, round)
@@ -72,11 +81,18 @@ class LiveEvaluation:
             for requests in self.schedule.warm_ups(engine.batch_size):
                 if engine._run(requests).steps:
                     break
+        if self.engine.policy is not None:
+            self.engine.policy.attach(self.engine.tree)  # it must not judge the drafter by that text
 
     def _decode(self, questions: Sequence[Question], *, baseline_first: bool) -> Round:
         work = [(self.engine, traced(questions, self._trace))]
         if not self._rollout:
             work.insert(0 if baseline_first else 1, (self.baseline, traced(questions, 0)))
+        if self._arrival_rate:
+            work = [
+                (engine, arriving(requests, self._arrival_rate, self.schedule.sampling.seed))
+                for engine, requests in work
+            ]
         runs = {engine: engine._run(requests) for engine, requests in work}
         ours, plain = runs[self.engine], runs.get(self.baseline)
         baselines = self._rollout._answers_to(questions) if self._rollout else runs[self.baseline].outputs

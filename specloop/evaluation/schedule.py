@@ -48,9 +48,9 @@ class Schedule:
         self._waiting = deque(map(self._question, range(len(prompts))))
         self._first = self._waiting[0].request
 
-    def rounds(self, batch_size: int) -> Iterator[list[Question]]:
-        """The caller answers a round's questions, in order, before it takes the next."""
-        size = 1 if batch_size == 1 else _REQUESTS_PER_SLOT * batch_size
+    def rounds(self, batch_size: int, *, whole: bool = False) -> Iterator[list[Question]]:
+        """The caller answers a round's questions, in order, before it takes the next. `whole` takes all that wait."""
+        size = len(self.prompts) if whole else 1 if batch_size == 1 else _REQUESTS_PER_SLOT * batch_size
         while self._waiting:
             yield [self._waiting.popleft() for _ in range(min(size, len(self._waiting)))]
 

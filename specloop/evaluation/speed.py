@@ -11,12 +11,12 @@ _PREFIXES = {"speculative": "", "baseline": "baseline_"}
 
 
 def metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
-    table, totals = rows(rounds), seconds(rounds)
+    table = rows(rounds)
     found: dict[str, float | None] = {}
     for kind, tokens in (("", "new_tokens"), ("decode_", "emitted")):
-        for side, prefix in _PREFIXES.items():
-            spent = totals[side]["total"] - (totals[side]["prompt"] if kind else 0) if side in totals else None
-            found[f"{prefix}{kind}tokens_per_second"] = ratio(sum(row.get(prefix + tokens, 0) for row in table), spent)
+        for prefix in _PREFIXES.values():
+            count, spent = (sum(row.get(prefix + key, 0) for row in table) for key in (tokens, f"{kind}seconds"))
+            found[f"{prefix}{kind}tokens_per_second"] = ratio(count, spent)
         found[f"{kind}speedup"] = ratio(found[f"{kind}tokens_per_second"], found[f"baseline_{kind}tokens_per_second"])
     return found
 
@@ -58,7 +58,7 @@ def _row(round: Round) -> dict[str, float]:
         row[f"{prefix}new_tokens"] = sum(len(output.token_ids) for output in run.outputs)
         row[f"{prefix}seconds"] = sum(run.seconds.values())
         row[f"{prefix}emitted"] = run.decode_tokens  # a step that also reads a prompt is timed as "prompt"
-        row[f"{prefix}decode_seconds"] = row[f"{prefix}seconds"] - run.seconds["prompt"]
+        row[f"{prefix}decode_seconds"] = row[f"{prefix}seconds"] - run.seconds["prompt"] - run.seconds.get("idle", 0)
     return row
 
 

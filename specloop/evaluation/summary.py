@@ -7,7 +7,7 @@ from dataclasses import asdict
 from operator import truediv
 from typing import Any
 
-from specloop.evaluation import speed
+from specloop.evaluation import latency, speed
 from specloop.evaluation.counts import Counts
 from specloop.evaluation.intervals import difference_of_rates_interval, jackknife_interval, ratio
 from specloop.evaluation.rounds import Round, Turn, in_input_order
@@ -26,6 +26,7 @@ def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
             **quality(turns),
             **unchecked,
             **speed.metrics(rounds),
+            **latency.metrics(rounds),
             "mean_batch_size": ratio(counts.steps, batch_steps),
         },
         "intervals": {**quality_intervals(turns), **speed.intervals(rounds)},

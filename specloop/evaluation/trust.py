@@ -38,7 +38,9 @@ def require_replayable(engine: Engine) -> None:
 
 def may_remember(drafter: Drafter | None) -> bool:
     """Whether one request's drafts may depend on other requests. Even a plain function can keep state."""
-    return drafter is not None and bool(getattr(drafter, "remembers", type(drafter) not in _KNOWN))
+    if drafter is None:
+        return False
+    return type(drafter) not in _KNOWN if drafter.remembers is None else drafter.remembers
 
 
 def needs_watching(drafter: Drafter) -> bool:

@@ -41,7 +41,7 @@ class RunFolder:
         self._partial.unlink(missing_ok=True)
         remove_leftovers(path, self.journal.name)
         # If this run fails, an earlier one's figures must not pass for its own.
-        for earlier in (path / "results.json", path / "outputs.jsonl", path / "report.html"):
+        for earlier in (path / "results.json", path / "outputs.jsonl", path / "report.html", path / "trace.json"):
             remove_leftovers(path, earlier.name)
             if earlier.exists():
                 earlier.replace(earlier.with_stem(f"{earlier.stem}.previous"))

@@ -35,7 +35,7 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
 
 def print_results(results: Mapping[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
-    for table in (_headline(results), _categories(results), _depths(results), _seconds(results)):
+    for table in (_headline(results), _categories(results), _depths(results), _latency(results), _seconds(results)):
         if table.row_count:
             console.print(table)
     for note in results["notes"]:
@@ -103,8 +103,18 @@ def _depths(results: Mapping[str, Any]) -> Table:
     return table
 
 
+def _latency(results: Mapping[str, Any]) -> Table:
+    table, metrics = _table("Milliseconds", "", "to first token", "p99", "for each token", "p99"), results["metrics"]
+    keys = [f"{name}_{figure}" for name in ("time_to_first_token", "time_per_token") for figure in ("median", "p99")]
+    for side, prefix in (("speculative", ""), ("plain", "baseline_")):
+        if any(times := [metrics.get(prefix + key) for key in keys]):
+            table.add_row(side, *(_figure(time and 1000 * time, "{:.1f}") for time in times))
+    return table
+
+
 def _seconds(results: Mapping[str, Any]) -> Table:
-    names = list(results["seconds"].get("speculative", ()))
+    sides = results["seconds"].values()
+    names = [name for name in results["seconds"].get("speculative", ()) if any(side.get(name) for side in sides)]
     table = _table("Seconds", "", *names)
     for side, phases in results["seconds"].items():
         table.add_row("plain" if side == "baseline" else side, *(f"{phases.get(name, 0):.2f}" for name in names))

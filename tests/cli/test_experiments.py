@@ -72,11 +72,14 @@ def test_learned_gives_one_acceptance_length_by_replay_and_live(tables, tmp_path
     assert live[-1] == "18 of 18"
 
 
-@pytest.mark.slow
-def test_gpu_at_its_small_size(tables):
-    pytest.importorskip("triton")
-    names = [row[0] for row in tables("gpu", "--size", "small", "--repeats", 1)]
-    assert {"`verify_greedy`", "`verify_traversal`", "`compact_kv`", "greedy"} <= set(names)
+def test_adaptive(tables):
+    rows = tables("adaptive", "--target", "tiny", "--limit", 2, "--max-new-tokens", 6, "--sizes", 3)
+    assert [row[0] for row in rows[-2:]] == ["random Eagle3 head", "n-gram"]
+
+
+def test_endurance(tables):
+    rows = tables("endurance", "--target", "tiny", "--requests", 20, "--batch-size", 2, "--max-new-tokens", 3)
+    assert [int(row[0]) for row in rows[-10:]] == list(range(2, 22, 2))
 
 
 @pytest.mark.slow
