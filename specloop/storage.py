@@ -52,7 +52,7 @@ def remove_leftovers(folder: Path, name: str) -> None:
 
 def save_sealed(save: Callable[..., None], content: Any, path: Path, metadata: Mapping[str, str]) -> None:
     """Call safetensors' `save_file` or `save_model`, and put a checksum of the file among its metadata."""
-    save(content, str(path), metadata={**metadata, _CHECKSUM: "0" * 8})
+    save(content, path, metadata={**metadata, _CHECKSUM: "0" * 8})
     with path.open("rb+") as file:
         size, header = _read_header(file)
         header[_METADATA][_CHECKSUM] = _tensors_checksum(header, file)
