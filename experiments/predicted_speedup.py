@@ -48,6 +48,8 @@ def main() -> None:
         engine = Engine(target, drafter=drafter, tree=shapes_for(drafter)[1])
         nodes = 16 if name == "merged" else 8
         costs[name] = measure_costs(engine, nodes=nodes, context=context, repeats=options.repeats)
+        if costs[name].noisy:
+            print(f"The timings for {name} scattered widely: the machine is not quiet.")
 
     rows, errors = [], []
     for size, trees in TREES.items():

@@ -46,9 +46,16 @@ def main() -> None:
         *others, own = dynamic if shapes_for(drafter)[1].pruned else [Chain(depth=1)]
         sizes = dict(depth=options.depth, nodes=options.nodes, repeats=options.repeats)
         found = plan(Engine(target, drafter=drafter, tree=own), rollout, batch_sizes=[1], **sizes)
+        if found.costs.noisy:
+            print(f"The timings for {name} scattered widely: the machine is not quiet.")
         more = [predict(Engine(target, drafter=drafter, tree=tree), rollout, found.costs) for tree in others]
         for each in sorted(found.predictions + more, key=lambda each: (type(each.tree).__name__, each.tree.nodes)):
-            about = {"drafter": name, "kind": type(each.tree).__name__, "nodes": each.tree.nodes}
+            about = {
+                "drafter": name,
+                "kind": type(each.tree).__name__,
+                "nodes": each.tree.nodes,
+                "noisy": found.costs.noisy,
+            }
             results.append({**about, **vars(each), "tree": repr(each.tree)})
             table.append([name, label(each.tree), f"{each.acceptance_length:.2f}", f"{each.predicted_speedup:.2f}"])
 

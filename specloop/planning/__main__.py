@@ -63,7 +63,7 @@ def _job(config: dict[str, Any]) -> None:
     costs = CostModel.load(stored) if reusable else None
     print("Replaying each tree, and timing steps unless their costs are stored", flush=True)
     result = plan(engine, rollout, costs=costs, **options)
-    if result.costs is not costs:
+    if result.costs is not costs and not result.costs.noisy:
         result.costs.save(stored)
 
     folder = Path(HydraConfig.get().runtime.output_dir)

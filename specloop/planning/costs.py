@@ -14,6 +14,7 @@ from specloop.errors import SpecloopError
 from specloop.storage import replacing
 
 FORMAT = 1
+_MOST_NOISE = 0.2
 Array = NDArray[np.float64]
 
 
@@ -30,6 +31,7 @@ class CostModel:
     draft       [b, c, 4]: what the drafter adds for its first level, for each later level, for each node that it
                 expands beyond one a level, and for each level of a dynamic tree.
     dynamic     whether that last cost was measured.
+    noise       [b, c]: how far the timings of steps were from their medians, on average, as a fraction.
     prompt      [l, 2]: one request's prompt pass, and what the drafter adds to it.
     """
 
@@ -45,7 +47,13 @@ class CostModel:
     target: list[list[list[float]]]
     empty: list[list[float]]
     draft: list[list[list[float]]]
+    noise: list[list[float]]
     prompt: list[list[float]]
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the machine seems to have been busy with something else."""
+        return max(map(max, self.noise)) > _MOST_NOISE
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(Path(path)) as scratch:

@@ -30,6 +30,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "conditions": plan.costs.conditions,
+        "noisy": plan.costs.noisy,
         "predictions": list(map(row, plan.predictions)),
         "predicted_best": [row(plan.best(size)) for size in plan.batch_sizes],
         "predicted_best_chain": [row(plan.best(size, chain=True)) for size in plan.batch_sizes],
@@ -71,11 +72,14 @@ def print_plan(plan: Plan, folder: Path) -> None:
         f"Speculation is predicted to pay at batch size {sizes[-1]}, the largest tried."
         if limit is None
         else f"Speculation is predicted not to pay from batch size {limit} on.",
-        "No speed-up here was measured. To measure a static tree, add to the main job: "
-        f"--config-dir {shlex.quote(str(folder / 'conf'))} tree=best_{min(plan.static_trees)}",
+        "No speed-up here was measured. To measure a static tree, end the main job's command with: "
+        f"tree=best_{min(plan.static_trees)} --config-dir {shlex.quote(str(folder / 'conf'))}",
         f"Results: {folder}",
     ]
     console.print("\n".join(lines), soft_wrap=True)
+    if plan.costs.noisy:
+        warning = "The timings scattered widely, so do not trust these predictions. Run it again on a quiet machine."
+        console.print(warning, style="bold yellow", soft_wrap=True)
 
 
 def _paths(tree: TreeShape) -> list[tuple[int, ...]] | None:

@@ -20,6 +20,7 @@ from specloop.planning.trees import comb
 from specloop.planning.work import drafter_of, patched
 
 _DEPTH, _WIDTH = 4, 4  # of the trees that the drafter is timed on
+_PADDED_NODES = 32  # of a tree that is empty but for its root: enough for the slots' cost to show
 _SHORT_CONTEXT, _CONTEXT_STEP = 64, 128
 _PROMPT_LENGTHS = (1, 64, 256, 1024, 4096)
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -140,8 +141,8 @@ def _time_steps(
         shapes["dynamic"] = DynamicTree(nodes=shapes["wide"].nodes, depth=depth, top_k=2)
     widest = comb(depth, _WIDTH)
     widest.pruned = engine.tree.pruned
-    sizes = [(count, count) for count in counts] + [(counts[-1], 1)] * (not engine._static)
-    stars = {count: Filler.shape_for(count) for count in counts}
+    sizes = [(count, count) for count in counts] + [(_PADDED_NODES, 1)] * (not engine._static)
+    stars = {nodes: Filler.shape_for(nodes) for nodes, _ in sizes}
     filling, drafting, propose = Told(), Told(), drafter.propose
 
     def propose_in_vain(sequences: Sequences, budget: Budget) -> DraftTree:
@@ -169,13 +170,13 @@ def _time_steps(
             return stack.enter_context(stepping(_like(engine, rows, **parts), length, room, sampling))
 
         plain = start(2)
-        filled = start(len(sizes), drafter=filler, tree=stars[counts[-1]], policy=filling)
+        filled = start(len(sizes), drafter=filler, tree=stars[max(stars)], policy=filling)
         drafted = start(len(shapes), drafter=drafter, tree=widest, policy=drafting)
         jobs: dict[object, Callable[[], None]] = {"plain": plain, "plain again": plain}  # it is in every ratio
         jobs |= {size: partial(fill, *size) for size in sizes}
         jobs |= {name: partial(draft, shape) for name, shape in shapes.items()}
-        times = medians_in_turns(jobs, repeats, partial(now, engine.target.device))
-    return _tables(times, rows, counts, depth)
+        times, noise = medians_in_turns(jobs, repeats, partial(now, engine.target.device))
+    return {**_tables(times, rows, counts, depth), "noise": noise}
 
 
 def _tables(times: dict[object, float], rows: int, counts: Sequence[int], depth: int) -> dict[str, Any]:
@@ -186,6 +187,6 @@ def _tables(times: dict[object, float], rows: int, counts: Sequence[int], depth:
     return {
         "plain": (times["plain"] + times["plain again"]) / 2,
         "target": [times[count, count] for count in counts],
-        "empty": max(times.get((counts[-1], 1), 0) - root, 0) / (rows * (counts[-1] - 1)),
+        "empty": max(times.get((_PADDED_NODES, 1), 0) - root, 0) / (rows * (_PADDED_NODES - 1)),
         "draft": [times["chain"] - root - (depth - 1) * level, level, node, dynamic],
     }

@@ -63,7 +63,7 @@ def seconds(costs: CostModel, works: Sequence[Work], shape: TreeShape | None, ba
     prompts = costs.prompt_seconds([n for _, lengths in schedule for n in lengths], drafting=shape is not None)
     # A prompt's price includes reading the weights, as a pass of one token does. A shared pass reads them once.
     shared = sum(len(lengths) - (not steps) for steps, lengths in schedule)
-    total = prompts.sum() - shared * min(costs.prompt[0][0], prompts.min())
+    total = prompts.sum() - shared * min(costs.prompt[0][0], costs.plain[0][0], prompts.min())
     if not (tables := [np.array(list(steps.values())) for steps, _ in schedule if steps]):
         return float(total)
 

@@ -31,8 +31,11 @@ def now(device: torch.device) -> float:
 
 def medians_in_turns(
     jobs: Mapping[Key, Callable[[], object]], repeats: int, clock: Callable[[], float]
-) -> dict[Key, float]:
-    """Each turn runs every job once, in a new order. What slowed a whole turn is divided out. The first warms up."""
+) -> tuple[dict[Key, float], float]:
+    """Each job's median, and how far the timings were from it on average, as a fraction.
+
+    Each turn runs every job once, in a new order. What slowed a whole turn is divided out. The first warms up.
+    """
     keys, order = list(jobs), random.Random(0)
     times = np.empty((1 + repeats, len(keys)))
     for turn in times:
@@ -41,8 +44,9 @@ def medians_in_turns(
             jobs[keys[index]]()
             turn[index] = clock() - started
     times = times[1:]
-    slowdown = np.median(times / np.median(times, axis=0), axis=1, keepdims=True)
-    return dict(zip(keys, np.median(times / slowdown, axis=0).tolist(), strict=True))
+    relative = times / np.median(times, axis=0)
+    medians = np.median(times / np.median(relative, axis=1, keepdims=True), axis=0)
+    return dict(zip(keys, medians.tolist(), strict=True)), float(abs(relative - 1).mean())
 
 
 class Told(Policy):

@@ -40,6 +40,7 @@ def invented_costs(engine, *, padded=False):
         plain=target[..., 0].tolist(),
         target=target.tolist(),
         empty=[[EMPTY] * 2] * 2,
+        noise=[[0] * 2] * 2,
         draft=[[[LEVEL + b * EXPANDED, LEVEL + b * EXPANDED, b * EXPANDED, 0]] * 2 for b in sizes],
         prompt=[[PASS + TOKEN, 0], [PASS + 40 * TOKEN, 0]],
     )
