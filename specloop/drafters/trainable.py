@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from specloop.core.batch import Statistics, TrainingBatch
 from specloop.drafters.base import Drafter
 from specloop.errors import SpecloopError
-from specloop.storage import check_format, replacing
+from specloop.storage import check_format, replacing, save_sealed
 
 _FORMAT = "1"
 
@@ -31,7 +31,7 @@ class TrainableDrafter(Drafter, nn.Module):
 
     def save(self, folder: str | Path) -> None:
         with replacing(Path(folder) / "model.safetensors") as scratch:
-            save_model(self, str(scratch), {"specloop_format": _FORMAT})
+            save_sealed(save_model, self, scratch, {"specloop_format": _FORMAT})
 
     def load(self, folder: str | Path) -> None:
         """Take the weights that `save` wrote. The drafter must be attached."""

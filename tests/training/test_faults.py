@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 
+from examples.medusa import Medusa
 from specloop import DFlash, SpecloopError
 from specloop.training import progress, recorder, trainer
 from specloop.training.progress import Progress
@@ -106,6 +107,17 @@ def test_a_damaged_file_is_named(job, tmp_path):
                 job()
         path.write_bytes(content)
     assert job()["cached_shards"] == 2
+
+
+@pytest.mark.parametrize("make", [DFlash, Medusa])
+def test_a_damaged_export_is_named(train, tmp_path, make):
+    engine, _ = train(make())
+    path = tmp_path / "run/drafter/model.safetensors"
+    content = path.read_bytes()
+    for damage in (cut, flipped):
+        path.write_bytes(damage(content))
+        with pytest.raises(SpecloopError, match=r"model\.safetensors"):
+            engine.drafter.load(path.parent)
 
 
 def test_a_state_of_a_newer_format_is_named(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specloop.errors import SpecloopError
-from specloop.storage import replacing
+from specloop.storage import check_seal, replacing, save_sealed
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -49,6 +49,7 @@ class Files:
         """The safetensors file that holds each tensor. Empty if there are none."""
         if path := self._find(_WEIGHTS):
             with _reading(path), safe_open(path, framework="pt") as file:
+                check_seal(path)
                 return dict.fromkeys(file.keys(), _WEIGHTS)
         shards = section(_read_json(path), "weight_map") if (path := self._find(_INDEX)) else {}
         if strays := [shard for shard in shards.values() if not isinstance(shard, str) or Path(shard).name != shard]:
@@ -122,7 +123,7 @@ def write(folder: Path, config: Config, tensors: Tensors, dtype: torch.dtype) ->
     config = config | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
     with replacing(folder) as scratch:
         scratch.mkdir()
-        save_file(stored, scratch / _WEIGHTS, metadata={"format": "pt"})
+        save_sealed(save_file, stored, scratch / _WEIGHTS, {"format": "pt"})
         (scratch / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -161,5 +162,7 @@ def _read_json(path: Path) -> Config:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except SpecloopError:
+        raise
     except (OSError, ValueError, RecursionError, SafetensorError) as error:
         raise SpecloopError(f"{path.name} is damaged: {error}") from error
