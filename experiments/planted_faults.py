@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-CPU_SECONDS = 120  # after which the tests count as hung
+CPU_SECONDS = 60  # after which the tests count as hung
 
 # (a source file, pytest's arguments within tests/) -> (the fault, the sound text, the faulty text)
 KERNEL_FAULTS = {
@@ -64,7 +64,7 @@ KERNEL_FAULTS = {
     ],
 }
 LIBRARY_FAULTS = {
-    ("core/sequences.py", "engine/test_decoding.py -k 'eos or limit'"): [
+    ("core/sequences.py", "core/test_commit.py"): [
         ("the commit passes the limit", "columns + 1 >= self.limits", "columns >= self.limits"),
         ("the commit knows one EOS", "== self._eos_ids).any(-1)", "== self._eos_ids[:1]).any(-1)"),
     ],
@@ -72,55 +72,55 @@ LIBRARY_FAULTS = {
         ("the commit counts idle steps", "self.steps += verdict.count > 0", "self.steps += 1"),
         ("a slot keeps its last request's step count", "self.steps.index_fill_(0, index, 0)", "pass"),
     ],
-    ("core/sequences.py", "engine/test_graphs.py -k 'ngram and eager or setting'"): [
+    ("core/sequences.py", "engine/test_graph_keys.py"): [
         ("the graph key lacks the penalties", "self._any_penalised, self._any_top_k", "self._any_top_k"),
         ("the graph key lacks top-p", "self._any_top_k, self._any_top_p\n", "self._any_top_k\n"),
     ],
-    ("engine/launcher.py", "engine/test_graphs.py -k 'ngram and eager or gets_a'"): [
+    ("engine/launcher.py", "engine/test_graphs.py engine/test_graph_keys.py -k 'gets_a or get_a'"): [
         ("the graph key lacks the shape", "repr(shape),", "shape is None,"),
         ("the graph key lacks the context", "Block.context_for(sequences, 0),", ""),
         ("the graph key lacks the rows", "len(sequences),", ""),
     ],
-    ("target/cache.py", "engine/test_decoding.py engine/test_graphs.py -k 'sibling or nan or cannot_be'"): [
+    ("target/cache.py", "pitfalls/test_decoding.py engine/test_decoding.py -k 'behind or sibling or nan'"): [
         ("a tree of two nodes or three is not compacted", "path.shape[1] > 1", "path.shape[1] > 3"),
         ("a grown cache loses the text", "self._store[:, :, :, :held] = old", "pass"),
         ("a failed request's NaN stays", "self._store[:, row] = 0", "pass"),
     ],
-    ("target/layout.py", "target/test_families.py -k 'static_shapes and mistral'"): [
+    ("target/layout.py", "pitfalls/test_decoding.py -k behind"): [
         ("the window goes by cache entry", "starts + depths.gather(1, node))", "entries)"),
     ],
-    ("engine/scheduler.py", "engine/test_scheduling.py engine/test_graphs.py -k 'not any_sch and not ops_shapes'"): [
+    ("engine/scheduler.py", "engine/test_graph_keys.py engine/test_scheduling.py -k 'not any_schedule'"): [
         ("the context forgets the step in flight", "transcript.in_flight * most", "transcript.in_flight"),
         ("a surplus step is recorded", "step.decoding.items() if not each.finished", "step.decoding.items()"),
         ("mixed steps count as decoding", "0 if step.mixed else emitted", "emitted"),
     ],
-    ("engine/launcher.py", "engine/test_policies.py -k 'resumes and eagle3'"): [
+    ("engine/launcher.py", "drafters/test_catching_up.py -k eagle3"): [
         ("a full backlog is not read", " or self._missed == stepper.drafter.backlog", ""),
     ],
-    ("drafters/backlog.py", "engine/test_policies.py -k 'resumes and eagle3'"): [
-        ("the backlog is too short", "self.size = self.step + STEPS", "self.size = STEPS"),
+    ("drafters/backlog.py", "drafters/test_catching_up.py -k eagle3"): [
+        ("the backlog is one short", "self.size = self.step + STEPS", "self.size = self.step + STEPS - 1"),
     ],
     ("drafters/backlog.py", "drafters/test_learned.py -k 'unroll and eagle3'"): [
         ("the backlog keeps the first nodes, not the path", "features[rows, path]", "features[:, : path.shape[1]]"),
     ],
-    ("drafters/draft_model.py", "engine/test_policies.py -k 'resumes and draft_model'"): [
+    ("drafters/draft_model.py", "drafters/test_catching_up.py -k draft_model"): [
         ("a draft model catches up by one chunk", "min(missed + self._step, sequences.longest)", "1"),
     ],
-    ("engine/tally.py", "evaluation/test_metrics.py"): [
+    ("engine/tally.py", "pitfalls/test_decoding.py -k degenerate"): [
         ("empty slots count as proposed", "tree.live[:, 1:].sum(1)", "tree.live[:, 0] * (tree.live.shape[1] - 1)"),
     ],
     ("engine/transcript.py", "engine/test_decoding.py -k 'eos or Stop'"): [
         ("drafts past the end count as accepted", "append(min(result.accepted, emitted))", "append(result.accepted)"),
     ],
-    ("evaluation/counts.py", "evaluation/test_metrics.py"): [
+    ("evaluation/counts.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
         ("equal failures count as identical", ' and output.finish_reason != "error"', ""),
     ],
-    ("evaluation/summary.py", "evaluation/test_metrics.py"): [
+    ("evaluation/summary.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
         ("the length counts the prompt's token", "ratio(counts.emitted,", "ratio(counts.new_tokens,"),
         ("the interval is another rate's", "(c.accepted, c.proposed)", "(c.accepted, c.emitted)"),
         ("the mean batch size counts tokens", "ratio(counts.steps, batch_steps)", "ratio(counts.emitted, batch_steps)"),
     ],
-    ("evaluation/speed.py", "evaluation/test_metrics.py"): [
+    ("evaluation/speed.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
         ("the speedup's interval is inverted", 'units(whole, "", "baseline_")', 'units(whole, "baseline_", "")'),
     ],
 }

@@ -22,7 +22,18 @@ from specloop.evaluation.conditions import notes
 from specloop.evaluation.divergence import find_divergence
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rounds import in_input_order
-from tests.models import VOCAB, perturbed, random_prompts, reference, static, tiny_model, tiny_target
+from tests.models import (
+    VOCAB,
+    WINDOW,
+    perturbed,
+    random_prompts,
+    reference,
+    scripted,
+    static,
+    tiny_model,
+    tiny_target,
+    wrong,
+)
 
 PROMPT = random_prompts([7], seed=3)[0]
 
@@ -45,6 +56,17 @@ def test_a_degenerate_tree_proposes_only_the_nodes_that_exist(shape, proposed, m
     (output,) = engine.generate([PROMPT], max_new_tokens=10)
     assert output.token_ids == reference(target.model, PROMPT, 10)
     assert output.proposed_per_step[0] == proposed and sum(output.accepted_per_step) > 0
+
+
+@pytest.mark.parametrize("mode", [lambda engine: engine, static], ids=["trimmed", "padded"])
+@pytest.mark.parametrize("depth", [1, WINDOW + 3])
+def test_the_right_guess_lies_behind_a_wrong_one(depth, mode):
+    """At depth 1 it is the least that moves in the cache. Deeper, its first nodes leave the window of its last."""
+    target = tiny_target("mistral")
+    truth = reference(target.model, PROMPT, 1 + 3 * (depth + 1))
+    drafter = scripted([PROMPT], [truth], lambda right, position: [list(map(wrong, right)), right])
+    (output,) = mode(Engine(target, drafter=drafter, tree=Chain(depth))).generate([PROMPT], max_new_tokens=len(truth))
+    assert (output.token_ids, output.accepted_per_step) == (truth, [depth] * 3)
 
 
 @pytest.mark.parametrize("prompt", [[9], [4, 8, 15, 16]])
