@@ -14,7 +14,8 @@ from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.picking import Level, draft_tree
 from specloop.drafters.unroll import unroll
 from specloop.errors import require_int
-from specloop.target import Block, CachedAttention, LayerShape, Layout
+from specloop.target import Block, CachedAttention, Layout
+from specloop.target.survey import ShapeRecorder
 
 R = TypeVar("R", bound=RecurrentHead)
 _PASSES = 3
@@ -53,9 +54,10 @@ class RecurrentDrafter(HeadDrafter[R]):
         # Each stage's output at each node of the draft. Between steps, node 0 keeps that of the last token read.
         size = (head.stages, len(sequences), shape.scratch_nodes, head.config.hidden_size)
         self._states = torch.zeros(size, dtype=target.dtype, device=target.device)
-        layers = self._layer_shapes()
+        recorder, zero = ShapeRecorder(), self._cached.new_zeros(1, 1)
+        head(zero, self._states[0, :1, :1], zero, recorder)
         for _ in range(head.stages):
-            self._add_cache(sequences, layers, shape.scratch_nodes)
+            self._add_cache(sequences, recorder.shapes, shape.scratch_nodes)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         super().start_request(sequences, row)
@@ -118,14 +120,3 @@ class RecurrentDrafter(HeadDrafter[R]):
         attend = CachedAttention(cache, head.reaches(stage), [layout])
         outputs = head(layout.tokens[None], layout.from_grid(states)[None], layout.positions[None], attend, stage)
         return layout.to_grid(outputs[0])
-
-    def _layer_shapes(self) -> list[LayerShape]:
-        shapes = []
-
-        def record(query: Tensor, key: Tensor, value: Tensor, _mask: None, **_options: Any) -> Tensor:
-            shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
-            return value.new_zeros(1, 1, query.shape[1], value.shape[3])
-
-        zero = self._cached.new_zeros(1, 1)
-        self._decoder(zero, self._states[0, :1, :1], zero, record)
-        return shapes

@@ -1,10 +1,10 @@
 """A target, a drafter, a tree shape and a verifier, put together."""
 
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -18,14 +18,16 @@ from specloop.core.user_code import blamed_on
 from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
 from specloop.engine.graphs import CudaRecorder, Recorder
+from specloop.engine.launcher import Launcher
+from specloop.engine.lifecycle import Lifecycle
 from specloop.engine.policies import Governor, Policy
 from specloop.engine.prompts import Prompt, make_requests
 from specloop.engine.request import Output, Request
 from specloop.engine.scheduler import Scheduler
+from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.stream import Stream
 from specloop.engine.transcript import Transcript
-from specloop.engine.workspace import Workspace
 from specloop.errors import SpecloopError, require_choice, require_instance, require_int
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Match, Verifier
@@ -39,7 +41,7 @@ class Run(NamedTuple):
     decode_tokens: int = 0  # emitted by the steps that read no prompt
 
 
-class Engine:
+class Engine(Lifecycle):
     """Decodes speculatively. Without a drafter it decodes plainly, by the same code.
 
     drafter          a `Drafter`, or a function `(history, max_tokens) -> guess or guesses`.
@@ -81,7 +83,7 @@ class Engine:
         if isinstance(drafter, PreTrainedModel | Target):
             raise SpecloopError("a model drafts through a DraftModel: pass drafter=specloop.DraftModel(model)")
         self.target, self.policy = target, policy
-        self.drafter: Drafter | None = _as_part(drafter, Drafter, FunctionDrafter)
+        super().__init__(_as_part(drafter, Drafter, FunctionDrafter))
         self.tree = Chain() if tree is None else tree
         self.verifier: Verifier = _as_part(Match() if verifier is None else verifier, Verifier, FunctionVerifier)
         require_instance("tree", self.tree, TreeShape, "use Chain(depth=...) or StaticTree(choices)")
@@ -103,10 +105,6 @@ class Engine:
             raise SpecloopError("engine.graphs needs a CUDA device, and the target is on a CPU; use auto")
         self._recorder: Callable[[torch.device], Recorder] | None = CudaRecorder if self.graphs else None
         self.notes: list[str] = []
-        self.startup_seconds = {"drafter": 0.0, "graphs": 0.0}
-        self._workspace = Workspace()
-        self._stream: Stream | None = None
-        self._warm = self._asleep = self._closed = False
         with ExitStack() as on_error:
             on_error.callback(self._tell_drafter, "close")
             self._attach(again=True)
@@ -153,74 +151,25 @@ class Engine:
         """Decode a few tokens now, so that the first real call finds its kernels compiled."""
         self.generate([[0]] * self.batch_size, max_new_tokens=self.tree.depth + 4)
 
-    def release_graphs(self) -> None:
-        """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
-        if self._stream is not None:
-            self._stream.close()
-        self._workspace.release()
-        self._tell_drafter("release_graphs")
-
-    def sleep(self) -> None:
-        """Free every cache and graph, the drafter's too. The weights stay, and the next call wakes the engine."""
-        if not self._asleep and not self._closed:
-            self._asleep = True
-            self._release_then("sleep")
-
-    def wake(self) -> None:
-        if self._asleep and not self._closed:
-            self._tell_drafter("wake")
-            self._asleep = False
-
-    def close(self) -> None:
-        """End the engine and its drafter. The target stays usable, and a second call does nothing."""
-        if not self._closed:
-            self._closed = True
-            self._release_then("close")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_error: object) -> None:
-        self.close()
-
-    def _release_then(self, hook: str) -> None:
-        try:
-            self.release_graphs()
-        finally:
-            self._tell_drafter(hook)
-            if self.target.device.type == "cuda":
-                torch.cuda.empty_cache()
-
-    def _tell_drafter(self, hook: str) -> None:
-        if self.drafter is not None:
-            with blamed_on(f"drafter {self.drafter.name}"):
-                getattr(self.drafter, hook)()
-
     def _attach(self, *, again: bool) -> None:
         """A part may have served another target since, as in an audit. Seeded, so that new layers repeat."""
         for role, part in (("verifier", self.verifier), ("drafter", self.drafter)):
             if part is not None and (again or vars(part).get("_attached_to") is not self.target):
-                started = time.perf_counter()
-                with blamed_on(f"{role} {part.name}"), seeded(0, self.target.device), torch.inference_mode(False):
+                with (
+                    self._as_startup() if part is self.drafter else nullcontext(),
+                    blamed_on(f"{role} {part.name}"),
+                    seeded(0, self.target.device),
+                    torch.inference_mode(False),
+                ):
                     part.attach(self.target, self.tree)
                 vars(part)["_attached_to"] = self.target
-                self.startup_seconds["drafter"] += (time.perf_counter() - started) * (role == "drafter")
 
     def _make_ready(self, requests: Sequence[Request]) -> None:
-        if self._closed:
-            raise SpecloopError("this engine is closed; build a new one")
+        self._begin_call()
+        self._attach(again=False)
         for request in requests:
             self.verifier.check_sampling(request.sampling)
-        if self._stream is not None:
-            self._stream.close()
-            self._stream = None
-        self.wake()
-        self._attach(again=False)
-        if self.drafter is not None and not self._warm:
-            started = time.perf_counter()
-            self._tell_drafter("warm_up")
-            self._warm = True
-            self.startup_seconds["drafter"] += time.perf_counter() - started
+        self._warm_drafter()
 
     def _requests(
         self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling | Sequence[Sampling] | None
@@ -238,7 +187,7 @@ class Engine:
 
     @contextmanager
     def _scheduling(self, requests: Sequence[Request], stopwatch: Stopwatch) -> Iterator[Scheduler]:
-        launcher = self._workspace.launcher(self, requests, stopwatch)
+        launcher = self._launcher(requests, stopwatch)
         governor = Governor(self.tree, self.policy, self.max_concurrency, self.batch_size, self.max_num_tokens)
         parts = {"drafter": self.drafter, "verifier": self.verifier}
         on_host = [f"The {role} {part.name}" for role, part in parts.items() if part and part.on_host]
@@ -258,8 +207,15 @@ class Engine:
             )
         self.notes += [note for note in (*notes, *launcher.notes()) if note not in self.notes]
 
-    def _sequences_for(self, requests: Sequence[Request]) -> Sequences:
-        return self._new_sequences(min(self.batch_size, len(requests)), max(request.limit for request in requests))
+    def _launcher(self, requests: Sequence[Request], stopwatch: Stopwatch) -> Launcher:
+        def new_stepper(slots: int, length: int) -> Stepper:
+            sequences = self._new_sequences(slots, min(length, self.target.context_limit))
+            return Stepper(self.target, self.drafter, self.tree, self.verifier, sequences, stopwatch)
+
+        size = min(self.batch_size, len(requests)), max(request.limit for request in requests)
+        if self._recorder is None:
+            return Launcher(new_stepper(*size))
+        return self._workspace.launcher(new_stepper, partial(self._recorder, self.target.device), *size, stopwatch)
 
     def _new_sequences(self, slots: int, max_length: int) -> Sequences:
         return Sequences(

@@ -103,6 +103,3 @@ def encode(target: Target, prompt: Any) -> list[int]:
     except TemplateError as error:
         raise SpecloopError(f"the chat template of {target.name} refused it: {error}") from error
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # the template has written any BOS
-
-
-_encode = encode

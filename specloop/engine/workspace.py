@@ -1,16 +1,12 @@
 """An engine's buffers and graphs. Graphs hold the buffers' addresses, so with graphs both outlive a call."""
 
 import gc
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+from specloop.engine.graphs import Recorder
 from specloop.engine.launcher import Launcher
-from specloop.engine.request import Request
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
-
-if TYPE_CHECKING:
-    from specloop.engine.engine import Engine
 
 _LENGTH_STEP = 512  # kept buffers grow by this many positions, so that few calls have to capture again
 
@@ -25,27 +21,27 @@ class Workspace:
             self._kept = None
             gc.collect()  # the graphs refer back to their launcher
 
-    def launcher(self, engine: "Engine", requests: Sequence[Request], stopwatch: Stopwatch) -> Launcher:
-        slots, length = min(engine.batch_size, len(requests)), max(request.limit for request in requests)
-        if engine._recorder is None:
-            return self._build(engine, slots, length, stopwatch)
+    def launcher(
+        self,
+        new_stepper: Callable[[int, int], Stepper],
+        new_recorder: Callable[[], Recorder],
+        slots: int,
+        length: int,
+        stopwatch: Stopwatch,
+    ) -> Launcher:
+        """One with graphs and room for `slots` texts of `length`: the last call's, if that will do."""
         if self._kept is not None:
             sequences = self._kept.stepper.sequences
             if slots <= len(sequences) and length <= sequences.max_length and self._is_current(self._kept.stepper):
                 self._kept.stepper.stopwatch = stopwatch
                 return self._kept
             slots, length = max(slots, len(sequences)), max(length, sequences.max_length)
-        self.release()  # before the new buffers are made
         with stopwatch.paused():
-            length = min(-(-length // _LENGTH_STEP) * _LENGTH_STEP, engine.target.context_limit)
-            self._kept = self._build(engine, slots, length, stopwatch)
-        self._revision = engine.drafter and engine.drafter._revision_of_weights()
+            self.release()  # before the new buffers are made
+            stepper = new_stepper(slots, -(-length // _LENGTH_STEP) * _LENGTH_STEP)
+            self._kept = Launcher(stepper, new_recorder())
+        self._revision = stepper.drafter and stepper.drafter._revision_of_weights()
         return self._kept
-
-    def _build(self, engine: "Engine", slots: int, length: int, stopwatch: Stopwatch) -> Launcher:
-        sequences = engine._new_sequences(slots, length)
-        stepper = Stepper(engine.target, engine.drafter, engine.tree, engine.verifier, sequences, stopwatch)
-        return Launcher(stepper, engine._recorder and engine._recorder(engine.target.device))
 
     def _is_current(self, stepper: Stepper) -> bool:
         """The drafter may have been trained since, or have served another engine."""

@@ -64,23 +64,33 @@ def check_architecture(model: PreTrainedModel) -> None:
         raise refusal(model, f"its weights lie on several devices ({', '.join(sorted(devices))})")
 
 
+class ShapeRecorder:
+    """Stands in for attention, and notes each call's KV shape."""
+
+    def __init__(self) -> None:
+        self.shapes: list[LayerShape] = []
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, _mask: object, **_options: Any) -> Tensor:
+        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+
 def survey_layers(model: PreTrainedModel) -> tuple[list[LayerShape], list[Reach]]:
     """The KV shape and the reach of each attention call, in order."""
-    shapes, reaches = [], []
+    recorder, reaches = ShapeRecorder(), []
 
     def record(query: Tensor, key: Tensor, value: Tensor, mask: Reach | None, **options: Any) -> Tensor:
         if not isinstance(mask, Reach | None):
             raise refusal(model, "it builds an attention mask of its own")
-        shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
         reaches.append(mask or Reach(window=options.get("sliding_window")))
-        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+        return recorder(query, key, value, mask)
 
     tokens = torch.zeros((1, 2), dtype=torch.int64, device=model.device)
     with attending_by(model, _SURVEY):
         model(input_ids=tokens, use_cache=False, specloop=record)
-    if not shapes:
+    if not reaches:
         raise refusal(model, "its attention bypasses transformers' AttentionInterface")
-    return shapes, reaches
+    return recorder.shapes, reaches
 
 
 def exact_length(config: PreTrainedConfig) -> tuple[int, str] | None:

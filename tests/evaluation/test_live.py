@@ -3,7 +3,6 @@
 from functools import cache
 
 import pytest
-import torch
 
 from examples.rejection import verify
 from examples.successors import propose
@@ -112,9 +111,9 @@ def test_fidelity_decides_between_comparing_and_scoring(verifier, fidelity, note
     assert [note in found for found in notes(evaluation, [turn])] == [True] * bool(note)
 
 
-def test_parts_that_run_on_the_host_are_noted_on_a_gpu_alone(monkeypatch):
-    evaluation, turns = evaluate(PROMPTS[1:2], drafter=propose, verifier=verify, sampling=Sampling(regex="[a-z]+"))
-    assert "host" not in " ".join(notes(evaluation, turns))
-    monkeypatch.setattr(shared_target(), "device", torch.device("cuda"))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_parts_that_give_up_overlap_are_noted(overlap):
+    parts = dict(drafter=propose, verifier=verify, overlap=overlap)
+    evaluation, turns = evaluate(PROMPTS[1:2], sampling=Sampling(regex="[a-z]+"), **parts)
     on_host = [note.partition(" runs on the host")[0] for note in notes(evaluation, turns) if "host" in note]
-    assert on_host == ["The drafter propose", "The verifier verify", "The grammar"]
+    assert on_host == ["The drafter propose", "The verifier verify", "A grammar"] * overlap
