@@ -14,6 +14,7 @@ from examples.suffix_tree import Suffixes, SuffixTree, likeliest
 from specloop import Chain, DraftTree, DynamicTree, Eagle3, Engine, NGram, Sampling, SpecloopError, StaticTree
 from specloop.engine.policies import Policy
 from tests.cli.conftest import run  # noqa: F401
+from tests.graphs import graphed
 from tests.host_reads import no_host_reads
 from tests.models import random_prompts, reference, tiny_target, tokens_of
 
@@ -171,6 +172,14 @@ def test_merged_heads_catch_up_after_steps_without_drafts():
     first, second = heads()
     assert first.backlog is not None
     assert last_draft(Merged(first, second)) == last_draft(first) | last_draft(second) != set()
+
+
+@pytest.mark.slow
+def test_merged_heads_run_in_a_graph():
+    eager, captured = (Engine(small_target(), drafter=Merged(*heads()), tree=Chain(2), batch_size=2) for _ in range(2))
+    found, expected = (engine.generate(PROMPTS[:3], max_new_tokens=8) for engine in (graphed(captured), eager))
+    assert [output.accepted_per_step for output in found] == [output.accepted_per_step for output in expected]
+    assert not captured.notes
 
 
 def test_each_part_keeps_its_own_context_limit():

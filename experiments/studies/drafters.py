@@ -49,7 +49,7 @@ def draw(figure: Figure, results: list[dict[str, Any]]) -> None:
                     axes.vlines(place, *task["interval"], color=colour)
         axes.set_xticks(range(len(TASKS) + 1), [*TASKS, "all"])
         axes.set_title(f"Acceptance length with {shape}, by replay; bars are 95% intervals")
-    axes.set_ylim(bottom=1)
+    axes.set_ylim(1, min(axes.get_ylim()[1], 5.1))  # a step of depth 4 emits at most 5
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(rows))
 
 
@@ -67,7 +67,7 @@ def main() -> None:
 
     with reporting("drafters", target, options, results) as figure:
         draw(figure, results)
-    for shape in SHAPES:
+    for label in SHAPES:
         rows = [
             [
                 row["name"],
@@ -76,9 +76,9 @@ def main() -> None:
                 with_interval(row["tasks"]["all"]["draft_nodes"], None, ".1f"),
             ]
             for row in results
-            if row["shape"] == shape
+            if row["shape"] == label
         ]
-        title = f"Acceptance length on {target.name} with {shape}, by replay of {len(rollout.outputs)} turns"
+        title = f"Acceptance length on {target.name} with {label}, by replay of {len(rollout.outputs)} turns"
         print_table(title, target.device, ["", *TASKS, "all", "draft nodes a step"], rows)
 
 

@@ -75,7 +75,7 @@ def _job(config: dict[str, Any]) -> None:
 
 def _layer_sizes(engine: "Engine") -> list[list[int]]:
     """A checkpoint's folder may come to hold a head of another size."""
-    weights = getattr(engine.drafter, "parameters", tuple)()
+    weights: Any = getattr(engine.drafter, "parameters", tuple)()
     return [list(weight.shape) for weight in weights]
 
 

@@ -5,9 +5,10 @@ from itertools import count
 import numpy as np
 import pytest
 
-from specloop import Chain, DraftModel, DynamicTree, Engine, NGram, SpecloopError, Target
+from specloop import Chain, DraftModel, DynamicTree, Eagle3, Engine, NGram, SpecloopError, Target
 from specloop.planning import measure, measure_costs
 from specloop.planning.timing import medians_in_turns
+from tests.graphs import graphed
 from tests.models import static, tiny_model
 
 
@@ -59,6 +60,18 @@ def test_invented_prices_are_recovered(padded, monkeypatch):
         np.testing.assert_allclose(costs.draft[index], [[2 + 0.5 * rows] * 2 + [0.5 * rows, 0]] * 2)
     assert [drafter for _, drafter in costs.prompt] == [2 + 0.5 * length for length in costs.prompt_lengths]
     assert "propose" not in vars(engine.drafter)
+
+
+@pytest.mark.slow
+def test_steps_are_timed_inside_their_graphs(monkeypatch):
+    engine = graphed(Engine(Target(tiny_model()), drafter=Eagle3(load_format="dummy"), tree=DynamicTree()))
+    forward, passes, counts = engine.target.forward, [], []
+    monkeypatch.setattr(engine.target, "forward", lambda *a, **k: passes.append(1) or forward(*a, **k))
+    for repeats in (1, 2):
+        passes.clear()
+        measure_costs(engine, batch_sizes=[1], nodes=2, context=100, repeats=repeats)
+        counts.append(len(passes))
+    assert counts[0] == counts[1]  # a replayed graph runs no Python
 
 
 @pytest.mark.parametrize(
