@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest -n 2
+# Python compiles what it imports, which is a small part of what is installed.
+INSTALL := pip install --quiet --no-compile
 
-.PHONY: run test test-all test-gpu lint setup
+.PHONY: run test test-all test-oldest test-gpu lint setup
 
 run: $(READY)
 	@$(BIN)/python -m specloop.train_eval $(ARGS)
@@ -11,8 +14,11 @@ run: $(READY)
 test: lint
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: lint
+test-all: lint .venv/.ray
 	$(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/pytest -n 2 -m "not slow" $(ARGS)
 
 # With the machine's own Python: it needs torch, triton, transformers and pytest, and no install or download.
 test-gpu:
@@ -28,5 +34,14 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specloop needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	@touch $@
+
+.venv/.ray: $(READY)
+	$(BIN)/$(INSTALL) --constraint constraints.txt --editable ".[dev,ray]"
+	@touch $@
+
+$(OLDEST)/.ready: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/$(INSTALL) --constraint constraints-oldest.txt --editable ".[dev]"
 	@touch $@
