@@ -9,6 +9,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 
 from specloop.cli.config import CONFIG_DIR, build, resolved
+from specloop.cli.overrides import check_overrides
 from specloop.cli.targets import load_target
 from specloop.errors import SpecloopError
 
@@ -40,15 +41,19 @@ def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
 def _compose(overrides: tuple[str, ...], config_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
     if not all(isinstance(override, str) for override in overrides):
         raise SpecloopError('each override is a string of its own: build_engine("drafter=ngram", "tree.depth=3")')
+    folder, search = None, []
     if config_dir is not None:
         if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
             raise SpecloopError(f"config_dir: no such folder: {folder}")
-        overrides += ("hydra.searchpath=['file://{}']".format(folder.as_posix().replace("'", r"\'")),)
+        search = ["hydra.searchpath=['file://{}']".format(folder.as_posix().replace("'", r"\'"))]
     callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # the caller may be a Hydra app itself
     try:
         with initialize_config_dir(CONFIG_DIR, version_base="1.3"):
-            return resolved(compose("config", list(overrides)))
-    except HydraException as error:
-        raise SpecloopError(str(error)) from error
+            try:
+                config = compose("config", [*overrides, *search])
+            except (HydraException, ValueError) as error:
+                check_overrides("config", overrides, folder)
+                raise SpecloopError(str(error)) from error
+            return resolved(config)
     finally:
         GlobalHydra.instance().hydra = callers
