@@ -20,6 +20,13 @@ def is_kernel(function: object) -> bool:
 
 
 def check_kernel(kernel: Any) -> None:
+    if is_kernel(inner := kernel.fn):
+        while is_kernel(inner):
+            inner = inner.fn
+        raise SpecloopError(
+            f"verifier kernel {inner.__name__} is wrapped in @triton.autotune or @triton.heuristics; keep only "
+            f"@triton.jit: the engine sets {', '.join(_CONSTANTS)} itself, and tuning cannot run inside a CUDA graph"
+        )
     names = list(kernel.arg_names)
     if len(names) != len(_POINTERS + _CONSTANTS) or set(names[len(_POINTERS) :]) != set(_CONSTANTS):
         raise SpecloopError(
