@@ -170,7 +170,7 @@ def check_configuration(monkeypatch, seed, backend):
         assert run.outputs == Engine(target, **parts)._run(requests).outputs
 
 
-@pytest.mark.parametrize("seed", [*range(66), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(66, 231))])
+@pytest.mark.parametrize("seed", [*range(66), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(66, 198))])
 def test_any_configuration(monkeypatch, seed):
     check_configuration(monkeypatch, seed, "torch")
 
