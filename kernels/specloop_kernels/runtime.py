@@ -5,6 +5,7 @@ it first. So kernels are always decorated for compilation, and the interpreter i
 """
 
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ INTERPRETER_BLOCK = 65536
 _VARYING = ("capacity", "history_stride", "history_slices", "old_nodes", "new_nodes", "query_rows", "split_count")
 
 _interpreter_lock = threading.Lock()
+
+compile_seconds = 0.0  # spent so far in launches that had to compile or load a variant of their kernel
 
 
 def jit(fn: Callable[..., Any]) -> Any:
@@ -77,8 +80,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
 
 def _run_compiled(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    global compile_seconds
+    known, started = _variants(kernel), time.perf_counter()
     with torch.cuda.device(args[0].device):  # Triton launches on the current device, wherever the tensors are
         kernel[grid](*args, **constants)
+    if _variants(kernel) > known:
+        compile_seconds += time.perf_counter() - started
+
+
+def _variants(kernel: Any) -> int:
+    return sum(len(caches[0]) for caches in getattr(kernel, "device_caches", {}).values())
 
 
 def _run_interpreted(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

@@ -33,7 +33,7 @@ class Drafter(ABC):
     on_host: bool = False
     capturable: bool = False
     remembers: bool | None = None
-    engine: Any = None
+    engine: Any  # no default, which would hide one that is a module
     guided_decoder: Constraint | None = None
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
 
@@ -94,7 +94,7 @@ class Drafter(ABC):
         self._free()
 
     def _tell_engine(self, hook: str) -> None:
-        if method := getattr(self.engine, hook, None):
+        if method := getattr(getattr(self, "engine", None), hook, None):
             method()
 
     def _free(self) -> None:

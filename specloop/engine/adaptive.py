@@ -10,6 +10,8 @@ from specloop.errors import require_int
 _SIZES = (2, 3, 4, 6, 8, 16, 32, 64, 128)
 # A rate is trusted to within this share of itself after one step, and to 1/√n of that after n.
 _DOUBT = 1.0
+# A step counts as at most this many times the size's mean, or one stall would bar a size for thousands of steps.
+_STALL = 2.0
 
 
 @dataclass
@@ -19,6 +21,7 @@ class _Record:
     steps: float = 0.0
     tokens: float = 0.0  # for each request
     seconds: float = 0.0
+    tries: int = 0
 
 
 class Adaptive(Policy):
@@ -43,7 +46,7 @@ class Adaptive(Policy):
     def choose(self, batch_size: int) -> TreeShape | None:
         bounds, least_yield = [], 1.0
         for shape, record in zip(self._shapes, self._records_at(batch_size), strict=True):
-            if not record.seconds:
+            if record.tries < 2 or not record.seconds:
                 return shape
             # A larger tree holds the smaller ones, so a few unlucky steps cannot put its yield below theirs.
             tokens = max(record.tokens, least_yield * record.steps)
@@ -62,9 +65,13 @@ class Adaptive(Policy):
                 record.seconds * kept,
             )
             if shape is report.shape:
+                mean = record.seconds / record.steps if record.seconds else report.seconds
+                if record.tries == 1:  # the first may have been the stall
+                    record.seconds = record.steps * min(mean, _STALL * report.seconds)
+                record.tries += 1
                 record.steps += 1
                 record.tokens += report.emitted / report.batch_size
-                record.seconds += report.seconds
+                record.seconds += min(report.seconds, _STALL * mean)
 
     def _records_at(self, batch_size: int) -> list[_Record]:
         bucket = (batch_size - 1).bit_length()

@@ -191,21 +191,18 @@ class Engine(Lifecycle):
         governor = Governor(self.tree, self.policy, self.max_concurrency, self.batch_size, self.max_num_tokens)
         parts = {"drafter": self.drafter, "verifier": self.verifier}
         on_host = [f"The {role} {part.name}" for role, part in parts.items() if part and part.on_host]
+        notes = [f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap]
+        if (self.overlap or self.graphs) and any(request.sampling.guide for request in requests):
+            notes.append("A grammar runs on the host, so its steps did not overlap, and a graph held the target alone.")
+        overlap = self.overlap and not on_host
         try:
-            yield Scheduler(
-                launcher, max_num_tokens=self.max_num_tokens, governor=governor, overlap=self.overlap and not on_host
-            )
+            yield Scheduler(launcher, max_num_tokens=self.max_num_tokens, governor=governor, overlap=overlap)
         except (Exception, KeyboardInterrupt):
             self._workspace.release()  # a step may be half done
             raise
         finally:
             self.startup_seconds["graphs"] += stopwatch.paused_seconds
-        notes = [f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap]
-        if (self.overlap or self.graphs) and any(request.sampling.guide for request in requests):
-            notes.append(
-                "A grammar runs on the host, so its steps did not overlap, and only the target ran in a graph."
-            )
-        self.notes += [note for note in (*notes, *launcher.notes()) if note not in self.notes]
+            self.notes += [note for note in (*notes, *launcher.notes()) if note not in self.notes]
 
     def _launcher(self, requests: Sequence[Request], stopwatch: Stopwatch) -> Launcher:
         def new_stepper(slots: int, length: int) -> Stepper:
@@ -215,7 +212,8 @@ class Engine(Lifecycle):
         size = min(self.batch_size, len(requests)), max(request.limit for request in requests)
         if self._recorder is None:
             return Launcher(new_stepper(*size))
-        return self._workspace.launcher(new_stepper, partial(self._recorder, self.target.device), *size, stopwatch)
+        recorder, parts = partial(self._recorder, self.target.device), (self.drafter, self.tree, self.verifier)
+        return self._workspace.launcher(new_stepper, recorder, *size, stopwatch, parts)
 
     def _new_sequences(self, slots: int, max_length: int) -> Sequences:
         return Sequences(

@@ -34,9 +34,24 @@ class CudaRecorder:
                 torch.cuda.current_stream().wait_stream(self._stream)
             graph = torch.cuda.CUDAGraph()
             gc.collect()  # an old graph that is freed during a capture spoils it too
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            # The outer context restores the stream, which `graph` does not when its capture has been spoilt.
+            with (
+                torch.cuda.stream(self._stream),
+                _own_workspace(),
+                torch.cuda.graph(graph, pool=self._pool, stream=self._stream),
+            ):
                 outputs = work()
         return graph.replay, outputs
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """cuBLAS's must lie in the pool: torch frees a stream's with any graph of that stream, and streams are reused."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

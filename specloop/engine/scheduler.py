@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from specloop.core.shapes import TreeShape
@@ -29,7 +29,7 @@ class _Launched(NamedTuple):
     starting: dict[int, Transcript]
     shape: TreeShape | None
     mixed: bool
-    time: float
+    seconds: Callable[[], float]  # its own: with overlap, the time until it is read holds the next step's launch
 
 
 class Scheduler:
@@ -56,7 +56,6 @@ class Scheduler:
         self._running: dict[int, Transcript] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
         self._in_flight: deque[_Launched] = deque()
-        self._last_read = 0.0
 
     def run(self, requests: Sequence[Request]) -> list[Output]:
         transcripts = Transcript.of(requests, self._stepper.target)
@@ -124,14 +123,14 @@ class Scheduler:
         self._sequences.longest = min(longest, self._sequences.max_length)
         if decoding:
             self._launcher.ready_drafter(shape)
-        started = self._stopwatch.now()
+        end_lap = self._stopwatch.lap()
         with profiled("step"):
             tallies = self._launcher.launch(shape, max(decoding, default=-1) + 1, pieces)
-        starting = self._mark_read(pieces)
+        seconds, starting = end_lap(), self._mark_read(pieces)
         for transcript in (*decoding.values(), *starting.values()):
             transcript.in_flight += 1
         receipt = Receipt(tallies, self._stepper.target.device)
-        self._in_flight.append(_Launched(receipt, decoding, starting, shape, bool(pieces), started))
+        self._in_flight.append(_Launched(receipt, decoding, starting, shape, bool(pieces), seconds))
         return True
 
     def _plan(self) -> tuple[dict[int, Transcript], TreeShape | None, list[Piece]]:
@@ -171,9 +170,8 @@ class Scheduler:
             self.steps += 1
             self.decode_tokens += 0 if step.mixed else emitted
             if self._governor:
-                seconds = None if step.mixed else now - max(step.time, self._last_read)
+                seconds = None if step.mixed else step.seconds()
                 self._governor.observe(StepReport(step.shape, len(counts), emitted, accepted, proposed, seconds))
-        self._last_read = now
         return [*decoding.values(), *starting.values()]
 
     def _record(self, row: int, transcript: Transcript, values: list[int], now: float) -> tuple[int, int, int]:

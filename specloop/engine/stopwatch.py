@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+
+from specloop_kernels import runtime
 
 PHASES = ("prompt", "draft", "verify", "commit", "graph", "idle")
 
@@ -13,7 +15,8 @@ PHASES = ("prompt", "draft", "verify", "commit", "graph", "idle")
 class Stopwatch:
     """Times phases without making the host wait: on a GPU it records events and reads them later.
 
-    A phase within another counts towards the outer one. A profiler sees both, as "specloop/<phase>".
+    A phase within another counts towards the outer one. A profiler sees both, as "specloop/<phase>". A prompt's length
+    can call for a new variant of a Triton kernel, and compiling it counts as a pause.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -21,6 +24,7 @@ class Stopwatch:
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._events: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
         self._phase: str | None = None
+        self._compiled = 0.0  # the compile time that is not this phase's to discount
         self._synchronise()
         self._started, self.paused_seconds = time.perf_counter(), 0.0
 
@@ -35,10 +39,12 @@ class Stopwatch:
                 yield
                 return
             self._phase, started = name, time.perf_counter() if self._stream is None else self._mark()
+            self._compiled = runtime.compile_seconds
             try:
                 yield
             finally:
                 self._phase = None
+            self._pause_for(runtime.compile_seconds - self._compiled, name)
             if isinstance(started, float):
                 self._seconds[name] += time.perf_counter() - started
             else:
@@ -50,14 +56,28 @@ class Stopwatch:
         """For start-up work that is done on first need. No phase within it records an event."""
         self._synchronise()
         outer, started, self._phase = self._phase, time.perf_counter(), "paused"
+        compiled = runtime.compile_seconds
         try:
             yield
         finally:
             self._synchronise()
-            self._phase, seconds = outer, time.perf_counter() - started
-            self.paused_seconds += seconds
-            if outer is not None:
-                self._seconds[outer] -= seconds
+            self._phase = outer
+            self._compiled += runtime.compile_seconds - compiled
+            self._pause_for(time.perf_counter() - started, outer)
+
+    def lap(self) -> Callable[[], Callable[[], float]]:
+        """Call the result after queueing some work. That gives a reader of its seconds, for when it has finished."""
+        paused, first = self.paused_seconds, time.perf_counter() if self._stream is None else self._mark()
+
+        def end() -> Callable[[], float]:
+            pauses = self.paused_seconds - paused
+            if isinstance(first, float):
+                seconds = time.perf_counter() - first - pauses
+                return lambda: seconds
+            last = self._mark()
+            return lambda: max(first.elapsed_time(last) / 1000 - pauses, 0.0)
+
+        return end
 
     def stop(self) -> dict[str, float]:
         """Seconds by phase, with the rest as "other". They sum to the wall time."""
@@ -65,6 +85,11 @@ class Stopwatch:
         total = self.now()
         self._collect()
         return {**self._seconds, "other": total - sum(self._seconds.values())}
+
+    def _pause_for(self, seconds: float, phase: str | None) -> None:
+        self.paused_seconds += seconds
+        if phase is not None:
+            self._seconds[phase] -= seconds
 
     def _mark(self) -> torch.cuda.Event:
         assert self._stream is not None

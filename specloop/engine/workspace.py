@@ -15,6 +15,7 @@ class Workspace:
     def __init__(self) -> None:
         self._kept: Launcher | None = None
         self._revision: object = None
+        self._parts: tuple[object, ...] = ()
 
     def release(self) -> None:
         if self._kept is not None:
@@ -28,8 +29,12 @@ class Workspace:
         slots: int,
         length: int,
         stopwatch: Stopwatch,
+        parts: tuple[object, ...],
     ) -> Launcher:
         """One with graphs and room for `slots` texts of `length`: the last call's, if that will do."""
+        if parts != self._parts:
+            self.release()
+            self._parts = parts
         if self._kept is not None:
             sequences = self._kept.stepper.sequences
             if slots <= len(sequences) and length <= sequences.max_length and self._is_current(self._kept.stepper):

@@ -1,10 +1,12 @@
 """The attention function that transformers calls in place of its own. It owns the KV cache and the tree mask."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -81,12 +83,18 @@ class CachedAttention:
             # The query heads of a group become extra query rows, so K and V are read once and never repeated.
             folded, bias = queries.reshape(height, kv_heads, group * width, key_size), layout.bias(reach, group, dtype)
             if softcap is None and s_aux is None:
-                output = scaled_dot_product_attention(folded, keys, values, attn_mask=bias, scale=scale)
+                with _without_cudnn(folded):
+                    output = scaled_dot_product_attention(folded, keys, values, attn_mask=bias, scale=scale)
             else:
                 output = _explicit_attention(folded, keys, values, bias, scale, softcap, s_aux)
             output = output.reshape(height, heads, width, value_size).transpose(1, 2)
             outputs.append(output if line else layout.from_rectangle(output)[None])
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def _without_cudnn(queries: Tensor) -> AbstractContextManager[object]:
+    """An H100 prefers cuDNN, which builds a plan for each new pair of lengths: nearly every prompt, on the clock."""
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if queries.is_cuda else nullcontext()
 
 
 def _explicit_attention(

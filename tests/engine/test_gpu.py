@@ -97,3 +97,11 @@ def test_training_lowers_the_loss(tmp_path, drafter):
     data = specloop.TrainingData(prompts=random_prompts([5] * 200), max_new_tokens=16)
     history = specloop.train_drafter(engine, folder=tmp_path, data=data, cache_dir=tmp_path)["history"]
     assert history[-1]["loss"] < history[0]["loss"]
+
+
+def test_a_long_prompt_builds_no_cudnn_plan():
+    engine = Engine(specloop.Target(tiny_model(dtype=torch.bfloat16, max_position_embeddings=512).cuda()))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        engine.generate(random_prompts([300]), max_new_tokens=1)
+    names = [event.name for event in profile.events() if "scaled_dot_product" in event.name]
+    assert names and not any("cudnn" in name for name in names)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from specloop import Chain, DraftModel, Engine, Sampling
+from specloop import Chain, DraftModel, Engine, NGram, Relaxed, Sampling
 from tests.graphs import graphed
 from tests.models import random_prompts, reference, static, tiny_target, tokens_of
 
@@ -44,3 +44,13 @@ def test_the_context_bucket_allows_for_all_that_the_step_in_flight_may_add():
     (output,) = engine.generate(prompts, max_new_tokens=28)
     assert output.token_ids == reference(target.model, prompts[0], 28)
     assert output.emitted_per_step == [9, 9, 9]
+
+
+def test_a_part_that_is_replaced_between_calls_takes_effect():
+    eager, engine = Engine(tiny_target(), drafter=NGram()), graphed(Engine(tiny_target(), drafter=NGram()))
+    prompts, outputs = [PROMPTS[1] * 3], []
+    for each in (eager, engine):
+        before = each.generate(prompts, max_new_tokens=8)
+        each.verifier = Relaxed(top_k=tiny_target().vocab_size, delta=1.0)
+        outputs.append(each.generate(prompts, max_new_tokens=8))
+    assert before != outputs[0] == outputs[1]

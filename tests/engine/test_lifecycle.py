@@ -1,7 +1,8 @@
 import pytest
+import torch
 
 from specloop import DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, Target
-from tests.engine.parts import prompts, target
+from tests.engine.parts import DRAFTERS, prompts, target
 
 
 class Owned:
@@ -69,6 +70,13 @@ def test_the_owned_engine_may_be_one_of_ours():
         engine.generate(prompts(), max_new_tokens=3)
     with pytest.raises(SpecloopError, match="closed"):
         inner.generate(prompts())
+
+
+def test_the_owned_engine_may_be_a_module():
+    drafter, closed = DRAFTERS["eagle3"](), []
+    drafter.engine = type("Inner", (torch.nn.Module,), {"close": lambda self: closed.append(True)})()
+    Engine(target(), drafter=drafter).close()
+    assert closed == [True]
 
 
 def test_a_drafter_may_bring_its_own_guided_decoder():

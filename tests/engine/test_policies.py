@@ -147,3 +147,16 @@ def test_refusals():
         DepthSchedule([4, 2])
     with pytest.raises(SpecloopError, match="got the class Adaptive"):
         Engine(target(), policy=Adaptive)
+
+
+@pytest.mark.parametrize("stalled", [0, 1, 20])
+def test_one_stall_does_not_bar_the_best_size(stalled):
+    policy, tried = Adaptive(), 0
+    policy.attach(Chain(depth=4))
+    for _ in range(1000):
+        shape = policy.choose(1)
+        depth = shape.depth if shape else 0
+        seconds = (1 + 0.05 * depth) * (100 if depth == 4 and tried == stalled else 1)
+        policy.observe(StepReport(shape, 1, depth + 1, depth, depth, seconds))
+        tried += depth == 4
+    assert tried > 800
