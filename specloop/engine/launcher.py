@@ -38,7 +38,7 @@ class Launcher:
                 len(sequences),
                 Block.context_for(sequences, 0),
                 sequences.traits,
-                stepper.cache.address,
+                stepper.cache.positions,
             )
             if self._steps.prepare(key, partial(stepper.step, sequences, shape)):
                 with stepper.stopwatch.phase("graph"):
@@ -74,7 +74,7 @@ class Launcher:
             return stepper.forward(blocks)
         stepper.cache.reserve(block.context)
         inputs = (block.tokens, block.starts, block.depths, block.visible)
-        key = (block.tokens.shape, block.context, stepper.cache.address)
+        key = (block.tokens.shape, block.context, stepper.cache.positions)
 
         def work(tokens: Tensor, starts: Tensor, depths: Tensor, visible: Tensor) -> TargetOutput:
             return stepper.forward([Block(tokens, starts, depths, visible, block.context)])[0]

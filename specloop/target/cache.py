@@ -60,8 +60,9 @@ class KVCache:
         ]
 
     @property
-    def address(self) -> int:
-        return self._store.data_ptr()
+    def positions(self) -> int:
+        """It rises whenever the cache moves, which an address need not show: a freed one can come back."""
+        return self._store.shape[3]
 
     def layer(self, index: int) -> Tensor:
         """[slots, KV heads, positions, key size + value size]"""
