@@ -69,7 +69,9 @@ def main() -> None:
             rows.append([setting, size, f"{predicted:.2f}", measured, f"{errors[-1]:+.1%}"])
 
     title = f"Speed-up of {target.name} on {len(prompts)} prompts, up to {options.max_new_tokens} new tokens"
-    print_table(title, target.device, ["", "batch", "predicted", "measured", "error"], rows)
+    print_table(
+        title, target.device, ["", "batch", "predicted", "measured (timing noise, these prompts)", "error"], rows
+    )
     within = sum(abs(error) <= GOAL for error in errors)
     print(f"\n{within} of {len(errors)} are within {GOAL:.0%}; the worst is {max(errors, key=abs):+.1%}.")
 

@@ -2,8 +2,8 @@
 
     python -m experiments.replay_speed --head runs/eagle3/drafter
 
-Replay scores every point, from an empty cache. Live decoding runs `--live-points` of them, evenly spaced, and its time
-is scaled to the grid. It decodes the speculative side alone: a live job also decodes its baseline.
+Replay scores every point, from an empty cache. Live decoding runs `--live-points` of them, spread over both axes, and
+its time is scaled to the grid. It decodes the speculative side alone: a live job also decodes its baseline.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from specloop.data import load_prompts
 from specloop.evaluation import Rollout
 
 Point = Callable[..., Engine]  # takes the batch size
+_COLUMNS = 4  # the values of each grid's second axis
 
 
 def ngram_grid(target: Target) -> list[Point]:
@@ -34,6 +35,12 @@ def eagle3_grid(target: Target, head: str) -> list[Point]:
         partial(Engine, target, drafter=drafter, tree=DynamicTree(nodes=nodes, depth=depth, top_k=3))
         for nodes, depth in product((4, 6, 8), (2, 3, 4, 5))
     ]
+
+
+def spread(points: int, count: int) -> list[int]:
+    """Evenly spaced rows of the grid, and each column in turn: an even stride would stay in one column."""
+    rows = [(2 * index + 1) * points // (2 * count) // _COLUMNS for index in range(count)]
+    return [row * _COLUMNS + index % _COLUMNS for index, row in enumerate(rows)]
 
 
 def acceptance_length(outputs: Sequence[Output]) -> float:
@@ -53,7 +60,7 @@ def measure(name: str, grid: list[Point], prompts: Sequence[Any], options: argpa
         once, replays = rolled - started, now() - rolled
 
     count = min(options.live_points, len(grid))
-    chosen, rows = [(2 * index + 1) * len(grid) // (2 * count) for index in range(count)], []
+    chosen, rows = spread(len(grid), count), []
     for batch_size in options.batch_sizes:
         seconds, gaps = 0.0, []
         for index in chosen:
@@ -75,7 +82,7 @@ def main() -> None:
     parser.add_argument("--data", help="a prompt file; by default the bundled prompts")
     parser.add_argument("--limit", type=int, default=18)
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--live-points", type=int, default=3)
+    parser.add_argument("--live-points", type=int, default=_COLUMNS)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 32], help="of live decoding")
     options = parser.parse_args()
 

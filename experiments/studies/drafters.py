@@ -42,8 +42,9 @@ def draw(figure: Figure, results: list[dict[str, Any]]) -> None:
         rows = [row for row in results if row["shape"] == shape]
         for rank, row in enumerate(rows):
             colour, tasks = COLOURS[row["drafter"]], row["tasks"].values()
+            name = row["drafter"] + ", up to twice the nodes" * (row["drafter"] == "merged")
             places = [place + 0.7 * ((rank + 0.5) / len(rows) - 0.5) for place in range(len(tasks))]
-            axes.plot(places, [task["acceptance_length"] for task in tasks], "o", color=colour, label=row["drafter"])
+            axes.plot(places, [task["acceptance_length"] for task in tasks], "o", color=colour, label=name)
             for place, task in zip(places, tasks, strict=True):
                 if task["interval"]:
                     axes.vlines(place, *task["interval"], color=colour)

@@ -30,8 +30,13 @@ def build_engine(*overrides: str, config_dir: str | os.PathLike[str] | None = No
 
 
 def build_parts(config: dict[str, Any]) -> dict[str, Any]:
-    """All that needs no model, so that a mistake in it shows at once."""
-    return {group: build(group, config[group]) for group in _PARTS if group in config}
+    """All that needs no model, so that a mistake in it shows at once. Seeded, so that a part's own layers repeat."""
+    import torch  # here, so that --help does not wait for it
+
+    from specloop.core.seeding import seeded
+
+    with seeded(0, torch.device("cpu")):
+        return {group: build(group, config[group]) for group in _PARTS if group in config}
 
 
 def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":

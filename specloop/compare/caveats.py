@@ -16,13 +16,15 @@ _CONDITIONS = {
     "other sampling": ("sampling.", "so the text differs"),
     "other limits": ("data.max_new_tokens", "and acceptance changes along an answer"),
     "another machine or software": (
-        "environment.device environment.cpu_count environment.threads environment.backend environment.versions.",
+        "environment.device environment.cpu_count environment.threads environment.backend environment.versions. "
+        "environment.matmul environment.execution environment.graphs environment.overlap",
         "so speeds are not like for like",
     ),
     "another load": (
-        "engine.batch_size engine.max_concurrency parallel.",
+        "engine.batch_size engine.max_num_tokens eval.arrival_rate parallel.",
         "so the baselines differ",
     ),
+    "another policy": ("policy engine.max_concurrency", "and length counts the steps that drafted less or nothing"),
     "another mode": ("eval.mode", "and a replay has no measured speed"),
 }
 

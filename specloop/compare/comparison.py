@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specloop.compare.bootstrap import Estimate
 from specloop.compare.caveats import caveats
 from specloop.compare.pairing import compare_length, compare_speed
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
+from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import Results, StoredRun
 from specloop.reporting.text import printable
 
@@ -77,7 +77,6 @@ def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str])
         "speedup": Estimate() if results.interpreted else _own(results, "speedup"),
         "speedup_ratio": Estimate() if run is reference else compare_speed(run, reference),
         "tokens_per_second": Estimate() if results.interpreted else _own(results, "tokens_per_second"),
-        "predicted_speedup": _own(results, "predicted_speedup"),
         "log_likelihood_difference": _own(results, "log_likelihood_difference"),
     }
     fidelity = "NOT LOSSLESS" if results.faults else "failed turns" if results.counts.failed_turns else results.fidelity

@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from specloop.compare.bootstrap import Estimate
 from specloop.compare.comparison import Comparison
+from specloop.evaluation.intervals import Estimate
 from specloop.reporting.text import printable
 
 FIGURES = {
@@ -17,7 +17,6 @@ FIGURES = {
     "speedup": ("speed-up", "{:.2f}"),
     "speedup_ratio": ("speed-up ÷ reference", "{:.3f}"),
     "tokens_per_second": ("tokens a second", "{:.1f}"),
-    "predicted_speedup": ("predicted speed-up", "{:.2f}"),
     "log_likelihood_difference": ("log-likelihood − plain", "{:+.3f}"),
 }
 _PAIRED = ("length_difference", "speedup_ratio")

@@ -13,7 +13,7 @@ from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording
 from specloop.target import Target
-from specloop.training.store import Store, digest
+from specloop.training.store import Store, digest, require_unedited
 
 # Naming a target's folder takes a pass over its weights, which a sweep should pay for once.
 _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDictionary()
@@ -21,8 +21,9 @@ _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDic
 
 class RolloutCache:
     def __init__(self, target: Target, cache_dir: str | os.PathLike[str] | None) -> None:
+        require_unedited(target)
         opened = _opened.setdefault(target, {})
-        place = (cache_dir, os.environ.get("XDG_CACHE_HOME"))
+        place = (cache_dir, os.environ.get("XDG_CACHE_HOME"), tuple(target.eos_ids))
         if place not in opened or not opened[place][0].folder.is_dir():
             opened[place] = Store(cache_dir, target), digest(target.tokenizer and target.tokenizer.get_vocab())
         self._target, (self._store, self._vocabulary) = target, opened[place]
@@ -47,6 +48,7 @@ class RolloutCache:
             return bare
         key = digest("evaluation", request.prompt_ids, answer, target.matmul)
         if missing := [tap for tap in sorted(set(taps)) if not store.has(store.features(key, tap))]:
+            require_unedited(target)
             features = Recording.read(target, request, answer, missing).features
             with store.making(key):
                 for tap, part in zip(missing, features.split(list(map(target.feature_size, missing)), 1), strict=True):

@@ -4,7 +4,10 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
+
+from torch import distributed
 
 from specloop.core.sampling import Sampling
 from specloop.engine import Engine, Output
@@ -13,9 +16,11 @@ from specloop.evaluation.cache import RolloutCache
 from specloop.evaluation.replay import replay
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.schedule import Question, Schedule, traced
+from specloop.evaluation.sharing import one_each
 from specloop.evaluation.summary import summarise
-from specloop.evaluation.trust import may_remember, require_replayable
+from specloop.evaluation.trust import may_remember, require_replayable, require_whole
 from specloop.target import Target
+from specloop.training.ranks import Ranks
 
 # Bounds on one replayed batch, for the memory of its features and of a drafter's logits.
 _MOST_TOKENS, _MOST_NODES = 2**16, 2048
@@ -26,6 +31,7 @@ class Rollout:
 
     prompts     what `Engine.generate` takes, or the `Prompt`s of `specloop.data.load_prompts`, with all their turns.
     batch_size  the requests in flight while the target answers, and in a replay.
+    group       ranks that each have a copy of the target and make the same calls. They share out the work.
     outputs     plain decoding's, one for each turn, in input order.
     """
 
@@ -38,8 +44,10 @@ class Rollout:
         sampling: Sampling | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         batch_size: int = 32,
+        group: "distributed.ProcessGroup | None" = None,
     ) -> None:
-        self.target, self._cache_dir = target, cache_dir
+        require_whole(target)
+        self.target, self._cache_dir, self._copies = target, cache_dir, Ranks(group)
         self._plain = Engine(target, batch_size=batch_size)
         self._new_schedule = partial(
             Schedule, target, copy.copy(prompts), max_new_tokens=max_new_tokens, sampling=sampling or Sampling()
@@ -47,10 +55,11 @@ class Rollout:
         self._schedule, self._cache = self._new_schedule(), RolloutCache(target, cache_dir)
         self._questions: list[Question] = []
         self._answers: dict[tuple[int, int], Output] = {}
-        for questions in self._schedule.rounds(batch_size):
-            self._questions += questions
-            answers = self._cache.answers(self._plain, [question.request for question in questions])
-            for question, answer in zip(questions, answers, strict=True):
+        for wave in self._schedule.waves(batch_size, self._copies.size):
+            asked = [[question.request for question in questions] for questions in wave]
+            answers = one_each(self._copies, partial(self._cache.answers, self._plain), asked)
+            for question, answer in zip(chain(*wave), chain(*answers), strict=True):
+                self._questions.append(question)
                 self._answers[question.place] = answer
                 self._schedule.answer(question, answer.text)
         self._plain.release_graphs()
@@ -68,24 +77,27 @@ class Rollout:
     def _rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
         self._check(engine)
         if may_remember(engine.drafter):
-            batch_size, batches = engine.batch_size, self._as_live(engine.batch_size)
+            batch_size, waves = engine.batch_size, self._as_live(engine.batch_size)
         else:
-            batch_size, batches = min(self._plain.batch_size, _MOST_NODES // engine.tree.nodes), self._by_length()
-        taps = engine.drafter.taps if engine.drafter else ()
-        for questions in batches:
-            answers = self._answers_to(questions)
-            recordings = [
-                self._cache.recording(request, answer.token_ids, taps)
-                for request, answer in zip(traced(questions, trace), answers, strict=True)
-            ]
-            outputs = replay(engine, recordings, batch_size=batch_size)
-            turns = zip(questions, outputs, answers, strict=True)
-            yield Round([Turn(*question.place, output, answer) for question, output, answer in turns])
+            batch_size = min(self._plain.batch_size, _MOST_NODES // engine.tree.nodes)
+            width = self._copies.size
+            waves = ([batch[copy::width] for copy in range(min(width, len(batch)))] for batch in self._by_length())
+        for wave in waves:
+            yield from one_each(self._copies, partial(self._round, engine, batch_size, trace), wave)
+
+    def _round(self, engine: Engine, batch_size: int, trace: int, questions: Sequence[Question]) -> Round:
+        answers, taps = self._answers_to(questions), engine.drafter.taps if engine.drafter else ()
+        recordings = [
+            self._cache.recording(request, answer.token_ids, taps)
+            for request, answer in zip(traced(questions, trace), answers, strict=True)
+        ]
+        turns = zip(questions, replay(engine, recordings, batch_size=batch_size), answers, strict=True)
+        return Round([Turn(*question.place, output, answer) for question, output, answer in turns])
 
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
         engine.verifier.check_sampling(self._schedule.sampling)
-        if engine.target is not self.target and RolloutCache(engine.target, self._cache_dir).key != self._cache.key:
+        if RolloutCache(engine.target, self._cache_dir).key != self._cache.key:
             raise SpecloopError(
                 f"this is a rollout of {self.target.name}, and the engine's target, {engine.target.name}, differs from "
                 "it in weights, dtype or device; make a Rollout of engine.target"
@@ -94,11 +106,11 @@ class Rollout:
     def _answers_to(self, questions: Sequence[Question]) -> list[Output]:
         return [self._answers[question.place] for question in questions]
 
-    def _as_live(self, batch_size: int) -> Iterator[list[Question]]:
+    def _as_live(self, batch_size: int) -> Iterator[list[list[Question]]]:
         schedule = self._new_schedule()
-        for questions in schedule.rounds(batch_size):
-            yield questions
-            for question in questions:
+        for wave in schedule.waves(batch_size, self._copies.size):
+            yield wave
+            for question in chain(*wave):
                 schedule.answer(question, self._answers[question.place].text)
 
     def _by_length(self) -> Iterator[list[Question]]:
@@ -118,7 +130,7 @@ class ReplayEvaluation:
     fidelity = "identical"
 
     def __init__(self, engine: Engine, rollout: Rollout, *, trace: int = 0) -> None:
-        self.engine, self.schedule = engine, rollout._schedule
+        self.engine, self.schedule, self.copies = engine, rollout._schedule, rollout._copies
         self.notes: list[str] = []
         self._rollout, self._trace = rollout, trace
 

@@ -56,11 +56,14 @@ def _job(config: dict[str, Any]) -> None:
         batch_size=settings.batch_size,
     )
 
-    key = digest(conditions(engine, sampling), config["target"], config["drafter"], _layer_sizes(engine))
+    asked = config["target"], config["drafter"], options.get("repeats")
+    key = digest(conditions(engine, sampling), asked, rollout._cache.key, _layer_sizes(engine))
     stored = rollout._cache._store.folder.parents[1] / "costs" / f"{key}.json"
     # A researcher's own code changes under the same name.
     reusable = stored.exists() and not remeasure and _is_built_in(config["drafter"])
     costs = CostModel.load(stored) if reusable else None
+    if costs and not {engine.batch_size, *options.get("batch_sizes", ())} <= set(costs.batch_sizes):
+        costs = None  # a step's time is not linear across a wide gap
     print("Replaying each tree, and timing steps unless their costs are stored", flush=True)
     result = plan(engine, rollout, costs=costs, **options)
     if result.costs is not costs and not result.costs.noisy:

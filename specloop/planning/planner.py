@@ -7,10 +7,10 @@ from typing import Any
 
 from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
-from specloop.engine import Engine
+from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int
 from specloop.evaluation.rollout import Rollout
-from specloop.evaluation.trust import require_replayable
+from specloop.evaluation.trust import may_remember, require_replayable
 from specloop.planning.costs import CostModel
 from specloop.planning.measure import conditions, deepest_chain, measure_costs, require_sizes
 from specloop.planning.prediction import Prediction, price
@@ -79,18 +79,25 @@ def plan(
         _require_fitting(costs, engine, rollout)
     depth = deepest_chain(engine, depth)
 
-    rates = acceptance_by_rank(rollout.replay(_with_tree(engine, comb(depth, width)), trace=True), depth, width)
+    probed = rollout.replay(_with_tree(engine, comb(depth, width)), trace=True)
+    rates = acceptance_by_rank(probed, depth, width)
     static_trees = {budget: best_static_tree(rates, nodes=budget) for budget in budgets}
     shapes: dict[object, TreeShape] = {}  # a static tree may turn out to be a chain
     for shape in [*map(Chain, range(1, depth + 1)), *static_trees.values(), engine.tree]:
         shapes.setdefault(tuple(shape.paths) if isinstance(shape, StaticTree) else shape, shape)
     works = {shape: _replayed(_with_tree(engine, shape), rollout) for shape in shapes.values()}
+    _require_nothing_learnt(_with_tree(engine, comb(depth, width)), rollout, probed)
 
     most_nodes = max(step.width for each in works.values() for work in each for step in work.steps)
     context = max(len(output.prompt_ids) + len(output.token_ids) for output in rollout.outputs)
     enough = costs and costs.covers(batch_size=sizes[-1], nodes=most_nodes, context=context)
     if costs is None or not enough or engine.tree.pruned > costs.dynamic:
         sampling = rollout._schedule.sampling
+        if costs is not None and (device := costs.conditions["device"]) != conditions(engine, sampling)["device"]:
+            raise SpecloopError(
+                f"the costs of {device} do not cover this plan, and timing this device would not stand for it; measure "
+                f"them up to batch size {sizes[-1]}, {most_nodes} nodes and context {context}, with the engine's tree"
+            )
         costs = measure_costs(
             engine, sampling=sampling, batch_sizes=sizes, nodes=most_nodes, context=context, repeats=repeats
         )
@@ -128,9 +135,22 @@ def _replayed(engine: Engine, rollout: Rollout) -> list[Work]:
     return works
 
 
+def _require_nothing_learnt(engine: Engine, rollout: Rollout, first: Sequence[Output]) -> None:
+    """One drafter serves every replay. If it keeps what it reads, all but the first would score it on known answers."""
+    drafter = drafter_of(engine)
+    if may_remember(drafter) and any(
+        again.trees != output.trees for again, output in zip(rollout.replay(engine, trace=True), first, strict=True)
+    ):
+        raise SpecloopError(
+            f"drafter {drafter.name} drafted otherwise when the prompts were replayed again: it remembers answers, or "
+            "draws at random, so a plan would flatter it. Sweep eval.mode=replay, or give `predict` a new drafter "
+            "for each tree"
+        )
+
+
 def _require_fitting(costs: CostModel, engine: Engine, rollout: Rollout) -> None:
     """The device may differ: a laptop can replay for the costs of a GPU."""
     ours = conditions(engine, rollout._schedule.sampling)
-    for key in ("target", "drafter", "sampling"):
+    for key in ("target", "target_parameters", "drafter", "sampling"):
         if (theirs := costs.conditions.get(key)) != ours[key]:
             raise SpecloopError(f"these costs were measured for the {key} {theirs}, and this is {ours[key]}")

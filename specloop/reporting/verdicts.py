@@ -54,6 +54,8 @@ def faster(results: Results) -> Answer:
     measured = f"{speedup:.2f}× plain decoding's speed"
     if results.counts.failed_turns:
         return Answer("unsure", "Cannot tell", f"{measured}, but some turns failed.")
+    if results.settings.get("eval.arrival_rate"):
+        return Answer("unsure", "Cannot tell", f"{measured}, with the waits for arrivals. Compare the latencies.")
     if not results.counts.proposed:
         return Answer("unsure", "Nothing drafted", f"{measured}, with no draft token proposed.")
     if interval is None:
@@ -69,7 +71,6 @@ def headlines(results: Results) -> Iterator[Headline]:
     for key, label, form, twin, remark in (
         ("acceptance_length", "Acceptance length", "{:.2f}", "", "tokens a step"),
         ("speedup", "Speed-up", "{:.2f}×", "decode_speedup", "{} without the prompt pass"),
-        ("predicted_speedup", "Predicted speed-up", "{:.2f}×", "", "from a cost model, not measured"),
         ("tokens_per_second", "Tokens a second", "{:,.1f}", "baseline_tokens_per_second", "plain decoding: {}"),
         ("acceptance_rate", "Acceptance rate", "{:.1%}", "", "of proposed draft tokens"),
         ("log_likelihood_difference", "Log-likelihood", "{:+.3f}", "", "nats a token, less plain decoding's"),

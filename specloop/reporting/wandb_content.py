@@ -26,7 +26,8 @@ def fill(
         run.log({f"train/{key}": value for key, value in point.items()})
     run.summary.update({key: results[key] for key in ("fidelity", "environment", "notes")})
     run.log(dict(_scalars(results)), commit=False)
-    table = wandb.Table(columns=[*_COLUMNS], data=[_table_row(output) for output in outputs])
+    replayed = results["mode"] == "replay"
+    table = wandb.Table(columns=[*_COLUMNS], data=[_table_row(output, replayed) for output in outputs])
     run.log({"outputs": table, **dict(_plots(folder))})
     if results.get("training") and (folder / "drafter").is_dir():
         checkpoint = wandb.Artifact(f"drafter-{run.id}", type="model", metadata={"config": results["config"]})
@@ -63,12 +64,12 @@ def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     return ((key, value) for key, value in named.items() if isinstance(value, int | float))
 
 
-def _table_row(output: Mapping[str, Any]) -> list[Any]:
+def _table_row(output: Mapping[str, Any], replayed: bool) -> list[Any]:
     cells = {
         **output,
         "id": str(output["id"]),  # a column has one type, and a file's ids may not
         "new_tokens": len(output["token_ids"]),
         "steps": len(output["emitted_per_step"]),
-        "identical": "baseline_token_ids" not in output,
+        "identical": None if replayed else "baseline_token_ids" not in output,  # a replay compares nothing
     }
     return [cells.get(column) for column in _COLUMNS]

@@ -56,6 +56,7 @@ class Target:
         require_flag("target.compile", compile)
         survey.check_architecture(model)
         self.model = model
+        self._writes_at_start = self._writes()
         self.name = model.name_or_path or type(model).__name__
         self.revision: str | None = None  # the hub commit, if `from_pretrained` loaded one
         self.device, self.dtype = model.device, model.dtype
@@ -157,6 +158,14 @@ class Target:
             assert features is not None
             self._feature_sizes[tap] = features.shape[-1]
         return self._feature_sizes[tap]
+
+    @property
+    def _edited(self) -> bool:
+        """Whether the model's weights were written to since. A packed copy would not have followed them."""
+        return self._writes() != self._writes_at_start
+
+    def _writes(self) -> list[int]:
+        return [weight._version for weight in self.model.parameters() if not weight.is_inference()]
 
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""

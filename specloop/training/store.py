@@ -35,6 +35,14 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     return total.hexdigest()[:24]
 
 
+def require_unedited(target: Target) -> None:
+    """Its answers would be filed under weights that did not give them, for every later job to find."""
+    if target._edited:
+        raise SpecloopError(
+            f"the weights of {target.name} changed after its Target was made; make a new Target, and a new rollout"
+        )
+
+
 def target_digest(target: Target) -> str:
     """By content, so that a moved folder hits and an edited one misses."""
     config = target.model.config.to_dict()
@@ -45,6 +53,7 @@ def target_digest(target: Target) -> str:
 class Store:
     def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specloop"
+        require_unedited(target)
         self.target_key = target_digest(target)
         self.folder = Path(default if cache_dir is None else cache_dir).expanduser() / "rollouts" / self.target_key
         try:

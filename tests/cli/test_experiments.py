@@ -95,4 +95,4 @@ def test_replay_speed(tables, tmp_path):
     Engine(Target.from_pretrained("tiny"), drafter=drafter)
     drafter.save(tmp_path / "head")
     rows = tables("replay_speed", "--target", "tiny", "--head", tmp_path / "head", "--limit", 2, "--max-new-tokens", 6)
-    assert [(row[1], row[-1]) for row in rows[2:]] == [("3 of 24", "0.00%")] * 2 + [("3 of 12", "0.00%")] * 2
+    assert [(row[1], row[-1]) for row in rows[2:]] == [("4 of 24", "0.00%")] * 2 + [("4 of 12", "0.00%")] * 2

@@ -39,6 +39,15 @@ def test_a_replayed_sweep_loads_and_rolls_out_once_and_equals_a_live_run(run, ca
     assert results["prompts_fingerprint"] == live.results["prompts_fingerprint"]
 
 
+def test_a_parts_first_weights_do_not_depend_on_the_job_before(run, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "import specloop, torch\ndef make():\n    print('drew', torch.rand(()).item())\n    return specloop.NGram()\n"
+    )
+    run("drafter=user", "drafter._target_=mine.py:make", "eval.mode=replay", "sampling.seed=1,2", sweep=True)
+    first, second = (line for line in capsys.readouterr().out.splitlines() if line.startswith("drew"))
+    assert first == second
+
+
 def test_a_cached_baseline_gives_tokens_and_no_time(run, calls):
     sweep = run("eval.baseline=cached", "tree.depth=1,3", "data.limit=1", sweep=True)
     assert calls.count("plain") == 1

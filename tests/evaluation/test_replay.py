@@ -189,6 +189,18 @@ def test_engines_that_a_rollout_cannot_stand_for_are_refused():
     assert rollout.replay(Engine(Target(tiny_model(vocab_size=VOCAB)))) == rollout.outputs
 
 
+def test_a_target_that_changes_cannot_spoil_the_cache():
+    target = Target.from_pretrained("tiny", dtype="float64")
+    rollout = Rollout(target, ["hello"], max_new_tokens=4)
+    target.eos_ids = (first := rollout.outputs[0].token_ids[0],)
+    assert Rollout(target, ["hello"], max_new_tokens=4).outputs[0].token_ids == [first]
+    with torch.no_grad():
+        next(target.model.parameters()).add_(1)
+    for use in (lambda: Rollout(target, ["other"]), lambda: rollout.replay(Engine(target, drafter=NGram()))):
+        with pytest.raises(SpecloopError, match="make a new Target"):
+            use()
+
+
 def test_the_cache_is_never_stale():
     changes = [{}, {"max_new_tokens": 5}, {"prompts": PROMPTS[1:]}, {"target": tiny_target(vocab_size=VOCAB, seed=1)}]
     changes += [{"sampling": Sampling(temperature=1, **extra)} for extra in ({}, {"seed": 1}, {"top_k": 2})]

@@ -66,6 +66,9 @@ def test_costs_are_measured_again_only_when_they_must_be(run, monkeypatch):
     assert measures("planning.remeasure=true")
     assert measures("drafter.max_ngram=2")
     assert measures("tree.depth=9")
+    assert measures("planning.batch_sizes=[4]")
+    assert measures("planning.batch_sizes=[2]")
+    assert measures("planning.repeats=2")
 
 
 def test_a_head_is_planned_as_deep_as_it_drafts(run):
@@ -92,3 +95,18 @@ def test_a_head_is_planned_as_deep_as_it_drafts(run):
 def test_refusals(run, override, message):
     with pytest.raises(SystemExit, match=message):
         run(override)
+
+
+def test_a_drafter_that_learns_the_answers_is_refused(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(
+        "seen = {}\n"
+        "def remembering(history, max_tokens):\n"
+        "    seen.update({tuple(history[:n]): history[n : n + 1] for n in range(len(history))})\n"
+        "    return seen.get(tuple(history), [])\n"
+        "def forgetting(history, max_tokens):\n"
+        "    return history[-1:]\n"
+    )
+    assert (run("drafter=user", f"drafter.fn={tmp_path}/mine.py:forgetting") / "plan.json").exists()
+    with pytest.raises(SystemExit, match="it remembers answers"):
+        run("drafter=user", f"drafter.fn={tmp_path}/mine.py:remembering")

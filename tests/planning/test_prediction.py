@@ -9,7 +9,7 @@ import torch
 
 from specloop import Chain, DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
 from specloop.evaluation import Rollout
-from specloop.planning import CostModel, Plan, Prediction, predict
+from specloop.planning import CostModel, Plan, Prediction, plan, predict
 from specloop.planning.measure import conditions
 from tests.models import perturbed, random_prompts, static, tiny_model
 
@@ -128,6 +128,17 @@ def test_what_the_costs_do_not_cover_is_refused(rollout):
             predict(engine, rollout, replace(costs, **changes))
     with pytest.raises(SpecloopError, match="for the drafter DraftModel"):
         predict(Engine(rollout.target, drafter=NGram()), rollout, costs)
+
+
+def test_costs_stand_for_their_own_target_and_device_alone(rollout):
+    engine = Engine(rollout.target, drafter=NGram())
+    larger = Engine(Target(tiny_model(vocab_size=60)), drafter=NGram())  # of the same name
+    with pytest.raises(SpecloopError, match="for the target_parameters"):
+        predict(engine, rollout, invented_costs(larger))
+    costs = invented_costs(engine)
+    costs = replace(costs, conditions={**costs.conditions, "device": "a GPU"})
+    with pytest.raises(SpecloopError, match="the costs of a GPU do not cover"):
+        plan(engine, rollout, costs=costs, depth=1, nodes=[2], batch_sizes=[8], repeats=1)
 
 
 def test_costs_are_stored_with_a_version(rollout, tmp_path):
