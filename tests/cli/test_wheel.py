@@ -94,9 +94,9 @@ def test_every_command_works_when_installed(tmp_path, source, without):
     assert not any((site / name).exists() for name in ("pytest", "pyarrow", "hydra_plugins", without) if name)
 
     job = [python, "-m", "specloop.train_eval", *QUICK]
-    run(*job, "--config-dir=mine", "tree=short", "hydra.run.dir=one")
+    run(*job, "tree=short", "hydra.run.dir=one", "--config-dir=mine")
     assert (results("one")["metrics"]["identical_fraction"], results("one")["config"]["tree"]["depth"]) == (1, 2)
-    assert "<svg" in (home / "one" / "report.html").read_text()
+    assert (home / "one" / "report.html").read_text().startswith("<!doctype html>")
 
     training = ["train.data.limit=10", "train.data.max_new_tokens=6", "train.epochs=1"]
     run(*job, "drafter=ngram,eagle3", *training, "logger=none", "hydra.sweep.dir=sweep", "--multirun")
@@ -110,4 +110,4 @@ def test_every_command_works_when_installed(tmp_path, source, without):
     assert json.loads((home / "plan" / "plan.json").read_text())["format"] == 1
 
     if without:
-        assert "Triton" in run(*job, "engine.backend=triton", "logger=none", status=1)
+        assert "needs the triton package" in run(*job, "engine.backend=triton", "logger=none", status=1)
