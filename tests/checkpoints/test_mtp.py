@@ -68,7 +68,7 @@ def transformers_logits(oracle, model, text, path, reused):
     states = model(tokens[:, :-1], output_hidden_states=True).hidden_states[-1]
     cache = MtpCache(config=model.config.get_mtp_config())
     if not reused:
-        drafted, logits, _ = oracle(tokens[:, 1:], states, None, positions, cache)
+        drafted, logits, _ = oracle(tokens[:, 1:], states, torch.ones_like(positions), positions, cache)
         assert drafted[0, : len(path)].tolist() == path
         return logits[0, len(path)]
     states = oracle.forward_layer(0, states, positions, cache, input_ids=tokens[:, 1:])
@@ -90,6 +90,8 @@ def test_draft_logits_equal_those_of_transformers(monkeypatch, published, family
     assert not drafter.needs_training and drafter.head.borrowed == {"embed_tokens", "lm_head"}
     assert {len(path) for _, path, _ in seen} == {0, 1, 2}
     oracle = MtpModel.from_pretrained(target.model).eval()
+    if modules == 1 and not hasattr(oracle, "forward_layer"):
+        pytest.skip("this release of transformers cannot run one module again")
     for text, path, logits in seen:
         expected = transformers_logits(oracle, target.model, text, path, reused=modules == 1)
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-5)
