@@ -10,7 +10,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/drafters.md", "docs/training.md", "docs/engine.md", "docs/replay.md"]
+    "page",
+    ["README.md", "docs/drafters.md", "docs/training.md", "docs/engine.md", "docs/replay.md", "docs/planning.md"],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -32,10 +32,10 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "conditions": plan.costs.conditions,
         "noisy": plan.costs.noisy,
         "predictions": list(map(row, plan.predictions)),
-        "predicted_best": [row(plan.best(size)) for size in plan.batch_sizes],
-        "predicted_best_chain": [row(plan.best(size, chain=True)) for size in plan.batch_sizes],
-        "predicted_to_stop_paying_at": plan.stops_paying_at,
-        "acceptance_by_rank": plan.rates,
+        "predicted_best": [row(plan.predicted_best(size)) for size in plan.batch_sizes],
+        "predicted_best_chain": [row(plan.predicted_best(size, chain=True)) for size in plan.batch_sizes],
+        "predicted_to_stop_paying_at": plan.predicted_to_stop_paying_at,
+        "acceptance_by_rank": plan.acceptance_by_rank,
         "static_trees": {str(budget): tree.paths[1:] for budget, tree in plan.static_trees.items()},
     }
 
@@ -63,10 +63,12 @@ def print_plan(plan: Plan, folder: Path) -> None:
         name = label(tree) + (f" ({', '.join(names)})" if names else "")
         table.add_row(name, f"{row[0].acceptance_length:.2f}", *(f"{each.predicted_speedup:.2f}×" for each in row))
     table.add_section()
-    table.add_row("predicted best depth", "", *(str(plan.best(size, chain=True).tree.depth) for size in sizes))
+    table.add_row(
+        "predicted best depth", "", *(str(plan.predicted_best(size, chain=True).tree.depth) for size in sizes)
+    )
     console.print(table)
 
-    best, limit = plan.best(sizes[0]), plan.stops_paying_at
+    best, limit = plan.predicted_best(sizes[0]), plan.predicted_to_stop_paying_at
     lines = [
         f"Predicted best at batch size {best.batch_size}: {label(best.tree)}, {best.predicted_speedup:.2f}×.",
         f"Speculation is predicted to pay at batch size {sizes[-1]}, the largest tried."

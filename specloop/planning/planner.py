@@ -20,18 +20,18 @@ from specloop.planning.work import Work, drafter_of, replay_work
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """predictions   for each batch size: the engine's own tree, each chain, and each static tree.
-    rates         acceptance by depth and rank, as `best_static_tree` takes it.
-    static_trees  the best for each node budget.
-    costs         those given, or those that had to be measured.
+    """predictions         for each batch size: the engine's own tree, each chain, and each static tree.
+    acceptance_by_rank  for each depth, as `best_static_tree` takes it.
+    static_trees        the best for each node budget.
+    costs               those given, or those that had to be measured.
     """
 
     predictions: list[Prediction]
-    rates: list[list[float]]
+    acceptance_by_rank: list[list[float]]
     static_trees: dict[int, StaticTree]
     costs: CostModel
 
-    def best(self, batch_size: int, *, chain: bool = False) -> Prediction:
+    def predicted_best(self, batch_size: int, *, chain: bool = False) -> Prediction:
         """The tree with the highest predicted speed-up; with `chain`, the best depth."""
         found = [each for each in self.predictions if each.batch_size == batch_size]
         if not found:
@@ -44,9 +44,9 @@ class Plan:
         return sorted({each.batch_size for each in self.predictions})
 
     @property
-    def stops_paying_at(self) -> int | None:
+    def predicted_to_stop_paying_at(self) -> int | None:
         """The batch size from which on no tree is predicted to beat plain decoding. None if one does at the largest."""
-        paying = max((size for size in self.batch_sizes if self.best(size).predicted_speedup > 1), default=0)
+        paying = max((size for size in self.batch_sizes if self.predicted_best(size).predicted_speedup > 1), default=0)
         return next((size for size in self.batch_sizes if size > paying), None)
 
 
@@ -102,7 +102,7 @@ def plan(
             engine, sampling=sampling, batch_sizes=sizes, nodes=most_nodes, context=context, repeats=repeats
         )
     predictions = [price(costs, each, shape, size) for size in sizes for shape, each in works.items()]
-    return Plan(predictions=predictions, rates=rates, static_trees=static_trees, costs=costs)
+    return Plan(predictions=predictions, acceptance_by_rank=rates, static_trees=static_trees, costs=costs)
 
 
 def check_options(engine: Engine, **options: Any) -> None:

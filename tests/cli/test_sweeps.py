@@ -41,7 +41,8 @@ def test_a_replayed_sweep_loads_and_rolls_out_once_and_equals_a_live_run(run, ca
 
 def test_a_parts_first_weights_do_not_depend_on_the_job_before(run, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
-        "import specloop, torch\ndef make():\n    print('drew', torch.rand(()).item())\n    return specloop.NGram()\n"
+        "import random, numpy, specloop, torch\ndef make():\n"
+        "    print('drew', torch.rand(()), random.random(), numpy.random.rand())\n    return specloop.NGram()\n"
     )
     run("drafter=user", "drafter._target_=mine.py:make", "eval.mode=replay", "sampling.seed=1,2", sweep=True)
     first, second = (line for line in capsys.readouterr().out.splitlines() if line.startswith("drew"))

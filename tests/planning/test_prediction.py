@@ -163,6 +163,6 @@ def test_the_batch_size_from_which_nothing_pays(speedups, expected):
         for size, speedup in zip([1, 2, 4], speedups, strict=True)
         for tree, less in [(Chain(1), 0.3), (Chain(2), 0.2), (StaticTree(), 0)]
     ]
-    found = Plan(predictions=predictions, rates=[], static_trees={}, costs=None)
-    assert found.stops_paying_at == expected
-    assert (found.best(2).tree.nodes, found.best(2, chain=True).tree.depth) == (8, 2)
+    found = Plan(predictions=predictions, acceptance_by_rank=[], static_trees={}, costs=None)
+    assert found.predicted_to_stop_paying_at == expected
+    assert (found.predicted_best(2).tree.nodes, found.predicted_best(2, chain=True).tree.depth) == (8, 2)
