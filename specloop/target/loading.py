@@ -53,6 +53,8 @@ def load_model(
             model = _random_model(config, device, dtype, hub)
         else:
             model = _stored_model(AutoModelForCausalLM, name, dtype, hub)
+    if dtype == torch.float64:
+        model.config._experts_implementation = "eager"  # the grouped products have no float64 form
     return model.to(device)
 
 
