@@ -88,7 +88,7 @@ def _options(override: Override) -> list[str]:
     if not override.is_sweep_override():
         return [str(override.input_line)]
     values = list(override.sweep_string_iterator()) if override.is_choice_sweep() else []
-    return [f"{override.get_key_element()}={value}" for value in values or [0]]  # any number stands for a range
+    return [f"{override.get_key_element()}={value}" for value in values or ["0"]]  # any number stands for a range
 
 
 def _explain(overrides: list[Override], loader: ConfigLoaderImpl, compose: Callable[[list[str]], DictConfig]) -> None:
