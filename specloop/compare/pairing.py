@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from specloop.compare.bootstrap import Estimate, length_difference, speedup_ratio
+from specloop.compare.bootstrap import length_difference, speedup_ratio
+from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import StoredRun
 
 _TIMINGS = ("new_tokens", "seconds", "baseline_new_tokens", "baseline_seconds")

@@ -1,29 +1,50 @@
-"""Ratios of sums, and their 95% intervals."""
+"""Ratios of sums, and their 95% intervals.
+
+Such figures are skewed, because a few prompts can hold most of a gain. On a dozen prompts a symmetric interval then
+misses the truth about one time in seven. Resampling the t statistic follows the skew.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from operator import truediv
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
+
+Array = NDArray[np.float64]
+# Of column sums. It must not change when all are scaled alike, and must take complex arrays, as arithmetic and log do.
+Statistic = Callable[..., NDArray[Any]]
+
+_RESAMPLES = 2000
+_FEWEST_UNITS = 5
+_MOST_UNITS = 2000  # a resample's memory grows with them, and the skew fades
+_ROUNDING = 1e-9
+
+
+class Estimate(NamedTuple):
+    """`low` and `high` are None where the units are too few, or too few of them differ, to bound it."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None
 
 
+def from_log(log: float) -> float:
+    return math.exp(min(log, 30))  # a larger bound says no more, and could overflow
+
+
 def jackknife_interval(
-    units: Sequence[Sequence[float]],
-    statistic: Callable[..., NDArray[np.float64]],
-    *,
-    lowest: float = 0,
-    highest: float = math.inf,
+    units: Sequence[Sequence[float]], statistic: Statistic, *, lowest: float = 0, highest: float = math.inf
 ) -> list[float] | None:
     """For `statistic(*column sums)` over independent units; None if there are too few to tell.
 
-    The jackknife's standard error with Student's t keeps its coverage on a dozen prompts, where a percentile bootstrap
-    is too narrow.
+    Student's t times the jackknife's standard error, widened to hold the studentised bootstrap's interval.
     """
     count = len(units)
     if count < 2:
@@ -34,7 +55,10 @@ def jackknife_interval(
     if not np.isfinite(without_one).all():
         return None
     radius = stdtrit(count - 1, 0.975) * math.sqrt((count - 1) * without_one.var())
-    return [max(float(estimate - radius), lowest), min(float(estimate + radius), highest)]
+    bounds = [float(estimate - radius), float(estimate + radius)]
+    if _FEWEST_UNITS <= count <= _MOST_UNITS:
+        bounds += [bound for bound in studentised([(table, statistic)], _RESAMPLES)[1:] if bound is not None]
+    return [max(min(bounds), lowest), min(max(bounds), highest)]
 
 
 def rate_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
@@ -52,8 +76,42 @@ def difference_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float
     return jackknife_interval(units, lambda a, b, c, d: a / b - c / d, lowest=-math.inf)
 
 
-def _on_log_scale(
-    units: Sequence[Sequence[float]], statistic: Callable[..., NDArray[np.float64]]
-) -> list[float] | None:
+def _on_log_scale(units: Sequence[Sequence[float]], statistic: Statistic) -> list[float] | None:
     bounds = jackknife_interval(units, lambda *sums: np.log(statistic(*sums)), lowest=-math.inf)
-    return None if bounds is None else np.exp(bounds).tolist()
+    return None if bounds is None else [from_log(bound) for bound in bounds]
+
+
+def studentised(samples: Sequence[tuple[Array, Statistic]], resamples: int) -> Estimate:
+    """The seeded bootstrap-t interval for a sum of statistics, each of an independent table [units, columns]."""
+    rng = np.random.default_rng(0)
+    values, variances = np.zeros((2, 1 + resamples))  # entry 0 is the sample itself
+    with np.errstate(all="ignore"):
+        for table, statistic in samples:
+            count = len(table)
+            draws = rng.integers(count, size=(resamples, count)) + count * np.arange(resamples)[:, None]
+            weights: Array = np.ones((1 + resamples, count))
+            weights[1:] = np.bincount(draws.ravel(), minlength=draws.size).reshape(-1, count)
+            sums = weights @ table
+            values += statistic(*sums.T)
+            influences = _gradient(statistic, sums) @ table.T  # they sum to zero, since scale does not matter
+            variances += (weights * influences**2).sum(1) * count / max(count - 1, 1)
+        estimate, errors = float(values[0].round(12)) + 0.0, np.sqrt(variances)
+        shifts = values[1:] - values[0]
+        t = np.where(errors[1:] > _ROUNDING, shifts / errors[1:], np.copysign(np.inf, shifts))
+    fewest = min(len(table) for table, _ in samples)
+    if not math.isfinite(estimate):
+        return Estimate()
+    if errors[0] <= _ROUNDING and estimate == 0:
+        return Estimate(0.0, 0.0, 0.0)
+    lower, upper = np.quantile(t, [0.025, 0.975], method="inverted_cdf")
+    if fewest < _FEWEST_UNITS or not np.isfinite([lower, upper]).all():
+        return Estimate(estimate)
+    student = stdtrit(fewest - 1, 0.975)  # a sample may hide the tail on its short side
+    low, high = estimate - max(upper, student) * errors[0], estimate + max(-lower, student) * errors[0]
+    return Estimate(estimate, float(low), float(high))
+
+
+def _gradient(statistic: Statistic, sums: Array) -> Array:
+    """[resamples, columns], by a complex step: exact to rounding, where a finite difference would cancel."""
+    step = 1e-30
+    return statistic(*(sums.T[:, :, None] + 1j * step * np.eye(sums.shape[1])[:, None])).imag / step
