@@ -10,6 +10,7 @@ defaults:
   - engine: default
   - train: default
   - eval: default
+  - parallel: default
   - logger: wandb
   - experiment: null
 

@@ -1,7 +1,6 @@
 """python -m specloop.train_eval: build the parts from a config, train, evaluate, and report."""
 
 import gc
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -9,23 +8,25 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from specloop.cli.compose import assemble, build_parts
-from specloop.cli.config import CONFIG_DIR, build, refusals_without_traceback, resolved
+from specloop.cli.compose import build_parts
+from specloop.cli.config import CONFIG_DIR, build, resolved
+from specloop.cli.launch import as_one_run, failures_reported
 from specloop.cli.settings import Settings
 
 
+@as_one_run()
 @hydra.main(config_path=CONFIG_DIR, config_name="config", version_base="1.3")
 def main(config: DictConfig) -> float | None:
     """Returns `eval.objective`, for Hydra's sweepers."""
     if HydraConfig.get().mode is RunMode.MULTIRUN:
         gc.collect()  # the job before may have left a drafter in a reference cycle
-    with refusals_without_traceback():
+    with failures_reported():
         return _job(resolved(config))
 
 
 def _job(config: dict[str, Any]) -> float | None:
     # What is cheap to check comes before the model is loaded.
-    settings = Settings(config)
+    settings = Settings(config, ranks=True)
     parts, logger = build_parts(config), build("logger", config["logger"])
 
     # Imported late, so that --help and the errors above do not wait for them.
@@ -33,22 +34,26 @@ def _job(config: dict[str, Any]) -> float | None:
 
     from specloop.cli.evaluation import EvaluationJob
     from specloop.cli.publishing import publish, require_success
+    from specloop.cli.team import Team
     from specloop.cli.training import TrainingJob
     from specloop.reporting.files import RunFolder
 
     training_job = TrainingJob(config)
     disable_progress_bar()
-    with assemble(config, parts) as engine:
-        evaluation_job = EvaluationJob(engine, settings)
-        folder = RunFolder(Path(HydraConfig.get().runtime.output_dir))
-        training = training_job.run(engine, folder.path, settings.prompts)
+    team = Team(settings)
+    with team.assemble(parts) as engine:
+        evaluation_job = EvaluationJob(engine, settings, team)
+        folder = RunFolder(team.folder) if team.writes else None
+        training = training_job.run(engine, team.folder, settings.prompts, group=team.data_group)
         results, turns = evaluation_job.run(folder, training)
-        outputs = folder.save(results, turns, engine.target.tokenizer)
+        outputs = folder.save(results, turns, engine.target.tokenizer) if folder else []
         if settings.profile:
             evaluation_job.profile(folder)
-    publish(results, outputs, folder.path, logger, report=settings.report)
-    require_success(results)
-    return results["metrics"][settings.objective]
+    objective = team.by_writer(lambda: results["metrics"][settings.objective])  # every rank has a sweeper to steer
+    if team.writes:
+        publish(results, outputs, team.folder, logger, report=settings.report)
+        require_success(results)
+    return objective
 
 
 if __name__ == "__main__":

@@ -12,21 +12,23 @@ import torch
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.evaluation import conditions
+from specloop.parallel.parts import Relay
 from specloop.training.store import digest, weights_digest
 
-_NO_EFFECT = ("logger", "cache_dir", "eval", "profile")
+_NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
 _MOST_BYTES_READ = 2**20
 
 
 def job_identity(engine: Engine, settings: Settings) -> str:
-    """The machine counts too: rounds timed on two of them make no one speed."""
+    """This rank's view. The machine and the ranks count too: rounds timed on two set-ups make no one speed."""
     config = {group: options for group, options in settings.config.items() if group not in _NO_EFFECT}
-    drafter = engine.drafter
+    drafter = engine.drafter.part if isinstance(engine.drafter, Relay) else engine.drafter
     return digest(
         config,
         (settings.cached_baseline, settings.batch_size, settings.trace, settings.arrival_rate, settings.sampling),
         conditions.fingerprint(settings.prompts),
         conditions.environment(engine),
+        settings.sizes,
         [_stamp(file) for group in config if group not in ("data", "train") for file in _named_files(config[group])],
         weights_digest(drafter.state_dict()) if isinstance(drafter, torch.nn.Module) else None,
     )

@@ -19,12 +19,14 @@ _GROUPS = (
     "engine",
     "train",
     "eval",
+    "parallel",
     "cache_dir",
     "logger",
     "profile",
 )
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
 _EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
+_SIZES = ("pipeline", "tensor", "data")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
 
@@ -35,8 +37,14 @@ _BOTH_SIDES = ("speedup", "decode_speedup", *_ONE_SIDE)
 
 
 class Settings:
-    def __init__(self, config: dict[str, Any]) -> None:
+    """`ranks` says whether the command can run on several."""
+
+    def __init__(self, config: dict[str, Any], *, ranks: bool = False) -> None:
         _require_exactly(None, config, _GROUPS)
+        self.sizes = _sizes(config)
+        self.split = self.sizes["pipeline"] * self.sizes["tensor"] > 1
+        if not ranks:
+            require_one_process(config)
         _require_exactly("data", config["data"], _DATA_KEYS)
         _require_exactly("eval", options := config["eval"], _EVAL_KEYS)
         require_choice("eval.mode", options["mode"], ["live", "replay"])
@@ -55,11 +63,27 @@ class Settings:
         if self.replay and (self.profile or self.arrival_rate):
             key = "profile" if self.profile else "eval.arrival_rate"
             raise SpecloopError(f"{key} needs eval.mode=live: a replay times nothing")
+        if self.split and (self.replay or self.cached_baseline):
+            key, usual = ("eval.mode=replay", "live") if self.replay else ("eval.baseline=cached", "timed")
+            raise SpecloopError(
+                f"{key} needs a rollout, which a split target cannot keep; set it to {usual}, "
+                "or use parallel.data in place of parallel.pipeline and parallel.tensor"
+            )
+        if self.arrival_rate and self.sizes["data"] > 1:
+            raise SpecloopError("eval.arrival_rate measures one engine's queue, so it needs parallel.data=1")
         self.objective = self._objective(options["objective"])
         self.cache_dir = None if config["cache_dir"] is None else str(config["cache_dir"])
         self.prompts, self.max_new_tokens = _prompts(config["data"]), config["data"]["max_new_tokens"]
         config["sampling"]["stop"] = _unescaped(config["sampling"].get("stop"))
         self.sampling = build("sampling", config["sampling"])
+
+    def check_training(self, needed: bool) -> None:
+        enabled = self.config["train"].get("enabled", "auto")
+        if self.split and (needed if enabled == "auto" else enabled):
+            raise SpecloopError(
+                "a drafter cannot be trained against a split target; train it without parallel.pipeline and "
+                "parallel.tensor (parallel.data works), then set drafter.checkpoint to that run's drafter/ folder"
+            )
 
     def _objective(self, name: str) -> str:
         choices: tuple[str, ...]
@@ -70,6 +94,23 @@ class Settings:
             cause, choices = " with eval.baseline=cached, which does not time the baseline,", _ONE_SIDE
         require_choice(f"eval.objective{cause}", name, ["auto", *choices])
         return choices[0] if name == "auto" else name
+
+
+def require_one_process(config: dict[str, Any]) -> None:
+    for key, size in _sizes(config).items():
+        if size != 1:
+            raise SpecloopError(
+                f"parallel.{key}={size} is for specloop.train_eval under torchrun, and this runs in one process; "
+                "leave it at 1. In Python, specloop.parallel.Parallel splits a target"
+            )
+
+
+def _sizes(config: dict[str, Any]) -> dict[str, int]:
+    _require_exactly("parallel", options := config.get("parallel", {}), (*_SIZES, "timeout"))
+    for key in _SIZES:
+        require_int(f"parallel.{key}", options[key], 1)
+    require_number("parallel.timeout", options["timeout"], 0.001, math.inf, "a positive number of seconds")
+    return {key: options[key] for key in _SIZES}
 
 
 def _prompts(data: dict[str, Any]) -> list[Prompt]:

@@ -17,13 +17,17 @@ def load_target(config: Mapping[str, Any]) -> "Target":
     """Only one is kept, because two may not fit. A user's own factory may read anything, so it is always called."""
     if _kept and _kept[0][0] == _stamp(config, _kept[0][1]):
         return _kept[0][1]
-    if _kept:
-        _kept.clear()
-        gc.collect()  # a model sits in reference cycles
+    forget_target()
     target = build("target", config)
     if config.get("_target_") == "specloop.Target.from_pretrained":
         _kept.append((_stamp(config, target), target))
     return target
+
+
+def forget_target() -> None:
+    if _kept:
+        _kept.clear()
+        gc.collect()  # a model sits in reference cycles
 
 
 def _stamp(config: Mapping[str, Any], target: "Target") -> object:

@@ -16,6 +16,7 @@ from specloop.engine import Engine
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Turn
+from specloop.evaluation.trust import may_remember
 from specloop.training.store import digest
 
 
@@ -87,8 +88,21 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
     limit = None if drafter is None else drafter.context_limit
     if limit is not None and (past := sum(length > limit for length in lengths)):
         found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")
+    copies = evaluation.copies.size
+    if copies > 1 and drafter is not None and may_remember(drafter):
+        found.append(
+            f"Drafter {drafter.name} may remember earlier requests, and each of its {copies} copies saw only a share "
+            "of them, so acceptance may differ from one process's."
+        )
     if isinstance(evaluation, ReplayEvaluation):
         return found
+    if copies > 1:
+        found.append(
+            f"{copies} copies of the target shared the rounds. Tokens a second are per copy: all tokens over the sum "
+            "of the copies' decoding times. Copies that share cores or memory disturb each other's timing."
+        )
+        if engine.policy is not None:
+            found.append("Each copy had a policy of its own, which saw only that copy's steps.")
     if engine.backend == "triton" and target.device.type == "cpu":
         found.append("The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.")
     if drafter is None:

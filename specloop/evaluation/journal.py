@@ -23,10 +23,13 @@ _FORMAT = 1
 
 
 class Journal:
-    """`job` is a hash of all that shapes the rounds. Another job's journal is replaced."""
+    """`job` is a hash of all that shapes the rounds. Another job's journal is replaced.
+
+    Where ranks hold copies of one journal, `writes` is true on one alone.
+    """
 
     def __init__(self, path: Path, job: str) -> None:
-        self.path = path
+        self.path, self.writes = path, True
         # What follows the last line break was being written when the process died.
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         header = self._parse(lines[0], 1) if lines else {"format": _FORMAT, "job": job}
@@ -46,6 +49,8 @@ class Journal:
         return round
 
     def add(self, round: Round) -> None:
+        if not self.writes:
+            return
         entry = {"turns": list(map(asdict, round.turns))}
         for side in ("speculative", "baseline"):
             run = getattr(round, side)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from specloop.core.sampling import Sampling
@@ -16,7 +17,9 @@ from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.replay import Recording, replay
 from specloop.evaluation.rounds import Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, traced
-from specloop.evaluation.trust import may_remember
+from specloop.evaluation.sharing import one_each
+from specloop.evaluation.trust import may_remember, require_whole
+from specloop.training.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from specloop.evaluation.rollout import Rollout
@@ -28,6 +31,7 @@ class LiveEvaluation:
     rollout       gives the baseline's tokens, which is then neither decoded nor timed.
     trace         how many of the first prompts keep their trees.
     arrival_rate  requests a second. A round is then every waiting turn, and both sides get them at the same times.
+    copies        ranks that each have such an engine. They share out one process's rounds, and each yields them all.
     """
 
     def __init__(
@@ -40,9 +44,10 @@ class LiveEvaluation:
         rollout: "Rollout | None" = None,
         trace: int = 0,
         arrival_rate: float | None = None,
+        copies: Ranks = ALONE,
     ) -> None:
         engine.verifier.check_sampling(sampling)
-        self.engine, self.fidelity = engine, fidelity_of(engine.verifier)
+        self.engine, self.fidelity, self.copies = engine, fidelity_of(engine.verifier), copies
         self.schedule = Schedule(engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling)
         shared = ("batch_size", "max_num_tokens", "backend", "graphs", "overlap")
         self.baseline = type(engine)(engine.target, **{name: getattr(engine, name) for name in shared})
@@ -63,18 +68,27 @@ class LiveEvaluation:
         finished = journal.finished if journal else []
         if finished:
             self.notes.append(f"The first {len(finished)} rounds come from an earlier, interrupted run of this job.")
-        rounds = self.schedule.rounds(self.engine.batch_size, whole=bool(self._arrival_rate))
-        for number, questions in enumerate(rounds):
-            if journal and number < len(finished):
-                round = journal.recall(number, questions)
-                self._remind_drafter(questions, round)
-            else:
-                round = self._decode(questions, baseline_first=number % 2 == 1)
-                if journal:
+        waves = self.schedule.waves(self.engine.batch_size, self.copies.size, whole=bool(self._arrival_rate))
+        done = 0
+        for count, wave in enumerate(waves):
+            # Each copy alternates its sides.
+            work = partial(self._round, journal, baseline_first=(count + self.copies.rank) % 2 == 1)
+            rounds = one_each(self.copies, work, list(enumerate(wave, start=done)))
+            for questions, round in zip(wave, rounds, strict=True):
+                if journal and done >= len(finished):
                     journal.add(round)
-            for question, turn in zip(questions, round.turns, strict=True):
-                self.schedule.answer(question, turn.baseline.text)
-            yield round
+                done += 1
+                for question, turn in zip(questions, round.turns, strict=True):
+                    self.schedule.answer(question, turn.baseline.text)
+                yield round
+
+    def _round(self, journal: Journal | None, task: tuple[int, list[Question]], *, baseline_first: bool) -> Round:
+        number, questions = task
+        if journal is None or number >= len(journal.finished):
+            return self._decode(questions, baseline_first=baseline_first)
+        round = journal.recall(number, questions)
+        self._remind_drafter(questions, round)
+        return round
 
     def _warm_up(self) -> None:
         for engine in [self.engine] if self._rollout else [self.engine, self.baseline]:
@@ -111,12 +125,14 @@ class LiveEvaluation:
         drafter = self.engine.drafter
         if drafter is None or not may_remember(drafter):
             return
-        recordings = [
-            Recording.read(self.engine.target, question.request, turn.output.token_ids, drafter.taps)
-            for question, turn in zip(questions, round.turns, strict=True)
-            if not turn.output.error
-        ]
+        target = self.engine.target
         try:
+            require_whole(target)
+            recordings = [
+                Recording.read(target, question.request, turn.output.token_ids, drafter.taps)
+                for question, turn in zip(questions, round.turns, strict=True)
+                if not turn.output.error
+            ]
             replay(self.engine, recordings)
         except SpecloopError:
             note = f"Drafter {drafter.name} cannot be replayed, so it lost any memory of those rounds."

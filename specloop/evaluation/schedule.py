@@ -50,9 +50,18 @@ class Schedule:
 
     def rounds(self, batch_size: int, *, whole: bool = False) -> Iterator[list[Question]]:
         """The caller answers a round's questions, in order, before it takes the next. `whole` takes all that wait."""
+        return (wave[0] for wave in self.waves(batch_size, 1, whole=whole))
+
+    def waves(self, batch_size: int, width: int, *, whole: bool = False) -> Iterator[list[list[Question]]]:
+        """The same rounds, up to `width` at a time. One that an open answer might add to waits for the next wave."""
         size = len(self.prompts) if whole else 1 if batch_size == 1 else _REQUESTS_PER_SLOT * batch_size
         while self._waiting:
-            yield [self._waiting.popleft() for _ in range(min(size, len(self._waiting)))]
+            wave: list[list[Question]] = []
+            while self._waiting and len(wave) < width:
+                if len(self._waiting) < size and any(self._goes_on(each) for round in wave for each in round):
+                    break
+                wave.append([self._waiting.popleft() for _ in range(min(size, len(self._waiting)))])
+            yield wave
 
     def answer(self, question: Question, text: str) -> None:
         """`text` is plain decoding's, so that later turns are the same prompts whatever the drafter or verifier."""
@@ -75,6 +84,10 @@ class Schedule:
             text = ([ids[0], ids[(-1 - attempt) % len(ids)]] * 8)[: len(ids)]
             request = replace(first, prompt_ids=text, limit=min(len(text) + _WARM_UP_TOKENS, first.limit))
             yield [request] * min(batch_size, len(self.prompts))
+
+    def _goes_on(self, question: Question) -> bool:
+        index, number = question.place
+        return index in self._conversations and number + 1 < len(self.prompts[index].turns)
 
     def _question(self, index: int) -> Question:
         prompt, number = self.prompts[index], 0

@@ -13,13 +13,19 @@ from specloop.core.verdict import Verdict
 from specloop.drafters import MTP, DFlash, Drafter, DraftModel, Eagle3, FunctionDrafter, NGram
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
-from specloop.target import TargetOutput
+from specloop.target import Target, TargetOutput
 from specloop.verifiers import Match
 
 # By exact type: a subclass may do anything.
 _KNOWN = (NGram, DraftModel, Eagle3, MTP, DFlash)
 # They take a value out of torch, or hide a NaN.
 _READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "fmax", "fmin")
+
+
+def require_whole(target: Target) -> None:
+    """The ranks of a split target would each go by their own cache and their own watch, and fall out of step."""
+    if hasattr(target, "replica"):
+        raise SpecloopError("a split target cannot be rolled out or replayed; decode live, or load it whole")
 
 
 def require_replayable(engine: Engine) -> None:

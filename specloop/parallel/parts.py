@@ -17,6 +17,7 @@ from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import screening
 from specloop.engine.policies import Governor, StepReport
+from specloop.evaluation.trust import may_remember
 from specloop.parallel.replica import Replica
 from specloop.verifiers import Verifier
 
@@ -87,6 +88,7 @@ class RelayedDrafter(Relay, Drafter):
 
     def synchronise(self) -> None:
         super().synchronise()
+        self.remembers = self._decide(lambda: may_remember(self.part))
         self.guided_decoder = getattr(self.part, "guided_decoder", None)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:

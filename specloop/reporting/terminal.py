@@ -70,6 +70,8 @@ def _headline(results: Mapping[str, Any]) -> Table:
         ("speedup", "Speed-up", "{:.2f}×"),
         ("decode_speedup", "Speed-up without the prompt pass", "{:.2f}×"),
     ]
+    if environment.get("parallel", {}).get("data", 1) > 1:
+        rows = [(key, label.replace("a second", "a second per copy"), form) for key, label, form in rows]
     if results["mode"] == "replay":
         rows = rows[:2]
     if results["fidelity"] != "identical":
