@@ -69,7 +69,8 @@ class EvaluationJob:
         settings, engine = self._settings, self._engine
         prompts = settings.prompts[: engine.batch_size]
         schedule = Schedule(engine.target, prompts, max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
-        write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), folder and folder.path / "trace.json")
+        path = folder.path / "trace.json" if folder else None
+        write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), path)
 
     def _recorded(self, coming: Iterable[Round], folder: RunFolder) -> list[Round]:
         rounds = []

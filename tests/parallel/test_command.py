@@ -92,6 +92,7 @@ def test_waves_are_one_processs_rounds():
         assert asked(prompts, batch_size, draw.randint(2, 4)) == asked(prompts, batch_size, 1)
 
 
+@pytest.mark.slow
 def test_two_copies_give_one_processs_results_for_each_method(run):
     methods = ["tree=chain,static", "sampling.temperature=0,0.8", "data.limit=3"]
     sweeps = []
