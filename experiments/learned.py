@@ -24,9 +24,9 @@ from specloop.engine.request import Request
 from specloop.evaluation.conversation import Conversation
 from specloop.evaluation.intervals import rate_interval, ratio_of_rates_interval
 from specloop.evaluation.replay import Recording, replay
+from specloop.store import Store
 from specloop.training.corpus import Text
 from specloop.training.rollouts import roll_out, shard_requests
-from specloop.training.store import Store
 
 SETS = {
     "MT-Bench": ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"],

@@ -1,27 +1,35 @@
 """python -m specloop.train_eval: build the parts from a config, train, evaluate, and report."""
 
 import gc
+from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from specloop.cli.compose import build_parts
-from specloop.cli.config import CONFIG_DIR, build, resolved
+from specloop.cli.config import build, resolved
 from specloop.cli.launch import as_one_run, failures_reported
+from specloop.cli.overrides import command
 from specloop.cli.settings import Settings
 
 
 @as_one_run()
-@hydra.main(config_path=CONFIG_DIR, config_name="config", version_base="1.3")
+@command("config")
 def main(config: DictConfig) -> float | None:
     """Returns `eval.objective`, for Hydra's sweepers."""
-    if HydraConfig.get().mode is RunMode.MULTIRUN:
-        gc.collect()  # the job before may have left a drafter in a reference cycle
     with failures_reported():
+        if HydraConfig.get().mode is RunMode.MULTIRUN:
+            _clear_up()
         return _job(resolved(config))
+
+
+def _clear_up() -> None:
+    from specloop.reporting.files import set_results_aside
+
+    gc.collect()  # the job before may have left a drafter in a reference cycle
+    set_results_aside(Path(HydraConfig.get().runtime.output_dir))  # a refused job must not count as finished
 
 
 def _job(config: dict[str, Any]) -> float | None:

@@ -2,4 +2,5 @@ _target_: specloop.DraftModel
 name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder, with the target's tokenizer
 revision: null
 load_format: auto
+trust_remote_code: false
 greedy: false  # true: guess the likeliest tokens even for a sampled request

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from specloop.audit import AuditReport, audit_verifier, draft_model
-from specloop.cli.config import CONFIG_DIR, build, refusals_without_traceback, require_keys, resolved
+from specloop import audit
+from specloop.cli.config import build, refusals_without_traceback, require_keys, resolved
+from specloop.cli.overrides import command
 from specloop.errors import SpecloopError
 
 LOSSLESS, BIASED, COULD_NOT_RUN = 0, 1, 2
@@ -22,7 +22,7 @@ def main() -> int:
     """A sweep's status is the highest of its jobs'."""
     statuses = []
 
-    @hydra.main(config_path=CONFIG_DIR, config_name="audit", version_base="1.3")
+    @command("audit")
     def job(config: DictConfig) -> None:
         statuses.append(COULD_NOT_RUN)
         with refusals_without_traceback():
@@ -42,7 +42,7 @@ def main() -> int:
     return max(statuses, default=0)  # --help runs no job
 
 
-def _job(config: dict[str, Any]) -> AuditReport:
+def _job(config: dict[str, Any]) -> "audit.AuditReport":
     job = HydraConfig.get()
     if job.runtime.choices["hydra/launcher"] != "basic":
         raise SpecloopError("an audit needs Hydra's basic launcher: its exit status is decided in this process")
@@ -54,7 +54,7 @@ def _job(config: dict[str, Any]) -> AuditReport:
         raise SpecloopError("with drafter=none no draft token is tried, which says nothing about the verifier")
     verifier, tree, sampling = (build(group, config[group]) for group in ("verifier", "tree", "sampling"))
 
-    report = audit_verifier(verifier, drafter=drafter, tree=tree, sampling=sampling, **config["audit"])
+    report = audit.audit_verifier(verifier, drafter=drafter, tree=tree, sampling=sampling, **config["audit"])
     print(report)
     result = {"format": 1, "config": config, "verdict": report.verdict, **asdict(report)}
     Path(job.runtime.output_dir, "audit.json").write_text(json.dumps(result, indent=2) + "\n")
@@ -66,7 +66,7 @@ def _for_audit_target(drafter: dict[str, Any], overridden: set[str], device: str
     if drafter.get("_target_") == "specloop.DraftModel":
         if "drafter.name" in overridden:
             raise SpecloopError("the audit has a draft model of its own, over its four tokens; leave drafter.name out")
-        return {**drafter, "name": draft_model(device=device)}
+        return {**drafter, "name": audit.draft_model(device=device)}
     if "load_format" in drafter and "drafter.load_format" not in overridden:
         return {**drafter, "load_format": "dummy"}
     return drafter

@@ -10,6 +10,7 @@ from hydra.errors import HydraException
 
 from specloop.cli.config import CONFIG_DIR, build, resolved
 from specloop.cli.overrides import check_overrides
+from specloop.cli.settings import require_one_process
 from specloop.cli.targets import load_target
 from specloop.errors import SpecloopError
 
@@ -40,6 +41,7 @@ def build_parts(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
+    require_one_process(config)
     return build("engine", config["engine"], load_target(config["target"]), **parts)
 
 

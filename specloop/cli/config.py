@@ -49,13 +49,15 @@ def build(group: str, config: Mapping[str, Any], *arguments: Any, **parts: Any) 
         return None
     with blamed_on(f"{group}._target_={name}"):
         factory = load_function(f"{group}._target_", name) if ":" in name else get_object(name)
-        options = {key: _nested(value) for key, value in options.items() if value is not None}
+        options = {key: _nested(f"{group}.{key}", value) for key, value in options.items() if value is not None}
         _check_signature(group, factory, options, given=len(arguments), supplied=parts)
         return factory(*arguments, **options, **parts)
 
 
-def _nested(value: Any) -> Any:
-    return instantiate(value, _convert_="all") if isinstance(value, dict) and "_target_" in value else value
+def _nested(key: str, value: Any) -> Any:
+    if not isinstance(value, dict) or "_target_" not in value:
+        return value
+    return build(key, value) if ":" in value["_target_"] else instantiate(value, _convert_="all")
 
 
 def _check_signature(

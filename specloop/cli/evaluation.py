@@ -23,7 +23,7 @@ from specloop.evaluation.summary import summarise
 from specloop.evaluation.trust import require_replayable
 from specloop.reporting.files import RunFolder
 from specloop.reporting.terminal import with_progress
-from specloop.training.store import digest
+from specloop.store import digest
 
 
 class EvaluationJob:

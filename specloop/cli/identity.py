@@ -13,7 +13,7 @@ from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.evaluation import conditions
 from specloop.parallel.parts import Relay
-from specloop.training.store import digest, weights_digest
+from specloop.store import digest, weights_digest
 
 _NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
 _MOST_BYTES_READ = 2**20

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -35,7 +36,12 @@ def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callabl
                     check_overrides(given.config_name or config_name, given.overrides, given.config_dir)
                 except SpecloopError as error:
                     raise SystemExit(f"Error: {error}") from None
-            return main()
+            try:
+                return main()
+            except KeyboardInterrupt:
+                if not wants_traceback():  # not an exit: a shell's loop stops only if the signal ends the process
+                    sys.excepthook = lambda *_: None
+                raise
 
         return checked
 

@@ -13,14 +13,14 @@ from specloop.cli.config import build, require_keys
 from specloop.cli.launch import world_size
 from specloop.cli.settings import Settings
 from specloop.cli.targets import forget_target, load_target
+from specloop.core.ranks import Ranks
 from specloop.drafters import DFlash, Eagle3
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.evaluation.conditions import fingerprint
 from specloop.parallel import Parallel
+from specloop.store import digest
 from specloop.target import Target
-from specloop.training.ranks import Ranks
-from specloop.training.store import digest
 
 T = TypeVar("T")
 

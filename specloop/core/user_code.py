@@ -16,7 +16,7 @@ from specloop.errors import SpecloopError
 
 def load_function(key: str, function: str | Callable[..., Any]) -> Callable[..., Any]:
     """Resolve "file.py:name" or "package.module:name". A callable is returned as it is."""
-    if callable(function):
+    if not isinstance(function, str) and is_function(function):
         return function
     source, _, name = str(function).rpartition(":")
     if not source or not name:
@@ -25,13 +25,18 @@ def load_function(key: str, function: str | Callable[..., Any]) -> Callable[...,
         module = (
             _run_file(key, Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
         )
-    found = getattr(module, name, None)
-    if not callable(found):
+    found: Any = getattr(module, name, None)
+    if not is_function(found):
         defined = [
             label for label, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
         ]
         raise SpecloopError(f"{key}: {source} has no function {name!r}; it defines {', '.join(defined) or 'none'}")
     return found
+
+
+def is_function(value: object) -> bool:
+    """A Triton kernel counts. One inside `triton.autotune` is not callable."""
+    return callable(value) or type(value).__module__.startswith("triton.")
 
 
 def function_name(function: Callable[..., Any]) -> str:

@@ -36,16 +36,22 @@ class DraftModel(Drafter):
         revision: str | None = None,
         load_format: str = "auto",
         greedy: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
         self._source, self._revision, self._load_format = name, revision, load_format
         require_flag("drafter.greedy", greedy)
-        self._greedy = greedy
+        self._greedy, self._trust_remote_code = greedy, trust_remote_code
 
     def attach(self, target: Target, shape: TreeShape) -> None:
         model = self._source
         if isinstance(model, str | os.PathLike):
             model = Target.from_pretrained(
-                model, revision=self._revision, load_format=self._load_format, device=target.device, dtype=target.dtype
+                model,
+                revision=self._revision,
+                load_format=self._load_format,
+                device=target.device,
+                dtype=target.dtype,
+                trust_remote_code=self._trust_remote_code,
             )
         self._model = self._source = model if isinstance(model, Target) else Target(model)
         if self._model.device != target.device:

@@ -14,7 +14,7 @@ from specloop.core.sampling import Sampling
 from specloop.core.seeding import seeded
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Chain, TreeShape
-from specloop.core.user_code import blamed_on
+from specloop.core.user_code import blamed_on, is_function
 from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
 from specloop.engine.graphs import CudaRecorder, Recorder
@@ -233,4 +233,4 @@ def _switch(name: str, value: object, on_gpu: bool) -> bool:
 
 
 def _as_part(part: Any, kind: type, wrap: Callable[[Any], Any]) -> Any:
-    return wrap(part) if callable(part) and not isinstance(part, kind | type) else part
+    return wrap(part) if is_function(part) and not isinstance(part, kind | type) else part

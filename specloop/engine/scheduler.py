@@ -11,7 +11,6 @@ from specloop.engine.launcher import Launcher
 from specloop.engine.policies import Governor, StepReport
 from specloop.engine.prefill import Piece, next_pieces
 from specloop.engine.request import Output, Request
-from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import profiled
 from specloop.engine.tally import Receipt, RowResult
 from specloop.engine.transcript import Transcript
@@ -41,14 +40,13 @@ class Scheduler:
 
     def __init__(
         self,
-        stepper: Stepper | Launcher,
+        launcher: Launcher,
         *,
         max_num_tokens: int,
         governor: Governor | None = None,
         overlap: bool = False,
     ) -> None:
-        self._launcher = stepper if isinstance(stepper, Launcher) else Launcher(stepper)
-        self._stepper = self._launcher.stepper
+        self._launcher, self._stepper = launcher, launcher.stepper
         self._sequences, self._stopwatch = self._stepper.sequences, self._stepper.stopwatch
         self._max_num_tokens, self._governor, self._overlap = max_num_tokens, governor, overlap
         self.steps = self.decode_tokens = 0

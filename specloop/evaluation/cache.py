@@ -12,8 +12,8 @@ from specloop.engine import Engine, Output
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording
+from specloop.store import Store, digest, require_unedited
 from specloop.target import Target
-from specloop.training.store import Store, digest, require_unedited
 
 # Naming a target's folder takes a pass over its weights, which a sweep should pay for once.
 _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDictionary()

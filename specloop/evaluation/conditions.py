@@ -17,7 +17,7 @@ from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Turn
 from specloop.evaluation.trust import may_remember
-from specloop.training.store import digest
+from specloop.store import digest
 
 
 def environment(engine: Engine) -> dict[str, Any]:
@@ -96,6 +96,7 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
         )
     if isinstance(evaluation, ReplayEvaluation):
         return found
+    found += [f"In plain decoding: {note}" for note in evaluation.baseline.notes if note not in found]
     if copies > 1:
         found.append(
             f"{copies} copies of the target shared the rounds. Tokens a second are per copy: all tokens over the sum "

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from specloop.core.ranks import ALONE, Ranks
 from specloop.core.sampling import Sampling
 from specloop.data import Prompt
 from specloop.engine import Engine, Output
@@ -19,7 +20,6 @@ from specloop.evaluation.rounds import Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, traced
 from specloop.evaluation.sharing import one_each
 from specloop.evaluation.trust import may_remember, require_whole
-from specloop.training.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from specloop.evaluation.rollout import Rollout

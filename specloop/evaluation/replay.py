@@ -19,6 +19,7 @@ from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import Engine, Output
+from specloop.engine.launcher import Launcher
 from specloop.engine.request import Request
 from specloop.engine.scheduler import Scheduler
 from specloop.engine.step import Stepper
@@ -58,7 +59,7 @@ def replay(engine: Engine, recordings: Sequence[Recording], *, batch_size: int |
         vars(drafter)["_allocated_for"] = sequences  # the stepper marks only the watch
         drafter = cast(Drafter, Watched(drafter, target.vocab_size, target.dtype))
     stepper = Stepper(cast(Target, playback), drafter, engine.tree, playback, sequences, Stopwatch(target.device))
-    outputs = Scheduler(stepper, max_num_tokens=engine.max_num_tokens).run(requests)
+    outputs = Scheduler(Launcher(stepper), max_num_tokens=engine.max_num_tokens).run(requests)
     return [replace(output, time_to_first_token=None, time_per_token=None) for output in outputs]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import distributed
 
+from specloop.core.ranks import Ranks
 from specloop.core.sampling import Sampling
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
@@ -20,7 +21,6 @@ from specloop.evaluation.sharing import one_each
 from specloop.evaluation.summary import summarise
 from specloop.evaluation.trust import may_remember, require_replayable, require_whole
 from specloop.target import Target
-from specloop.training.ranks import Ranks
 
 # Bounds on one replayed batch, for the memory of its features and of a drafter's logits.
 _MOST_TOKENS, _MOST_NODES = 2**16, 2048

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
-from specloop.training.ranks import Ranks
+from specloop.core.ranks import Ranks
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from specloop.cli.compose import assemble, build_parts
-from specloop.cli.config import CONFIG_DIR, refusals_without_traceback, require_keys, resolved
+from specloop.cli.config import refusals_without_traceback, require_keys, resolved
+from specloop.cli.overrides import command
 from specloop.cli.settings import Settings
 from specloop.errors import SpecloopError, require_flag
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _KEYS = ("depth", "width", "nodes", "batch_sizes", "repeats", "remeasure")
 
 
-@hydra.main(config_path=CONFIG_DIR, config_name="planning", version_base="1.3")
+@command("planning")
 def main(config: DictConfig) -> None:
     with refusals_without_traceback():
         _job(resolved(config))
@@ -39,7 +39,7 @@ def _job(config: dict[str, Any]) -> None:
     from specloop.planning.costs import CostModel
     from specloop.planning.measure import conditions
     from specloop.planning.planner import check_options, plan
-    from specloop.training.store import digest
+    from specloop.store import digest
 
     disable_progress_bar()
     engine = assemble(config, parts)

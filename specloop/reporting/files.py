@@ -32,6 +32,14 @@ def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     return row
 
 
+def set_results_aside(folder: Path) -> None:
+    """If this run fails, an earlier one's figures must not pass for its own."""
+    for name in ("results.json", "outputs.jsonl", "report.html", "trace.json"):
+        remove_leftovers(folder, name)
+        if (earlier := folder / name).exists():
+            earlier.replace(earlier.with_stem(f"{earlier.stem}.previous"))
+
+
 class RunFolder:
     """Finished turns can be read as they come; the final files appear whole, and results.json last."""
 
@@ -40,11 +48,7 @@ class RunFolder:
         self._partial = path / "outputs.partial.jsonl"
         self._partial.unlink(missing_ok=True)
         remove_leftovers(path, self.journal.name)
-        # If this run fails, an earlier one's figures must not pass for its own.
-        for earlier in (path / "results.json", path / "outputs.jsonl", path / "report.html", path / "trace.json"):
-            remove_leftovers(path, earlier.name)
-            if earlier.exists():
-                earlier.replace(earlier.with_stem(f"{earlier.stem}.previous"))
+        set_results_aside(path)
 
     def save_progress(self, turns: Iterable[Turn]) -> None:
         try:

@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from specloop.core.seeding import seeded
-from specloop.errors import SpecloopError, require_choice
+from specloop.errors import SpecloopError, require_choice, require_flag
 from specloop.target import tiny
 
 _DTYPES = {
@@ -139,6 +139,7 @@ def _load_trimmed(
 
 
 def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:
+    require_flag("trust_remote_code", hub["trust_remote_code"])  # None would prompt, and "no" would count as true
     if name == tiny.NAME:
         return tiny.tiny_config()
     try:

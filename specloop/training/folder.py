@@ -7,11 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from specloop.core.ranks import Ranks
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
 from specloop.storage import remove_leftovers
-from specloop.training.ranks import Ranks
-from specloop.training.store import digest, weights_digest
+from specloop.store import digest, weights_digest
 
 STATE = "training_state.pt"
 _LOCK = ".training.lock"

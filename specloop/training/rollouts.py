@@ -9,17 +9,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from specloop.core.ranks import ALONE, Ranks
 from specloop.core.shapes import Chain
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
+from specloop.store import Store, digest
 from specloop.target import Target
 from specloop.training.corpus import Text, compute_features
-from specloop.training.ranks import ALONE, Ranks
 from specloop.training.recorder import Recorder
 from specloop.training.room import feature_bytes, keeps_features, require_memory
 from specloop.training.settings import TrainingData
-from specloop.training.store import Store, digest
 
 Item = TypeVar("Item", Request, Text)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.data import Prompt
@@ -21,13 +22,12 @@ from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording, replay
+from specloop.store import Store, digest
 from specloop.training.corpus import Text
 from specloop.training.folder import STATE, alone_in, identity
-from specloop.training.ranks import Ranks
 from specloop.training.rollouts import roll_out, shard_requests, shard_texts
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, count_overlap, gather, read_prompts
-from specloop.training.store import Store, digest
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 

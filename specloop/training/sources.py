@@ -12,11 +12,11 @@ from specloop.engine.prompts import encode, make_request
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.conversation import Conversation
+from specloop.store import digest
 from specloop.target import Target
 from specloop.training.conversations import conversation_texts
 from specloop.training.corpus import Text
 from specloop.training.settings import TrainingData
-from specloop.training.store import digest
 
 
 @dataclass

@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from specloop.core.ranks import Ranks
 from specloop.core.user_code import blamed_on
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
+from specloop.store import digest
 from specloop.training.corpus import Text
 from specloop.training.optimizers import has_fast_bf16
 from specloop.training.plan import plan_epoch, step_seeded
 from specloop.training.progress import Progress
-from specloop.training.ranks import Ranks
 from specloop.training.settings import Training
-from specloop.training.store import digest
 from specloop.training.teacher import Teacher
 
 ACCEPTANCE = "held_out_acceptance_length"

@@ -47,6 +47,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(root, "handlers", [])
     monkeypatch.setattr(root, "level", root.level)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # an interrupted command silences it
     numbers = count()
 
     def command(*overrides, sweep=False, name=None):

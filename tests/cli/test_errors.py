@@ -1,18 +1,21 @@
 """Each mistake gives one message that names its cause, and no traceback."""
 
 import json
+import runpy
+import subprocess
+import sys
 
 import pytest
 
-from specloop import SpecloopError, Target
+from specloop import Engine, SpecloopError, Target
 
 
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
         (["target.name=/no/such/model"], ["/no/such/model", "no folder or reachable hub model"]),
-        (["drafter=ngramm"], ["drafter/ngramm", "ngram"]),
-        (["tree.dept=3"], ["dept"]),
+        (["drafter=ngramm"], ["'ngramm'", "Did you mean 'ngram'"]),
+        (["tree.dept=3"], ["Did you mean 'depth'"]),
         (["+tree.dept=3"], ["'dept'", "Did you mean 'depth'"]),
         (["+data.limt=3"], ["'limt'", "Did you mean 'limit'"]),
         (["+temperature=1"], ["'temperature'"]),
@@ -66,6 +69,24 @@ def test_bad_user_drafters(refusal, tmp_path, body, words):
     (tmp_path / "mine.py").write_text(f"def guess(history, max_tokens):\n    return {body}\n")
     message = refusal("drafter=user", "drafter.fn=mine.py:guess")
     assert [word for word in words if word not in message] == [], message
+
+
+@pytest.mark.parametrize("wrapper", ["autotune([triton.Config({})], key=[])", "heuristics({})"])
+def test_a_wrapped_verifier_kernel(refusal, tmp_path, wrapper):
+    pytest.importorskip("triton")
+    arguments = "tokens, parents, p, q, seeds, last, token, ROWS, N, V"
+    (tmp_path / "mine.py").write_text(f"import triton\n@triton.{wrapper}\n@triton.jit\ndef rule({arguments}): pass\n")
+    assert "kernel rule is wrapped in @triton.autotune" in refusal("verifier=user", "verifier.fn=mine.py:rule")
+    with pytest.raises(SpecloopError, match="kernel rule is wrapped"):
+        Engine(Target.from_pretrained("tiny"), verifier=runpy.run_path("mine.py")["rule"])
+
+
+@pytest.mark.parametrize("command", ["train_eval", "audit", "planning", "compare"])
+def test_help_does_not_wait_for_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", f"specloop.{command}", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert ("--reference" if command == "compare" else "tree: chain, dynamic") in done.stdout
+    assert not {"torch", "transformers"} & set(done.stderr.split())
 
 
 def test_turns_finished_before_an_error_are_kept(refusal, tmp_path):

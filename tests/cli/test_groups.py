@@ -1,5 +1,6 @@
 """Every combination of groups runs or is refused by name, and sweeps keep their jobs apart."""
 
+import json
 from itertools import product
 from pathlib import Path
 
@@ -63,7 +64,8 @@ def test_every_choice_of_every_group_composes():
     with initialize_config_dir(CONFIG_DIR, version_base="1.3"):
         for choice in choices:
             group = str(choice.parent)
-            config = compose("config", [f"{group}={choice.stem}"], return_hydra_config=True)
+            added = "+" * (group == "launcher")  # it has no default
+            config = compose("config", [f"{added}{group}={choice.stem}"], return_hydra_config=True)
             assert config.hydra.runtime.choices[group] == choice.stem
     assert len(choices) > 20
 
@@ -85,6 +87,22 @@ def test_jobs_of_a_sweep_equal_the_same_runs_apart(run, tmp_path):
 def test_a_refused_job_does_not_end_a_sweep(refusal, tmp_path):
     assert "verifier=block" in refusal("tree=static", "verifier=block,match", sweep=True)
     assert [(tmp_path / "run0" / job / "results.json").exists() for job in "01"] == [False, True]
+
+
+def test_a_refused_job_does_not_keep_an_earlier_sweeps_results(run, refusal, tmp_path):
+    earlier = run("tree.depth=1,2", sweep=True, name="again").job(1).results
+    refusal("tree.depth=1,0", sweep=True, name="again")
+    assert [(tmp_path / "again" / job / "results.json").exists() for job in "01"] == [True, False]
+    assert json.loads((tmp_path / "again" / "1" / "results.previous.json").read_text()) == earlier
+
+
+def test_a_part_of_a_part_can_be_in_a_file(run):
+    merged = ["drafter=user", f"drafter._target_='{EXAMPLES}/merged.py:Merged'", "tree=static"]
+    parts = [
+        "+drafter.first._target_=specloop.NGram",
+        f"+drafter.second._target_='{EXAMPLES}/suffix_tree.py:SuffixTree'",
+    ]
+    assert run(*merged, *parts).results["metrics"]["identical_fraction"] == 1
 
 
 def test_settings_without_effect_are_noted(run):

@@ -23,6 +23,7 @@ MISTAKES = [
     ("drafter.chekpoint=x drafter=eagle3", "Did you mean 'checkpoint'"),
     ("drafter=3", "drafter must be one of .*ngram"),
     ("drafter=", "drafter must be one of .*ngram"),
+    ("parallel.pipeline=2", "for specloop.train_eval under torchrun"),
     ("tree.depth", "cannot read the override 'tree.depth'.*key=value"),
     ("data.categories=[maths", "cannot read the override"),
 ]

@@ -87,6 +87,20 @@ def test_it_runs_when_asked_for(run, folder, marker, file, keys):
     assert marker.exists()
 
 
+def test_a_draft_model_has_its_own_switch(run, folder, marker):
+    edit(folder / "config.json", **MODEL)
+    run("drafter=draft_model", "drafter.name=model", "drafter.trust_remote_code=true")
+    assert marker.exists()
+
+
+@pytest.mark.parametrize("value", [None, "no"])
+def test_only_true_means_yes(folder, marker, value):
+    edit(folder / "config.json", **MODEL, model_type="homemade")
+    with pytest.raises(SpecloopError, match="trust_remote_code must be true or false"):
+        Target.from_pretrained(folder, trust_remote_code=value)
+    assert not marker.exists()
+
+
 def test_a_head_checkpoint_runs_no_code(run, refusal, tmp_path, marker):
     class Payload:
         def __reduce__(self):

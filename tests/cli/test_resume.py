@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -86,13 +87,15 @@ def test_a_full_disk(run, refusal, stop, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_process(run, stop, number):
     stop.write_text(f"os.kill(os.getpid(), {int(number)})")
     overrides = [override for override in QUICK if not override.startswith("data.limit")]
     command = [sys.executable, "-m", "specloop.train_eval", *overrides, *JOB, "hydra.run.dir=job"]
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    assert subprocess.run(command, env=os.environ | threads).returncode == -number
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
+    done = subprocess.run(command, env=os.environ | threads, preexec_fn=heed, capture_output=True, text=True)
+    assert done.returncode == -number and "Traceback" not in done.stderr
     stop.unlink()
     assert carried_on(run(*JOB, name="job"), 2)
 

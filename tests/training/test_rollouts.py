@@ -20,10 +20,10 @@ from specloop import (
     TrainingData,
 )
 from specloop.evaluation.replay import Recording, replay
+from specloop.store import Store
 from specloop.training import rollouts, room
 from specloop.training.rollouts import roll_out, shard_requests
 from specloop.training.sources import gather
-from specloop.training.store import Store
 from tests.models import perturbed, random_prompts, reference, static, tiny_model, tiny_target
 
 PROMPTS = random_prompts([3, 1, 9, 4, 6, 2, 7, 5, 8, 3, 4])

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from specloop import TrainableDrafter
+from specloop.store import Store
 from specloop.training import Muon
 from specloop.training.corpus import Text
 from specloop.training.progress import Progress
-from specloop.training.store import Store
 
 SAMPLES = Path(__file__).parent / "fixtures/format_1"
 
