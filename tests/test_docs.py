@@ -1,6 +1,8 @@
-"""The manual's whole programs run, and its links lead somewhere."""
+"""The manual's Python examples run, on the tiny target, and its links lead somewhere."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,22 +10,79 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
+ENGINE = """
+import specloop, torch
+target = specloop.Target.from_pretrained("tiny")
+engine, prompts = specloop.Engine(target, drafter=specloop.NGram()), ["one, two, one,"]
+"""
+RUNS = f"""
+import shutil
+for name in ("first", "depth/0"):
+    shutil.copytree({str(ROOT / "tests/evaluation/fixtures/format_1")!r}, "runs/" + name)
+"""
+HEAD = """
+head = specloop.Eagle3(load_format="dummy")
+specloop.Engine(target, drafter=head)
+head.save("runs/first/drafter")
+"""
+# What a page's prose takes as given, and what it says of the outcome.
+GIVEN = {
+    "audit.md": "from examples.rejection import verify",
+    "checkpoints.md": ENGINE + HEAD,
+    "configuration.md": "import os, specloop; os.mkdir('my_configs')",
+    "guided.md": "import specloop, types; budget = types.SimpleNamespace(constrain=None)",
+    "reports.md": ENGINE + RUNS,
+    "targets.md": ENGINE + "model, tokenizer = target.model, target.tokenizer",
+    "verifiers.md": "import triton, triton.language as tl",
+}
+OUTCOME = {
+    "audit.md": "report.verdict == 'lossless'",
+    "checkpoints.md": "specloop.Engine(target, drafter=specloop.Eagle3(checkpoint='converted'))",
+    "configuration.md": "engine.tree.depth == 3",
+    "data.md": "len(prompts) == 12",
+    "guided.md": "year.text.isdigit() and fruits.text.startswith('[')",
+    "kernels.md": "(path.tolist(), emitted.tolist(), count.tolist()) == ([[0, 2, 3, -1]], [[2, 3, 7, -1]], [3])",
+    "reports.md": "sums['emitted'].tolist() == [14]",
+    "targets.md": "target.model is model",
+    "verifiers.md": "verify.arg_names[-1] == 'V'",
+}
+
+
+def examples(page):
+    text = re.sub(r"HuggingFaceTB/SmolLM2-\d+M-Instruct|(?<=target=)smollm2_\d+m", "tiny", page.read_text())
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
 
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/drafters.md", "docs/training.md", "docs/engine.md", "docs/replay.md", "docs/planning.md"],
+    "page", [page for page in PAGES if examples(page) and page.name != "scaling.md"], ids=lambda page: page.name
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
+    if any("triton" in code for code in examples(page)):
+        pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"), {})
-    assert capsys.readouterr().out
+    program = tmp_path / "example.py"  # Triton reads a kernel's source from its file
+    program.write_text("\n".join([GIVEN.get(page.name, ""), *examples(page)]))
+    exec(compile(program.read_text(), program, "exec"), names := {"__name__": "example"})
+    assert eval(OUTCOME[page.name], names) if page.name in OUTCOME else capsys.readouterr().out
+
+
+def test_the_example_for_torchrun(tmp_path):
+    (tmp_path / "example.py").write_text(examples(ROOT / "docs/scaling.md")[0].replace(".text)", ".finish_reason)"))
+    ranks = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *ranks, "example.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == ["length"], done.stderr
+
+
+def test_the_readme_shows_the_example_drafter():
+    assert examples(ROOT / "README.md")[0] in (ROOT / "examples/successors.py").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         linked = page.parent / path if path else page
-        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+        assert linked.exists()
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

@@ -77,7 +77,7 @@ def _import_datasets(name: str) -> Any:
     try:
         import datasets
     except ImportError:
-        raise SpecloopError(f"{name}: reading a data set needs datasets: pip install 'specloop[data]'") from None
+        raise SpecloopError(f"{name}: reading a data set needs datasets: pip install datasets") from None
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise SpecloopError(f"{name}: datasets before 4.0 can run a data set's own code: pip install 'datasets>=4'")
     return datasets

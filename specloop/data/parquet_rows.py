@@ -14,7 +14,7 @@ def parquet_rows(name: str, data: bytearray) -> Rows:
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise SpecloopError(f"{name}: reading Parquet needs pyarrow: pip install 'specloop[data]'") from None
+        raise SpecloopError(f"{name}: reading Parquet needs pyarrow: pip install pyarrow") from None
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         declared = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))

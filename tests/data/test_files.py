@@ -195,5 +195,5 @@ def test_parquet(write):
 
 def test_parquet_without_pyarrow(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(SpecloopError, match=re.escape("specloop[data]")):
+    with pytest.raises(SpecloopError, match="pip install pyarrow"):
         load_prompts(write("p.parquet", b"PAR1PAR1"))

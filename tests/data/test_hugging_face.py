@@ -124,5 +124,5 @@ def test_a_malformed_name_gets_the_forms(name):
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(SpecloopError, match=r"specloop\[data\]"):
+    with pytest.raises(SpecloopError, match="pip install datasets"):
         load_prompts("hf://me/set")
