@@ -1,11 +1,15 @@
 """The manual's Python examples run, on the tiny target, and its links lead somewhere."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.parallel.commands import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -69,9 +73,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
 
 def test_the_example_for_torchrun(tmp_path):
     (tmp_path / "example.py").write_text(examples(ROOT / "docs/scaling.md")[0].replace(".text)", ".finish_reason)"))
-    ranks = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     command = [sys.executable, "-m", "torch.distributed.run", *ranks, "example.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | LOOPBACK, capture_output=True, text=True)
     assert done.stdout.split() == ["length"], done.stderr
 
 

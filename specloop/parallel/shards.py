@@ -14,6 +14,8 @@ from specloop.parallel.stage import layers_of, name_of
 
 # These let ranks share a head. Where the heads divide, they are the plain styles.
 _PLAIN_STYLES = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
+# Without it, as in 5.17, a plan can be applied, but some families then give other tokens.
+CAN_SHARD = hasattr(PreTrainedModel, "_expand_parallel_plan")
 
 
 def check_shardable(model: PreTrainedModel, shards: int) -> None:
@@ -30,6 +32,8 @@ def check_shardable(model: PreTrainedModel, shards: int) -> None:
             f"parallel.tensor={shards} does not divide the target's {heads} query heads and {kv_heads} KV heads; "
             f"use one of {fitting}, or parallel.pipeline"
         )
+    if not CAN_SHARD:
+        raise SpecloopError("parallel.tensor needs a later transformers, such as 5.27; or use parallel.pipeline")
 
 
 def shard(model: Any, mesh: DeviceMesh) -> None:

@@ -1,6 +1,7 @@
 """Every combination of groups runs or is refused by name, and sweeps keep their jobs apart."""
 
 import json
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def test_every_choice_of_every_group_composes():
     with initialize_config_dir(CONFIG_DIR, version_base="1.3"):
         for choice in choices:
             group = str(choice.parent)
+            if choice.stem == "ray" and not find_spec("ray"):  # `make test-all` installs it
+                continue
             added = "+" * (group == "launcher")  # it has no default
             config = compose("config", [f"{added}{group}={choice.stem}"], return_hydra_config=True)
             assert config.hydra.runtime.choices[group] == choice.stem

@@ -8,15 +8,19 @@ import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
 import torch.distributed as dist
 
 from specloop.parallel import Parallel
+from specloop.parallel.shards import CAN_SHARD
 
 _PATIENCE = 600  # seconds; only a hung test waits this long
 
 
-def launch(work, *, pipeline=1, tensor=1, data=1, timeout=120, ignore=()):
+def launch(work, *, pipeline=1, tensor=1, data=1, timeout=120, ignore=(), loads=True):
     """Each rank's `work(parallel)`, or the exception that it raised. None for a rank that died, or is in `ignore`."""
+    if tensor > 1 and loads and not CAN_SHARD:
+        pytest.skip("this transformers cannot shard")
     size = pipeline * tensor * data
 
     def main(rank, folder):

@@ -17,6 +17,7 @@ from specloop.cli.compose import _compose
 from specloop.cli.settings import Settings
 from specloop.data import Prompt
 from specloop.evaluation.schedule import Schedule
+from specloop.parallel.shards import CAN_SHARD
 from tests.cli.conftest import Folder
 from tests.parallel.commands import LOOPBACK, on_ranks
 
@@ -111,7 +112,7 @@ def test_every_layout_gives_one_processs_results(run):
     job = ["drafter=eagle3", "drafter.load_format=dummy", "tree=dynamic", "sampling.temperature=0.8"]
     job += ["data.max_new_tokens=4", "profile=true"]
     alone = run(1, *job)
-    for pipeline, tensor, data in [(2, 1, 1), (1, 2, 1), (2, 1, 2)]:
+    for pipeline, tensor, data in [(2, 1, 1), (2, 1, 2), *[(1, 2, 1)] * CAN_SHARD]:
         sizes = dict(pipeline=pipeline, tensor=tensor, data=data)
         split = run(2 * data, *job, *(f"parallel.{key}={size}" for key, size in sizes.items()), writer=1)
         assert_same(split, alone)

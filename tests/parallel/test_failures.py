@@ -48,8 +48,14 @@ def test_sizes_are_refused_before_any_connection(options, world_size, message, m
 )
 def test_a_split_is_refused_from_the_config_alone(layout, family, sizes, message, tmp_path):
     tiny_model(family, **sizes).config.save_pretrained(tmp_path)
-    for found in launch(lambda parallel: refusal(lambda: parallel.load_target(tmp_path)), **layout):
+    for found in launch(lambda parallel: refusal(lambda: parallel.load_target(tmp_path)), **layout, loads=False):
         assert message in found
+
+
+def test_a_transformers_that_cannot_shard_is_refused(monkeypatch):
+    monkeypatch.setattr("specloop.parallel.shards.CAN_SHARD", False)
+    for found in launch(lambda parallel: refusal(lambda: parallel.load_target("tiny")), tensor=2, loads=False):
+        assert "needs a later transformers" in found
 
 
 def test_a_stage_needs_only_its_own_tensors_and_all_learn_of_a_missing_one(tmp_path):
