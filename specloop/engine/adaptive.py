@@ -10,6 +10,9 @@ from specloop.errors import require_int
 _SIZES = (2, 3, 4, 6, 8, 16, 32, 64, 128)
 # A rate is trusted to within this share of itself after one step, and to 1/√n of that after n.
 _DOUBT = 1.0
+_PLAIN_DOUBT = 0.25  # a plain step always yields one token, so only its time is in doubt
+# After a pause a drafter catches up, which is on no step's clock. So a pause lasts long enough to make that negligible.
+_PAUSE = 16
 # A step counts as at most this many times the size's mean, or one stall would bar a size for thousands of steps.
 _STALL = 2.0
 
@@ -42,8 +45,12 @@ class Adaptive(Policy):
         smaller = [shape.within(nodes=nodes) for nodes in _SIZES if nodes < shape.nodes]
         self._shapes: list[TreeShape | None] = [None, *smaller, shape]
         self._records: dict[int, list[_Record]] = {}
+        self._paused_for = 0
 
     def choose(self, batch_size: int) -> TreeShape | None:
+        if self._paused_for:
+            self._paused_for -= 1
+            return None
         bounds, least_yield = [], 1.0
         for shape, record in zip(self._shapes, self._records_at(batch_size), strict=True):
             if record.tries < 2 or not record.seconds:
@@ -51,8 +58,11 @@ class Adaptive(Policy):
             # A larger tree holds the smaller ones, so a few unlucky steps cannot put its yield below theirs.
             tokens = max(record.tokens, least_yield * record.steps)
             least_yield += (tokens / record.steps - least_yield) * record.steps / (record.steps + 10)
-            bounds.append(tokens / record.seconds * (1 + _DOUBT / math.sqrt(record.steps)))
-        return self._shapes[bounds.index(max(bounds))]
+            doubt = _PLAIN_DOUBT if shape is None else _DOUBT
+            bounds.append(tokens / record.seconds * (1 + doubt / math.sqrt(record.steps)))
+        best = self._shapes[bounds.index(max(bounds))]
+        self._paused_for = _PAUSE - 1 if best is None else 0
+        return best
 
     def observe(self, report: StepReport) -> None:
         if report.seconds is None:

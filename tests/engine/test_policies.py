@@ -126,6 +126,18 @@ def test_adaptive_comes_near_the_best_depth_of_a_simulated_drafter(acceptance, n
         assert tokens / seconds > 0.95 * best
 
 
+def test_adaptive_seldom_makes_a_drafter_catch_up_when_drafting_and_not_are_level():
+    rng, policy, drafted = random.Random(0), Adaptive(), ""
+    policy.attach(Chain(depth=1))
+    for _ in range(1000):
+        shape = policy.choose(1)
+        accepted = int(shape is not None and rng.random() < 0.3)
+        policy.observe(StepReport(shape, 1, accepted + 1, accepted, int(shape is not None), 1.3 if shape else 1.0))
+        drafted += "1" if shape else "0"
+    pauses = [len(pause) for pause in drafted.rstrip("0").split("1") if pause]
+    assert len(pauses) > 2 and min(pauses[1:]) >= 16
+
+
 @pytest.mark.parametrize("shape", [Chain(depth=5), StaticTree(), DynamicTree(nodes=16, depth=4, top_k=3)], ids=repr)
 def test_smaller_shapes_fit(shape):
     for nodes in range(2, shape.nodes + 1):
