@@ -69,7 +69,7 @@ def complete(programs: Path, model: Path, prompt: str, *, tokens: int, threads: 
     options = ["-m", model, "-p", prompt, "-n", tokens, "-t", threads, "-ngl", 0, "-c", 256, "--temp", 0]
     done = _run(programs / "llama-completion", *options, "-no-cnv", "--no-display-prompt", "--no-warmup")
     features = re.findall(r"(\w+) = 1", "".join(re.findall(r"system_info.*CPU :(.*)", done.stderr)))
-    return done.stdout.strip(), " ".join(features)
+    return done.stdout.strip().removesuffix("[end of text]").strip(), " ".join(features)
 
 
 def decoding_seconds(programs: Path, model: Path, *, context: int, tokens: int, threads: int, flash: bool) -> float:
