@@ -6,6 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 from examples.medusa import Medusa
 from specloop import MTP, Chain, DFlash, Eagle3, Engine, NGram, SpecloopError, Training, TrainingData, train_drafter
@@ -128,16 +129,34 @@ def test_a_warm_start_keeps_its_vocabulary_and_its_drafts(train, tmp_path):
     torch.testing.assert_close(first.drafter.head.tensors(), second.drafter.head.tensors(), rtol=0, atol=0)
 
 
+class ProductTypes(TorchFunctionMode):
+    """The types that the trained layers compute in. A loss cannot tell them: two means may round to one float."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.linear and result.requires_grad and args[1].requires_grad:
+            self.seen.add(result.dtype)
+        return result
+
+
 @pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_mixed_precision_trains_and_leaves_the_target_alone(train, kind, dtype):
+def test_mixed_precision_trains_and_leaves_the_target_alone(train, tmp_path, kind, dtype):
     target = tiny_target(dtype=dtype)
     before = {name: weight.clone() for name, weight in target.model.state_dict().items()}
-    losses = [
-        train(DRAFTERS[kind](), target=target, folder=precision, precision=precision)[1]["history"][-1]["loss"]
-        for precision in ("bf16", "full")
-    ]
-    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+    losses = []
+    for precision, expected in (("bf16", torch.bfloat16), ("full", torch.float32)):
+        with ProductTypes() as products:
+            _, result = train(DRAFTERS[kind](), target=target, folder=precision, precision=precision)
+        assert products.seen == {expected}
+        weights = torch.load(tmp_path / precision / "training_state.pt")["weights"].values()
+        assert {weight.dtype for weight in weights if weight.is_floating_point()} == {torch.float32}
+        losses.append(result["history"][-1]["loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
     torch.testing.assert_close(dict(target.model.state_dict()), before, rtol=0, atol=0)
     assert all(weight.grad is None and weight.requires_grad for weight in target.model.parameters())
 
