@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -5,6 +6,14 @@ import torch
 
 os.environ["WANDB_MODE"] = "offline"  # a developer's login must not receive test runs
 torch.set_num_threads(1)  # tiny models gain nothing from more, and test processes share the cores
+
+
+@pytest.fixture
+def own_root_logger(monkeypatch):
+    """For commands run in this process: Hydra's handlers would go on writing to this test's closed streams."""
+    root = logging.getLogger()
+    monkeypatch.setattr(root, "handlers", [])
+    monkeypatch.setattr(root, "level", root.level)
 
 
 def pytest_runtest_setup(item):

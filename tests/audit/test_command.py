@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def audit(monkeypatch, tmp_path):
+def audit(monkeypatch, tmp_path, own_root_logger):
     def run(arguments):
         folders = [f"hydra.run.dir={tmp_path}", f"hydra.sweep.dir={tmp_path}"]
         monkeypatch.setattr(sys, "argv", ["audit", *arguments.split(), "audit.samples=300", *folders])

@@ -1,5 +1,4 @@
 import json
-import logging
 import sys
 from itertools import count
 from pathlib import Path
@@ -37,16 +36,12 @@ class Folder(NamedTuple):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, own_root_logger):
     """The command line, in this process and in an empty directory. Later overrides replace the quick defaults."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    # Hydra configures the root logger, and a user's file puts its folder on the path.
-    root = logging.getLogger()
-    monkeypatch.setattr(root, "handlers", [])
-    monkeypatch.setattr(root, "level", root.level)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a user's file puts its folder on the path
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # an interrupted command silences it
     numbers = count()
 

@@ -1,7 +1,6 @@
 """python -m specloop.planning, on the tiny target."""
 
 import json
-import logging
 import sys
 from itertools import count
 
@@ -23,11 +22,9 @@ QUICK = {
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, own_root_logger):
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    root, numbers = logging.getLogger(), count()
-    monkeypatch.setattr(root, "handlers", [])
-    monkeypatch.setattr(root, "level", root.level)
+    numbers = count()
 
     def command(*overrides):
         folder = tmp_path / f"run{next(numbers)}"
