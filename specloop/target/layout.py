@@ -38,10 +38,14 @@ class Layout:
 
     With static shapes every slot is computed. Otherwise (on a CPU, where reads are free and padding is not) only the
     live tokens are, and attention covers the smallest rectangle around them.
+
+    tokens, positions  [t] int64; both are 0 for a skipped token.
+    cells              [t] int64, rising: row * n + column of each flat token.
+    context            an upper bound on the cache entries that any token sees.
     """
 
     def __init__(self, block: Block) -> None:
-        self._block = block
+        self.block = self._block = block
         self._biases: dict[tuple[Reach, int], Tensor] = {}
         self._start: int | None = None  # of the only row, where the host may know it
         height, width = block.tokens.shape
@@ -57,8 +61,8 @@ class Layout:
             rows, columns, top, bottom = cells // width, cells % width, 0, height
             self.context = block.context
         self._rows, self._columns, self._span, self._width = rows, columns, slice(top, bottom), width
-        self.count = len(rows)
-        self._cells = None if self.count == (bottom - top) * width else (rows - top) * width + columns
+        self.count, self.cells = len(rows), rows * block.tokens.shape[1] + columns
+        self._in_rectangle = None if self.count == (bottom - top) * width else (rows - top) * width + columns
 
         self.tokens = block.tokens[rows, columns].clamp(min=0)
         self.positions = block.positions[rows, columns]
@@ -70,8 +74,9 @@ class Layout:
         """The same for one row whose first `count` tokens are live, in a third of the ops: every step at batch 1."""
         block = self._block
         self._start, first = int(block.starts), block.first_node
-        self._columns = torch.arange(count, device=block.tokens.device)
-        self._rows, self._span, self._width, self._cells = torch.zeros_like(self._columns), slice(0, 1), count, None
+        self.cells = self._columns = torch.arange(count, device=block.tokens.device)
+        self._rows, self._span, self._width = torch.zeros_like(self._columns), slice(0, 1), count
+        self._in_rectangle = None
         self.count, self.context = count, self._start + first + count
         self.tokens = block.tokens[0, :count]
         self.positions = block.depths[0, first : first + count] + self._start
@@ -82,7 +87,7 @@ class Layout:
     @property
     def is_line(self) -> bool:
         """Whether the flat tokens are the attended rectangle's only row."""
-        return self._cells is None and self.count == self._width
+        return self._in_rectangle is None and self.count == self._width
 
     def from_grid(self, grid: Tensor) -> Tensor:
         """[b, n, C] -> [t, C]"""
@@ -91,13 +96,13 @@ class Layout:
     def to_rectangle(self, flat: Tensor) -> Tensor:
         """[t, ...] -> [rows, columns, ...] of the attended rectangle."""
         height = self._span.stop - self._span.start
-        if self._cells is not None:
-            flat = flat.new_zeros(height * self._width, *flat.shape[1:]).index_copy_(0, self._cells, flat)
+        if self._in_rectangle is not None:
+            flat = flat.new_zeros(height * self._width, *flat.shape[1:]).index_copy_(0, self._in_rectangle, flat)
         return flat.unflatten(0, (height, self._width))
 
     def from_rectangle(self, rectangle: Tensor) -> Tensor:
         flat = rectangle.flatten(0, 1)
-        return flat if self._cells is None else flat.index_select(0, self._cells)
+        return flat if self._in_rectangle is None else flat.index_select(0, self._in_rectangle)
 
     def to_grid(self, flat: Tensor) -> Tensor:
         """[t, C] -> [b, n, C]. What skipped tokens hold means nothing."""
