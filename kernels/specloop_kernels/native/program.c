@@ -1,0 +1,3 @@
+#include "vectors.h"
+
+int64_t instruction_set(void) { return INSTRUCTION_SET; }
