@@ -83,8 +83,8 @@ LIBRARY_FAULTS = {
     ],
     ("target/cache.py", "pitfalls/test_decoding.py engine/test_decoding.py -k 'behind or sibling or nan'"): [
         ("a tree of two nodes or three is not compacted", "path.shape[1] > 1", "path.shape[1] > 3"),
-        ("a grown cache loses the text", "self._store[:, :, :, :held] = old", "pass"),
-        ("a failed request's NaN stays", "self._store[:, row] = 0", "pass"),
+        ("a grown cache loses the text", "self._by_slot[:, :, :, :held] = old", "pass"),
+        ("a failed request's NaN stays", "self._by_slot[:, row] = 0", "pass"),
     ],
     ("target/layout.py", "pitfalls/test_decoding.py -k behind"): [
         ("the window goes by cache entry", "starts + depths.gather(1, node))", "entries)"),

@@ -35,9 +35,8 @@ class CachedAttention:
     """Serves the layers of one forward pass, in the order in which they call."""
 
     def __init__(self, cache: KVCache, reaches: Sequence[Reach], layouts: Sequence[Layout]) -> None:
-        self._cache = cache
+        self.cache, self.reaches, self.layouts = cache, reaches, layouts
         self._layers = enumerate(reaches)
-        self._layouts = layouts
         self._kernels: dict[Layout, KernelAttention] = {}
 
     def __call__(
@@ -53,7 +52,7 @@ class CachedAttention:
         **_ignored: Any,
     ) -> Tensor:
         index, reach = next(self._layers)
-        cached = self._cache.layer(index)
+        cached = self.cache.layer(index)
         _, heads, total, key_size = query.shape
         _, kv_heads, _, value_size = value.shape
         group, dtype = heads // kv_heads, cached.dtype
@@ -62,12 +61,12 @@ class CachedAttention:
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
 
         outputs, first = [], 0
-        for layout in self._layouts:
+        for layout in self.layouts:
             queries, keys, values = query, key, value
             if layout.count < total:
                 queries, keys, values = (x.narrow(2, first, layout.count) for x in (query, key, value))
             first += layout.count
-            if self._cache.backend == "triton" and KernelAttention.serves(layout, key_size, value_size):
+            if self.cache.backend == "triton" and KernelAttention.serves(layout, key_size, value_size):
                 kernel = self._kernels.get(layout) or self._kernels.setdefault(layout, KernelAttention(layout))
                 outputs.append(kernel(queries, keys, values, cached, reach, scale=scale, softcap=softcap, sinks=s_aux))
                 continue

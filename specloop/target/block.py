@@ -1,6 +1,6 @@
 """The unit of work in a forward pass: a piece of a prompt, or a batch of trees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -24,6 +24,7 @@ class Block:
     context   an upper bound on `starts` + m when shapes must be static; None lets the target read and trim.
     scored    [b, s] int64: the new tokens whose logits are wanted. None means all.
     first_row the slot of row 0.
+    is_prompt whether it is a prefill chunk: causal text with no skipped token, whose rows all end at `context`.
     """
 
     tokens: Tensor
@@ -33,6 +34,7 @@ class Block:
     context: int | None = None
     scored: Tensor | None = None
     first_row: int = 0
+    is_prompt: bool = False
 
     @classmethod
     def text(
@@ -55,7 +57,8 @@ class Block:
         """Tokens [b, n] of the prompts in the slots from `row` on, from position `start` on."""
         rows, count = tokens.shape
         scored = tokens.new_full((rows, int(score_last)), count - 1)
-        return cls.text(tokens, tokens.new_full((rows,), start), context=start + count, scored=scored, first_row=row)
+        text = cls.text(tokens, tokens.new_full((rows,), start), context=start + count, scored=scored, first_row=row)
+        return replace(text, is_prompt=True)
 
     @classmethod
     def level(cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor) -> Self:

@@ -22,13 +22,14 @@ class LayerShape:
 
 
 class KVCache:
-    """[layers, slots, KV heads, positions, key size + value size].
+    """One pool of [layers, KV heads, entries, key size + value size], so that one launch compacts all layers.
 
-    One tensor lets one launch compact all layers. Entry i of a slot holds position i of its text, and a tree's nodes
+    Slot s owns `positions` entries from `offsets[s]` on. Its entry i holds position i of its text, and a tree's nodes
     lie after the text in node order. Rejected nodes need no clearing: they are masked, then overwritten.
     """
 
     backend = "torch"  # of the attention over it
+    offsets: Tensor  # [slots] int64, on the pool's device
 
     def __init__(
         self, layers: Sequence[LayerShape], *, slots: int, positions: int, dtype: torch.dtype, device: torch.device
@@ -36,12 +37,12 @@ class KVCache:
         self._layers = layers
         heads = max(layer.kv_heads for layer in layers)
         channels = max(layer.key_size + layer.value_size for layer in layers)
-        self._store = torch.empty((len(layers), slots, heads, 0, channels), dtype=dtype, device=device)
+        self._by_slot = torch.empty((len(layers), slots, heads, 0, channels), dtype=dtype, device=device)
         self.reserve(positions)
 
     def reserve(self, positions: int) -> None:
         """Make room for this many positions in each slot. It grows only for a tree wider than its shape promised."""
-        old = self._store
+        old = self._by_slot
         layers, slots, heads, held, channels = old.shape
         if positions <= held:
             return
@@ -52,28 +53,35 @@ class KVCache:
                 f"has {free / 1e9:.1f} GB free; lower engine.batch_size or max_new_tokens"
             )
         # Zeros, because a masked entry is still multiplied by its weight of 0, and stale memory may hold NaN.
-        self._store = old.new_zeros((layers, slots, heads, positions, channels))
-        self._store[:, :, :, :held] = old
-        self._views = [
-            self._store[index, :, : layer.kv_heads, :, : layer.key_size + layer.value_size]
+        self._store = old.new_zeros((layers, heads, slots * positions, channels))
+        self._by_slot = self._store.unflatten(2, (slots, positions)).transpose(1, 2)
+        self._by_slot[:, :, :, :held] = old
+        self.offsets = torch.arange(slots, device=old.device) * positions
+        self._pools = [
+            self._store[index, : layer.kv_heads, :, : layer.key_size + layer.value_size]
             for index, layer in enumerate(self._layers)
         ]
+        self._views = [pool.unflatten(1, (slots, positions)).transpose(0, 1) for pool in self._pools]
 
     @property
     def positions(self) -> int:
-        """It rises whenever the cache moves, which an address need not show: a freed one can come back."""
-        return self._store.shape[3]
+        """A slot's room. It grows on each reallocation: compare this, since a freed address can be reused."""
+        return self._by_slot.shape[3]
+
+    def pool(self, layer: int) -> Tensor:
+        """[KV heads, entries, key size + value size]"""
+        return self._pools[layer]
 
     def layer(self, index: int) -> Tensor:
-        """[slots, KV heads, positions, key size + value size]"""
+        """The layer's pool, viewed as [slots, KV heads, positions, key size + value size]."""
         return self._views[index]
 
     def keep_path(self, starts: Tensor, verdict: Verdict, backend: str) -> None:
         """Move the accepted nodes of the trees rooted at `starts` [B] to the end of the text."""
         if verdict.path.shape[1] > 1:
             specloop_kernels.compact_kv(
-                self._store[:, : len(starts)], starts, verdict.path, verdict.count, backend=backend
+                self._by_slot[:, : len(starts)], starts, verdict.path, verdict.count, backend=backend
             )
 
     def clear(self, row: int) -> None:
-        self._store[:, row] = 0
+        self._by_slot[:, row] = 0
