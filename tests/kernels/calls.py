@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import specloop_kernels as kernels
+from specloop_kernels import layers
 
 
 def loss_and_gradient(draft_logits, target_logits, **options):
@@ -23,6 +24,27 @@ def attention_call(device, *, batch, nodes, context, dtype, heads=32, groups=8, 
     tensors = floats(nodes, heads, sizes[0]), *(floats(nodes, groups, size) for size in sizes)
     tree = depths[:, 0] + 1, depths, depths.new_ones(batch, nodes, -(-nodes // 64))
     return partial(kernels.tree_attention, *tensors, floats(groups, context + nodes, sum(sizes)), *tree, **options)
+
+
+def layer_calls(device, *, tokens, dtype, hidden=48, heads=3, size=16, inner=80):
+    """The ops between a layer's matmuls. They take no float64."""
+
+    def floats(*shape):
+        return torch.ones(shape, dtype=torch.float32, device=device)
+
+    dtype = torch.float32 if dtype == torch.float64 else dtype
+    state, queries = floats(tokens, 1, hidden).to(dtype), floats(tokens, heads, size).to(dtype)
+    gate, up = floats(tokens, 1, 2 * inner).to(dtype).chunk(2, dim=2)
+    rotate = partial(layers.rotate, queries, floats(2, size).int(), floats(tokens, 2, size))
+    layer_norm = layers.Norm(floats(1, hidden), floats(1, hidden), 1e-5, True)
+    return {
+        "normalise": partial(layers.normalise, state, layer_norm._replace(bias=None, centred=False)),
+        "normalise/centred": partial(layers.normalise, state, layer_norm, residual=state),
+        "rotate": rotate,
+        "rotate/norm": partial(rotate, norm=layers.Norm(floats(heads, size), None, 1e-6, False)),
+        "activate": partial(layers.activate, gate, "silu", up=up),
+        "activate/ungated": partial(layers.activate, gate, "gelu"),
+    }
 
 
 def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.float32):
@@ -47,6 +69,7 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
     attention = partial(attention_call, device, batch=batch, nodes=nodes, context=context, dtype=dtype)
     return {
         "tree_attention": attention(heads=4, groups=1, sizes=(32, 32)),
+        **layer_calls(device, tokens=batch, dtype=dtype),
         "best_candidates": partial(kernels.best_candidates, scores, nodes),
         "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),
         "distillation_loss": partial(distil, kind="soft_ce"),

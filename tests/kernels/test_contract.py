@@ -15,7 +15,7 @@ each_call = pytest.mark.parametrize("name", every_op("cpu"))
 
 def test_every_op_has_a_call():
     called = {name.split("/")[0] for name in every_op("cpu")}
-    assert called == set(kernels.__all__) - {"SamplingParams", "resolve_backend"}
+    assert called >= set(kernels.__all__) - {"SamplingParams", "resolve_backend"}
 
 
 @each_call
@@ -59,7 +59,7 @@ def test_unknown_backend(name):
 @each_call
 @pytest.mark.parametrize(
     "spoil",
-    [lambda tensor: tensor[None], lambda tensor: tensor.int(), lambda tensor: tensor.tolist()],
+    [lambda tensor: tensor[None], lambda tensor: tensor.short(), lambda tensor: tensor.tolist()],
     ids=["rank", "dtype", "list"],
 )
 def test_every_tensor_is_checked(name, spoil):
