@@ -1,9 +1,12 @@
 """The target's answers and features in `cache_dir`. A file's name is a hash of all that shaped it."""
 
+import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +17,7 @@ from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording
 from specloop.store import Store, digest, require_unedited
 from specloop.target import Target
+from specloop_kernels import resolve_backend
 
 # Naming a target's folder takes a pass over its weights, which a sweep should pay for once.
 _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDictionary()
@@ -32,7 +36,8 @@ class RolloutCache:
     def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
         store, asked = self._store, [(r.prompt_ids, r.limit, asdict(r.sampling), r.stream) for r in requests]
-        key = digest(asked, self._vocabulary, plain.batch_size, plain.backend, self._target.matmul)
+        backend = resolve_backend(plain.backend, self._target.device)
+        key = self._key((asked, self._vocabulary, plain.batch_size, backend), store.answers)
         with store.making(key):
             if not store.has(store.answers(key)):
                 text = json.dumps(list(map(_stored, plain._run(requests).outputs)))
@@ -46,15 +51,42 @@ class RolloutCache:
         bare = Recording.read(target, request, answer, ())
         if not taps:
             return bare
-        key = digest("evaluation", request.prompt_ids, answer, target.matmul)
-        if missing := [tap for tap in sorted(set(taps)) if not store.has(store.features(key, tap))]:
+        text = ("evaluation", request.prompt_ids, answer)
+        files = {tap: store.features(self._key(text, partial(store.features, tap=tap)), tap) for tap in sorted(taps)}
+        if missing := [tap for tap, file in files.items() if not store.has(file)]:
             require_unedited(target)
             features = Recording.read(target, request, answer, missing).features
-            with store.making(key):
+            with store.making(digest(*text, target.matmul)):
                 for tap, part in zip(missing, features.split(list(map(target.feature_size, missing)), 1), strict=True):
-                    store.write(store.features(key, tap), features=part.contiguous())
-        parts = [store.read(store.features(key, tap))["features"] for tap in taps]
+                    store.write(files[tap], features=part.contiguous())
+        parts = [store.read(files[tap])["features"] for tap in taps]
         return bare._replace(features=torch.cat(parts, dim=1))
+
+    def _key(self, parts: Sequence[object], file: Callable[[str], Path]) -> str:
+        """The target's own key, unless only a job without the native matmul has stored this file."""
+        own = digest(*parts, self._target.matmul)
+        if "native" not in self._target.matmul or file(own).exists():
+            return own
+        return next((key for key in _digests(parts, _without_native(self._target.matmul)) if file(key).exists()), own)
+
+
+def _without_native(matmul: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """How torch's matmuls, whose arithmetic is the same, may have shared these layers: it depends on the weights."""
+    total, unpacked = sum(matmul.values()), matmul.get("torch", 0)
+    for onednn in range(total - unpacked + 1):
+        counts = {"fbgemm": total - unpacked - onednn, "onednn": onednn, "torch": unpacked}
+        yield {name: count for name, count in counts.items() if count}
+    yield {"torch": total}
+
+
+def _digests(parts: Sequence[object], endings: Iterator[object]) -> Iterator[str]:
+    """`digest(*parts, ending)` for each ending. The parts may be thousands of prompts, so they are hashed once."""
+    encode, length = partial(json.dumps, sort_keys=True, default=repr), len(digest())
+    start = hashlib.sha256(encode(parts).removesuffix("]").encode())
+    for ending in endings:
+        whole = start.copy()
+        whole.update(f", {encode(ending)}]".encode())
+        yield whole.hexdigest()[:length]
 
 
 def _stored(output: Output) -> dict[str, object]:
