@@ -1,22 +1,28 @@
 """What the benchmarks share."""
 
 import random
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from statistics import median
 
 import torch
 import transformers
 
 from specloop import Target
-from specloop.data import Prompt
+from specloop.data import Prompt, load_prompts
 from specloop.evaluation.conditions import device_name
 from specloop.evaluation.conversation import Conversation
 
-MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+SMALL_MODELS = ["135M", "360M"]
+MODELS_HELP = "135M, 360M, 1.7B, a hub id, a folder or tiny"
 
+MT_BENCH = ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"]
+TASKS = {"MT-Bench": MT_BENCH, **{n: [n] for n in ["translation", "summarization", "qa", "math_reasoning", "rag"]}}
 
-MODELS_HELP = "135M, 360M, a hub id, a folder or tiny"
+say = partial(print, file=sys.stderr, flush=True)
 
 
 def describe_machine(device: torch.device) -> str:
@@ -54,6 +60,11 @@ def interleaved_medians(jobs: Mapping[str, Callable[[], object]], repeats: int) 
             jobs[name]()
             times[name].append(1000 * (now() - started))
     return {name: median(samples[1:]) for name, samples in times.items()}  # the first round warms up
+
+
+def spec_bench(path: str, tasks: Iterable[str], *, limit: int | None = None, seed: int = 0) -> list[Prompt]:
+    """`limit` prompts of each task."""
+    return [each for task in tasks for each in load_prompts(path, categories=TASKS[task], limit=limit, seed=seed)]
 
 
 def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[str | Sequence[dict[str, str]]]:

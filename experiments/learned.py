@@ -1,42 +1,38 @@
 """Trained heads on Spec-Bench's MT-Bench and math_reasoning rows, greedy, with every turn.
 
     python -m experiments.learned acceptance --data question.jsonl --heads eagle3=runs/a/drafter mtp=runs/b/drafter
-    python -m experiments.learned speed --data question.jsonl --heads eagle3=runs/a/drafter --trees 4,3,2
+    python -m experiments.learned speed --data question.jsonl --heads eagle3=runs/a/drafter dflash=runs/c/drafter@8,5,3
 
 `acceptance` replays all the rows and times nothing. `speed` decodes a sample at batch 1, each turn by every method
-before the next, in a rotating order.
+before the next, in a rotating order, and by default with the tree of `experiment=eagle3_cpu`.
 """
 
 import argparse
-import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
-from experiments.common import MODELS, MODELS_HELP, print_table, with_interval
-from specloop import MTP, Chain, DFlash, DynamicTree, Eagle3, Engine, Output, Sampling, Target, TrainingData
+from experiments import decodings
+from experiments.common import MODELS, MODELS_HELP, TASKS, print_table, say, spec_bench, with_interval
+from experiments.decodings import PLAIN, WARM_UP, Decoding, by_specloop, in_turns, speedup
+from experiments.presets import HEAD_PRESET, TREE_HELP, parse_tree, preset_tree
+from specloop import MTP, DFlash, DynamicTree, Eagle3, Engine, Output, Sampling, Target, TrainingData
 from specloop.core.sampling import Streams
-from specloop.data import Prompt, load_prompts
+from specloop.data import Prompt
 from specloop.engine.prompts import make_request
 from specloop.engine.request import Request
 from specloop.evaluation.conversation import Conversation
-from specloop.evaluation.intervals import rate_interval, ratio_of_rates_interval
+from specloop.evaluation.intervals import rate_interval
 from specloop.evaluation.replay import Recording, replay
 from specloop.store import Store
 from specloop.training.corpus import Text
 from specloop.training.rollouts import roll_out, shard_requests
 
-SETS = {
-    "MT-Bench": ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"],
-    "math_reasoning": ["math_reasoning"],
-}
+SETS = {task: TASKS[task] for task in ("MT-Bench", "math_reasoning")}
 DRAFTERS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
-TREE_KEYS = ("nodes", "depth", "top_k", "keep_above", "expand_above")
 BATCH_SIZE = 40
-
-say = partial(print, file=sys.stderr, flush=True)
+REPLAYED_TREE = DynamicTree(nodes=16, depth=5, top_k=4)
 
 
 def converse(
@@ -63,7 +59,7 @@ def acceptance_length(outputs: Sequence[Output]) -> str:
 
 
 def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.Namespace) -> None:
-    prompts = [prompt for names in SETS.values() for prompt in load_prompts(options.data, categories=names)]
+    prompts = spec_bench(options.data, SETS)
     taps = {tap for engine in engines.values() if engine.drafter for tap in engine.drafter.taps}
     store, texts = Store(options.cache_dir, target), dict[int, tuple[Request, Text]]()
 
@@ -92,53 +88,67 @@ def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.
 
 
 def speed(target: Target, engines: Mapping[str, Engine], options: argparse.Namespace) -> None:
-    prompts = [p for names in SETS.values() for p in load_prompts(options.data, categories=names, limit=options.limit)]
-    engines = {"plain": Engine(target), **engines}
+    prompts = spec_bench(options.data, SETS, limit=options.limit)
+    engines = {PLAIN: Engine(target), **engines}
     for engine in engines.values():
-        engine.generate(["one, two, three, one,"], max_new_tokens=12)
-    order, runs = list(engines), {name: list[tuple[Output, float]]() for name in engines}
+        engine.generate([WARM_UP], max_new_tokens=12)
+    methods = {name: partial(by_specloop, engine) for name, engine in engines.items()}
+    turns: dict[str, list[Decoding]] = {name: [] for name in engines}
+    asked: list[int] = []
 
     def answer(requests: list[Request]) -> list[list[int]]:
-        for request in requests:
-            for name in order:
-                run = engines[name]._run([request])
-                runs[name].append((run.outputs[0], sum(run.seconds.values())))
-            order.append(order.pop(0))
-        return [output.token_ids for output, _ in runs["plain"][-len(requests) :]]
+        asked.extend(int(request.id) for request in requests)
+        for name, runs in in_turns(methods, requests, "turns").items():
+            turns[name] += runs
+        return [run.tokens for run in turns[PLAIN][-len(requests) :]]
+
+    def by_prompt(name: str, categories: Sequence[str]) -> list[Decoding]:
+        """A prompt's turns are not independent, so an interval takes them as one."""
+        return [
+            Decoding.joined([run for at, run in zip(asked, turns[name], strict=True) if at == index])
+            for index, prompt in enumerate(prompts)
+            if prompt.category in categories
+        ]
 
     converse(target, prompts, options.max_new_tokens, answer)
-    rows = []
-    for name, timed in runs.items():
-        pairs = list(zip(timed, runs["plain"], strict=True))
-        units = [(len(a.token_ids), a_seconds, len(b.token_ids), b_seconds) for (a, a_seconds), (b, b_seconds) in pairs]
-        tokens, seconds, plain_tokens, plain_seconds = map(sum, zip(*units, strict=True))
-        speedup = with_interval(tokens / seconds * plain_seconds / plain_tokens, ratio_of_rates_interval(units))
-        equal = sum(a.token_ids == b.token_ids for (a, _), (b, _) in pairs)
-        length = acceptance_length([output for output, _ in timed])
-        rows.append([name, length, f"{tokens / seconds:.1f}", speedup, f"{equal} of {len(pairs)}"])
-    title = f"Batch 1, prompt pass included: {options.limit} rows of each set, up to {options.max_new_tokens} tokens"
-    print_table(title, target.device, ["", "acceptance length", "tokens/s", "speed-up", "equal to plain"], rows)
+    groups = {**SETS, "both": [category for names in SETS.values() for category in names]}
+    columns = [(group, prefill) for prefill in (False, True) for group in groups]
+    rows = [
+        [
+            name,
+            decodings.acceptance_length(by_prompt(name, groups["both"])),
+            decodings.speed(by_prompt(name, groups["both"]), prefill=False),
+            *(speedup(*(by_prompt(n, groups[group]) for n in (name, PLAIN)), prefill=p) for group, p in columns),
+            decodings.equal_outputs(turns[name], turns[PLAIN]),
+        ]
+        for name in engines
+    ]
+    speedups = [f"÷ plain: {group}{', with prefill' * prefill}" for group, prefill in columns]
+    title = (
+        f"Batch 1, without prefill unless it is named: {options.limit} prompts of each set, {len(asked)} turns of up "
+        f"to {options.max_new_tokens} tokens; 95% intervals over prompts"
+    )
+    print_table(title, target.device, ["", "acceptance length", "tokens/s", *speedups, "equal to plain"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=["acceptance", "speed"])
     parser.add_argument("--data", required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--heads", nargs="+", required=True, help="each as eagle3=FOLDER, mtp=FOLDER or dflash=FOLDER")
-    parser.add_argument("--trees", nargs="+", default=["16,5,4"], help=f"a chain's depth, or {','.join(TREE_KEYS)}")
+    parser.add_argument("--heads", nargs="+", required=True, help="each as eagle3, mtp or dflash=FOLDER[@TREE]")
+    parser.add_argument("--trees", nargs="+", type=parse_tree, help=f"for heads without their own: {TREE_HELP}")
     parser.add_argument("--target", default="135M", help=MODELS_HELP)
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--limit", type=int, default=8, help="for speed: the rows of each set")
     parser.add_argument("--cache-dir")
     options = parser.parse_args()
     target, engines = Target.from_pretrained(MODELS.get(options.target, options.target)), {}
-    for head in options.heads:
+    trees = options.trees or [preset_tree(HEAD_PRESET) if options.measure == "speed" else REPLAYED_TREE]
+    for head, _, own_tree in (each.partition("@") for each in options.heads):
         kind, _, folder = head.partition("=")
         drafter = DRAFTERS[kind](checkpoint=folder)
-        for tree in options.trees:
-            sizes = dict(zip(TREE_KEYS, json.loads(f"[{tree}]"), strict=False))
-            shape = DynamicTree(**sizes) if len(sizes) > 1 else Chain(depth=int(tree))
-            engines[f"{head}, {shape!r}"] = Engine(target, drafter=drafter, tree=shape)
+        for tree in [parse_tree(own_tree)] if own_tree else trees:
+            engines[f"{head}, {tree!r}"] = Engine(target, drafter=drafter, tree=tree)
     {"acceptance": acceptance, "speed": speed}[options.measure](target, engines, options)
 
 

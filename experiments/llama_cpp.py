@@ -1,27 +1,84 @@
-"""Driving llama.cpp: a Llama model's weights as a GGUF file, its greedy text, and its decoding time."""
+"""llama.cpp in this process, through llama-cpp-python's bindings of its C API, on a checkpoint written as GGUF."""
 
+import importlib
 import json
 import re
-import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor
+from transformers import AutoConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from specloop import SpecloopError, Target
+from experiments.common import now
+from experiments.decodings import Decoding
+from specloop import SpecloopError
+from specloop.engine.request import Request
+from specloop.storage import replacing
 
-TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 
-def write_gguf(target: Target, kind: str, path: Path) -> None:
-    """Matrices are stored in `kind`, and norms in fp32, as llama.cpp's own converter stores them."""
-    config: Any = target.model.config
-    tokenizer: Any = target.tokenizer
+@cache
+def bindings() -> Any:
+    try:
+        library = importlib.import_module("llama_cpp")
+    except ImportError as error:
+        raise SpecloopError("this needs llama.cpp built for the machine: pip install llama-cpp-python") from error
+    importlib.import_module("llama_cpp._logger").set_verbose(False)
+    library.llama_backend_init()
+    return library
+
+
+def describe_build() -> str:
+    features = re.findall(r"(\w+) = 1", bindings().llama_print_system_info().decode())
+    return f"llama-cpp-python {bindings().__version__}, built with {' '.join(features)}"
+
+
+def checkpoint_files(name: str) -> list[Path]:
+    """The safetensors files of a hub id or a folder."""
+    try:
+        return [Path(str(cached_file(name, SAFE_WEIGHTS_NAME)))]
+    except OSError:
+        index = json.loads(Path(str(cached_file(name, SAFE_WEIGHTS_INDEX_NAME))).read_text())
+        return [Path(str(cached_file(name, shard))) for shard in sorted(set(index["weight_map"].values()))]
+
+
+def write_gguf(name: str, kind: str, path: Path) -> None:
+    """Matrices in `kind` and norms in fp32, as llama.cpp's converter stores them. No tokenizer: it is given ids."""
+    config: Any = AutoConfig.from_pretrained(name)
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise SpecloopError(f"only Llama models with default RoPE are written as GGUF, and {target.name} is not one")
-    writer = gguf.GGUFWriter(path, "llama")
+        raise SpecloopError(f"only Llama models with default RoPE are written as GGUF, and {name} is not one")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    with replacing(path) as scratch, ExitStack() as opened:
+        files = [opened.enter_context(safe_open(file, framework="pt")) for file in checkpoint_files(name)]
+        shapes = {(file, key): file.get_slice(key).get_shape() for file in files for key in file.keys()}  # noqa: SIM118
+        kinds = {place: kind if len(shape) > 1 else "F32" for place, shape in shapes.items()}
+        writer = gguf.GGUFWriter(scratch, "llama")
+        opened.callback(writer.close)
+        _describe(writer, config, kind)
+        for place, shape in shapes.items():  # a tied `lm_head` is not in the checkpoint, and llama.cpp ties it too
+            size, its_name = TYPES[kinds[place]].itemsize, names.get_name(place[1], try_suffixes=(".weight", ".bias"))
+            stored_as = gguf.GGMLQuantizationType[kinds[place]]
+            writer.add_tensor_info(str(its_name), shape, np.dtype(f"f{size}"), int(np.prod(shape)) * size, stored_as)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for (file, key), its_kind in kinds.items():
+            weight = file.get_tensor(key)
+            if ".q_proj" in key or ".k_proj" in key:
+                weight = _paired_for_rope(weight, config.head_dim)
+            writer.write_tensor_data(weight.to(TYPES[its_kind]).contiguous().view(torch.uint8).numpy())
+
+
+def _describe(writer: gguf.GGUFWriter, config: Any, kind: str) -> None:
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -34,29 +91,8 @@ def write_gguf(target: Target, kind: str, path: Path) -> None:
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in target.model.named_parameters():  # a tied `lm_head` is left out, and llama.cpp ties it too
-        stored = _paired_for_rope(weight, config.head_dim) if ".q_proj" in name or ".k_proj" in name else weight
-        its_kind = kind if weight.ndim > 1 else "F32"
-        writer.add_tensor(
-            str(names.get_name(name, try_suffixes=(".weight", ".bias"))),
-            stored.detach().to(TYPES[its_kind]).contiguous().view(torch.uint8).numpy(),
-            raw_dtype=gguf.GGMLQuantizationType[its_kind],
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
 
 
 def _paired_for_rope(weight: Tensor, head_size: int) -> Tensor:
@@ -64,23 +100,43 @@ def _paired_for_rope(weight: Tensor, head_size: int) -> Tensor:
     return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def complete(programs: Path, model: Path, prompt: str, *, tokens: int, threads: int) -> tuple[str, str]:
-    """The greedy text after the prompt, and the instruction sets that this build says it uses."""
-    options = ["-m", model, "-p", prompt, "-n", tokens, "-t", threads, "-ngl", 0, "-c", 256, "--temp", 0]
-    done = _run(programs / "llama-completion", *options, "-no-cnv", "--no-display-prompt", "--no-warmup")
-    features = re.findall(r"(\w+) = 1", "".join(re.findall(r"system_info.*CPU :(.*)", done.stderr)))
-    return done.stdout.strip().removesuffix("[end of text]").strip(), " ".join(features)
+class LlamaCpp:
+    """One sequence on the CPU, with torch's number of threads. Other settings are llama.cpp's defaults."""
 
+    def __init__(self, path: Path, *, positions: int, flash_attention: bool) -> None:
+        self._c = c = bindings()
+        loading, options = c.llama_model_default_params(), c.llama_context_default_params()
+        loading.n_gpu_layers = 0
+        options.n_ctx = options.n_batch = positions
+        options.n_threads = options.n_threads_batch = torch.get_num_threads()
+        options.flash_attn_type = getattr(c, f"LLAMA_FLASH_ATTN_TYPE_{'ENABLED' if flash_attention else 'DISABLED'}")
+        self._model = c.llama_model_load_from_file(bytes(path), loading)
+        self._context = self._model and c.llama_init_from_model(self._model, options)
+        if not self._context:
+            raise SpecloopError(f"llama.cpp cannot run {path}")
+        self._vocab_size = c.llama_vocab_n_tokens(c.llama_model_get_vocab(self._model))
 
-def decoding_seconds(programs: Path, model: Path, *, context: int, tokens: int, threads: int, flash: bool) -> float:
-    """What llama-bench takes for `tokens` steps after `context`, on the CPU. It feeds random ones, and samples none."""
-    options = ["-m", model, "-p", 0, "-d", context, "-n", tokens, "-t", threads, "-fa", int(flash), "-ngl", 0, "-r", 1]
-    (record,) = json.loads(_run(programs / "llama-bench", *options, "-o", "json").stdout)
-    return record["avg_ns"] / 1e9
+    def close(self) -> None:
+        self._c.llama_free(self._context)
+        self._c.llama_model_free(self._model)
 
+    def prefill(self, tokens: Sequence[int]) -> np.ndarray:
+        self._c.llama_memory_clear(self._c.llama_get_memory(self._context), False)
+        return self.append(tokens)
 
-def _run(*command: object) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if done.returncode:
-        raise SpecloopError(f"{command[0]} failed: {done.stderr[-500:]}")
-    return done
+    def append(self, tokens: Sequence[int]) -> np.ndarray:
+        """The logits after these tokens, until the next call."""
+        c, ids = self._c, (self._c.llama_token * len(tokens))(*tokens)
+        if status := c.llama_decode(self._context, c.llama_batch_get_one(ids, len(tokens))):
+            raise SpecloopError(f"llama_decode returned {status}")
+        return np.ctypeslib.as_array(c.llama_get_logits_ith(self._context, -1), (self._vocab_size,))
+
+    def decode(self, request: Request, eos_ids: Sequence[int]) -> Decoding:
+        """Greedily, by an argmax alone: its samplers would cost more."""
+        started = now()
+        tokens = [int(self.prefill(request.prompt_ids).argmax())]
+        first = now()
+        while tokens[-1] not in eos_ids and len(request.prompt_ids) + len(tokens) < request.limit:
+            tokens.append(int(self.append(tokens[-1:]).argmax()))
+        ended = now()
+        return Decoding(tokens, ended - started, len(tokens) - 1, ended - first, len(tokens) - 1)

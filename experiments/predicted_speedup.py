@@ -8,10 +8,10 @@ The costs are measured on random tokens, at batch sizes 1, 2, 4 and 8, with tree
 import argparse
 from itertools import cycle, islice
 
-from experiments.common import MODELS_HELP, first_turns, print_table, with_interval
+from experiments.common import MODELS_HELP, first_turns, print_table, say, with_interval
 from experiments.studies.batch import CPU_TREE, figures, time_rounds
 from experiments.studies.drafters import shapes_for
-from experiments.studies.setting import add_drafter_options, drafters, load_target, say
+from experiments.studies.setting import add_drafter_options, drafters, load_target
 from specloop import Chain, Engine, StaticTree, TreeShape
 from specloop.data import load_prompts
 from specloop.evaluation import Rollout

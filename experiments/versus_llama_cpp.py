@@ -1,150 +1,160 @@
 """specloop beside llama.cpp: python -m experiments.versus_llama_cpp --data question.jsonl --eagle3 135M=FOLDER
 
-Batch 1 on the CPU, decoding only, on the same weights and threads. For each prompt, llama-bench takes as many steps as
-plain decoding, from the same context length. Every method has its turn before the next prompt, in a rotating order.
-A short trial picks llama.cpp's fastest unquantised type, and the ratios are against the faster of its two attentions.
-
-The result depends on llama.cpp's build, so the first table names its instruction sets. conda-forge's has SSE3 alone;
-one built for the machine reads 16-bit weights several times as fast.
+Greedy, at batch 1 on the CPU, with the same weights, prompts and threads. Every method decodes a prompt's first turn
+before the next prompt, in a rotating order. A short trial picks llama.cpp's fastest unquantised type and attention.
+The trees are the presets'. It needs `pip install llama-cpp-python`, which builds llama.cpp for the machine.
 """
 
 import argparse
-import shutil
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
-from experiments import llama_cpp
-from experiments.common import MODELS, first_turns, print_table
-from experiments.versus_transformers import NGRAM, PLAIN, by_specloop, rate, ratio
-from specloop import Chain, DynamicTree, Eagle3, Engine, NGram, Sampling, SpecloopError, Target
+from experiments import decodings, llama_cpp
+from experiments.common import MODELS, TASKS, first_turns, interleaved_medians, print_table, spec_bench
+from experiments.decodings import NGRAM, PLAIN, WARM_UP, Decoding, Method, by_specloop, in_turns, speed, speedup
+from experiments.llama_cpp import LlamaCpp
+from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
+from specloop import DraftModel, Eagle3, Engine, NGram, Sampling, SpecloopError, Target
 from specloop.data import load_prompts
 from specloop.engine.request import Request
+from specloop.store import digest
 
-CHECK_PROMPT, CHECK_TOKENS = "The committee met on Tuesday to go over the plans for the new bridge, and", 16
-TRIAL_CONTEXT, TRIAL_TOKENS = 16, 12
-EAGLE3_TREE = DynamicTree(nodes=4, depth=4, top_k=3, keep_above=0.08, expand_above=0.35)
-
-
-class Timing(NamedTuple):
-    tokens: int
-    seconds: float
-    steps: int
-    text: list[int] | None = None
+_TRIAL_STEPS = 12
+_F32_TRIED_BELOW = 2**29  # bytes of checkpoint; past the caches, twice the bytes to read cannot win
+_LOGIT_TOLERANCE = 0.05  # llama.cpp rounds activations and its KV cache to 16 bits
 
 
-def fastest_gguf(target: Target, programs: Path, folder: Path) -> Path:
-    """Write each type, check that llama.cpp reads it as the same model, and time it briefly."""
-    threads, rows, seconds = torch.get_num_threads(), [], {}
-    (ours,) = Engine(target).generate([CHECK_PROMPT], max_new_tokens=CHECK_TOKENS)
-    for kind in llama_cpp.TYPES:
-        llama_cpp.write_gguf(target, kind, path := folder / f"{kind}.gguf")
-        text, features = llama_cpp.complete(programs, path, CHECK_PROMPT, tokens=CHECK_TOKENS, threads=threads)
-        same = text == ours.text.strip()
-        if kind == "F32" and not same:  # the other types round activations, and may break a near-tie
-            raise SpecloopError(f"llama.cpp runs another model: it wrote {text!r}, not {ours.text!r}")
-        trial = partial(llama_cpp.decoding_seconds, programs, path, context=TRIAL_CONTEXT, tokens=TRIAL_TOKENS)
-        both = [trial(threads=threads, flash=flash) for flash in (False, True)]
-        seconds[path] = min(both)
-        rows.append([kind, *(f"{TRIAL_TOKENS / each:.1f}" for each in both), "yes" if same else "no"])
-    header = ["type", "tokens/s", "with flash attention", f"{CHECK_TOKENS} greedy tokens equal ours"]
-    print_table(f"{target.name} in llama.cpp, built with {features}: one short trial", target.device, header, rows)
-    return min(seconds, key=seconds.__getitem__)
+def gguf_files(name: str, folder: Path) -> dict[str, Path]:
+    """By type. A file that an earlier run left for the same checkpoint is used again."""
+    files = {file.resolve(): file.stat() for file in llama_cpp.checkpoint_files(name)}
+    key = digest([(file, status.st_size, status.st_mtime_ns) for file, status in files.items()])
+    small = sum(status.st_size for status in files.values()) < _F32_TRIED_BELOW
+    paths = {kind: folder / f"{key}.{kind}.gguf" for kind in llama_cpp.TYPES if small or kind != "F32"}
+    for kind, path in paths.items():
+        if not path.exists():
+            llama_cpp.write_gguf(name, kind, path)
+    return paths
 
 
-def by_llama_cpp(programs: Path, model: Path, flash: bool, request: Request, steps: int) -> Timing:
-    size = dict(context=len(request.prompt_ids), tokens=steps, threads=torch.get_num_threads())
-    return Timing(steps, llama_cpp.decoding_seconds(programs, model, flash=flash, **size), steps)
+def fastest(target: Target, contenders: Mapping[str, LlamaCpp], requests: Sequence[Request]) -> str:
+    """Check that each is our model, and time its steps at the prompts' mean length, on which attention depends."""
+    text = list(chain.from_iterable(request.prompt_ids for request in requests))
+    text = text[: len(text) // len(requests)]
+    ours, errors = target.read(torch.tensor(text)).logits[0, 0], {}
+    for name, contender in contenders.items():
+        errors[name] = float((torch.tensor(contender.prefill(text)) - ours).norm() / ours.norm())
+        if not errors[name] < _LOGIT_TOLERANCE:
+            raise SpecloopError(f"{name} runs another model: its logits differ from ours by {errors[name]:.1%}")
+    times = interleaved_medians(
+        {name: partial(each.append, text[:1]) for name, each in contenders.items()}, _TRIAL_STEPS
+    )
+    print_table(
+        f"{target.name} in {llama_cpp.describe_build()}: medians of {_TRIAL_STEPS} steps at context {len(text)}",
+        target.device,
+        ["", "tokens/s", "its logits differ from ours by"],
+        [[name, f"{1000 / times[name]:.1f}", f"{errors[name]:.2%}"] for name in contenders],
+    )
+    return min(times, key=times.__getitem__)
 
 
-def by_engine(engine: Engine, request: Request, _steps: int) -> Timing:
-    decoding = by_specloop(engine, request)
-    return Timing(decoding.later_tokens, decoding.later_seconds, decoding.steps, decoding.tokens)
-
-
-def time_all(
-    methods: Mapping[str, Callable[[Request, int], Timing]], work: Sequence[tuple[Request, int]]
-) -> dict[str, list[Timing]]:
-    order = list(methods)
-    timings: dict[str, list[Timing]] = {name: [] for name in order}
-    for request, steps in track(work, "prompts", console=Console(stderr=True), auto_refresh=False, transient=True):
-        for name in order:
-            timings[name].append(methods[name](request, steps))
-        order.append(order.pop(0))
-    return timings
-
-
-def report(title: str, target: Target, timings: Mapping[str, list[Timing]], theirs: Sequence[str]) -> None:
-    best = min(theirs, key=lambda name: sum(timing.seconds for timing in timings[name]))
-    rows = []
-    for name, runs in timings.items():
-        ratios = [
-            ratio([(a.tokens, a.seconds, b.tokens, b.seconds) for a, b in zip(runs, timings[other], strict=True)])
-            for other in (best, PLAIN)
-        ]
-        equal = sum(a.text == b.text for a, b in zip(runs, timings[PLAIN], strict=True))
-        speed = rate([(run.tokens, run.seconds) for run in runs], ".1f")
-        length = rate([(run.tokens, run.steps) for run in runs], ".2f")
-        rows.append([name, speed, length, *ratios, "–" if name in theirs else f"{equal} of {len(runs)}"])
-    header = ["method", "tokens/s", "acceptance length", f"÷ {best}", "÷ plain", "equal to plain"]
-    print_table(title, target.device, header, rows)
-
-
-def compare(model: str, programs: Path, folder: Path, options: argparse.Namespace) -> None:
-    target = Target.from_pretrained(MODELS.get(model, model), device="cpu", dtype="float32", compile=options.compile)
-    engines = {PLAIN: Engine(target), NGRAM: Engine(target, drafter=NGram(), tree=Chain(options.depth))}
-    if head := dict(pair.split("=", 1) for pair in options.eagle3).get(model):
-        engines["`eagle3`"] = Engine(target, drafter=Eagle3(checkpoint=head), tree=EAGLE3_TREE)
+def engines_for(model: str, target: Target, options: argparse.Namespace) -> dict[str, Engine]:
+    engines = {PLAIN: Engine(target)}
+    if model not in options.without_ngram:
+        engines[NGRAM] = Engine(target, drafter=NGram(), tree=preset_tree())
+    if head := dict(options.eagle3).get(model):
+        engines["`eagle3`"] = Engine(target, drafter=Eagle3(checkpoint=head), tree=preset_tree(HEAD_PRESET))
+    if small := dict(options.draft_model).get(model):
+        drafter = DraftModel(MODELS.get(small, small))
+        engines["`draft_model`"] = Engine(target, drafter=drafter, tree=preset_tree(DRAFT_MODEL_PRESET))
     for engine in engines.values():
-        engine.generate(["one, two, three, one, two, three, one,"], max_new_tokens=8)
+        engine.generate([WARM_UP], max_new_tokens=8)
+    return engines
 
-    prompts = first_turns(target, load_prompts(options.data, limit=options.limit, seed=options.seed))
-    requests = engines[PLAIN]._requests(prompts, options.max_new_tokens, Sampling())
-    # Where each answer stops, so that llama.cpp can go first too. The prompt pass gives the first token.
-    answers = Engine(target, batch_size=len(requests))._run(requests).outputs
-    work = [(request, steps) for request, a in zip(requests, answers, strict=True) if (steps := len(a.token_ids) - 1)]
 
-    path = fastest_gguf(target, programs, folder)
-    theirs = {
-        f"llama.cpp {path.stem}{', flash attention' * flash}": partial(by_llama_cpp, programs, path, flash)
-        for flash in (False, True)
-    }
-    ours = {name: partial(by_engine, engine) for name, engine in engines.items()}
+def report(title: str, engines: Mapping[str, Engine], found: Mapping[str, list[Decoding]], theirs: str) -> None:
+    rows = [
+        [
+            f"{name}, {engines[name].tree!r}" if name not in (theirs, PLAIN) else name,
+            speed(runs, prefill=False),
+            decodings.acceptance_length(runs),
+            speedup(runs, found[theirs], prefill=False),
+            speedup(runs, found[PLAIN], prefill=False),
+            speedup(runs, found[theirs], prefill=True),
+            decodings.equal_outputs(runs, found[PLAIN]),
+        ]
+        for name, runs in found.items()
+    ]
+    header = ["method", "tokens/s", "acceptance length", "÷ llama.cpp", "÷ plain", "÷ llama.cpp, with prefill"]
+    print_table(title, engines[PLAIN].target.device, [*header, "equal to plain"], rows)
+
+
+def compare(model: str, folder: Path, options: argparse.Namespace) -> None:
+    name = MODELS.get(model, model)
+    target = Target.from_pretrained(name, device="cpu", dtype="float32")
+    engines = engines_for(model, target, options)
+    if options.data:
+        prompts = spec_bench(options.data, list(TASKS), limit=options.limit, seed=options.seed)
+    else:
+        prompts = load_prompts(limit=options.limit * len(TASKS), seed=options.seed)
+    requests = engines[PLAIN]._requests(first_turns(target, prompts), options.max_new_tokens, Sampling())
+    positions = max(request.limit for request in requests) + _TRIAL_STEPS
+    with ExitStack() as opened:
+        contenders = {
+            f"llama.cpp {kind}{', flash attention' * flash}": opened.enter_context(
+                closing(LlamaCpp(path, positions=positions, flash_attention=flash))
+            )
+            for (kind, path), flash in product(gguf_files(name, folder).items(), (False, True))
+        }
+        theirs = fastest(target, contenders, requests)
+        methods: dict[str, Method] = {theirs: partial(contenders[theirs].decode, eos_ids=target.eos_ids)}
+        methods |= {label: partial(by_specloop, engine) for label, engine in engines.items()}
+        found = in_turns(methods, requests, target.name)
     title = (
-        f"{target.name} ({target.execution}), batch 1, greedy, without the prompt pass: {len(work)} prompts with "
-        f"{sum(len(request.prompt_ids) for request, _ in work)} tokens in all, up to {options.max_new_tokens} new "
+        f"{target.name} ({target.execution}), batch 1, greedy, without prefill: {len(requests)} prompts with "
+        f"{sum(len(request.prompt_ids) for request in requests)} tokens in all, up to {options.max_new_tokens} new "
         "tokens each; 95% intervals over prompts"
     )
-    report(title, target, time_all({**theirs, **ours}, work), list(theirs))
+    report(title, engines, found, theirs)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    model, _, drafter = text.partition("=")
+    if not (model and drafter):
+        raise argparse.ArgumentTypeError(f"expected MODEL=DRAFTER, got {text!r}")
+    return model, drafter
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--llama-bench", default="llama-bench", help="the program; llama-completion lies beside it")
-    parser.add_argument("--data", help="Spec-Bench's question.jsonl, or any prompt file; default: the bundled prompts")
+    parser.add_argument("--data", help="Spec-Bench's question.jsonl; default: as many of the bundled prompts")
     parser.add_argument(
-        "--models", nargs="+", default=list(MODELS), help="135M, 360M, or another SmolLM2's hub id or folder"
+        "--models", nargs="+", default=list(MODELS), help="135M, 360M, 1.7B, a Llama's hub id or folder"
     )
-    parser.add_argument("--eagle3", nargs="+", default=[], help="trained heads, each as MODEL=FOLDER")
-    parser.add_argument("--limit", type=int, default=13, help="prompts, evenly by category; Spec-Bench has 13")
+    parser.add_argument("--eagle3", nargs="*", type=_pair, default=[], help="trained heads, each as MODEL=FOLDER")
+    parser.add_argument("--draft-model", nargs="*", type=_pair, default=[("1.7B", "135M")], help="each as MODEL=MODEL")
+    parser.add_argument("--without-ngram", nargs="*", default=[], help="models for which to save that time")
+    parser.add_argument("--limit", type=int, default=2, help="prompts of each of Spec-Bench's six tasks")
     parser.add_argument("--seed", type=int, default=0, help="which prompts")
-    parser.add_argument("--max-new-tokens", type=int, default=48)
-    parser.add_argument("--depth", type=int, default=3, help="ngram's draft tokens")
-    parser.add_argument("--compile", action="store_true", help="torch.compile the target's layers")
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--gguf-dir", type=Path, help="keep the GGUF files here, for the next run")
     options = parser.parse_args()
-    if not (program := shutil.which(options.llama_bench)):
-        parser.error(f"{options.llama_bench} was not found: install llama.cpp, or give --llama-bench")
-    if stray := [pair for pair in options.eagle3 if "=" not in pair or pair.partition("=")[0] not in options.models]:
-        parser.error(f"--eagle3 takes MODEL=FOLDER for one of {', '.join(options.models)}, got {stray[0]}")
+    if stray := [model for model, _ in options.eagle3 if model not in options.models]:
+        parser.error(f"--eagle3 names {stray[0]}, which is not one of {', '.join(options.models)}")
+    try:
+        llama_cpp.bindings()
+    except SpecloopError as error:
+        parser.error(str(error))
     for model in options.models:
-        with TemporaryDirectory() as folder:
-            compare(model, Path(program).parent, Path(folder), options)
+        with TemporaryDirectory() as scratch:
+            compare(model, options.gguf_dir or Path(scratch), options)
+        gc.collect()  # a model sits in reference cycles
 
 
 if __name__ == "__main__":

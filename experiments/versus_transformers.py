@@ -4,33 +4,33 @@ Greedy, fp32, batch 1. Every method decodes a prompt's first turn before the nex
 """
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
-from experiments.common import MODELS, MODELS_HELP, first_turns, now, print_table, with_interval
+from experiments.common import MODELS, MODELS_HELP, SMALL_MODELS, first_turns, now, print_table
+from experiments.decodings import (
+    NGRAM,
+    PLAIN,
+    WARM_UP,
+    Decoding,
+    Method,
+    acceptance_length,
+    by_specloop,
+    in_turns,
+    speed,
+    speedup,
+)
 from specloop import Chain, Engine, NGram, Sampling, Target
 from specloop.data import load_prompts
 from specloop.engine.request import Request
 from specloop.evaluation.divergence import find_divergence
-from specloop.evaluation.intervals import rate_interval, ratio_of_rates_interval
 
-GENERATE, LOOKUP, PLAIN, NGRAM = "transformers `generate`", "transformers prompt lookup", "plain", "`ngram`"
-
-
-class Decoding(NamedTuple):
-    tokens: list[int]
-    seconds: float
-    # These three leave out the first forward pass, which reads the prompt.
-    later_tokens: int
-    later_seconds: float
-    steps: int
+GENERATE, LOOKUP = "transformers `generate`", "transformers prompt lookup"
 
 
 class Arrivals(BaseStreamer):
@@ -65,15 +65,8 @@ def by_transformers(model: Any, request: Request, **options: int) -> Decoding:
     return Decoding(tokens, ended - started, len(tokens) - first_count, ended - first_time, len(steps))
 
 
-def by_specloop(engine: Engine, request: Request) -> Decoding:
-    started = now()
-    run = engine._run([request])
-    seconds, tokens = now() - started, run.outputs[0].token_ids
-    return Decoding(tokens, seconds, len(tokens) - 1, seconds - run.seconds["prompt"], run.steps)
-
-
 def decode_all(target: Target, requests: Sequence[Request], drafter: NGram, depth: int) -> dict[str, list[Decoding]]:
-    methods: dict[str, Callable[[Request], Decoding]] = {
+    methods: dict[str, Method] = {
         GENERATE: partial(by_transformers, target.model),
         LOOKUP: partial(
             by_transformers, target.model, prompt_lookup_num_tokens=depth, max_matching_ngram_size=drafter.max_ngram
@@ -81,26 +74,10 @@ def decode_all(target: Target, requests: Sequence[Request], drafter: NGram, dept
         PLAIN: partial(by_specloop, Engine(target)),
         NGRAM: partial(by_specloop, Engine(target, drafter=drafter, tree=Chain(depth))),
     }
-    (warm_up,) = Engine(target)._requests(["one, two, three, one, two, three, one,"], 8, None)
+    (warm_up,) = Engine(target)._requests([WARM_UP], 8, None)
     for method in methods.values():
         method(warm_up)
-    names = list(methods)
-    decodings: dict[str, list[Decoding]] = {name: [] for name in names}
-    for request in track(requests, target.name, console=Console(stderr=True), auto_refresh=False, transient=True):
-        for name in names:
-            decodings[name].append(methods[name](request))
-        names.append(names.pop(0))
-    return decodings
-
-
-def rate(pairs: Sequence[tuple[float, float]], form: str) -> str:
-    numerator, denominator = map(sum, zip(*pairs, strict=True))
-    return with_interval(numerator / denominator if denominator else None, rate_interval(pairs), form)
-
-
-def ratio(units: Sequence[tuple[float, float, float, float]]) -> str:
-    a, b, c, d = map(sum, zip(*units, strict=True))
-    return with_interval(a * d / (b * c) if b and c else None, ratio_of_rates_interval(units))
+    return in_turns(methods, requests, target.name)
 
 
 def compared(target: Target, requests: Sequence[Request], ours: Sequence[Decoding], theirs: Sequence[Decoding]) -> str:
@@ -114,30 +91,26 @@ def report(title: str, target: Target, requests: Sequence[Request], decodings: M
         [
             name,
             sum(len(run.tokens) for run in runs),
-            rate([(len(run.tokens), run.seconds) for run in runs], ".1f"),
-            rate([(run.later_tokens, run.later_seconds) for run in runs], ".1f"),
-            rate([(run.later_tokens, run.steps) for run in runs], ".2f"),
+            speed(runs, prefill=True),
+            speed(runs, prefill=False),
+            acceptance_length(runs),
             compared(target, requests, runs, decodings[GENERATE]),
         ]
         for name, runs in decodings.items()
     ]
-    header = ["method", "new tokens", "tokens/s", "without the prompt pass", "acceptance length", "equal to `generate`"]
+    header = ["method", "new tokens", "tokens/s", "without prefill", "acceptance length", "equal to `generate`"]
     print_table(title, target.device, header, rows)
     rows = []
     for ours, theirs in ((PLAIN, GENERATE), (NGRAM, LOOKUP), (NGRAM, GENERATE), (NGRAM, PLAIN)):
-        pairs = list(zip(decodings[ours], decodings[theirs], strict=True))
-        whole = [(len(a.tokens), a.seconds, len(b.tokens), b.seconds) for a, b in pairs]
-        later = [(a.later_tokens, a.later_seconds, b.later_tokens, b.later_seconds) for a, b in pairs]
-        rows.append([f"{ours} ÷ {theirs}", ratio(whole), ratio(later)])
-    print_table(
-        f"{target.name}: the same runs as ratios", target.device, ["", "speed", "without the prompt pass"], rows
-    )
+        ratios = [speedup(decodings[ours], decodings[theirs], prefill=prefill) for prefill in (True, False)]
+        rows.append([f"{ours} ÷ {theirs}", *ratios])
+    print_table(f"{target.name}: the same runs as ratios", target.device, ["", "speed", "without prefill"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="Spec-Bench's question.jsonl, or any prompt file; default: the bundled prompts")
-    parser.add_argument("--models", nargs="+", default=list(MODELS), help=MODELS_HELP)
+    parser.add_argument("--models", nargs="+", default=SMALL_MODELS, help=MODELS_HELP)
     parser.add_argument("--limit", type=int, default=13, help="prompts, evenly by category; Spec-Bench has 13")
     parser.add_argument("--seed", type=int, default=0, help="which prompts")
     parser.add_argument("--max-new-tokens", type=int, default=24)

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from experiments.common import first_turns, now, print_table, with_interval
+from experiments.common import first_turns, now, print_table, say, with_interval
+from experiments.presets import HEAD_PRESET, preset_tree
 from experiments.studies.drafters import shapes_for
-from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, prompts_of, reporting, say
-from specloop import Chain, DynamicTree, Engine, Output
+from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, prompts_of, reporting
+from specloop import Chain, Engine, Output
 from specloop.evaluation.intervals import ratio_of_rates_interval
 
 SHORT_TASKS = ["MT-Bench", "translation", "qa", "math_reasoning"]
-CPU_TREE = DynamicTree(nodes=4, depth=4, top_k=3, keep_above=0.08, expand_above=0.35)  # experiment=eagle3_cpu's
+CPU_TREE = preset_tree(HEAD_PRESET)
 PANELS = {
     "speedup": "Measured speed-up; bars are 95% intervals",
     "tokens_per_second": "Throughput, tokens a second",

@@ -8,8 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from experiments.common import print_table, with_interval
-from experiments.studies.setting import COLOURS, TASKS, drafters, load_target, parser_for, reporting, roll_out, say
+from experiments.common import TASKS, print_table, say, with_interval
+from experiments.studies.setting import COLOURS, drafters, load_target, parser_for, reporting, roll_out
 from specloop import Chain, Drafter, DynamicTree, Engine, NGram, Output, StaticTree, TreeShape
 from specloop.evaluation.intervals import rate_interval, ratio
 

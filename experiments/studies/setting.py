@@ -5,7 +5,6 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,11 @@ from matplotlib.figure import Figure
 
 from examples.merged import Merged
 from examples.suffix_tree import SuffixTree
-from experiments.common import MODELS, MODELS_HELP, describe_machine
+from experiments.common import MODELS, MODELS_HELP, TASKS, describe_machine, say, spec_bench
 from specloop import MTP, DFlash, Drafter, DraftModel, Eagle3, NGram, Target
-from specloop.data import Prompt, load_prompts
+from specloop.data import Prompt
 from specloop.evaluation import Rollout
 
-MT_BENCH = ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"]
-TASKS = {"MT-Bench": MT_BENCH, **{n: [n] for n in ["translation", "summarization", "qa", "math_reasoning", "rag"]}}
 HEADS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
 INK = "#808890"  # legible on a light page and on a dark one
 COLOURS = {
@@ -33,8 +30,6 @@ COLOURS = {
     "draft_model": "#a9745b",
     "merged": "#e0566b",
 }
-
-say = partial(print, file=sys.stderr, flush=True)
 
 
 def parser_for(description: str | None, *, limit: int, max_new_tokens: int) -> argparse.ArgumentParser:
@@ -80,7 +75,7 @@ def drafters(options: argparse.Namespace, default: list[str] | None = None) -> d
 
 
 def prompts_of(options: argparse.Namespace, tasks: list[str]) -> list[Prompt]:
-    return [each for task in tasks for each in load_prompts(options.data, categories=TASKS[task], limit=options.limit)]
+    return spec_bench(options.data, tasks, limit=options.limit)
 
 
 def roll_out(target: Target, options: argparse.Namespace) -> Rollout:

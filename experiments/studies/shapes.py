@@ -8,9 +8,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from experiments.common import print_table
+from experiments.common import print_table, say
 from experiments.studies.drafters import shapes_for
-from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, reporting, roll_out, say
+from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, reporting, roll_out
 from specloop import Chain, DynamicTree, Engine
 from specloop.planning import plan, predict
 from specloop.planning.files import label

@@ -9,10 +9,14 @@ from xml.etree import ElementTree
 
 import pytest
 
+from experiments import llama_cpp
+from experiments.decodings import Decoding
 from experiments.learned import SETS
-from specloop import Eagle3, Engine, Target
+from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
+from experiments.trees import race
+from specloop import Eagle3, Engine, SpecloopError, Target, build_engine
 
-NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules", "learned", "replay_speed"]
+NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules", "learned", "replay_speed", "trees"]
 
 
 @pytest.fixture
@@ -70,6 +74,58 @@ def test_learned_gives_one_acceptance_length_by_replay_and_live(tables, tmp_path
     lengths = [float(cell.split()[0]) for cell in (replayed[-1], live[1])]
     assert lengths[0] == pytest.approx(lengths[1], abs=0.03) and lengths[0] > 1.05
     assert live[-1] == "18 of 18"
+
+
+@pytest.mark.parametrize("name", [None, HEAD_PRESET, DRAFT_MODEL_PRESET])
+def test_a_benchmark_takes_the_tree_that_hydra_gives_the_preset(name):
+    overrides = [f"experiment={name}"] if name else []
+    assert repr(preset_tree(name)) == repr(build_engine(*overrides, "target=tiny", "drafter=none").tree)
+
+
+def test_a_race_drops_the_slowest_and_keeps_the_reference(monkeypatch):
+    spent = []
+
+    def method(seconds):
+        return lambda _: spent.append(seconds) or Decoding([0], seconds, 1, seconds, 1)
+
+    monkeypatch.setattr("experiments.trees.now", lambda: sum(spent))
+    runs = race({str(seconds): method(seconds) for seconds in (5, 9, 2, 7, 1, 8, 3, 4, 6)}, "9", [None], 400)
+    assert list(runs)[:3] == ["1", "2", "3"] and list(runs)[-1] == "8"
+    assert len(runs["9"]) == len(runs["1"]) > len(runs["8"])
+    assert 400 <= sum(spent) < 445
+
+
+def test_trees(tables):
+    grid = ["--nodes", 2, "--top-k", 1, "--keep-above", 0, "--expand-above", 0]
+    rows = tables("trees", "draft_model=tiny", "--target", "tiny", *grid, "--max-new-tokens", 5, "--seconds", 1e-9)
+    lengths = {row[0]: row[2] for row in rows[2:]}
+    assert len(lengths) == 2 and lengths["DynamicTree(nodes=2, depth=4, top_k=1)"] == "2.00"  # it drafts for itself
+
+
+def test_prefill(tables):
+    rows = tables("loading", "prefill", "--models", "tiny", "--matmul", "auto", "torch", "--lengths", 3, "--repeats", 1)
+    assert [row[0] for row in rows[2:]] == ["`auto`", "`torch`"] and rows[2][1] != rows[3][1]
+
+
+@pytest.mark.slow
+def test_load(tables):
+    ((name, _, load, decode, peak, whole),) = tables("loading", "load", "target=tiny")[2:]
+    assert name == "tiny" and float(load) + float(decode) < float(whole) and 0.1 < float(peak) < 100
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_our_model_and_a_wrong_file_is_refused(tables, tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    tiny, folder = Target.from_pretrained("tiny"), tmp_path / "model"
+    tiny.model.save_pretrained(folder, max_shard_size="200KB")
+    tiny.tokenizer.save_pretrained(folder)
+    options = ["--models", folder, "--draft-model", f"{folder}={folder}", "--limit", 1, "--max-new-tokens", 4]
+    *_, theirs, plain, ngram, drafted = tables("versus_llama_cpp", *options)
+    assert theirs[0].startswith("llama.cpp") and int(theirs[-1].split()[0]) >= 4  # its rounding may break a near-tie
+    assert plain[-1] == ngram[-1] == drafted[-1] == "6 of 6"
+    monkeypatch.setattr(llama_cpp, "_paired_for_rope", lambda weight, _: weight)
+    with pytest.raises(SpecloopError, match="runs another model"):
+        tables("versus_llama_cpp", *options)
 
 
 def test_adaptive(tables):
