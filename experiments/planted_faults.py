@@ -26,12 +26,12 @@ CPU_SECONDS = 60  # after which the tests count as hung
 KERNEL_FAULTS = {
     ("attention_triton.py", "kernels/test_attention.py -k triton"): [
         ("the window is one too wide", "position - (WINDOW - 1)", "position - WINDOW"),
-        ("every split counts the sink", "tl.where(split == 0, tl.load(sinks", "tl.where(split >= 0, tl.load(sinks"),
+        ("every split counts the sink", "sinks, head, split == 0", "sinks, head, split >= 0"),
         ("a node's position is its index", "(start + node_depth)[None, :]", "(start + node)[None, :]"),
         ("nodes past 64 use the first mask word", "tl.cdiv(nodes, 64) + first_node // 64", "tl.cdiv(nodes, 64)"),
     ],
     ("attention.py", "kernels/test_attention.py -k torch"): [
-        ("causal hides a node from itself", "visible &= key_at <= query_at", "visible &= key_at < query_at"),
+        ("causal hides a node from itself", "seen &= key_at <= query_at", "seen &= key_at < query_at"),
     ],
     ("compact.py", "kernels/test_compact.py"): [
         ("Triton skips a move of one place", "(node > k) &", "(node > k + 1) &"),

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from .attention_triton import Span, attend_triton
+from .attention_triton import Scoring, Span, attend_triton
 from .backend import resolve_backend
 from .checks import FLOATS, check, check_nodes, check_unit_stride
 from .logits import compute_dtype
@@ -48,47 +48,117 @@ def tree_attention(
 
     Nothing is used of the entries past the nodes, nor of a node that nobody sees: they may hold NaN.
     """
-    _check_tensors(queries, keys, values, cache, starts, depths, ancestors, sinks)
-    for name, size in [("window", window), ("chunk", chunk), ("softcap", softcap)]:
-        if size is not None and not 0 < size < math.inf:
-            raise ValueError(f"{name} must be positive and finite, or None, got {size}")
+    check("queries", queries, "BnHD", FLOATS)
+    check_heads(queries, keys, values, "cache", cache, rows=(len(queries),))
+    span, scoring = checked_span(window, chunk, first, causal), checked_scoring(queries, scale, softcap, sinks)
+    return _attend(queries, keys, values, cache, None, starts, depths, ancestors, span, scoring, None, backend)
+
+
+def pooled_tree_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pool: Tensor,
+    offsets: Tensor,
+    starts: Tensor,
+    depths: Tensor,
+    ancestors: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    chunk: int | None = None,
+    first: int = 0,
+    causal: bool = False,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`tree_attention` over one pool [G, E, Dk + Dv], in which request b's entries begin at offsets[b].
+
+    The ranges may have any order and lengths. That of a request without a new node is ignored.
+    `out`, if given, is contiguous and takes the result.
+    """
+    check("queries", queries, "BnHD", FLOATS)
+    check_heads(queries, keys, values, "pool", pool)
+    check("offsets", offsets, (len(queries),), device=pool.device)
+    span, scoring = checked_span(window, chunk, first, causal), checked_scoring(queries, scale, softcap, sinks)
+    cache = pool.expand(len(queries), -1, -1, -1)
+    return _attend(queries, keys, values, cache, offsets, starts, depths, ancestors, span, scoring, out, backend)
+
+
+def check_heads(
+    queries: Tensor, keys: Tensor, values: Tensor, name: str, cache: Tensor, rows: tuple[int, ...] = ()
+) -> None:
+    """Require keys, values and a cache [*rows, G, entries, Dk + Dv] that go with `queries` [..., H, Dk]."""
+    (*tokens, heads, key_size), dtype, device = queries.shape, queries.dtype, queries.device
+    check("keys", keys, (*tokens, "G", key_size), dtype, device)
+    groups = keys.shape[-2]
+    check("values", values, (*tokens, groups, "D"), dtype, device)
+    check(name, cache, (*rows, groups, "C", key_size + values.shape[-1]), dtype, device)
+    for each, tensor in [("queries", queries), ("keys", keys), ("values", values), (name, cache)]:
+        check_unit_stride(each, tensor)
+    if not groups or heads % groups:
+        raise ValueError(f"{heads} query heads cannot share {groups} KV heads equally")
+
+
+def checked_span(window: int | None, chunk: int | None, first: int, causal: bool) -> Span:
+    _check_positive("window", window)
+    _check_positive("chunk", chunk)
     if first < 0:
         raise ValueError(f"first must be at least 0, got {first}")
-    attend = _attend_torch if resolve_backend(backend, cache.device) == "torch" else attend_triton
-    scale = queries.shape[3] ** -0.5 if scale is None else float(scale)
-    span = Span(window, chunk, first, causal)
-    return attend(queries, keys, values, cache, starts, depths, ancestors, span, scale, softcap, sinks)
+    return Span(window, chunk, first, causal)
 
 
-def _check_tensors(
+def checked_scoring(queries: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None) -> Scoring:
+    _check_positive("softcap", softcap)
+    if sinks is not None:
+        check("sinks", sinks, (queries.shape[-2],), FLOATS, queries.device)
+    return Scoring(queries.shape[-1] ** -0.5 if scale is None else float(scale), softcap, sinks)
+
+
+def _check_positive(name: str, size: float | None) -> None:
+    if size is not None and not 0 < size < math.inf:
+        raise ValueError(f"{name} must be positive and finite, or None, got {size}")
+
+
+def output_for(queries: Tensor, values: Tensor, out: Tensor | None) -> Tensor:
+    shape = (*queries.shape[:-1], values.shape[-1])
+    if out is None:
+        return queries.new_empty(shape)
+    check("out", out, shape, queries.dtype, queries.device)
+    if not out.is_contiguous():
+        raise ValueError(f"out must be contiguous, got strides {out.stride()}")
+    return out
+
+
+def _attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     cache: Tensor,
+    offsets: Tensor | None,
     starts: Tensor,
     depths: Tensor,
     ancestors: Tensor,
-    sinks: Tensor | None,
-) -> None:
-    check("queries", queries, "BnHD", FLOATS)
-    (batch, new, heads, key_size), dtype, device = queries.shape, queries.dtype, queries.device
-    check("keys", keys, (batch, new, "G", key_size), dtype, device)
-    groups = keys.shape[2]
-    check("values", values, (batch, new, groups, "D"), dtype, device)
-    check("cache", cache, (batch, groups, "C", key_size + values.shape[3]), dtype, device)
+    span: Span,
+    scoring: Scoring,
+    out: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """With `offsets`, every row of `cache` is the same pool."""
+    (batch, new), device = queries.shape[:2], queries.device
     check("starts", starts, (batch,), device=device)
     check("depths", depths, (batch, "N"), device=device)
     nodes = depths.shape[1]
     check_nodes(nodes)
     check("ancestors", ancestors, (batch, new, cdiv(nodes, 64)), device=device)
-    if sinks is not None:
-        check("sinks", sinks, (heads,), FLOATS, device)
-    for name, tensor in [("queries", queries), ("keys", keys), ("values", values), ("cache", cache)]:
-        check_unit_stride(name, tensor)
     if not 1 <= new <= nodes <= cache.shape[2]:
         raise ValueError(f"need 1 <= new nodes <= nodes <= cache entries, got {new}, {nodes} and {cache.shape[2]}")
-    if not groups or heads % groups:
-        raise ValueError(f"{heads} query heads cannot share {groups} KV heads equally")
+    attend = _attend_torch if resolve_backend(backend, device) == "torch" else attend_triton
+    out = output_for(queries, values, out)
+    attend(queries, keys, values, cache, offsets, starts, depths, ancestors, span, scoring, out)
+    return out
 
 
 def _attend_torch(
@@ -96,41 +166,53 @@ def _attend_torch(
     keys: Tensor,
     values: Tensor,
     cache: Tensor,
+    offsets: Tensor | None,
     starts: Tensor,
     depths: Tensor,
     ancestors: Tensor,
     span: Span,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
+    scoring: Scoring,
+    out: Tensor,
+) -> None:
     """Works on all C entries, so that no shape depends on a length."""
-    new, nodes, groups = queries.shape[1], depths.shape[1], keys.shape[2]
+    new, nodes = queries.shape[1], depths.shape[1]
     old, entry = nodes - new, torch.arange(cache.shape[2], device=cache.device)
-    offset = entry - starts[:, None]  # [B, C]; negative within the text
-    node = offset.clamp(0, nodes - 1)
+    if offsets is not None:
+        entry = entry - offsets[:, None]
+    past_text = entry - starts[:, None]  # [B, C]
+    node = past_text.clamp(0, nodes - 1)
     depth = depths.gather(1, node)
-    present = (offset == node) & (depth >= 0)
+    in_text, present = (entry >= 0) & (past_text < 0), (past_text == node) & (depth >= 0)
 
     fresh = torch.cat([keys, values], dim=3).transpose(1, 2)
     fresh = fresh.gather(2, (node - old).clamp(min=0)[:, None, :, None].expand_as(cache))
-    cache.copy_(fresh.where((present & (node >= old))[:, None, :, None], cache))
+    written = (present & (node >= old))[:, None, :, None]
+    for rows in [slice(None)] if offsets is None else range(len(cache)):  # rows that share a pool take turns
+        cache[rows].copy_(fresh[rows].where(written[rows], cache[rows]))
 
     node = node[:, None].expand(-1, new, -1)
     related = (ancestors.gather(2, node // 64) >> (node % 64)) & 1 != 0
-    visible = ((offset < 0)[:, None] | (present[:, None] & related)) & (depths[:, old:, None] >= 0)  # [B, n, C]
+    visible = (in_text[:, None] | (present[:, None] & related)) & (depths[:, old:, None] >= 0)  # [B, n, C]
     query_at = (starts[:, None] + depths[:, old:])[:, :, None]
-    key_at = torch.where(offset < 0, entry, starts[:, None] + depth)[:, None]
-    visible &= (key_at >= span.first) | (key_at == query_at)
-    if span.window is not None:
-        visible &= query_at - key_at < span.window
-    if span.chunk is not None:
-        visible &= query_at // span.chunk == key_at // span.chunk
-    if span.causal:
-        visible &= key_at <= query_at
+    key_at = torch.where(in_text, entry, starts[:, None] + depth)[:, None]
+    out.copy_(attend_visible(queries, cache, visible & within_span(query_at, key_at, span), scoring))
 
-    dtype = compute_dtype(queries)
-    keys, values = cache.to(dtype).where(visible.any(1)[:, None, :, None], 0).tensor_split([keys.shape[3]], dim=3)
+
+def within_span(query_at: Tensor, key_at: Tensor, span: Span) -> Tensor:
+    seen = (key_at >= span.first) | (key_at == query_at)
+    if span.window is not None:
+        seen &= query_at - key_at < span.window
+    if span.chunk is not None:
+        seen &= query_at // span.chunk == key_at // span.chunk
+    if span.causal:
+        seen &= key_at <= query_at
+    return seen
+
+
+def attend_visible(queries: Tensor, cache: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """[B, n, H, Dk], [B, G, C, Dk + Dv] and [B, n, C] -> [B, n, H, Dv]. An entry that nobody sees may hold NaN."""
+    (scale, softcap, sinks), dtype, groups = scoring, compute_dtype(queries), cache.shape[1]
+    keys, values = cache.to(dtype).where(visible.any(1)[:, None, :, None], 0).tensor_split([queries.shape[3]], dim=3)
     scores = scale * torch.einsum("bnghd,bgcd->bnghc", queries.to(dtype).unflatten(2, (groups, -1)), keys)
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()

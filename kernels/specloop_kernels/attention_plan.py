@@ -1,7 +1,7 @@
-"""How `tree_attention` divides its work. On a GPU this follows from shapes and types alone, and never from a length."""
+"""How attention divides its work. On a GPU this follows from shapes, types and the card, and never from a length."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,60 +10,107 @@ from . import runtime
 from .runtime import block_size, cdiv, next_power_of_2
 
 MAX_SPLITS = 32
+MAX_HEAD_SIZE = 256  # the kernels hold whole heads in registers
 _WARPS_PER_PROCESSOR = 8  # about as many as the registers and shared memory of these kernels let run at once
-_TILE_BYTES = 32 * 1024  # of keys and values; a program has up to three tiles in flight
-_HOPPER = 9
+_TILE_BYTES = 32 * 1024  # of keys and values
+_MAX_STAGES = 3  # tiles in flight
 
 
-class Plan(NamedTuple):
-    """rows, text, nodes  a tile's query rows, cached positions and tree nodes. The nodes' bits fit one int32.
-    key, value         the head sizes, padded to what a product needs.
-    splits             how many programs share one request's context.
-    merged_rows        the rows that a program of the merge takes.
-    upcast             multiply in float32: the interpreter's bf16 products are wrong.
+class Hardware(NamedTuple):
+    processors: int
+    generation: int  # the major compute capability
+    shared_memory: int  # the most bytes that one program may have
+
+    @property
+    def has_async_matmul(self) -> bool:
+        """Whether matmuls read their operands from shared memory (wgmma, tcgen05). Consumer Blackwell's do not."""
+        return self.generation in (9, 10, 11)
+
+
+@cache
+def hardware(device: torch.device) -> Hardware:
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, properties.major, properties.shared_memory_per_block_optin)
+
+
+def suits_kernels(device: torch.device, key_size: int, value_size: int) -> bool:
+    """Before sm_80 Triton uses no tensor cores, and these kernels spill."""
+    return max(key_size, value_size) <= MAX_HEAD_SIZE and (
+        runtime.is_interpreted(device) or hardware(device).generation >= 8
+    )
+
+
+class Tiles(NamedTuple):
+    """rows, text  a tile's query rows and cached positions.
+    key, value  the head sizes, padded to what a matmul needs.
+    upcast      multiply in float32: the interpreter's bf16 matmuls are wrong.
     """
 
     rows: int
     text: int
-    nodes: int
     key: int
     value: int
-    splits: int
-    merged_rows: int
     warps: int = 4
     stages: int = 1
     upcast: bool = False
 
     @property
-    def merged_splits(self) -> int:
-        return next_power_of_2(self.splits)
+    def constants(self) -> dict[str, Any]:
+        sizes = dict(ROWS=self.rows, TEXT=self.text, KEY=self.key, VALUE=self.value, UPCAST=self.upcast)
+        # Without `maxnreg` the assembler spills a few registers to fit one more program.
+        return sizes | dict(num_warps=self.warps, num_stages=self.stages, maxnreg=255)
 
 
-def plan_attention(queries: Tensor, cache: Tensor) -> Plan:
+class TreePlan(NamedTuple):
+    """nodes        a tile's tree nodes, whose bits fit one int32.
+    splits       how many programs share one request's context.
+    merged_rows  the rows that a program of the merge takes.
+    """
+
+    tiles: Tiles
+    nodes: int
+    splits: int
+    merged_rows: int
+
+
+def plan_tree(queries: Tensor, cache: Tensor) -> TreePlan:
     (batch, new, heads, key_size), (_, groups, capacity, channels) = queries.shape, cache.shape
-    key, value = (max(next_power_of_2(size), 16) for size in (key_size, channels - key_size))
-    rows, device = max(next_power_of_2(new * heads // groups), 16), cache.device
-    if runtime.is_interpreted(device):
-        rows, text = (min(block_size(device, extent, gpu=0), 512) for extent in (rows, capacity))
-        splits = min(cdiv(capacity, text), 3)
-        return Plan(rows, text, min(text, 32), key, value, splits, merged_rows=rows, upcast=cache.itemsize == 2)
+    key, value, rows = map(_padded, (key_size, channels - key_size, new * heads // groups))
+    if runtime.is_interpreted(cache.device):
+        tiles = _interpreted_tiles(cache, rows, capacity, key, value)
+        return TreePlan(tiles, min(tiles.text, 32), min(cdiv(capacity, tiles.text), 3), tiles.rows)
 
-    processors, generation = hardware(device)
-    if cache.itemsize == 2:
-        # The most rows that the registers hold. Before Hopper, a product's operands need registers too.
-        most = 128 // (2 if key + value > 256 else 1) // (2 if generation < _HOPPER else 1)
-        rows, text = min(rows, most), min(max(_TILE_BYTES // (4 * max(key, value)), 16), 64)
-        warps, stages = 8 if rows == most else 4, 3
-    else:  # exact products, whose operands are held in registers
-        rows, text, warps, stages = 16, 16, 8, 1
-    programs = max(batch * groups * cdiv(new * heads // groups, rows), 1)
-    splits = min(max(processors * _WARPS_PER_PROCESSOR // (programs * warps), 1), MAX_SPLITS)
-    merged_rows = max(4096 // (next_power_of_2(splits) * value), 1)
-    return Plan(rows, text, 16, key, value, splits, merged_rows, warps, stages)
+    gpu = hardware(cache.device)
+    # The most rows that the registers hold. Without async matmuls, the operands need registers too.
+    most = 128 // (2 if key + value > 256 else 1) // (1 if gpu.has_async_matmul else 2)
+    tiles = _gpu_tiles(cache, min(rows, most), key, value, warps=8 if rows >= most else 4)
+    programs = max(batch * groups * cdiv(new * heads // groups, tiles.rows), 1)
+    splits = min(max(gpu.processors * _WARPS_PER_PROCESSOR // (programs * tiles.warps), 1), MAX_SPLITS)
+    return TreePlan(tiles, 16, splits, merged_rows=max(4096 // (next_power_of_2(splits) * value), 1))
 
 
-@cache
-def hardware(device: torch.device) -> tuple[int, int]:
-    """A GPU's count of multiprocessors, and its major compute capability."""
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major
+def plan_prefill(queries: Tensor, pool: Tensor) -> Tiles:
+    (tokens, heads, key_size), (groups, _, channels) = queries.shape, pool.shape
+    key, value = _padded(key_size), _padded(channels - key_size)
+    if runtime.is_interpreted(pool.device):
+        return _interpreted_tiles(pool, tokens * heads // groups, max(tokens, 64), key, value)
+    most = 128 if key + value <= 256 else 64 if hardware(pool.device).has_async_matmul else 32
+    return _gpu_tiles(pool, most, key, value, warps=8)
+
+
+def _padded(size: int) -> int:
+    return max(next_power_of_2(size), 16)
+
+
+def _interpreted_tiles(cache: Tensor, rows: int, text: int, key: int, value: int) -> Tiles:
+    rows, text = (min(block_size(cache.device, extent, gpu=0), 512) for extent in (rows, text))
+    return Tiles(rows, text, key, value, upcast=cache.itemsize == 2)
+
+
+def _gpu_tiles(cache: Tensor, rows: int, key: int, value: int, *, warps: int) -> Tiles:
+    if cache.itemsize > 2:  # exact matmuls, whose operands are held in registers
+        return Tiles(16, 16, key, value, warps=8)
+    text = min(max(_TILE_BYTES // (4 * max(key, value)), 16), 64)
+    beside_queries = hardware(cache.device).shared_memory - 2 * rows * key
+    stages = min(max(beside_queries // (2 * text * (key + value)), 1), _MAX_STAGES)
+    return Tiles(rows, text, key, value, warps, stages)

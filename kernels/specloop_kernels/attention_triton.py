@@ -1,4 +1,4 @@
-"""The kernels of `tree_attention`.
+"""The kernels of `tree_attention`, and the device functions that prefill shares with them.
 
 A program's rows are (node, query head) pairs of one KV head, so a group reads its keys and values once. What a request
 can see is a run of tiles, first of text and then of nodes, which its splits share equally. New nodes are read from the
@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .attention_plan import plan_attention
+from .attention_plan import plan_tree
 from .logits import compute_dtype
-from .runtime import cdiv, constant, contiguous, jit, launch, loop_bound, tl
+from .runtime import cdiv, constant, contiguous, jit, launch, loop_bound, next_power_of_2, tl
 
 # Scores are kept in base 2, for the hardware's exp2.
 LOG2_E = constant(math.log2(math.e))
@@ -31,31 +31,38 @@ class Span(NamedTuple):
     causal: bool
 
 
+class Scoring(NamedTuple):
+    """How dot products become weights."""
+
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+
 def attend_triton(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     cache: Tensor,
+    offsets: Tensor | None,
     starts: Tensor,
     depths: Tensor,
     ancestors: Tensor,
     span: Span,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
+    scoring: Scoring,
+    out: Tensor,
+) -> None:
     (batch, new, heads, key_size), (groups, value_size) = queries.shape, values.shape[2:]
-    plan = plan_attention(queries, cache)
-    output = parts = queries.new_empty(batch, new, heads, value_size)
-    totals, rows = None, batch * new * heads
-    if plan.splits > 1:
-        parts = queries.new_empty(rows, plan.splits, value_size, dtype=compute_dtype(queries))
-        totals = parts.new_empty(rows, plan.splits)
+    tiles, node_tile, splits, merged_rows = plan_tree(queries, cache)
+    parts, totals, rows = out, None, batch * new * heads
+    if splits > 1:
+        parts = queries.new_empty(rows, splits, value_size, dtype=compute_dtype(queries))
+        totals = parts.new_empty(rows, splits)
     launch(
         _attention_kernel,
-        (batch * groups * cdiv(new * heads // groups, plan.rows), plan.splits),
+        (batch * groups * cdiv(new * heads // groups, tiles.rows), splits),
         *(item for tensor in (queries, keys, values, cache) for item in (tensor, tensor.stride()[:3])),
-        *map(contiguous, (starts, depths, ancestors, sinks)),
+        *map(contiguous, (offsets, starts, depths, ancestors, scoring.sinks)),
         parts,
         totals,
         cache.shape[2],
@@ -69,22 +76,14 @@ def attend_triton(
         CHUNK=span.chunk,
         FIRST=span.first,
         CAUSAL=span.causal,
-        SCALE=scale,  # a float argument would be rounded to float32
-        SOFTCAP=softcap,
-        UPCAST=plan.upcast,
-        ROWS=plan.rows,
-        TEXT=plan.text,
-        NODES=plan.nodes,
-        KEY=plan.key,
-        VALUE=plan.value,
-        num_warps=plan.warps,
-        num_stages=plan.stages,
-        maxnreg=255,  # or the assembler spills a few registers to fit one more program
+        SCALE=scoring.scale,  # a float argument would be rounded to float32
+        SOFTCAP=scoring.softcap,
+        NODES=node_tile,
+        **tiles.constants,
     )
     if totals is not None:
-        sizes = dict(VALUE_SIZE=value_size, ROWS=plan.merged_rows, SPLITS=plan.merged_splits, VALUE=plan.value)
-        launch(_merge_splits_kernel, (cdiv(rows, plan.merged_rows),), parts, totals, output, rows, plan.splits, **sizes)
-    return output
+        sizes = dict(VALUE_SIZE=value_size, ROWS=merged_rows, SPLITS=next_power_of_2(splits), VALUE=tiles.value)
+        launch(_merge_splits_kernel, (cdiv(rows, merged_rows),), parts, totals, out, rows, splits, **sizes)
 
 
 @jit
@@ -97,6 +96,7 @@ def _attention_kernel(
     value_strides: tl.tuple,
     cache: tl.tensor,
     cache_strides: tl.tuple,
+    offsets: tl.tensor,
     starts: tl.tensor,
     depths: tl.tensor,
     ancestors: tl.tensor,
@@ -132,23 +132,21 @@ def _attention_kernel(
     token, head = (row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
     depths += request * nodes
     cache += request * cache_strides[0] + kv_head * cache_strides[1]
+    if offsets is not None:
+        offset = load_clamped(offsets + request, capacity)
+        cache += offset.to(tl.int64) * cache_strides[2]
+        capacity -= offset
 
-    start = tl.minimum(tl.maximum(tl.load(starts + request), 0), capacity).to(tl.int32)
+    start = load_clamped(starts + request, capacity)
     depth = tl.load(depths + old_nodes + token, mask=token < new_nodes, other=-1).to(tl.int32)
     query_at = queries + request * query_strides[0] + token * query_strides[1] + head * query_strides[2]
-    query = _load_rows(query_at, depth >= 0, KEY_SIZE, KEY)
+    query = load_rows(query_at, depth >= 0, KEY_SIZE, KEY)
     position = start + depth
-    floor = _earliest_seen(position, WINDOW, CHUNK, FIRST)
-
-    dtype: tl.constexpr = tl.float64 if query.dtype == tl.float64 else tl.float32
-    best, total, summed = tl.full((ROWS,), LOWEST, dtype), tl.zeros((ROWS,), dtype), tl.zeros((ROWS, VALUE), dtype)
-    if sinks is not None:
-        sink = tl.where(split == 0, tl.load(sinks + head).to(dtype) * LOG2_E, float("-inf"))
-        best = tl.maximum(best, sink)
-        total = tl.exp2(sink - best)
+    floor = earliest_seen(position, WINDOW, CHUNK, FIRST)
+    best, total, summed = empty_softmax(query, sinks, head, split == 0, ROWS, VALUE)
 
     # No node sees further back than one at depth 0, and rows that are all absent read no text.
-    begin = tl.minimum(_earliest_seen(start, WINDOW, CHUNK, FIRST), start)
+    begin = tl.minimum(earliest_seen(start, WINDOW, CHUNK, FIRST), start)
     text_tiles = tl.where(tl.max(depth, 0) >= 0, tl.cdiv(start - begin, TEXT), 0)
     tiles = text_tiles + tl.cdiv(nodes, NODES)
     low, high = tiles * split // splits, tiles * (split + 1) // splits
@@ -156,12 +154,12 @@ def _attention_kernel(
     for tile in range(loop_bound(low), loop_bound(tl.minimum(high, text_tiles))):
         entry = begin + tile * TEXT + tl.arange(0, TEXT)
         cached = cache + entry.to(tl.int64) * cache_strides[2]
-        key = _load_rows(cached, entry < start, KEY_SIZE, KEY)
-        value = _load_rows(cached + KEY_SIZE, entry < start, VALUE_SIZE, VALUE)
+        key = load_rows(cached, entry < start, KEY_SIZE, KEY)
+        value = load_rows(cached + KEY_SIZE, entry < start, VALUE_SIZE, VALUE)
         visible = (entry < start)[None, :]
         if WINDOW is not None or CHUNK is not None:
             visible = visible & (entry[None, :] >= floor[:, None])
-        best, total, summed = _absorb(best, total, summed, query, key, value, visible, SCALE, SOFTCAP, UPCAST)
+        best, total, summed = absorb(best, total, summed, query, key, value, visible, SCALE, SOFTCAP, UPCAST)
 
     # These tiles are few. Pipelining them, or hoisting their addresses, would only cost registers.
     low, high = tl.maximum(low - text_tiles, 0) * NODES, (high - text_tiles) * NODES
@@ -172,11 +170,11 @@ def _attention_kernel(
         home = cache + (start + node).to(tl.int64) * cache_strides[2]
         new_key = keys + request * key_strides[0] + kv_head * key_strides[2] + index * key_strides[1]
         new_value = values + request * value_strides[0] + kv_head * value_strides[2] + index * value_strides[1]
-        node_key = _load_rows(tl.where(is_new, new_key, home), present, KEY_SIZE, KEY)
-        node_value = _load_rows(tl.where(is_new, new_value, home + KEY_SIZE), present, VALUE_SIZE, VALUE)
+        node_key = load_rows(tl.where(is_new, new_key, home), present, KEY_SIZE, KEY)
+        node_value = load_rows(tl.where(is_new, new_value, home + KEY_SIZE), present, VALUE_SIZE, VALUE)
         if row_tile == 0:
-            _store_rows(home, node_key, present & is_new, KEY_SIZE, KEY)
-            _store_rows(home + KEY_SIZE, node_value, present & is_new, VALUE_SIZE, VALUE)
+            store_rows(home, node_key, present & is_new, KEY_SIZE, KEY)
+            store_rows(home + KEY_SIZE, node_value, present & is_new, VALUE_SIZE, VALUE)
 
         word_at = ancestors + (request * new_nodes + token) * tl.cdiv(nodes, 64) + first_node // 64
         bits = (tl.load(word_at, mask=depth >= 0, other=0) >> (first_node % 64)).to(tl.int32)
@@ -189,12 +187,12 @@ def _attention_kernel(
             seen &= at <= own
         # A weight of 0 does not cancel a stale NaN.
         node_value = tl.where(tl.max(seen.to(tl.int32), 0)[:, None] > 0, node_value, tl.zeros_like(node_value))
-        best, total, summed = _absorb(best, total, summed, query, node_key, node_value, seen, SCALE, SOFTCAP, UPCAST)
+        best, total, summed = absorb(best, total, summed, query, node_key, node_value, seen, SCALE, SOFTCAP, UPCAST)
 
     total = tl.where(total > 0, total, 1.0)
     part = ((request * new_nodes + token) * (KV_HEADS * GROUP) + head) * splits + split
     output = tl.where(depth[:, None] >= 0, summed / total[:, None], 0.0)
-    _store_rows(parts + part * VALUE_SIZE, output, token < new_nodes, VALUE_SIZE, VALUE)
+    store_rows(parts + part * VALUE_SIZE, output, token < new_nodes, VALUE_SIZE, VALUE)
     if totals is not None:
         tl.store(totals + part, best + tl.log2(total), mask=token < new_nodes)
 
@@ -219,11 +217,25 @@ def _merge_splits_kernel(
     x = tl.load(parts + part[:, :, None] * VALUE_SIZE + channel, exists[:, :, None] & (channel < VALUE_SIZE), other=0.0)
     weight = tl.exp2(total - tl.max(total, 1)[:, None])
     merged = tl.sum(x * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None]
-    _store_rows(output + row * VALUE_SIZE, merged, row < query_rows, VALUE_SIZE, VALUE)
+    store_rows(output + row * VALUE_SIZE, merged, row < query_rows, VALUE_SIZE, VALUE)
 
 
 @jit
-def _absorb(
+def empty_softmax(
+    query: tl.tensor, sinks: tl.tensor, head: tl.tensor, with_sink: tl.tensor, ROWS: tl.constexpr, VALUE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What `absorb` starts from."""
+    dtype: tl.constexpr = tl.float64 if query.dtype == tl.float64 else tl.float32
+    best, total, summed = tl.full((ROWS,), LOWEST, dtype), tl.zeros((ROWS,), dtype), tl.zeros((ROWS, VALUE), dtype)
+    if sinks is not None:
+        sink = tl.where(with_sink, tl.load(sinks + head).to(dtype) * LOG2_E, float("-inf"))
+        best = tl.maximum(best, sink)
+        total = tl.exp2(sink - best)
+    return best, total, summed
+
+
+@jit
+def absorb(
     best: tl.tensor,
     total: tl.tensor,
     summed: tl.tensor,
@@ -253,7 +265,7 @@ def _absorb(
 
 
 @jit
-def _earliest_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr, FIRST: tl.constexpr) -> tl.tensor:
+def earliest_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr, FIRST: tl.constexpr) -> tl.tensor:
     earliest = position * 0 + FIRST
     if WINDOW is not None:
         earliest = tl.maximum(earliest, position - (WINDOW - 1))
@@ -263,13 +275,18 @@ def _earliest_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexp
 
 
 @jit
-def _load_rows(rows: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_rows(rows: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """SIZE channels from each wanted address, and zeros elsewhere."""
     channel = tl.arange(0, BLOCK)[None, :]
     return tl.load(rows[:, None] + channel, mask=wanted[:, None] & (channel < SIZE), other=0.0)
 
 
 @jit
-def _store_rows(rows: tl.tensor, x: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def store_rows(rows: tl.tensor, x: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
     channel = tl.arange(0, BLOCK)[None, :]
     tl.store(rows[:, None] + channel, x, mask=wanted[:, None] & (channel < SIZE))
+
+
+@jit
+def load_clamped(index: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(index), 0), most).to(tl.int32)

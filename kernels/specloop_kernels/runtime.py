@@ -29,6 +29,7 @@ INTERPRETER_BLOCK = 65536
 # round, whenever one became 1 or a multiple of 16.
 _VARYING = ("capacity", "history_stride", "history_slices", "old_nodes", "new_nodes", "query_rows", "split_count")
 _VARYING += ("row_count", "x_token", "x_head", "other_token", "other_head")
+_VARYING += ("request_count",)
 
 _interpreter_lock = threading.Lock()
 

@@ -37,7 +37,7 @@ class CachedAttention:
     def __init__(self, cache: KVCache, reaches: Sequence[Reach], layouts: Sequence[Layout]) -> None:
         self.cache, self.reaches, self.layouts = cache, reaches, layouts
         self._layers = enumerate(reaches)
-        self._kernels: dict[Layout, KernelAttention] = {}
+        self._kernels: KernelAttention | None = None
 
     def __call__(
         self,
@@ -59,6 +59,10 @@ class CachedAttention:
         scale = key_size**-0.5 if scaling is None else scaling
         if not query.dtype == key.dtype == value.dtype == dtype:
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if self.cache.backend == "triton" and KernelAttention.serves(self.layouts, cached.device, key_size, value_size):
+            self._kernels = self._kernels or KernelAttention(self.cache, self.layouts)
+            pool = self.cache.pool(index)
+            return self._kernels(query, key, value, pool, reach, scale=scale, softcap=softcap, sinks=s_aux)
 
         outputs, first = [], 0
         for layout in self.layouts:
@@ -66,10 +70,6 @@ class CachedAttention:
             if layout.count < total:
                 queries, keys, values = (x.narrow(2, first, layout.count) for x in (query, key, value))
             first += layout.count
-            if self.cache.backend == "triton" and KernelAttention.serves(layout, key_size, value_size):
-                kernel = self._kernels.get(layout) or self._kernels.setdefault(layout, KernelAttention(layout))
-                outputs.append(kernel(queries, keys, values, cached, reach, scale=scale, softcap=softcap, sinks=s_aux))
-                continue
             new = torch.cat([keys, values], dim=-1)
             rows = cached if layout.slots.stop - layout.slots.start == cached.shape[0] else cached[layout.slots]
             if line := layout.is_line:

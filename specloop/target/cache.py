@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-import specloop_kernels
 from specloop.core.memory import free_memory
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
+from specloop_kernels.compact import compact_pool
 
 _ALWAYS_FITS = 2**26  # bytes; below this, asking would cost more than allocating
 
@@ -79,9 +79,8 @@ class KVCache:
     def keep_path(self, starts: Tensor, verdict: Verdict, backend: str) -> None:
         """Move the accepted nodes of the trees rooted at `starts` [B] to the end of the text."""
         if verdict.path.shape[1] > 1:
-            specloop_kernels.compact_kv(
-                self._by_slot[:, : len(starts)], starts, verdict.path, verdict.count, backend=backend
-            )
+            offsets = self.offsets if starts.shape == self.offsets.shape else self.offsets[: starts.shape[0]]
+            compact_pool(self._store, offsets, starts, verdict.path, verdict.count, backend=backend)
 
     def clear(self, row: int) -> None:
         self._by_slot[:, row] = 0

@@ -6,6 +6,9 @@ import torch
 
 import specloop_kernels as kernels
 from specloop_kernels import layers
+from specloop_kernels.attention import pooled_tree_attention
+from specloop_kernels.attention_prefill import prefill_attention
+from specloop_kernels.compact import compact_pool
 
 
 def loss_and_gradient(draft_logits, target_logits, **options):
@@ -24,6 +27,21 @@ def attention_call(device, *, batch, nodes, context, dtype, heads=32, groups=8, 
     tensors = floats(nodes, heads, sizes[0]), *(floats(nodes, groups, size) for size in sizes)
     tree = depths[:, 0] + 1, depths, depths.new_ones(batch, nodes, -(-nodes // 64))
     return partial(kernels.tree_attention, *tensors, floats(groups, context + nodes, sum(sizes)), *tree, **options)
+
+
+def pooled_attention_call(device, *, batch, nodes, context, **shape):
+    call = attention_call(device, batch=batch, nodes=nodes, context=context, **shape)
+    queries, keys, values, cache, *tree = call.args
+    pool = cache.new_zeros(cache.shape[1], (batch + 1) * (context + nodes), cache.shape[3])
+    offsets = torch.arange(batch, device=device) * (context + nodes)
+    return partial(pooled_tree_attention, queries, keys, values, pool, offsets, *tree, **call.keywords)
+
+
+def prefill_call(device, *, batch, nodes, **shape):
+    """Chunks of `nodes` tokens, each after one cached token."""
+    call = pooled_attention_call(device, batch=batch, nodes=nodes, **shape)
+    tokens, bounds = (x.flatten(0, 1) for x in call.args[:3]), torch.arange(batch + 1, device=device) * nodes
+    return partial(prefill_attention, *tokens, *call.args[3:6], bounds, **call.keywords)
 
 
 def layer_calls(device, *, tokens, dtype, hidden=48, heads=3, size=16, inner=80):
@@ -67,8 +85,11 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
     rows = logits[:, 0]
     distil = partial(loss_and_gradient, rows.clone().requires_grad_(), rows)
     attention = partial(attention_call, device, batch=batch, nodes=nodes, context=context, dtype=dtype)
+    small_heads = dict(device=device, heads=4, groups=1, sizes=(32, 32))
     return {
         "tree_attention": attention(heads=4, groups=1, sizes=(32, 32)),
+        "pooled_tree_attention": pooled_attention_call(**attention.keywords, **small_heads),
+        "prefill_attention": prefill_call(**attention.keywords, **small_heads),
         **layer_calls(device, tokens=batch, dtype=dtype),
         "best_candidates": partial(kernels.best_candidates, scores, nodes),
         "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),
@@ -107,4 +128,5 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "ngram_search": partial(ngram, max_ngram=1, depth=1),
         "ngram_search/several": partial(ngram, max_ngram=4, depth=8, matches=64, pick="latest"),
         "compact_kv": partial(kernels.compact_kv, cache, lengths, path, lengths),
+        "compact_pool": partial(compact_pool, cache.transpose(1, 2).flatten(2, 3), lengths - 1, lengths, path, lengths),
     }

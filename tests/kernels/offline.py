@@ -11,6 +11,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -18,8 +19,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from specloop_kernels import attention_plan, runtime
-from tests.kernels.calls import attention_call, every_op
+from tests.kernels.calls import every_op, pooled_attention_call, prefill_call
 
+# The most bytes that one program may have, by compute capability.
+SHARED_MEMORY = {arch: 1024 * size for arch, size in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
 TYPICAL = {"nodes": 8, "vocab": 151_936, "context": 4096, "dtype": torch.bfloat16}
 # Triton specialises on integers that are 1 or multiples of 16, so the odd sizes compile to different code.
 OTHERS = [
@@ -44,6 +47,18 @@ ATTENTION = {
     "gpt-oss": GPT_OSS | {"nodes": 16},
     "Phi-3": {"nodes": 8, "groups": 32, "sizes": (96, 96), "dtype": torch.float16},
     "Llama 8B, fp32": {"nodes": 8, "dtype": torch.float32},
+}
+# Prefill's tiles follow from the model alone.
+PREFILL = {
+    "Llama 8B": {},
+    "Llama 4": {"heads": 40, "chunk": 8192},
+    "a head": {"first": 1, "window": 2048},
+    "SmolLM2": SMOLLM2,
+    "Gemma 2": GEMMA2,
+    "DeepSeek": DEEPSEEK,
+    "gpt-oss": GPT_OSS,
+    "Phi-3": {"groups": 32, "sizes": (96, 96), "dtype": torch.float16},
+    "Llama 8B, fp32": {"dtype": torch.float32},
 }
 
 
@@ -72,9 +87,13 @@ def compile_calls(arch, calls):
         compiled[binary.hash] = binary
 
     triton.runtime.driver.set_active(Driver(arch))
+    properties = SimpleNamespace(
+        multi_processor_count=132, major=arch // 10, minor=arch % 10, shared_memory_per_block_optin=SHARED_MEMORY[arch]
+    )
+    attention_plan.hardware.cache_clear()
     with (
         mock.patch.multiple(runtime, is_interpreted=lambda device: False, _run_compiled=warm_up),
-        mock.patch.object(attention_plan, "hardware", lambda device: (132, arch // 10)),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),
     ):
         for call in calls:
             call(backend="triton")
@@ -93,13 +112,15 @@ def resources(binary):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("arch", type=int)
+    parser.add_argument("arch", type=int, choices=SHARED_MEMORY)
     parser.add_argument("--all", action="store_true", help="every dtype and the extreme sizes")
-    parser.add_argument("--attention", action="store_true", help="tree attention at real models' shapes")
+    parser.add_argument("--attention", action="store_true", help="tree and prefill attention at real models' shapes")
     options = parser.parse_args()
     if options.attention:
-        for name, shape in ATTENTION.items():
-            call = attention_call("cpu", **{"batch": 1, "context": 64, "dtype": torch.bfloat16} | shape)
+        usual = {"batch": 1, "nodes": 16, "context": 64, "dtype": torch.bfloat16}
+        calls = [(name, pooled_attention_call("cpu", **usual | shape)) for name, shape in ATTENTION.items()]
+        calls += [(name, prefill_call("cpu", **usual | shape)) for name, shape in PREFILL.items()]
+        for name, call in calls:
             for binary in compile_calls(options.arch, [call]):
                 ptx = binary.asm["ptx"]
                 print(

@@ -1,5 +1,6 @@
-"""Tree attention against SDPA and against an oracle that lists, for each node, the entries that it sees."""
+"""Tree and prefill attention against SDPA and against an oracle that lists, for each node, the entries that it sees."""
 
+from itertools import accumulate
 from math import tanh
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import specloop_kernels as kernels
+from specloop_kernels.attention import pooled_tree_attention
+from specloop_kernels.attention_prefill import prefill_attention
 from tests.kernels.inputs import INF, NAN, each_dtype, ints, random_trees, strided
 from tests.kernels.test_large_offsets import spread
 
@@ -193,3 +196,119 @@ def test_real_shapes_equal_the_twin(sizes, batch, nodes):
 def test_errors_name_their_cause(message, shape, options):
     with pytest.raises(ValueError, match=message):
         attend("torch", "cpu", case([4], 3, **shape), **options)
+
+
+def pooled(caches):
+    """Caches [G, C, D] of any lengths -> a pool that holds them shuffled, with NaN between; and the offsets."""
+    order, gap = torch.randperm(len(caches)).tolist(), torch.full_like(caches[0][:, :1], NAN)
+    firsts = dict(zip(order, accumulate([1, *(caches[index].shape[1] + 1 for index in order)]), strict=False))
+    pool = torch.cat([gap, *(part for index in order for part in (caches[index], gap))], dim=1)
+    return pool, ints([firsts[index] for index in range(len(caches))])
+
+
+def assert_pooled(op, backend, device, arguments, expected, expected_pool, view=lambda tensor: tensor, **options):
+    """The op must fill `out` with `expected`, and leave exactly `expected_pool`."""
+    arguments = [tensor.to(device, copy=True) for tensor in arguments]
+    arguments[:4] = map(view, arguments[:4])
+    options = {key: value.to(device) if torch.is_tensor(value) else value for key, value in options.items()}
+    out = arguments[0].new_full(expected.shape, NAN)
+    assert op(*arguments, **options, out=out, backend=backend) is out
+    tolerance = TOLERANCE[out.dtype]
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(arguments[3].cpu(), expected_pool, rtol=0, atol=0, equal_nan=True)
+
+
+def refilled(pool, offsets, caches):
+    pool = pool.clone()
+    for offset, cache in zip(offsets.tolist(), caches, strict=True):
+        pool[:, offset : offset + cache.shape[1]] = cache
+    return pool
+
+
+@pytest.mark.parametrize("name", ["plain", "all"])
+@pytest.mark.usefixtures("small_blocks")
+def test_trees_in_a_ragged_pool(backend, device, name):
+    starts, nodes = [40, 0, 3, 17], 5
+    tensors = case(starts, nodes, new=4)
+    tensors[5][2] = -1
+    expected, written = oracle(*tensors, **OPTIONS[name])
+    before, after = ([x[b, :, : start + nodes] for b, start in enumerate(starts)] for x in (tensors[3], written))
+    pool, offsets = pooled(before)
+    expected_pool = refilled(pool, offsets, after)
+    offsets[2] = offsets[0]  # the idle request's is stale
+    arguments = [*tensors[:3], pool, offsets, *tensors[4:6], bits(tensors[6])]
+    assert_pooled(pooled_tree_attention, backend, device, arguments, expected, expected_pool, **OPTIONS[name])
+
+
+def prefill_case(chunks, *, heads=2, groups=1, sizes=(12, 6), dtype=torch.float64, **options):
+    """For (start, length) pairs: the op's arguments, and the output and pool of the oracle, given each as a chain."""
+    tokens, before, outputs, after = [], [], [], []
+    for start, length in chunks:
+        shapes = (heads, sizes[0]), (groups, sizes[0]), (groups, sizes[1])
+        tokens.append([torch.randn(1, length, *shape).to(dtype) for shape in shapes])
+        before.append(torch.randn(groups, start + length, sum(sizes)).to(dtype))
+        before[-1][:, start:] = NAN
+        chain = torch.arange(length)[None], torch.ones(1, length, length, dtype=torch.bool).tril()
+        output, cache = oracle(*tokens[-1], before[-1][None], ints([start]), *chain, **options)
+        outputs.append(output[0])
+        after.append(cache[0])
+    (pool, offsets), (starts, lengths) = pooled(before), zip(*chunks, strict=True)
+    flat = [torch.cat(parts, dim=1)[0] for parts in zip(*tokens, strict=True)]
+    arguments = [*flat, pool, offsets, ints(starts), ints([0, *accumulate(lengths)])]
+    return arguments, torch.cat(outputs), refilled(pool, offsets, after)
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "causal"])
+@pytest.mark.usefixtures("small_blocks")
+def test_prefill_of_ragged_chunks(backend, device, name):
+    options = {key: value for key, value in OPTIONS[name].items() if key != "causal"}
+    chunks = [(1, 35), (5, 0), (35, 8), (0, 1)]
+    assert_pooled(prefill_attention, backend, device, *prefill_case(chunks, **options), **options)
+
+
+@each_dtype
+@pytest.mark.usefixtures("small_blocks")
+def test_prefill_of_views_whose_groups_straddle_tiles(backend, device, dtype):
+    found = prefill_case([(3, 7), (0, 2)], heads=6, groups=2, dtype=dtype)
+    assert_pooled(prefill_attention, backend, device, *found, view=lambda tensor: strided(tensor, NAN))
+
+
+def test_a_long_prefill_equals_sdpa(backend, device):
+    start, length = 70, 700
+    queries, keys, values = (torch.randn(start + length, *shape) for shape in [(2, 24), (1, 24), (1, 40)])
+    by_head = (x.transpose(0, 1) for x in (queries, keys, values))
+    expected = scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(0, 1)[start:]
+    written = torch.cat([keys, values], dim=2).transpose(0, 1).contiguous()
+    pool = written.index_fill(1, torch.arange(start, start + length), NAN)
+    arguments = [queries[start:], keys[start:], values[start:], pool, ints([0]), ints([start]), ints([0, length])]
+    assert_pooled(prefill_attention, backend, device, arguments, expected.double(), written)
+
+
+def test_one_chunks_nan_reaches_no_other(backend, device):
+    arguments, expected, expected_pool = prefill_case([(2, 3), (4, 2), (0, 3)])
+    entry = int(arguments[4][1])
+    arguments[3][:, entry] = expected_pool[:, entry] = expected[3:5] = NAN
+    arguments[2][3:5] = expected_pool[:, entry + 4 : entry + 6, 12:] = NAN
+    assert_pooled(prefill_attention, backend, device, arguments, expected, expected_pool)
+
+
+@pytest.mark.parametrize("dim", range(2))
+def test_prefill_with_large_offsets(backend, device, dim):
+    arguments, expected, expected_pool = prefill_case([(0, 3)], heads=3, groups=3, dtype=torch.float16)
+    arguments[3:5] = arguments[3][:, 1:4].contiguous(), ints([0])
+    pool, view = expected_pool[:, 1:4], lambda tensor: spread(tensor, dim, device)
+    assert_pooled(prefill_attention, backend, device, arguments, expected, pool, view)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_prefill_at_real_shapes(sizes):
+    found = prefill_case([(300, 150), (0, 1), (0, 97)], heads=8, groups=2, sizes=sizes, dtype=torch.bfloat16)
+    assert_pooled(prefill_attention, "triton", "cuda", *found)
+
+
+def test_out_must_be_contiguous():
+    arguments, expected, _ = prefill_case([(0, 3)])
+    with pytest.raises(ValueError, match="out must be contiguous"):
+        prefill_attention(*arguments, out=expected.mT.contiguous().mT)

@@ -1,11 +1,15 @@
 """Real models through the attention kernel, interpreted, against the same models through SDPA."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import specloop
-from specloop.target import Block, CachedAttention, Layout
+from specloop.target import Block, CachedAttention, KVCache, LayerShape, Layout, Reach
 from specloop.target.kernel_attention import KernelAttention
+from specloop_kernels import attention_plan, runtime
 from specloop_kernels.backend import HAS_TRITON
 from tests.models import random_prompts, static, tiny_target, tokens_of
 
@@ -14,24 +18,17 @@ pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed"
 
 @pytest.fixture
 def use_kernel(monkeypatch):
-    """Call it to send every layout through the kernel from then on. It returns a list that grows with each call."""
-    calls = []
+    """Call it to give every cache the Triton back end. It returns a list that grows with each attention launch."""
+    calls, interpret = [], runtime._run_interpreted
 
-    def begin(self, cache, reaches, layouts):
-        self.cache, self.layers = cache, enumerate(reaches)
-        self.counts = [layout.count for layout in layouts]
-        self.kernels = [KernelAttention(layout) if layout.count else None for layout in layouts]
-
-    def attend(self, query, key, value, _mask, *, scaling=None, softcap=None, s_aux=None, **_ignored):
-        index, reach = next(self.layers)
-        calls.append(reach)
-        pieces = zip(self.kernels, *(x.split(self.counts, dim=2) for x in (query, key, value)), strict=True)
-        options = dict(scale=scaling, softcap=softcap, sinks=s_aux)
-        return torch.cat([run(*qkv, self.cache.layer(index), reach, **options) for run, *qkv in pieces if run], dim=1)
+    def launch(kernel, *args, **constants):
+        if kernel.fn.__name__ in ("_attention_kernel", "_prefill_kernel"):
+            calls.append(kernel.fn.__name__)
+        interpret(kernel, *args, **constants)
 
     def switch():
-        monkeypatch.setattr(CachedAttention, "__init__", begin)
-        monkeypatch.setattr(CachedAttention, "__call__", attend)
+        monkeypatch.setattr(KVCache, "backend", property(lambda _: "triton", lambda *_: None))
+        monkeypatch.setattr(runtime, "_run_interpreted", launch)
         return calls
 
     return switch
@@ -67,7 +64,8 @@ def test_logits_equal_those_through_sdpa(use_kernel, family, context):
     expected = live_logits(target, context)
     calls = use_kernel()
     torch.testing.assert_close(live_logits(target, context), expected, rtol=1e-9, atol=1e-9)
-    assert len(calls) == 3 * target.layer_count
+    passes = ["_prefill_kernel"], ["_attention_kernel", "_prefill_kernel"], ["_attention_kernel"]
+    assert calls == [name for launches in passes for name in launches * target.layer_count]
 
 
 @pytest.mark.parametrize(("kind", "mode"), [(specloop.Eagle3, static), (specloop.DFlash, lambda engine: engine)])
@@ -85,15 +83,58 @@ def test_a_head_drafts_the_same_logits(use_kernel, monkeypatch, kind, mode):
     expected = run()
     calls = use_kernel()
     torch.testing.assert_close(run(), expected, rtol=1e-9, atol=1e-9)
-    assert calls
+    assert set(calls) == {"_attention_kernel", "_prefill_kernel"}
     assert seen
 
 
-def test_what_is_served():
-    def layout(tokens):
-        return Layout(Block.text(torch.tensor([tokens]), torch.tensor([3])))
+@torch.inference_mode()
+def test_a_chunk_may_continue_another_of_the_same_pass(use_kernel):
+    target, text = tiny_target(), torch.tensor(random_prompts([9, 9]))
+    blocks = [
+        Block.prompt(text[:, :4], row=0, start=0, score_last=True),
+        Block.prompt(text[1:, 4:], row=1, start=4, score_last=True),
+    ]
 
-    assert KernelAttention.serves(layout([1] * 256), 256, 256)
-    assert not KernelAttention.serves(layout([1] * 257), 64, 64)
-    assert not KernelAttention.serves(layout([1]), 512, 64)
-    assert not KernelAttention.serves(layout([-1]), 64, 64)
+    def logits():
+        return [output.logits for output in target.forward(target.new_cache(slots=2, positions=9), blocks)]
+
+    expected, calls = logits(), use_kernel()
+    torch.testing.assert_close(logits(), expected, rtol=1e-9, atol=1e-9)
+    assert len(calls) == 2 * target.layer_count
+
+
+def test_a_layer_adds_no_device_op_to_its_launches(monkeypatch):
+    cache = KVCache([LayerShape(2, 8, 8)] * 2, slots=6, positions=16, dtype=torch.float32, device=torch.device("cpu"))
+    cache.backend = "triton"
+    blocks = [Block.text(torch.tensor([[1, 2, -1], [-1, -1, -1]]), torch.tensor([3, 0]), context=16)]
+    blocks += [Block.prompt(torch.ones(1, row).long(), row=row, start=1, score_last=True) for row in range(2, 6)]
+    attend = CachedAttention(cache, [Reach()] * 2, [Layout(block) for block in blocks])
+    merged = torch.zeros(1, 20, 8, 8).transpose(1, 2).split([4, 2, 2], dim=1)
+    ops = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view and "empty" not in op.__name__:
+                ops.append(op.__name__)
+            return op(*args, **kwargs or {})
+
+    monkeypatch.setattr(runtime, "_run_interpreted", lambda kernel, *args, **constants: ops.append(kernel.fn.__name__))
+    attend(*merged, None)  # the first layer also builds the pass's indices
+    ops.clear()
+    with Recording():
+        attend(*merged, None)
+    assert [op for op in ops if op != "_merge_splits_kernel"] == ["_attention_kernel", "_prefill_kernel"]
+
+
+def test_what_is_served(monkeypatch):
+    def serves(block, size=64, device="cpu"):
+        return KernelAttention.serves([Layout(block)], torch.device(device), size, 64)
+
+    tokens, starts = torch.ones(1, 257).long(), torch.tensor([3])
+    prompt = Block.prompt(tokens, row=0, start=3, score_last=True)
+    assert serves(Block.text(tokens[:, :256], starts), 256)
+    assert not serves(Block.text(tokens, starts))
+    assert serves(prompt)
+    assert not serves(prompt, 512)
+    monkeypatch.setattr(attention_plan, "hardware", lambda device: SimpleNamespace(generation=device.index))
+    assert [serves(prompt, device=f"cuda:{generation}") for generation in (7, 8, 12)] == [False, True, True]
