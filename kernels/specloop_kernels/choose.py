@@ -8,9 +8,12 @@ from torch import Tensor
 from .backend import resolve_backend
 from .checks import check, check_logits
 from .logits import compute_dtype, divide, is_finite, load_logits, locate_row, nan_to_inf
-from .noise import gumbel, noise_torch, token_words
+from .noise import MAX_GUMBEL, gumbel, gumbel_ceiling, noise_torch, token_words
 from .runtime import block_size, cdiv, contiguous, jit, launch, next_power_of_2, tl
 from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
+
+# Enough to fill a GPU. Beyond this many, a sampling program takes several slices, and skips those that cannot win.
+_PROGRAMS = 2048
 
 
 def choose_tokens(
@@ -100,17 +103,19 @@ def split_argmax(
 ) -> tuple[Tensor, Tensor]:
     """The best score and its lowest token in each vocabulary slice, both [B * N, S], for `merge_slices`.
 
-    A row is skipped, and scores -inf, if `live` is false there or `tokens` marks it as empty or idle.
+    A row is skipped, and scores -inf, if `live` is false there or `tokens` marks it as empty or idle. So may be a
+    slice that cannot beat an earlier one.
     """
     batch, nodes, vocab = logits.shape
     # Registers bound a slice: Philox's state halves it, and so does float64.
     block = block_size(logits.device, vocab, gpu=(16384 if params is None else 8192) // compute_dtype(logits).itemsize)
-    grid = (batch * nodes, cdiv(vocab, block))
-    scores, ids = logits.new_empty(grid, dtype=compute_dtype(logits)), logits.new_empty(grid, dtype=torch.int32)
+    rows, slices = shape = batch * nodes, cdiv(vocab, block)
+    span = 1 if params is None else min(max(rows * slices // _PROGRAMS, 1), slices)
+    scores, ids = logits.new_empty(shape, dtype=compute_dtype(logits)), logits.new_empty(shape, dtype=torch.int32)
     sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)
     optional = map(contiguous, (*sampling, live, tokens))
-    args = (logits, *logits.stride()[:2], nodes, vocab, scores, ids, *optional)
-    launch(_split_argmax_kernel, grid, *args, BLOCK=block, num_warps=8)
+    args = (logits, *logits.stride()[:2], nodes, vocab, span, scores, ids, *optional)
+    launch(_split_argmax_kernel, (rows, cdiv(slices, span)), *args, BLOCK=block, num_warps=8)
     return scores, ids
 
 
@@ -127,6 +132,7 @@ def _split_argmax_kernel(
     stride_n: tl.tensor,
     nodes: tl.tensor,
     vocab: tl.tensor,
+    span: tl.tensor,
     scores: tl.tensor,
     ids: tl.tensor,
     temperatures: tl.tensor,
@@ -137,32 +143,69 @@ def _split_argmax_kernel(
     tokens: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row and slice. Arguments from `temperatures` on may be None."""
+    """One program for each row and `span` slices. Arguments from `temperatures` on may be None."""
     row, request, logits = locate_row(logits, stride_b, stride_n, nodes)
-    first = tl.program_id(1) * BLOCK
-    slot = row * tl.num_programs(1) + tl.program_id(1)
-
     wanted = tl.full((), True, tl.int1)
     if live is not None:
         wanted &= tl.load(live + row) != 0
     if tokens is not None:
         wanted &= (tl.load(tokens + row) >= 0) & (tl.load(tokens + request * nodes) >= 0)
-    if not wanted:
-        tl.store(scores + slot, float("-inf"))
-        tl.store(ids + slot, -1)
-        return
-
-    score = load_logits(logits, first + tl.arange(0, BLOCK), vocab)
+    lowest = tl.full((), float("-inf"), scores.dtype.element_ty)
     if temperatures is not None:
-        temperature = tl.load(temperatures + request)
-        if temperature > 0:
-            if thresholds is not None:
-                score = tl.where(score < tl.load(thresholds + row), float("-inf"), score)
-            words = token_words(tl.load(streams + request), tl.load(positions + row), 0, 0, first, BLOCK)
-            score = divide(score, floor_temperature(temperature).to(score.dtype)) + gumbel(words)
-    best, offset = tl.max(nan_to_inf(score), 0, return_indices=True, return_indices_tie_break_left=True)
-    tl.store(scores + slot, best)
-    tl.store(ids + slot, first + offset)
+        temperature, floor = tl.load(temperatures + request), lowest
+        stream, position = tl.load(streams + request), tl.load(positions + row)
+        if thresholds is not None:
+            floor = tl.load(thresholds + row)
+
+    slices, part, leader = tl.cdiv(vocab, BLOCK), tl.program_id(1) * span, lowest
+    end = tl.minimum(part + span, slices)
+    while part < end:
+        first = part * BLOCK
+        best, offset = lowest, 0
+        if wanted:
+            x = nan_to_inf(load_logits(logits, first + tl.arange(0, BLOCK), vocab))
+            if temperatures is None:
+                best, offset = _argmax(x)
+            elif temperature > 0:
+                scale = floor_temperature(temperature).to(x.dtype)
+                best, offset = _sample_slice(x, scale, floor, stream, position, first, leader, BLOCK)
+            else:
+                best, offset = _argmax(x)
+        tl.store(scores + row * slices + part, best)
+        tl.store(ids + row * slices + part, first + offset)
+        leader = tl.maximum(leader, best)
+        part += 1
+
+
+@jit
+def _argmax(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.max(scores, 0, return_indices=True, return_indices_tie_break_left=True)
+
+
+@jit
+def _sample_slice(
+    x: tl.tensor,
+    scale: tl.tensor,
+    floor: tl.tensor,
+    stream: tl.tensor,
+    position: tl.tensor,
+    first: tl.tensor,
+    leader: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The best noised score and its offset, or -inf if it cannot beat `leader`, the score of an earlier token.
+
+    Rounding keeps order, so a bound on the noise is a bound on the score, and skipping never changes the choice.
+    """
+    best, offset = tl.full((), float("-inf"), x.dtype), 0
+    top = tl.max(x, 0)
+    if ((top < floor) == 0) & (divide(top, scale) + MAX_GUMBEL > leader):
+        words = token_words(stream, position, 0, 0, first, BLOCK)
+        scores = tl.where(x < floor, float("-inf"), divide(x, scale))
+        # The logarithms cost more than Philox does, so bound the noise again, now for each token.
+        if tl.max(scores + gumbel_ceiling(words), 0) > leader:
+            best, offset = _argmax(scores + gumbel(words))
+    return best, offset
 
 
 @jit

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from .backend import resolve_backend
 from .checks import check
-from .runtime import block_size, cdiv, jit, launch, tl
+from .runtime import block_size, cdiv, constant, jit, launch, tl
 
 # Purposes. Matching has 0, and drafters have 1000 to 1999.
 ACCEPT_NOISE, RESIDUAL_NOISE = 1, 2
+
+# Above the noise of the word 0, which is the largest: 33 log(2).
+MAX_GUMBEL = constant(22.88)
 
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -126,6 +129,16 @@ def gumbel(word: tl.tensor) -> tl.tensor:
     # The interpreter has no log1p. Kahan's form cancels the rounding of 1 - u.
     rest = 1 - u
     return -tl.log(tl.where(rest == 1, u, tl.log(rest) * (u / (rest - 1))))
+
+
+@jit
+def gumbel_ceiling(word: tl.tensor) -> tl.tensor:
+    """At least `gumbel(word)`, with no logarithm, and within 0.07 of it where the noise is large.
+
+    The noise is below -log(u), and a float's bits, read as a fixed-point number, are at most its log2 plus 127.
+    """
+    log2 = uniform(word).to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - 127
+    return 1e-3 - 0.6931471805599453 * log2  # the margin covers the rounding of both
 
 
 @jit

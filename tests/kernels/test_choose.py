@@ -1,6 +1,12 @@
+from __future__ import annotations
+
+from unittest import mock
+
 import pytest
 import torch
 
+from specloop_kernels import choose, noise, runtime
+from specloop_kernels.runtime import tl
 from tests.kernels import oracles
 from tests.kernels.inputs import INF, NAN, each_dtype, ints, sampling, strided
 
@@ -92,3 +98,78 @@ def test_samples_follow_the_truncated_softmax(ops):
     expected = draws * (row[[0, 1, 2, 4]] / 1.5).softmax(0)
     assert counts[3] == 0
     assert ((counts[[0, 1, 2, 4]] - expected) ** 2 / expected).sum() < 16.3  # chi-square, 3 degrees, at 0.001
+
+
+@pytest.fixture
+def one_program_a_row(monkeypatch):
+    monkeypatch.setattr(choose, "_PROGRAMS", 1)
+
+
+needs_triton = pytest.mark.skipif(not runtime.HAS_TRITON, reason="Triton is not installed")
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.25])
+@pytest.mark.usefixtures("one_program_a_row")
+def test_a_late_token_that_wins_by_a_hair_is_not_skipped(ops, temperature):
+    """The luckiest token of the last slice has the lowest logit that beats token 0, or just too low a one."""
+    vocab, positions = 2**17, ints([[0, 1, 2, 3]])
+    draws = ops.gumbel_noise(ints([7] * 4), positions[0], vocab)
+    luck, lucky = draws[:, -2048:].max(1)
+    lucky += vocab - 2048
+    logits = torch.full((4, vocab), -40.0)
+    logits[:, 0] = 0
+    logits[range(4), lucky] = draws[:, 0] - luck + torch.tensor([1e-5, -1e-5, 1e-5, -1e-5])
+    choices = ops.choose_tokens(
+        logits[None] * temperature, sampling({"temperature": temperature, "stream": 7}), positions
+    )
+    assert choices.tolist() == [[lucky[0], 0, lucky[2], 0]]
+
+
+@pytest.mark.parametrize("programs", [1, 12])
+@pytest.mark.usefixtures("small_blocks")
+def test_skipping_keeps_ties_and_invalid_rows(ops, monkeypatch, programs):
+    monkeypatch.setattr(choose, "_PROGRAMS", programs)
+    logits = torch.randn(1, 6, 70)
+    logits[0, :3, 0], logits[0, 0, 69], logits[0, 1, 40] = 99, NAN, INF
+    logits[0, 2, [20, 50]] = 1e30  # the noise rounds away
+    logits[0, 3, :64], logits[0, 4] = -INF, torch.arange(70) / 4
+    params, positions, thresholds = sampling({"stream": 3}), torch.arange(6)[None], torch.full((1, 6), -1.0)
+    choices = ops.choose_tokens(logits, params, positions, thresholds=thresholds)
+    assert choices[0, :3].tolist() == [-1, -1, 20]
+    assert choices[:, 3:].tolist() == oracles.choices(logits[:, 3:], params, positions[:, 3:], thresholds[:, 3:])
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("peak", "threshold", "draws", "logarithms"), [(30, -INF, 1, 1), (16, -INF, 8, 1), (5, 5, 1, 1), (0, 99, 0, 0)]
+)
+@pytest.mark.usefixtures("small_blocks", "one_program_a_row")
+def test_slices_that_cannot_win_cost_no_noise(monkeypatch, peak, threshold, draws, logarithms):
+    spies = {name: mock.Mock(side_effect=getattr(noise, name)) for name in ("token_words", "gumbel")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(choose, name, spy)
+    logits, thresholds = torch.zeros(1, 1, 8 * 16), torch.full((1, 1), float(threshold))
+    logits[0, 0, 3] = peak
+    choice = choose.choose_tokens(logits, sampling({}), ints([[0]]), thresholds=thresholds, backend="triton")
+    assert choice.item() == (3 if draws else -1)
+    assert [spy.call_count for spy in spies.values()] == [draws, logarithms]
+
+
+@runtime.jit
+def _noise_and_ceiling(words, exact, ceilings, SIZE: tl.constexpr):
+    index = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    word = tl.load(words + index).to(tl.uint32)
+    tl.store(exact + index, noise.gumbel(word))
+    tl.store(ceilings + index, noise.gumbel_ceiling(word))
+
+
+@needs_triton
+def test_the_bounds_on_the_noise_hold(device):
+    powers = 2 ** torch.arange(33)[:, None]  # the ceiling is tightest there
+    words = torch.cat([(powers + torch.arange(-512, 512)).flatten(), torch.randint(2**32, (31 * 1024,))])
+    words = words.clamp(0, 2**32 - 1).to(device)
+    exact, ceilings = torch.empty(2, len(words), device=device)
+    runtime.launch(_noise_and_ceiling, (16,), words, exact, ceilings, SIZE=4096)
+    assert (exact < ceilings).all()
+    assert (ceilings - exact)[exact > 5].max() < 0.07
+    assert 0 < noise.MAX_GUMBEL.value - exact.max().item() < 0.01
