@@ -12,6 +12,7 @@ from .checks import check_logits
 from .logits import compute_dtype, is_finite, load_logits, locate_row, row_max
 from .runtime import block_size, jit, launch, tl
 from .sampling import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
+from .truncation_split import split_threshold, with_min_p
 
 # Hex digits of the compute dtype that a logit can fill. The search finds one digit in each pass over the row.
 _DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8, torch.float64: 16}
@@ -41,9 +42,11 @@ def truncation_threshold(
     if resolve_backend(backend, logits.device) == "torch":
         return _threshold_torch(logits, params, use_top_k, use_top_p)
     batch, nodes, vocab = logits.shape
+    block = block_size(logits.device, vocab, gpu=2048)
+    if vocab > block and logits.dtype != torch.float64:
+        return split_threshold(logits, params, use_top_k, use_top_p, block)
     thresholds = logits.new_empty((batch, nodes), dtype=compute_dtype(logits))
     args = (logits, *logits.stride()[:2], nodes, vocab, thresholds, *(field.contiguous() for field in params[:4]))
-    block = block_size(logits.device, vocab, gpu=2048)
     constants = {"TOP_K": use_top_k, "TOP_P": use_top_p, "DIGITS": _DIGITS[logits.dtype], "BLOCK": block}
     launch(_threshold_kernel, (batch * nodes,), *args, **constants, num_warps=8)
     return thresholds
@@ -129,7 +132,7 @@ def _threshold_kernel(
     DIGITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row. A row pays only for the filters that it uses."""
+    """One program for each row that is short, or in float64. A row pays only for the filters that it uses."""
     row, request, logits = locate_row(logits, stride_b, stride_n, nodes)
     temperature, top_k = tl.load(temperatures + request), tl.load(top_ks + request)
     top_p, min_p = tl.load(top_ps + request), tl.load(min_ps + request)
@@ -146,8 +149,7 @@ def _threshold_kernel(
                 )
             if by_mass:
                 threshold = search_cutoff(logits, vocab, top_p, threshold, best, scale, True, DIGITS, BLOCK)
-            if min_p > 0:
-                threshold = tl.maximum(threshold, (best + temperature * tl.log(tl.minimum(min_p, 1.0))).to(best.dtype))
+            threshold = with_min_p(threshold, best, temperature, min_p)
     tl.store(thresholds + row, threshold)
 
 

@@ -99,8 +99,9 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "gumbel_noise": partial(kernels.gumbel_noise, lengths, lengths, vocab),
         "truncation_threshold": partial(kernels.truncation_threshold, logits, params),
         "truncation_threshold/long": partial(
-            kernels.truncation_threshold, logits.new_zeros(batch, nodes, max(vocab, 2048)), params
+            kernels.truncation_threshold, logits.new_zeros(batch, 1, max(vocab, 4100)), params
         ),
+        "truncation_threshold/short": partial(kernels.truncation_threshold, logits[:, :, :2048], params),
         "choose_tokens": partial(kernels.choose_tokens, logits),
         "choose_tokens/sampled": partial(
             kernels.choose_tokens, logits, params, path, thresholds=thresholds, live=tokens == 0

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from specloop_kernels import truncation
+from specloop_kernels import runtime, truncation, truncation_split
 from tests.kernels import oracles
 from tests.kernels.inputs import INF, NAN, each_dtype, floats, sampling, strided
 
@@ -19,13 +19,15 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(params=["sort", "radix"])
+@pytest.fixture(params=["short", "radix", pytest.param("split", marks=pytest.mark.slow)])
 def _each_search(request, backend, monkeypatch):
-    """Give short rows to the twin's search for long ones too."""
+    """Give short rows to the searches for long ones too: the twin's histograms, and the kernel that splits a row."""
+    if request.param == ("split" if backend == "torch" else "radix"):
+        pytest.skip("the other back end's search")
     if request.param == "radix":
-        if backend != "torch":
-            pytest.skip("the kernel has one search")
         monkeypatch.setattr(truncation, "_SHORT_ROW", 0)
+    if request.param == "split":
+        monkeypatch.setattr(truncation, "block_size", lambda device, vocab, gpu: runtime.next_power_of_2(vocab) // 2)
 
 
 each_search = pytest.mark.usefixtures("_each_search")
@@ -99,6 +101,7 @@ def test_a_vanishing_temperature_keeps_the_best_token(ops):
     assert ops.truncation_threshold(torch.tensor([1.0, 3, 2]).expand(2, 1, 3), params).tolist() == [[3], [3]]
 
 
+@each_search
 @pytest.mark.parametrize("use_top_k", [False, True])
 @pytest.mark.parametrize("use_top_p", [False, True])
 def test_a_filter_can_be_switched_off(ops, use_top_k, use_top_p):
@@ -106,3 +109,32 @@ def test_a_filter_can_be_switched_off(ops, use_top_k, use_top_p):
     threshold = ops.truncation_threshold(logits, params, use_top_k=use_top_k, use_top_p=use_top_p)
     kept = oracles.kept_by_transformers(logits[0, 0], 1.0, 300 if use_top_k else 0, 0.6 if use_top_p else 1, 0.01)
     assert torch.equal(logits[0, 0] >= threshold[0], kept)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.usefixtures("small_blocks")
+def test_many_rows_take_narrower_digits(ops, dtype, monkeypatch):
+    monkeypatch.setattr(truncation_split, "_FEW_PROGRAMS", 0)
+    logits = torch.randn(2, 1, 40) * 3
+    logits[0, 0, 16:32] = -INF  # a slice without weight
+    assert_keeps_what_transformers_keeps(ops, logits.to(dtype), [SETTINGS[3], SETTINGS[8]])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_blocks")
+def test_more_slices_than_one_sum_takes(ops):
+    logits = torch.randn(1, 1, 1050).bfloat16()
+    logits[0, 0, -3:] += 4
+    threshold = ops.truncation_threshold(logits, sampling({"top_p": 0.5}), use_top_k=False)
+    assert torch.equal(logits[0, 0] >= threshold[0], oracles.kept_by_transformers(logits[0, 0], top_p=0.5))
+
+
+@pytest.mark.parametrize(("filters", "launches"), [((True, True), 7), ((False, True), 4), ((False, False), 2)])
+@pytest.mark.skipif(not runtime.HAS_TRITON, reason="Triton is not installed")
+def test_a_real_row_is_split_in_few_launches(monkeypatch, filters, launches):
+    grids = []
+    monkeypatch.setattr(runtime, "is_interpreted", lambda device: False)
+    monkeypatch.setattr(runtime, "_run_compiled", lambda kernel, grid, *args, **constants: grids.append(grid))
+    logits, options = torch.zeros(1, 1, 151_936).bfloat16(), dict(zip(("use_top_k", "use_top_p"), filters, strict=True))
+    truncation.truncation_threshold(logits, sampling({}), **options, backend="triton")
+    assert grids == [(1, 75)] * (launches - 1) + [(1, 1)]
