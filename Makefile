@@ -22,7 +22,7 @@ test-oldest: $(OLDEST)/.ready
 
 # With the machine's own Python: it needs torch, triton, transformers and pytest, and no install or download.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/kernels tests/engine/test_gpu.py $(ARGS)
+	$(PYTHON) -m tests.on_gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
