@@ -60,7 +60,7 @@ def _measure(bench: Bench, target: Target, label: str, switches: Sequence[tuple[
         )
     judged = section.rows[0]
     section.goals += [
-        Goal(f"plain decoding {label}: {_LIMIT}", 0.7, judged[_LIMIT]),
+        Goal(f"plain decoding {label}: {_LIMIT}", 0.75, judged[_LIMIT]),
         Goal(f"Eagle3 step of depth {DEPTH} ÷ plain step, {label}", 1.3, judged["Eagle3 ÷ plain"], at_most=True),
     ]
     return section

@@ -9,6 +9,7 @@ import torch
 import specloop_kernels as kernels
 from experiments.gpu.bench import Bench, Section, microseconds, ratio
 from experiments.gpu.verification import sampling_params
+from specloop_kernels import layers
 
 NODES = 8
 
@@ -22,11 +23,28 @@ def measure_ops(bench: Bench) -> Section:
     )
     copies = 5 if bench.on_gpu else 1  # in one graph, whose launch takes longer than the smallest ops
     for batch in size.op_batches:
-        for name, call in _calls(bench, batch).items():
+        for name, call in (_layer_calls(bench, batch) | _calls(bench, batch)).items():
             kernel, twin = (bench.seconds(*copies * [partial(call, backend=each)]) for each in ("triton", "torch"))
             times = {"Triton, µs": microseconds(kernel), "torch, µs": microseconds(twin)}
             section.rows.append({"op": f"`{name}`", "batch": batch, **times, "torch ÷ Triton": ratio(twin, kernel)})
     return section
+
+
+def _layer_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
+    """What a Llama layer computes between its matmuls, as calls that lack only `backend`."""
+    size, tokens = bench.size, batch * NODES
+    head_size = size.hidden // size.heads
+    with bench.device:
+        states = torch.randn(tokens, 1, size.hidden, dtype=bench.dtype)
+        gate, up = torch.randn(tokens, 1, 2 * size.intermediate, dtype=bench.dtype).chunk(2, dim=2)
+        norm = layers.Norm(torch.ones(1, size.hidden), None, 1e-5, centred=False)
+        column, turns = torch.arange(head_size, dtype=torch.int32), torch.randn(tokens, 2, head_size)
+    pairs = torch.stack([column, column.roll(head_size // 2)])
+    return {
+        "normalise": partial(layers.normalise, states, norm),
+        "rotate": partial(layers.rotate, states.view(tokens, size.heads, head_size), pairs, turns),
+        "activate": partial(layers.activate, gate, "silu", up=up),
+    }
 
 
 def _calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
@@ -60,6 +78,8 @@ def _calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
             ones,
         ),
         "truncation_threshold": partial(kernels.truncation_threshold, logits, params),
+        "truncation_threshold(one node)": partial(kernels.truncation_threshold, logits[:, :1], params),
+        "choose_tokens": partial(kernels.choose_tokens, logits, params, sampled[-1]),
         "verify_greedy": partial(kernels.verify_greedy, logits, tokens, parents),
         "verify_match": partial(kernels.verify_match, *sampled),
         **{
