@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from specloop.core.batch import TrainingBatch
 from specloop.drafters.heads import DFlashHead, RecurrentHead
+from specloop.target.attention import without_cudnn
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -27,7 +28,8 @@ class _Attention:
         self.seen.append((key, value))
         # Repeated, because with a mask a GPU serves grouped heads only by its slowest kernel.
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        return scaled_dot_product_attention(query, key, value, self._masks[layer], scale=scaling).transpose(1, 2)
+        with without_cudnn(query):
+            return scaled_dot_product_attention(query, key, value, self._masks[layer], scale=scaling).transpose(1, 2)
 
 
 def unroll(head: RecurrentHead, batch: TrainingBatch, passes: int, first: int = 0) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -34,14 +34,32 @@ class CudaRecorder:
                 torch.cuda.current_stream().wait_stream(self._stream)
             graph = torch.cuda.CUDAGraph()
             gc.collect()  # an old graph that is freed during a capture spoils it too
-            # The outer context restores the stream, which `graph` does not when its capture has been spoilt.
-            with (
-                torch.cuda.stream(self._stream),
-                _own_workspace(),
-                torch.cuda.graph(graph, pool=self._pool, stream=self._stream),
-            ):
-                outputs = work()
+            try:
+                # The outer context restores the stream, which `graph` does not when its capture has been spoilt.
+                with (
+                    torch.cuda.stream(self._stream),
+                    _own_workspace(),
+                    torch.cuda.graph(graph, pool=self._pool, stream=self._stream),
+                ):
+                    outputs = work()
+            except BaseException:
+                self._recover()
+                raise
         return graph.replay, outputs
+
+    def _recover(self) -> None:
+        """When CUDA invalidates a capture, torch may skip its own clean-up. Later captures take a new pool."""
+        spoilt, self._pool = self._pool, torch.cuda.graph_pool_handle()
+        with suppress(RuntimeError):  # the first call raises if torch did close the pool
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), spoilt)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), spoilt)
+        # The random generator may still believe that it is being captured, until some capture ends well.
+        with (
+            suppress(RuntimeError),
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream),
+        ):
+            torch.zeros(1, device=self._device)
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class CachedAttention:
             # The query heads of a group become extra query rows, so K and V are read once and never repeated.
             folded, bias = queries.reshape(height, kv_heads, group * width, key_size), layout.bias(reach, group, dtype)
             if softcap is None and s_aux is None:
-                with _without_cudnn(folded):
+                with without_cudnn(folded):
                     output = scaled_dot_product_attention(folded, keys, values, attn_mask=bias, scale=scale)
             else:
                 output = _explicit_attention(folded, keys, values, bias, scale, softcap, s_aux)
@@ -91,7 +91,7 @@ class CachedAttention:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
-def _without_cudnn(queries: Tensor) -> AbstractContextManager[object]:
+def without_cudnn(queries: Tensor) -> AbstractContextManager[object]:
     """An H100 prefers cuDNN, which builds a plan for each new pair of lengths: nearly every prompt, on the clock."""
     return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if queries.is_cuda else nullcontext()
 

@@ -7,6 +7,7 @@ import torch
 
 import specloop
 from specloop import Engine, Sampling
+from specloop.engine.graphs import CudaRecorder, Graphs
 from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
@@ -23,6 +24,13 @@ def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Matc
     )
 
 
+def as_loaded(family, dtype):
+    """With the grouped experts that a checkpoint gets. `tiny_model` asks for eager ones, to serve float64."""
+    model = tiny_model(family, dtype=dtype).cuda()
+    model.config._experts_implementation = "grouped_mm"
+    return model
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_generate(family):
     model = tiny_model(family).cuda()
@@ -32,8 +40,9 @@ def test_greedy_equals_generate(family):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_sampled_output_differs_from_plain_only_at_near_ties(dtype):
-    engine = engine_on_gpu(tiny_model(dtype=dtype).cuda())
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_sampled_output_differs_from_plain_only_at_near_ties(family, dtype):
+    engine = engine_on_gpu(as_loaded(family, dtype))
     requests = engine._requests(PROMPTS, 30, Sampling(temperature=0.8, top_p=0.9))
     plain, outputs = Engine(engine.target)._run(requests).outputs, engine._run(requests).outputs
     for request, expected, output in zip(requests, plain, outputs, strict=True):
@@ -62,13 +71,37 @@ PARTS = [
 
 
 @pytest.mark.parametrize("parts", PARTS)
-def test_graphs_and_overlap_change_nothing(parts):
-    model, runs = tiny_model().cuda(), []
+def test_graphs_and_overlap_change_nothing(monkeypatch, parts):
+    model, runs, replays, replay = tiny_model().cuda(), [], [], Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
     for graphs, overlap in [(False, False), (True, False), (False, True), (True, True)]:
+        replays.clear()
         engine = engine_on_gpu(model, *parts, graphs=graphs, overlap=overlap, max_num_tokens=32)
         runs.append(engine.generate(PROMPTS, max_new_tokens=20, sampling=Sampling(temperature=0.8), trace=True))
-        assert engine.notes == [] and (engine.startup_seconds["graphs"] > 0) == graphs
+        assert engine.notes == [] and bool(replays) == graphs
     assert runs[1:] == runs[:1] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_routed_experts_run_in_the_graph(family, dtype):
+    model = as_loaded(family, dtype)
+    graphed, eager = (engine_on_gpu(model, "NGram", graphs=graphs) for graphs in (True, False))
+    outputs = tokens_of(graphed.generate(PROMPTS, max_new_tokens=12))
+    assert graphed.notes == []
+    assert outputs == tokens_of(eager.generate(PROMPTS, max_new_tokens=12))
+    if dtype == torch.float32:
+        assert outputs == [reference(tiny_model(family, dtype=dtype).cuda(), prompt, 12) for prompt in PROMPTS]
+
+
+def test_an_invalidated_capture_leaves_the_device_usable():
+    recorder, x = CudaRecorder(torch.device("cuda")), torch.ones(4, device="cuda")
+    with pytest.raises(RuntimeError, match="captur"):
+        recorder.record(lambda: (x + 1, torch.cuda.is_current_stream_capturing() and x.sum().item()))
+    replay, doubled = recorder.record(lambda: 2 * x)
+    x.normal_()
+    replay()
+    assert torch.equal(doubled, 2 * x)
 
 
 def test_sleep_returns_the_memory():

@@ -1,13 +1,14 @@
 """Graphs, with a stand-in that has their semantics. The real ones are in test_gpu.py."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
 import specloop
 from specloop import Chain, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
-from specloop.engine.graphs import Graphs
+from specloop.engine.graphs import CudaRecorder, Graphs
 from specloop.engine.step import Stepper
 from tests.engine.parts import DRAFTERS, Scripted, prompts, target
 from tests.graphs import Tape, graphed
@@ -161,3 +162,18 @@ def test_ops_shapes_and_addresses_repeat_from_step_to_step(monkeypatch, drafter,
         while len(signatures) < 3:
             next(stream)
     assert len(signatures[0]) > 100 and signatures[0] == signatures[1] == signatures[2]
+
+
+@pytest.mark.parametrize("left_open", [True, False])
+def test_a_failed_capture_closes_its_pool_and_is_not_reused(monkeypatch, left_open):
+    """Over a mock of torch.cuda. Some versions of torch close the pool themselves, and then refuse to do so again."""
+    cuda, bindings = mock.MagicMock(), mock.Mock()
+    cuda.graph_pool_handle.side_effect = ["first", "second"]
+    bindings._cuda_endAllocateToPool.side_effect = None if left_open else RuntimeError("not recording")
+    monkeypatch.setattr("specloop.engine.graphs.torch", mock.Mock(cuda=cuda, _C=bindings))
+    recorder = CudaRecorder(torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="invalidated"):
+        recorder.record(mock.Mock(side_effect=[None, RuntimeError("invalidated")]))
+    recorder.record(lambda: None)
+    assert [call.kwargs.get("pool") for call in cuda.graph.call_args_list] == ["first", None, "second"]
+    assert [call.args[1] for call in bindings._cuda_releasePool.call_args_list] == ["first"] * left_open
