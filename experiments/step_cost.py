@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
-from specloop import Budget, Chain, Drafter, DraftTree, Match, Sampling, Sequences, Target
+from specloop import Budget, Chain, Drafter, DraftTree, Engine, Match, Sampling, Sequences, Target
 from specloop.engine.prefill import next_pieces
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.tally import Receipt, RowResult
-from specloop_kernels import resolve_backend
 
 TEXT = "The committee met on Tuesday to go over the plans for the new bridge, and the engineer explained that "
 SETTINGS = {
@@ -36,14 +35,8 @@ def repeatable_step(
 ) -> Callable[[], None]:
     """One step after the prompt, which accepts exactly `accepted` draft tokens and is then undone."""
     limit = len(prompt) + nodes + 2
-    sequences = Sequences(
-        slots=1,
-        max_length=limit,
-        eos_ids=[],
-        device=target.device,
-        backend=resolve_backend("auto", target.device),
-        static=target.device.type != "cpu",
-    )
+    sequences = Engine(target)._new_sequences(1, limit)
+    sequences._eos_ids = sequences._eos_ids[:0]  # a step must not end the request
     sequences.admit([0], [prompt], limits=[limit], samplings=[sampling], streams=[0])
     sequences.longest = limit
     stepper = Stepper(target, None, Chain(max(nodes - 1, 1)), Match(), sequences, Stopwatch(target.device))

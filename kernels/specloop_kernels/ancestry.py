@@ -5,12 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from . import native
 from .backend import resolve_backend
 from .checks import MAX_NODES, check, check_nodes
 from .runtime import cdiv, constant, jit, launch, next_power_of_2, tl
 
 # Rounds of pointer doubling that span the deepest tree.
 DOUBLINGS = constant((MAX_NODES - 1).bit_length())
+# The columns of a lineage that one program writes.
+_COLUMNS = 16
+_TILE = constant(_COLUMNS)
 
 
 def tree_ancestry(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -28,6 +32,38 @@ def tree_ancestry(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Te
     depths, ancestors = parents.new_empty(batch, nodes), parents.new_empty(batch, nodes, words)
     launch(_ancestry_kernel, (batch, words), parents.contiguous(), depths, ancestors, nodes, NODES=node_block(nodes))
     return depths, ancestors
+
+
+def tree_lineage(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    """parents [B, N] -> depths [B, N], and bool [B, N, N] that is true at (i, j) iff j is i or an ancestor of i."""
+    check("parents", parents, "BN")
+    batch, nodes = parents.shape
+    check_nodes(nodes)
+    if resolve_backend(backend, parents.device) == "torch" and backend != "native":
+        lineage = lineage_torch(parents)
+        return lineage.sum(2) - 1, lineage
+    parents, outputs = unit_stride(parents), empty_lineage(parents)
+    args = (parents, parents.stride(0), *outputs)
+    if backend == "native":
+        native.call("tree_lineage", *args, batch, nodes)
+    else:
+        launch(_lineage_kernel, lineage_grid(parents), *args, nodes, NODES=node_block(nodes))
+    return outputs
+
+
+def empty_lineage(parents: Tensor) -> tuple[Tensor, Tensor]:
+    batch, nodes = parents.shape
+    return parents.new_empty(batch, nodes), parents.new_empty((batch, nodes, nodes), dtype=torch.bool)
+
+
+def lineage_grid(parents: Tensor) -> tuple[int, int]:
+    """Of a kernel that calls `store_lineage`."""
+    return parents.shape[0], cdiv(parents.shape[1], _COLUMNS)
+
+
+def unit_stride(tree: Tensor) -> Tensor:
+    """[B, N] with adjacent nodes. A part of a wider tree is not copied."""
+    return tree if tree.stride(1) == 1 else tree.contiguous()
 
 
 def node_block(nodes: int) -> int:
@@ -51,8 +87,51 @@ def lineage_torch(parents: Tensor) -> Tensor:
 
 def _ancestry_torch(parents: Tensor) -> tuple[Tensor, Tensor]:
     lineage = lineage_torch(parents)
-    bits = lineage.long() << (torch.arange(parents.shape[1], device=parents.device) & 63)
-    return lineage.sum(2) - 1, torch.stack([word.sum(2) for word in bits.split(64, dim=2)], dim=2)
+    return lineage.sum(2) - 1, pack_bits(lineage)
+
+
+def pack_bits(visible: Tensor) -> Tensor:
+    """bool [B, n, N] -> int64 [B, n, ceil(N / 64)], in the bits of `tree_ancestry`."""
+    bits = visible.long() << (torch.arange(visible.shape[2], device=visible.device) & 63)
+    return torch.stack([word.sum(2) for word in bits.split(64, dim=2)], dim=2)
+
+
+@jit
+def _climb(parent: tl.tensor, bits: tl.tensor, NODES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each node's depth, and the union of `bits` over it and its ancestors, by pointer doubling."""
+    jump = tl.where(parent < 0, tl.arange(0, NODES), parent.to(tl.int32))
+    depth = (parent >= 0).to(tl.int32)
+    for level in tl.static_range(DOUBLINGS):
+        if (1 << level) < NODES:
+            bits |= tl.gather(bits, jump, 0)
+            depth += tl.gather(depth, jump, 0)
+            jump = tl.gather(jump, jump, 0)
+    return depth, bits
+
+
+@jit
+def store_lineage(
+    parent: tl.tensor, depths: tl.tensor, visible: tl.tensor, nodes: tl.tensor, NODES: tl.constexpr
+) -> tl.tensor:
+    """Store this program's columns of its request's lineage, and return the depths."""
+    tile, node, column = tl.program_id(1), tl.arange(0, NODES), tl.arange(0, _TILE)[None, :]
+    first = tl.program_id(0).to(tl.int64) * nodes
+    depth, bits = _climb(parent, (node // _TILE == tile).to(tl.int32) << (node % _TILE), NODES)
+    inside = (node < nodes)[:, None] & (tile * _TILE + column < nodes)
+    seen = (bits[:, None] >> column) & 1 != 0
+    tl.store(visible + first * nodes + (node[:, None] * nodes + tile * _TILE + column), seen, mask=inside)
+    if tile == 0:
+        tl.store(depths + first + node, depth, mask=node < nodes)
+    return depth
+
+
+@jit
+def _lineage_kernel(
+    parents: tl.tensor, stride: tl.tensor, depths: tl.tensor, visible: tl.tensor, nodes: tl.tensor, NODES: tl.constexpr
+) -> None:
+    node = tl.arange(0, NODES)
+    parent = tl.load(parents + tl.program_id(0).to(tl.int64) * stride + node, mask=node < nodes, other=-1)
+    store_lineage(parent, depths, visible, nodes, NODES)
 
 
 @jit
@@ -63,15 +142,8 @@ def _ancestry_kernel(
     word = tl.program_id(1)
     node = tl.arange(0, NODES)
     row = tl.program_id(0).to(tl.int64) * nodes + node
-    parent = tl.load(parents + row, mask=node < nodes, other=-1).to(tl.int32)
-    jump = tl.where(parent < 0, node, parent)
-    depth = (parent >= 0).to(tl.int32)
-    bits = (node // 64 == word).to(tl.int64) << (node % 64).to(tl.int64)
-    for level in tl.static_range(DOUBLINGS):
-        if (1 << level) < NODES:
-            bits |= tl.gather(bits, jump, 0)
-            depth += tl.gather(depth, jump, 0)
-            jump = tl.gather(jump, jump, 0)
+    parent = tl.load(parents + row, mask=node < nodes, other=-1)
+    depth, bits = _climb(parent, (node // 64 == word).to(tl.int64) << (node % 64).to(tl.int64), NODES)
     tl.store(ancestors + row * tl.num_programs(1) + word, bits, mask=node < nodes)
     if word == 0:
         tl.store(depths + row, depth, mask=node < nodes)

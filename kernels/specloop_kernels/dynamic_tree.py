@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from . import native
 from .ancestry import DOUBLINGS, node_block
 from .backend import resolve_backend
 from .checks import check, check_nodes
 from .logits import load_logits
-from .runtime import block_size, jit, launch, tl
+from .runtime import block_size, jit, launch, next_power_of_2, tl
 from .truncation import search_cutoff
 
 SCORES = (torch.float32, torch.float64)
+MAX_CANDIDATES = 4096
 
 
 def best_candidates(scores: Tensor, count: int, *, backend: str = "auto") -> Tensor:
@@ -45,13 +47,103 @@ def prune_tree(
     batch, candidates = tokens.shape
     if candidates == 0:
         raise ValueError("tokens must hold at least one candidate, the root")
+    twin = resolve_backend(backend, tokens.device) == "torch"
+    if backend == "native":
+        inputs = tokens.contiguous(), parents.contiguous(), scores.contiguous()
+        tree = tokens.new_empty(batch, nodes), tokens.new_empty(batch, nodes)
+        native.call("prune_tree", *inputs, *tree, batch, candidates, nodes, int(scores.dtype == torch.float64))
+        return tree
     kept = best_candidates(scores, nodes, backend=backend)
-    if resolve_backend(backend, tokens.device) == "torch":
+    if twin:
         return _relink_torch(tokens, parents, kept)
     tree = torch.empty_like(kept), torch.empty_like(kept)
     args = (tokens.contiguous(), parents.contiguous(), candidates, kept, *tree, nodes)
     launch(_relink_kernel, (batch,), *args, NODES=node_block(nodes))
     return tree
+
+
+def new_candidates(roots: Tensor, capacity: int) -> Tensor:
+    """roots [B] -> the table [5, B, capacity] of a search that has not begun.
+
+    Planes 0 and 1 hold every candidate's token and parent. Planes 2 and 3 hold the scratch tree, of the candidates
+    that get children, in a numbering of its own; plane 4 says which candidate each of its draft nodes is. The children
+    of scratch node i are the candidates from 1 + i * width on.
+    """
+    table = roots.new_full((5, roots.shape[0], capacity), -1)
+    table[0:3:2, :, 0] = roots
+    return table
+
+
+def grow_candidates(
+    table: Tensor,
+    scores: Tensor,
+    children: Tensor,
+    log_probabilities: Tensor,
+    *,
+    start: int,
+    expanded: int,
+    nodes: int,
+    keep_floor: float = -torch.inf,
+    expand_floor: float = -torch.inf,
+    backend: str = "auto",
+) -> None:
+    """Add a level to the `table` of `new_candidates` and its `scores` [B, C], whose root has 0, in place.
+
+    `children` and `log_probabilities` [B, n, width] follow the last n scratch nodes, from `start` on. A child's score
+    is its path's log-probability, or -inf below `keep_floor`. The best `expanded` children join the scratch tree, in
+    order, but for those below `expand_floor` and those whose own children could not be among the best `nodes`.
+    """
+    check("scores", scores, "BC", SCORES)
+    (batch, capacity), device = scores.shape, scores.device
+    check("table", table, (5, batch, capacity), device=device)
+    check("children", children, (batch, "n", "W"), device=device)
+    check("log_probabilities", log_probabilities, children.shape, scores.dtype, device)
+    _, above, width = children.shape
+    stop = start + above
+    if min(start, expanded, above - 1, width - 1) < 0 or not stop * width < capacity >= stop + expanded:
+        raise ValueError(f"{width} children of nodes {start} to {stop - 1} do not fit in {capacity} candidates")
+    check_nodes(stop + expanded)
+    if capacity > MAX_CANDIDATES or not (table.is_contiguous() and scores.is_contiguous()):
+        raise ValueError(f"table and scores must be contiguous, with at most {MAX_CANDIDATES} candidates")
+    floors = float(keep_floor), float(expand_floor)
+    if resolve_backend(backend, device) == "torch" and backend != "native":
+        _grow_torch(table, scores, children, log_probabilities, start, expanded, nodes, *floors)
+        return
+    tensors = table, scores, children.contiguous(), log_probabilities.contiguous()
+    sizes = capacity, start, stop, width, expanded, nodes
+    if backend != "native":
+        launch(_grow_kernel, (batch,), *tensors, *sizes, *floors, BLOCK=next_power_of_2(max(capacity, 32)), num_warps=8)
+    elif native.call("grow_candidates", *tensors, batch, *sizes, *floors, int(scores.dtype == torch.float64)):
+        raise ValueError("the table links a scratch node to a candidate that does not exist yet")
+
+
+def _grow_torch(
+    table: Tensor,
+    scores: Tensor,
+    children: Tensor,
+    log_probabilities: Tensor,
+    start: int,
+    expanded: int,
+    nodes: int,
+    keep_floor: float,
+    expand_floor: float,
+) -> None:
+    _, above, width = children.shape
+    stop = start + above
+    first, end, frontier = 1 + start * width, 1 + stop * width, table[4, :, start:stop].clamp(min=0)
+    level = scores.gather(1, frontier)[..., None] + log_probabilities
+    kept = (children != -1) & (table[2, :, start:stop, None] != -1) & (level >= keep_floor)
+    level, children = level.where(kept, -torch.inf).flatten(1), children.flatten(1)
+    scores[:, first:end], table[0, :, first:end] = level, children
+    table[1, :, first:end] = frontier[..., None].expand(-1, -1, width).flatten(1)
+    if not expanded:
+        return
+    hopeless = level < expand_floor
+    if end >= nodes:
+        hopeless |= level <= scores[:, :end].topk(nodes).values[:, -1:]
+    best = _best_torch(level.masked_fill(hopeless, -torch.inf), expanded)
+    joined = torch.stack([children.gather(1, best.clamp(min=0)), start + best // width, first + best])
+    table[2:, :, stop : stop + expanded] = joined.where(best >= 0, -1)
 
 
 def _best_torch(scores: Tensor, count: int) -> Tensor:
@@ -116,6 +208,57 @@ def _best_kernel(
     while filled < count:
         tl.store(kept + filled + lane, -1, mask=filled + lane < count)
         filled += BLOCK
+
+
+@jit
+def _grow_kernel(
+    table: tl.tensor,
+    scores: tl.tensor,
+    children: tl.tensor,
+    log_probabilities: tl.tensor,
+    capacity: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    width: tl.tensor,
+    expanded: tl.tensor,
+    nodes: tl.tensor,
+    keep_floor: tl.tensor,
+    expand_floor: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each request, with a lane for each candidate."""
+    request, plane = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) * capacity
+    table += request * capacity
+    scores += request * capacity
+    children += (request * (stop - start) - start) * width - 1  # so that a candidate's number indexes both
+    log_probabilities += (request * (stop - start) - start) * width - 1
+    lane = tl.arange(0, BLOCK)
+    old = lane <= start * width
+    new = (lane > start * width) & (lane <= stop * width)
+    node = (lane - 1) // width
+    parent = tl.maximum(tl.load(table + 4 * plane + node, mask=new, other=0), 0).to(tl.int32)
+    tl.store(table + plane + lane, parent, mask=new)
+    token = tl.load(children + lane, mask=new, other=-1)
+    tl.store(table + lane, token, mask=new)
+    kept = tl.load(table + 2 * plane + node, mask=token != -1, other=-1) != -1
+    level = tl.load(scores + parent) + tl.load(log_probabilities + lane, mask=new, other=0)
+    level = tl.where(kept & (level >= keep_floor), level, float("-inf"))
+    tl.store(scores + lane, level, mask=new)
+
+    score = tl.where(old, tl.load(scores + lane, mask=old, other=0), level)
+    chosen = lane < 0
+    rank = 0
+    while rank < expanded:
+        best, winner = tl.max(
+            tl.where(chosen | old, float("-inf"), score), 0, return_indices=True, return_indices_tie_break_left=True
+        )
+        hopeful = (best > float("-inf")) & (best >= expand_floor) & (tl.sum((score >= best).to(tl.int32), 0) < nodes)
+        chosen |= lane == tl.where(hopeful, winner, -1)
+        rank += 1
+    place = table + (stop + tl.cumsum(chosen.to(tl.int32), 0) - 1)
+    tl.store(place + 2 * plane, tl.load(children + lane, mask=chosen), mask=chosen)
+    tl.store(place + 3 * plane, node, mask=chosen)
+    tl.store(place + 4 * plane, lane, mask=chosen)
 
 
 @jit

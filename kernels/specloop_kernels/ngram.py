@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from . import native
 from .backend import resolve_backend
 from .checks import check, check_unit_stride
 from .runtime import block_size, cdiv, jit, launch, next_power_of_2, tl
@@ -42,6 +43,7 @@ def ngram_search(
     if pick not in PICKS:
         raise ValueError(f"unknown pick {pick!r}: choose one of {', '.join(PICKS)}")
     search = _search_torch if resolve_backend(backend, history.device) == "torch" else _search_triton
+    search = _search_native if backend == "native" else search
     if history.numel() == 0 or depth == 0:
         return history.new_full((history.shape[0], matches, depth), -1)
     return search(history, lengths, min_ngram, max_ngram, depth, matches, pick == "latest")
@@ -68,6 +70,16 @@ def _search_torch(
     source = starts[:, :, None] + torch.arange(depth, device=device)
     guesses = history.gather(1, source.flatten(1).clamp(max=capacity - 1)).view_as(source)
     return guesses.where((keys[:, :, None] > 0) & (source < lengths[:, None]), -1)
+
+
+def _search_native(
+    history: Tensor, lengths: Tensor, min_ngram: int, max_ngram: int, depth: int, matches: int, latest: bool
+) -> Tensor:
+    batch, capacity = history.shape
+    guesses = history.new_empty(batch, matches, depth)
+    sizes = batch, capacity, min(min_ngram, capacity), min(max_ngram, capacity), depth, matches
+    native.call("ngram_search", history, history.stride(0), lengths.contiguous(), guesses, *sizes, int(latest))
+    return guesses
 
 
 def _search_triton(

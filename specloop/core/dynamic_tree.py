@@ -3,15 +3,12 @@
 import math
 
 import torch
-from torch import Tensor
 
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Expand, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int, require_number
-from specloop_kernels import best_candidates, prune_tree
-
-_MAX_CANDIDATES = 4096
+from specloop_kernels.dynamic_tree import MAX_CANDIDATES, grow_candidates, new_candidates, prune_tree
 
 
 class DynamicTree(TreeShape):
@@ -40,7 +37,7 @@ class DynamicTree(TreeShape):
         for what, count, most in [
             ("tree.nodes", nodes, MAX_NODES),
             ("the nodes to expand, 1 + (tree.depth - 1) * tree.top_k,", self.scratch_nodes, MAX_NODES),
-            ("the candidates, about tree.depth * tree.top_k^2,", 1 + self.scratch_nodes * top_k, _MAX_CANDIDATES),
+            ("the candidates, about tree.depth * tree.top_k^2,", 1 + self.scratch_nodes * top_k, MAX_CANDIDATES),
         ]:
             if count > most:
                 raise SpecloopError(f"{what} must be at most {most}, got {count}")
@@ -57,39 +54,34 @@ class DynamicTree(TreeShape):
         )
 
     def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
-        # Two numberings: `scratch` holds the expanded nodes, for the drafter; tokens, parents and scores hold them all.
-        scratch = DraftTree.from_roots(sequences.roots)
-        tokens, parents, scores = scratch.tokens, scratch.parents, torch.zeros_like(scratch.tokens, dtype=torch.float32)
-        frontier, level = torch.zeros_like(tokens), slice(0, 1)
+        table = new_candidates(sequences.roots, 1 + self.scratch_nodes * self.width)
+        tokens, parents, scratch_tokens, scratch_parents, _ = table.unbind()
+        level, scores = slice(0, 1), None
         for depth in range(self.depth):
-            children, log_probabilities = expand(scratch, level, depth)
-            children, first = children.flatten(1), tokens.shape[1]
-            child_scores = (scores.gather(1, frontier)[..., None] + log_probabilities).flatten(1)
-            child_scores = _at_least(child_scores.masked_fill(children == EMPTY, -torch.inf), self.keep_above)
-            tokens, scores = torch.cat([tokens, children], dim=1), torch.cat([scores, child_scores], dim=1)
-            parents = torch.cat([parents, frontier[..., None].expand(-1, -1, self.width).flatten(1)], dim=1)
-            if depth + 1 == self.depth:
+            scratch = DraftTree(scratch_tokens[:, : level.stop], scratch_parents[:, : level.stop])
+            if depth and not sequences.static and all(row[level.start] == EMPTY for row in scratch.tokens.tolist()):
                 break
-            child_scores = _at_least(child_scores, self.expand_above)
-            if not sequences.static:
-                child_scores = self._without_hopeless(child_scores, scores)
-                if not child_scores.isfinite().any():
-                    break
-            best = best_candidates(child_scores, self.width, backend=sequences.backend)
-            found, best = best != EMPTY, best.clamp(min=0)
-            scratch = DraftTree(
-                torch.cat([scratch.tokens, torch.where(found, children.gather(1, best), EMPTY)], dim=1),
-                torch.cat([scratch.parents, torch.where(found, level.start + best // self.width, EMPTY)], dim=1),
+            children, log_probabilities = expand(scratch, level, depth)
+            if scores is None:
+                dtype = torch.promote_types(log_probabilities.dtype, torch.float32)
+                scores = torch.full_like(tokens, -math.inf, dtype=dtype)
+                scores[:, 0] = 0
+            grow_candidates(
+                table,
+                scores,
+                children,
+                log_probabilities.to(scores.dtype),
+                start=level.start,
+                expanded=self.width if depth + 1 < self.depth else 0,
+                nodes=self.nodes,
+                keep_floor=_log(self.keep_above),
+                expand_floor=_log(self.expand_above),
+                backend=sequences.kernels,
             )
-            frontier, level = first + best, slice(level.stop, level.stop + self.width)
-        return DraftTree(*prune_tree(tokens, parents, scores, self.nodes, backend=sequences.backend))
-
-    def _without_hopeless(self, level: Tensor, scores: Tensor) -> Tensor:
-        """A node no better than the last that would stay now can have no child that stays, so a CPU need not ask."""
-        if scores.shape[1] < self.nodes:
-            return level
-        return level.masked_fill(level <= scores.topk(self.nodes).values[:, -1:], -torch.inf)
+            level = slice(level.stop, level.stop + self.width)
+        assert scores is not None
+        return DraftTree(*prune_tree(tokens, parents, scores, self.nodes, backend=sequences.kernels))
 
 
-def _at_least(scores: Tensor, probability: float) -> Tensor:
-    return scores.masked_fill(scores < math.log(probability), -torch.inf) if probability else scores
+def _log(probability: float) -> float:
+    return math.log(probability) if probability else -math.inf

@@ -11,6 +11,7 @@ from specloop.core.sampling import Sampling
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop_kernels import SamplingParams, apply_penalties, truncation_threshold
+from specloop_kernels.text import commit_tokens, step_bounds
 
 
 class Penalties(NamedTuple):
@@ -28,17 +29,26 @@ class Sequences:
     active          [B] bool: the rows that are decoding. Every other row is idle.
     steps           [B] int64: the verdicts committed for the request so far.
     params          each row's sampling settings and noise stream, as the kernels take them.
-    backend         the kernels' back end for this run.
+    backend         the kernels' back end for this run: "torch" or "triton".
+    kernels         the same, or "native" where the ops that have a C kernel should use it.
     """
 
     def __init__(
-        self, *, slots: int, max_length: int, eos_ids: Sequence[int], device: torch.device, backend: str, static: bool
+        self,
+        *,
+        slots: int,
+        max_length: int,
+        eos_ids: Sequence[int],
+        device: torch.device,
+        backend: str,
+        static: bool,
+        kernels: str | None = None,
     ) -> None:
         def column(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.full((slots,), value, dtype=dtype, device=device)
 
         self.max_length = max_length
-        self.backend = backend
+        self.backend, self.kernels = backend, kernels or backend
         self.static = static  # shapes may not depend on values, and no value may be read on the host
         self.longest = 1  # the host's upper bound on `lengths`
         self.sampling: dict[int, Sampling] = {}
@@ -78,7 +88,12 @@ class Sequences:
     @property
     def roots(self) -> Tensor:
         """[B]: each row's last committed token, or -1 for an idle row."""
-        return torch.where(self.active, self.tokens.gather(1, self.lengths[:, None] - 1)[:, 0], EMPTY)
+        return self.bounds()[0]
+
+    def bounds(self, depth: int = 0, context_limit: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """`roots`, their positions, and how many draft tokens, at most `depth`, each row has room for. All [B]."""
+        state = self.tokens, self.lengths, self.limits, self.active
+        return step_bounds(*state, depth=depth, context_limit=context_limit, backend=self.kernels)
 
     @property
     def any_sampled(self) -> bool:
@@ -163,22 +178,8 @@ class Sequences:
 
     def commit(self, verdict: Verdict) -> Verdict:
         """Append the emitted tokens up to an EOS, the length limit or a failure, and return the part that was kept."""
-        emitted = verdict.emitted
-        offsets = torch.arange(emitted.shape[1], device=emitted.device)
-        columns = self.lengths[:, None] + offsets
-        offered = offsets < verdict.count[:, None]
-        failed = emitted == EMPTY
-        ends = offered & (
-            failed | (emitted[..., None] == self._eos_ids).any(-1) | (columns + 1 >= self.limits[:, None])
-        )
-        kept = offered & ~failed & (ends.cumsum(1) == ends)
-
-        self.tokens.scatter_(1, columns, emitted)
-        count = kept.sum(1)
-        self.lengths += count
-        self.steps += verdict.count > 0
-        self.active &= ~ends.any(1)
-        return Verdict(torch.where(kept, verdict.path, EMPTY), torch.where(kept, emitted, EMPTY), count)
+        state = self.tokens, self.lengths, self.limits, self.steps, self.active
+        return Verdict(*commit_tokens(*state, self._eos_ids, *verdict, backend=self.kernels))
 
 
 def _upload(values: Sequence[object], like: Tensor) -> Tensor:

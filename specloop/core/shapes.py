@@ -12,6 +12,7 @@ from torch import Tensor
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int
+from specloop_kernels.drafting import append_level
 
 Draw = Literal["coupled", "sampled", "greedy"]
 # (the tree so far, the nodes of one level, their depth) -> the best `width` next tokens of each, [B, nodes, width],
@@ -21,8 +22,8 @@ Expand = Callable[[DraftTree, slice, int], tuple[Tensor, Tensor]]
 
 class _Tables(NamedTuple):
     parents: Tensor  # [N]
-    ranks: Tensor  # [N]: which of its parent's children a node is
     children: Tensor  # [N + 1, width + 1]: node, rank -> child. N stands for "no such node", here and as an index.
+    by_level: list[tuple[Tensor, Tensor]]  # [nodes so far] each: the parents, and which child of its parent a node is
 
 
 class TreeShape(ABC):
@@ -90,14 +91,11 @@ class StaticTree(TreeShape):
         return StaticTree([path for path in paths if len(path) <= depth][: nodes - 1])
 
     def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
-        tokens = sequences.roots[:, None]
-        tables = self._on(tokens.device)
-        for depth, (above, level) in enumerate(pairwise(self._levels)):
-            candidates, _ = expand(self._tree(tokens), above, depth)
-            parents = tables.parents[level]
-            children = candidates[:, parents - above.start, tables.ranks[level]]
-            tokens = torch.cat([tokens, torch.where(tokens[:, parents] == EMPTY, EMPTY, children)], dim=1)
-        return self._tree(tokens)
+        tree = DraftTree.from_roots(sequences.roots)
+        for depth, (parents, ranks) in enumerate(self._on(tree.tokens.device).by_level):
+            children, _ = expand(tree, self._levels[depth], depth)
+            tree = DraftTree(*append_level(tree.tokens, children, parents, ranks, backend=sequences.kernels))
+        return tree
 
     def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:
         """Fill the shape from whole continuations, [B, M, at most depth], best first and padded with -1.
@@ -105,7 +103,7 @@ class StaticTree(TreeShape):
         A node's children are the distinct next tokens of the guesses that pass through it, in the guesses' order.
         """
         rows, count, depth = guesses.shape
-        children = self._on(roots.device).children
+        parents, children, _ = self._on(roots.device)
         order = torch.arange(count, device=roots.device)
         earlier = order[None, :] < order[:, None]
         tokens = torch.full((rows, self.nodes + 1), EMPTY, device=roots.device)
@@ -120,10 +118,7 @@ class StaticTree(TreeShape):
             rank = branches_before.gather(1, twins.int().argmax(2)).clamp(max=self.width)
             node = torch.where(token == EMPTY, self.nodes, children[node, rank])
             tokens.scatter_(1, node, token)
-        return self._tree(tokens[:, :-1])
-
-    def _tree(self, tokens: Tensor) -> DraftTree:
-        parents = self._on(tokens.device).parents[: tokens.shape[1]]
+        tokens = tokens[:, :-1]
         return DraftTree(tokens, torch.where(tokens == EMPTY, EMPTY, parents))
 
     def _on(self, device: torch.device) -> _Tables:
@@ -132,10 +127,12 @@ class StaticTree(TreeShape):
             children = [
                 [node_of.get((*path, rank), self.nodes) for rank in range(self.width + 1)] for path in self.paths
             ]
+            parents = torch.tensor([EMPTY] + [node_of[path[:-1]] for path in self.paths[1:]], device=device)
+            ranks = torch.tensor([0] + [path[-1] for path in self.paths[1:]], device=device)
             self._tables[device] = _Tables(
-                parents=torch.tensor([EMPTY] + [node_of[path[:-1]] for path in self.paths[1:]], device=device),
-                ranks=torch.tensor([0] + [path[-1] for path in self.paths[1:]], device=device),
+                parents=parents,
                 children=torch.tensor([*children, [self.nodes] * (self.width + 1)], device=device),
+                by_level=[(parents[: level.stop], ranks[: level.stop]) for level in self._levels[1:]],
             )
         return self._tables[device]
 

@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-import specloop_kernels
 from specloop.core.proposal import Proposal
+from specloop_kernels.ancestry import tree_lineage
 
 MAX_NODES = 256
 EMPTY = -1  # 0 is a real token
@@ -49,9 +49,7 @@ class DraftTree:
 
     def ancestry(self, backend: str = "auto") -> tuple[Tensor, Tensor]:
         """Depths [B, N], and [B, N, N] bool that is true at (i, j) where j is i or one of its ancestors."""
-        depths, words = specloop_kernels.tree_ancestry(self.parents, backend=backend)
-        nodes = torch.arange(self.tokens.shape[1], device=words.device)
-        return depths, (words[:, :, nodes // 64] >> (nodes % 64)) & 1 != 0
+        return tree_lineage(self.parents, backend=backend)
 
     def keep(self, nodes: Tensor) -> "DraftTree":
         """Empty every slot outside `nodes` [B, N] bool, which must hold the ancestors of each node that it holds."""

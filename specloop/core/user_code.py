@@ -5,8 +5,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -59,16 +58,19 @@ def _run_file(key: str, path: Path) -> ModuleType:
     return module
 
 
-@contextmanager
-def blamed_on(culprit: str) -> Iterator[None]:
+class blamed_on:
     """Turn an exception from a plug-in into one error that names the plug-in and its line."""
-    try:
-        yield
-    except SpecloopError:
-        raise
-    except Exception as error:
-        hints = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
-        raise SpecloopError(f"{culprit} raised {type(error).__name__}: {error}{_location(error)}{hints}") from error
+
+    def __init__(self, culprit: str) -> None:
+        self._culprit = culprit
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, SpecloopError):
+            hints = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
+            cause = f"{type(error).__name__}: {error}{_location(error)}{hints}"
+            raise SpecloopError(f"{self._culprit} raised {cause}") from error
 
 
 def _location(error: Exception) -> str:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
-from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
+from specloop_kernels.ring import store_path
 
 # A head that is not drafting reads the text once in this many steps, which costs about as much as one draft level.
 STEPS = 32
@@ -20,21 +20,18 @@ class Backlog:
         self.size = self.step + STEPS
         # One more entry takes the writes of padding.
         self._features = sequences.tokens.new_zeros((len(sequences), self.size + 1, width), dtype=dtype)
-        self._rows = torch.arange(len(sequences), device=self._features.device)[:, None]
 
     def clear(self, row: int) -> None:
         self._features[row] = 0
 
     def add(self, sequences: Sequences, features: Tensor, verdict: Verdict) -> None:
         """Keep the features [b, N, width] of a committed step's path."""
-        path, rows = verdict.path[:, : self.step], self._rows[: len(sequences)]
-        positions = (sequences.lengths - verdict.count - 1)[:, None] + torch.arange(path.shape[1], device=path.device)
-        self._features[rows, torch.where(path == EMPTY, self.size, positions % self.size)] = features[rows, path]
+        ring, path = self._features[: len(sequences)], (verdict.path, verdict.count, sequences.lengths)
+        store_path(ring, features, *path, most=self.step, backend=sequences.kernels)
 
-    def at(self, first: Tensor, count: int) -> Tensor:
-        """[b] -> [b, count, width], from those positions on. Any that has not been added holds stale values."""
-        positions = first[:, None] + torch.arange(count, device=first.device)
-        return self._features[self._rows[: len(first)], positions % self.size]
+    def at(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """Two tensors that broadcast to [...] -> [..., width]. A position that was not added holds stale values."""
+        return self._features[rows, positions % self.size]
 
     def entry(self, rows: slice, position: int) -> Tensor:
         """[rows, width], to read or write."""

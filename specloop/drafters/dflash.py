@@ -30,6 +30,7 @@ class DFlash(HeadDrafter[DFlashHead]):
     """
 
     capturable = True
+    _allocated = (*HeadDrafter._allocated, "_rows", "_offsets", "_everything")
 
     def __init__(
         self,
@@ -110,11 +111,15 @@ class DFlash(HeadDrafter[DFlashHead]):
         super().allocate(sequences, shape)
         config = self.head.config
         layer = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
-        self._add_cache(sequences, [layer] * config.num_hidden_layers, self.head.block_size)
+        self._add_cache(sequences, [layer] * config.num_hidden_layers, size := self.head.block_size)
+        self._rows = torch.arange(len(sequences), device=self._cached.device)[:, None]
+        self._offsets = torch.arange(max(size, self._backlog.size), device=self._cached.device)
+        self._everything = sequences.active.new_ones(len(sequences), size, size)
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         assert features is not None
-        self._remember(features, self._cached[rows, None], rows)
+        offsets = torch.arange(features.shape[1], device=features.device)
+        self._remember(features, self._cached[rows, None] + offsets, rows)
         self._cached[rows].fill_(span.stop)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
@@ -123,12 +128,12 @@ class DFlash(HeadDrafter[DFlashHead]):
     def _read_backlog(self, sequences: Sequences, wanted: Tensor, width: int) -> None:
         rows = slice(len(sequences))
         cached = self._cached[rows]
-        self._remember(self._backlog.at(cached, width), cached[:, None], rows)
-        cached.copy_(torch.where(wanted, sequences.lengths - 1, cached))
+        positions = cached[:, None] + self._offsets[:width]
+        self._remember(self._backlog.at(self._rows[rows], positions), positions, rows)
+        torch.where(wanted, sequences.lengths - 1, cached, out=cached)
 
-    def _remember(self, features: Tensor, starts: Tensor, rows: slice) -> None:
+    def _remember(self, features: Tensor, positions: Tensor, rows: slice) -> None:
         """What lands past a row's text is masked, and later overwritten."""
-        positions = starts + torch.arange(features.shape[1], device=starts.device)
         for index, keys_and_values in enumerate(self._decoder.context(features, positions)):
             entries = torch.cat(keys_and_values, dim=-1)
             self._caches[0].layer(index)[rows].scatter_(2, positions[:, None, :, None].expand_as(entries), entries)
@@ -148,9 +153,9 @@ class DFlash(HeadDrafter[DFlashHead]):
 
     def _fill(self, sequences: Sequences, wanted: Tensor) -> Tensor:
         head, size = self._decoder, self.head.block_size
-        tokens = torch.where(wanted[:, None], head.blocks(sequences.roots), EMPTY)
-        depths = torch.arange(size, device=tokens.device).expand_as(tokens)
-        everything = wanted.new_ones(len(tokens), size, size)
-        layout = Layout(Block(tokens, sequences.lengths - 1, depths, everything, Block.context_for(sequences, size)))
+        roots, starts, _ = sequences.bounds()
+        tokens = torch.where(wanted[:, None], head.blocks(roots), EMPTY)
+        depths, everything = self._offsets[:size].expand_as(tokens), self._everything[: len(sequences)]
+        layout = Layout(Block.after(sequences, tokens, starts, depths, everything))
         attend = CachedAttention(self._caches[0], head.reaches(), [layout])
         return layout.to_grid(head(layout.tokens[None], layout.positions[None], attend)[0])

@@ -96,10 +96,8 @@ class DraftModel(Drafter):
 
     def _unread(self, sequences: Sequences, wanted: Tensor, width: int, *, root: bool) -> Block:
         """The next tokens that the cache lacks, which from now on count as read."""
-        cached = self._cached[: len(sequences)]
-        block = Block.uncached(sequences, cached, wanted, width, root=root)
-        cached += (block.tokens != EMPTY).sum(1)
-        return replace(block, tokens=self._known(block.tokens))
+        block = Block.uncached(sequences, self._cached[: len(sequences)], wanted, width, root=root)
+        return block if self._model.vocab_size >= self._vocab_size else replace(block, tokens=self._known(block.tokens))
 
     def _known(self, tokens: Tensor) -> Tensor:
         """A target with a padded head can emit ids that this model lacks. Any stand-in keeps the output right."""

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-import specloop_kernels
 from specloop.core.proposal import Proposal
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Draw
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.core.vocabulary import DraftVocabulary
+from specloop_kernels.drafting import draft_gumbel, top_tokens
 
 
 class Level(NamedTuple):
@@ -53,15 +52,13 @@ def draft_noise(sequences: Sequences, draw: Draw, nodes: slice, depth: int, voca
     rows, count = len(sequences), nodes.stop - nodes.start
     streams, positions = sequences.params.stream, sequences.lengths + depth
     if draw == "coupled":
-        noise = specloop_kernels.gumbel_noise(streams, positions, vocab_size, backend=sequences.backend)
+        noise = draft_gumbel(streams, positions, vocab_size, backend=sequences.kernels)
     else:
         streams, positions, steps = (
             x[:, None].expand(rows, count).flatten() for x in (streams, positions, sequences.steps)
         )
-        purpose = _DRAFT_NOISE + torch.arange(nodes.start, nodes.stop, device=streams.device).repeat(rows)
-        noise = specloop_kernels.gumbel_noise(
-            streams, positions, vocab_size, steps=steps, purpose=purpose, backend=sequences.backend
-        )
+        purposes = _DRAFT_NOISE + torch.arange(nodes.start, nodes.stop, device=streams.device).repeat(rows)
+        noise = draft_gumbel(streams, positions, vocab_size, steps=steps, purposes=purposes, backend=sequences.kernels)
     return noise.view(rows, -1, vocab_size) * (sequences.params.temperature > 0)[:, None, None]
 
 
@@ -77,17 +74,19 @@ def draft_tree(
 
     `score` gives logits [B, nodes, V], or [B, 1, V] for all nodes alike; over `vocabulary` if there is one.
     """
-    shape, d2t = budget.shape, vocabulary.d2t if vocabulary else None
+    shape = budget.shape
+    d2t, ids = (vocabulary.d2t, vocabulary.ids) if vocabulary else (None, None)
     draw = "greedy" if greedy or not sequences.any_sampled else budget.draw
     levels: list[Tensor] = []
 
     def expand(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:
-        wanted = budget.depth > depth
-        parents = wanted[:, None] & tree.live[:, nodes]
-        if not sequences.static and not parents.any():
-            nothing = tree.tokens.new_full((*parents.shape, shape.width), EMPTY)
+        wanted, parents = budget.depth > depth, tree.tokens[:, nodes]
+        if not sequences.static and not _any_parent(parents, wanted):
+            nothing = parents.new_full((*parents.shape, shape.width), EMPTY)
             return nothing, nothing.float()
-        scores = score(Level(tree, nodes, depth, wanted)).expand(*parents.shape, -1)
+        scores = score(Level(tree, nodes, depth, wanted))
+        if scores.shape[:-1] != parents.shape:
+            scores = scores.expand(*parents.shape, -1)
         if budget.constrain is not None:
             scores = budget.constrain(scores, tree, nodes, d2t)
         if draw != "greedy":
@@ -95,15 +94,19 @@ def draft_tree(
             size = vocabulary.target_size if vocabulary else scores.shape[2]
             noise = draft_noise(sequences, draw, nodes, depth, size)
             scores = levels[-1] + (noise.index_select(2, vocabulary.ids) if vocabulary else noise)
-        best, tokens = scores.topk(min(shape.width, scores.shape[2]), dim=2)
-        if shape.pruned:
-            best = scores.log_softmax(2, dtype=torch.promote_types(scores.dtype, torch.float32)).gather(2, tokens)
-        tokens = vocabulary.ids[tokens] if vocabulary else tokens
-        tokens = torch.where(parents[..., None] & best.isfinite(), tokens, EMPTY)
-        missing = (0, shape.width - best.shape[2])
-        return pad(tokens, missing, value=EMPTY), pad(best, missing)
+        if scores.stride(2) != 1:
+            scores = scores.contiguous()
+        return top_tokens(
+            scores, parents, wanted, width=shape.width, ids=ids, normalise=shape.pruned, backend=sequences.kernels
+        )
 
     tree = shape.grow(sequences, expand)
     if draw != "sampled" or not levels:
         return tree
     return replace(tree, proposal=Proposal(torch.cat(levels, dim=1), drawn="without_replacement", d2t=d2t))
+
+
+def _any_parent(parents: Tensor, wanted: Tensor) -> bool:
+    return any(
+        is_wanted and max(row) != EMPTY for row, is_wanted in zip(parents.tolist(), wanted.tolist(), strict=True)
+    )

@@ -69,7 +69,7 @@ class RecurrentDrafter(HeadDrafter[R]):
         if self.context_limit is None or span.stop < self.context_limit:
             block = Block.prompt(sequences.tokens[rows, span], row=rows.start, start=span.start, score_last=True)
             before = self._backlog.entry(rows, span.start - 1)[:, None]
-            self._read_text(block, torch.cat([before, features[:, :-1]], dim=1), rows)
+            self._read_text(Layout(block), torch.cat([before, features[:, :-1]], dim=1).flatten(0, 1), rows)
             self._backlog.entry(rows, span.stop - 1).copy_(features[:, -1])
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
@@ -89,34 +89,32 @@ class RecurrentDrafter(HeadDrafter[R]):
 
     def _read_backlog(self, sequences: Sequences, wanted: Tensor, width: int, *, root: bool) -> None:
         rows = slice(len(sequences))
-        block = Block.uncached(sequences, self._cached[rows], wanted, width, root=root)
-        count = (block.tokens != EMPTY).sum(1)
-        if sequences.static or count.any():
-            self._read_text(block, self._backlog.at(block.starts - 1, width), rows)
-            self._cached[rows] += count
+        layout = Layout(Block.uncached(sequences, self._cached[rows], wanted, width, root=root))
+        if layout.count:
+            self._read_text(layout, self._backlog.at(layout.rows, layout.positions - 1), rows)
 
-    def _read_text(self, block: Block, features: Tensor, rows: slice) -> None:
-        """Committed tokens, each with the features of the one before, pass through every stage."""
-        assert block.scored is not None
-        layout, idle = Layout(block), block.tokens[:, :1, None] == EMPTY
-        states = layout.to_grid(self._decoder.fuse(layout.from_grid(features)[None])[0])
-        for stage, stored in enumerate(self._states[:, rows, :1]):
-            outputs = self._run(stage, layout, states)
-            states = torch.cat([stored, outputs[:, :-1]], dim=1)
-            stored.copy_(torch.where(idle, stored, outputs.take_along_dim(block.scored[..., None], dim=1)))
+    def _read_text(self, layout: Layout, features: Tensor, rows: slice) -> None:
+        """Committed tokens, each with the features [t, width] of the one before, pass through every stage."""
+        stages, states, scored = self._decoder.stages, self._decoder.fuse(features[None])[0], layout.scored_tokens()
+        for stage in range(stages):
+            outputs, stored = self._run(stage, layout, states), self._states[stage, rows, 0]
+            newest = outputs.index_select(0, scored)
+            if stage + 1 < stages:  # the next stage starts from the stored state, so an idle row keeps it
+                states = layout.from_grid(torch.cat([stored[:, None], layout.to_grid(outputs)[:, :-1]], dim=1))
+                newest = torch.where(layout.block.tokens[:, :1] == EMPTY, stored, newest)
+            stored.copy_(newest)
 
     def _read_level(self, sequences: Sequences, level: Level) -> None:
         """With a module for each depth, the deeper modules read these nodes too: they will attend to them."""
         layout = Layout(Block.level(sequences, level.tree, level.nodes, level.wanted))
-        parents = level.tree.parents[:, level.nodes, None].clamp(min=0)
-        stages, states = self._decoder.stages, self._states[:, : len(sequences)]
+        parents, stages = layout.from_grid(level.tree.parents[:, level.nodes]), self._decoder.stages
         for stage in range(level.depth, stages) if stages > 1 else [0]:
-            above = states[max(stage - 1, 0)].take_along_dim(parents, dim=1)
-            states[stage, :, level.nodes] = self._run(stage, layout, above)
+            above = self._states[max(stage - 1, 0)][layout.rows, parents]
+            self._states[stage, : len(sequences), level.nodes] = layout.to_grid(self._run(stage, layout, above))
 
     def _run(self, stage: int, layout: Layout, states: Tensor) -> Tensor:
+        """[t, H] -> [t, H]"""
         head, cache = self._decoder, self._caches[stage]
         cache.reserve(layout.context)
         attend = CachedAttention(cache, head.reaches(stage), [layout])
-        outputs = head(layout.tokens[None], layout.from_grid(states)[None], layout.positions[None], attend, stage)
-        return layout.to_grid(outputs[0])
+        return head(layout.tokens[None], states[None], layout.positions[None], attend, stage)[0]

@@ -32,6 +32,7 @@ from specloop.errors import SpecloopError, require_choice, require_instance, req
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Match, Verifier
 from specloop.verifiers.function import VerifyFunction
+from specloop_kernels import native
 
 
 class Run(NamedTuple):
@@ -52,7 +53,7 @@ class Engine(Lifecycle):
     batch_size       the most requests in flight. A finished request's slot is refilled at once.
     max_num_tokens   the token budget of a forward pass. Prompts are cut to fit what the trees leave of it.
     max_concurrency  with more requests than this in flight, nothing is drafted.
-    backend          "auto" (Triton on a GPU, else torch), "triton" (on a CPU, its interpreter) or "torch".
+    backend          "auto" (Triton on a GPU, else C kernels and torch), "triton" (on a CPU, interpreted) or "torch".
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
 
@@ -99,6 +100,7 @@ class Engine(Lifecycle):
             self.backend = specloop_kernels.resolve_backend(backend, target.device)
         except (ImportError, RuntimeError, ValueError) as error:
             raise SpecloopError(f"engine.backend: {error}") from error
+        self.requested_backend = backend  # for a copy of this engine: `backend` would lose the C kernels
         self._static = target.device.type != "cpu"
         self.graphs, self.overlap = _switch("graphs", graphs, self._static), _switch("overlap", overlap, self._static)
         if self.graphs and not self._static:
@@ -216,6 +218,7 @@ class Engine(Lifecycle):
         return self._workspace.launcher(new_stepper, recorder, *size, stopwatch, parts)
 
     def _new_sequences(self, slots: int, max_length: int) -> Sequences:
+        in_c = self.requested_backend == "auto" and not self._static and native.available()
         return Sequences(
             slots=slots,
             max_length=max_length,
@@ -223,6 +226,7 @@ class Engine(Lifecycle):
             device=self.target.device,
             backend=self.backend,
             static=self._static,
+            kernels="native" if in_c else self.backend,
         )
 
 

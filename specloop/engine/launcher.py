@@ -74,10 +74,11 @@ class Launcher:
             return stepper.forward(blocks)
         stepper.cache.reserve(block.context)
         inputs = (block.tokens, block.starts, block.depths, block.visible)
-        key = (block.tokens.shape, block.context, stepper.cache.positions)
+        context, backend = block.context, block.backend
+        key = (block.tokens.shape, context, stepper.cache.positions)
 
         def work(tokens: Tensor, starts: Tensor, depths: Tensor, visible: Tensor) -> TargetOutput:
-            return stepper.forward([Block(tokens, starts, depths, visible, block.context)])[0]
+            return stepper.forward([Block(tokens, starts, depths, visible, context, backend=backend)])[0]
 
         if not self._forwards.prepare(key, work, inputs):
             return stepper.forward(blocks)

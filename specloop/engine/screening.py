@@ -8,37 +8,44 @@ from torch import Tensor
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
+from specloop_kernels.screening import find_flaws, screen_tree
 
 
 class Screened(NamedTuple):
     """A tree that is safe to score, with its `DraftTree.ancestry`.
 
     flaw   [B]: each row's first node that breaks a tree's rules, or -1.
-    shown  the tokens and parents for the host: the tree's, or for a flawed row the drafter's own.
+    draft  the drafter's own tree, which the host is shown for a flawed row.
     """
 
     tree: DraftTree
     depths: Tensor
     visible: Tensor
     flaw: Tensor
-    shown: tuple[Tensor, Tensor]
+    draft: DraftTree
 
     @classmethod
     def of_roots(cls, roots: Tensor) -> Self:
         tree = DraftTree.from_roots(roots)
         depths = torch.zeros_like(tree.tokens)
-        return cls(tree, depths, (depths == 0)[..., None], tree.parents[:, 0], (tree.tokens, tree.parents))
+        return cls(tree, depths, (depths == 0)[..., None], tree.parents[:, 0], tree)
+
+    def rooted_at(self, roots: Tensor) -> "Screened":
+        """`of_roots` without a launch, from its result for at least as many other roots."""
+        parts = self.tree.parents, self.depths, self.visible, self.flaw
+        parents, depths, visible, flaw = (
+            parts if roots.shape == self.flaw.shape else (part[: len(roots)] for part in parts)
+        )
+        tree = DraftTree(roots[:, None], parents)
+        return Screened(tree, depths, visible, flaw, tree)
 
 
 def screen(draft: DraftTree, roots: Tensor, depth: Tensor, vocab_size: int, backend: str) -> Screened:
     """Drop the drafts of idle and flawed rows, and the nodes that are deeper than each row's `depth`."""
-    flawed, node = _find_flaws(draft, roots, vocab_size).max(1, keepdim=True)
-    tree = draft.keep((roots != EMPTY)[:, None] & ~flawed)
-    tree.tokens[:, 0] = roots
-    depths, visible = tree.ancestry(backend)
-    tree = tree.keep(depths <= depth[:, None])
-    shown = torch.where(flawed, draft.tokens, tree.tokens), torch.where(flawed, draft.parents, tree.parents)
-    return Screened(tree, depths, visible, torch.where(flawed, node, EMPTY)[:, 0], shown)
+    tokens, parents, depths, visible, flaw = screen_tree(
+        draft.tokens, draft.parents, roots, depth, vocab_size, covered=_covered(draft, vocab_size), backend=backend
+    )
+    return Screened(DraftTree(tokens, parents, draft.proposal), depths, visible, flaw, draft)
 
 
 def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> DraftTree:
@@ -48,7 +55,11 @@ def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> 
     for name, part in (("tokens", tree.tokens), ("parents", tree.parents)):
         if not isinstance(part, Tensor) or part.dtype != torch.int64 or part.device != roots.device:
             raise SpecloopError(f"drafter {drafter} must return its tree's {name} as an int64 tensor on {roots.device}")
-        if part.ndim != 2 or part.shape != (len(roots), tree.tokens.shape[-1]) or not 1 <= part.shape[1] <= MAX_NODES:
+        if (
+            part.ndim != 2
+            or part.shape != (roots.shape[0], tree.tokens.shape[-1])
+            or not 1 <= part.shape[1] <= MAX_NODES
+        ):
             raise SpecloopError(
                 f"drafter {drafter} returned {name} of shape {list(part.shape)}; tokens and parents must both be "
                 f"[{len(roots)}, N], a row for each slot, with N from 1 to {MAX_NODES}"
@@ -66,15 +77,11 @@ def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> 
 
 def _find_flaws(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
     """[B, N] bool: the nodes that break a tree's rules. Idle rows have none."""
-    nodes = torch.arange(tree.tokens.shape[1], device=roots.device)
-    has_parent = (
-        (tree.parents >= 0) & (tree.parents < nodes) & tree.live.gather(1, tree.parents.clamp(0, len(nodes) - 1))
-    )
-    sound = torch.where(tree.live, has_parent & (tree.tokens >= 0) & (tree.tokens < vocab_size), tree.parents == EMPTY)
-    if (proposal := tree.proposal) is not None:
-        sound &= ~tree.live | proposal.covers(tree.tokens, tree.parents, vocab_size)
-    sound = torch.where(nodes == 0, (tree.tokens == roots[:, None]) & (tree.parents == EMPTY), sound)
-    return ~sound & (roots != EMPTY)[:, None]
+    return find_flaws(tree.tokens, tree.parents, roots, vocab_size, _covered(tree, vocab_size))
+
+
+def _covered(tree: DraftTree, vocab_size: int) -> Tensor | None:
+    return None if tree.proposal is None else tree.proposal.covers(tree.tokens, tree.parents, vocab_size)
 
 
 def describe_flaw(

@@ -20,7 +20,7 @@ from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.tally import Tallies, tally
 from specloop.guided import GrammarState, mask_logits
 from specloop.target import Block, Target, TargetOutput
-from specloop.verifiers import Verifier
+from specloop.verifiers import Match, Verifier
 
 
 class Stepper:
@@ -39,6 +39,7 @@ class Stepper:
         self.sequences, self.stopwatch = sequences, stopwatch
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         self._mask = partial(mask_logits, self.grammars, target.vocab_size)
+        self._undrafted = Screened.of_roots(sequences.lengths)
         positions = sequences.max_length + (shape.nodes if drafter else 1)
         self.cache = target.new_cache(slots=len(sequences), positions=positions)
         self.cache.backend = sequences.backend
@@ -56,17 +57,16 @@ class Stepper:
     ) -> Tallies:
         """Draft `shape` (None drafts nothing), and score the trees and any pieces of prompts in one forward pass."""
         with self.stopwatch.phase("draft"):
-            draft = self._draft(sequences, shape)
+            draft, starts = self._draft(sequences, shape)
         with self.stopwatch.phase("verify"):
-            tree, starts = draft.tree, sequences.lengths - 1
-            context = Block.context_for(sequences, tree.tokens.shape[1])
-            trees = Block(tree.tokens, starts, draft.depths, draft.visible, context)
+            tree = draft.tree
+            trees = Block.after(sequences, tree.tokens, starts, draft.depths, draft.visible)
             output, *prompts = (forward or self.forward)([trees, *self._blocks(pieces)])
             verdict = self._verify(sequences, output.logits, tree, draft.depths)
         with self.stopwatch.phase("commit"):
             kept = sequences.commit(verdict)
-            self.cache.keep_path(starts, kept, sequences.backend)
-            table = tally(draft, verdict, kept, sequences.active)
+            self.cache.keep_path(starts, kept, sequences.kernels)
+            table = tally(draft, verdict, kept, sequences)
         with self.stopwatch.phase("draft"):
             self.tell_drafter("observe", sequences, output, kept)
         return Tallies(table, self._start(pieces, prompts))
@@ -85,26 +85,26 @@ class Stepper:
             with blamed_on(f"drafter {self.drafter.name}"):
                 getattr(self.drafter, hook)(*arguments)
 
-    def _draft(self, sequences: Sequences, shape: TreeShape | None) -> Screened:
-        drafter, roots = self.drafter, sequences.roots
+    def _draft(self, sequences: Sequences, shape: TreeShape | None) -> tuple[Screened, Tensor]:
+        """The trees, and the positions [B] of their roots."""
+        drafter = self.drafter
         if drafter is None or shape is None:
-            return Screened.of_roots(roots)
-        budget = self._budget(sequences, drafter, shape)
+            roots, starts, _ = sequences.bounds()
+            return self._undrafted.rooted_at(roots), starts
+        roots, starts, room = sequences.bounds(shape.depth, drafter.context_limit)
+        budget = self._budget(drafter, shape, room)
         with blamed_on(f"drafter {drafter.name}"):
             draft = drafter.propose(sequences, budget)
         draft = screening.check_layout(draft, roots, self.target.vocab_size, drafter.name)
         if shape.pruned and draft.proposal is not None:  # whatever the drafter believes of its samples
             draft = replace(draft, proposal=replace(draft.proposal, drawn="pruned"))
-        return screening.screen(draft, roots, budget.depth, self.target.vocab_size, sequences.backend)
+        return screening.screen(draft, roots, room, self.target.vocab_size, sequences.kernels), starts
 
-    def _budget(self, sequences: Sequences, drafter: Drafter, shape: TreeShape) -> Budget:
-        room = sequences.limits - sequences.lengths - 1  # the target's own token must fit too
-        if drafter.context_limit is not None:
-            room = room.minimum(drafter.context_limit - sequences.lengths)
-        # Pruning spoils samples, whereas any rule is exact on chosen children.
+    def _budget(self, drafter: Drafter, shape: TreeShape, room: Tensor) -> Budget:
+        # Pruning biases sampled children, so draft greedily: every verifier is exact on deterministic drafts.
         draw = "greedy" if shape.pruned and self.verifier.wants == "sampled" else self.verifier.wants
         constrain = (drafter.guided_decoder or self._mask) if self.grammars else None
-        return Budget(shape, room.clamp(0, shape.depth) * sequences.active, draw, constrain)
+        return Budget(shape, room, draw, constrain)
 
     def _verify(self, sequences: Sequences, logits: Tensor, tree: DraftTree, depths: Tensor) -> Verdict:
         logits = sequences.penalise(logits, tree)
@@ -112,6 +112,8 @@ class Stepper:
             logits = self._mask(logits, tree)
         with blamed_on(f"verifier {self.verifier.name}"):
             result = self.verifier(logits, tree, sequences, depths)
+        if type(self.verifier).__call__ is Match.__call__:  # its kernels cannot give a malformed verdict
+            return result
         return screening.check_verdict(result, tree, self.target.vocab_size, self.verifier.name, sequences.static)
 
     def _blocks(self, pieces: Sequence[Piece]) -> list[Block]:
@@ -134,6 +136,6 @@ class Stepper:
         for rows, span, scores in ends:
             logits[rows], roots[rows] = scores, sequences.tokens[rows, span.stop - 1]
         sequences.active |= roots != EMPTY
-        draft = Screened.of_roots(roots)
+        draft = self._undrafted.rooted_at(roots)
         verdict = self._verify(sequences, logits, draft.tree, draft.depths)
-        return tally(draft, verdict, sequences.commit(verdict), sequences.active)
+        return tally(draft, verdict, sequences.commit(verdict), sequences)

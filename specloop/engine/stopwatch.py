@@ -32,24 +32,8 @@ class Stopwatch:
         """Seconds since the start, without the pauses."""
         return time.perf_counter() - self._started - self.paused_seconds
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        with profiled(name):
-            if self._phase is not None:
-                yield
-                return
-            self._phase, started = name, time.perf_counter() if self._stream is None else self._mark()
-            self._compiled = runtime.compile_seconds
-            try:
-                yield
-            finally:
-                self._phase = None
-            self._pause_for(runtime.compile_seconds - self._compiled, name)
-            if isinstance(started, float):
-                self._seconds[name] += time.perf_counter() - started
-            else:
-                self._events.append((name, started, self._mark()))
-                self._collect()
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return _Phase(self, name)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -103,6 +87,34 @@ class Stopwatch:
     def _synchronise(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
+
+
+class _Phase:
+    """A step enters four, and a generator would take several times as long."""
+
+    def __init__(self, watch: Stopwatch, name: str) -> None:
+        self._watch, self._name, self._range = watch, name, profiled(name)
+        self._started: float | torch.cuda.Event | None = None
+
+    def __enter__(self) -> None:
+        watch = self._watch
+        self._range.__enter__()
+        if watch._phase is None:
+            watch._phase, watch._compiled = self._name, runtime.compile_seconds
+            self._started = time.perf_counter() if watch._stream is None else watch._mark()
+
+    def __exit__(self, kind: type[BaseException] | None, *_error: object) -> None:
+        watch, name, started = self._watch, self._name, self._started
+        if started is not None:
+            watch._phase = None
+        if started is not None and kind is None:
+            watch._pause_for(runtime.compile_seconds - watch._compiled, name)
+            if isinstance(started, float):
+                watch._seconds[name] += time.perf_counter() - started
+            else:
+                watch._events.append((name, started, watch._mark()))
+                watch._collect()
+        self._range.__exit__(None, None, None)
 
 
 def profiled(name: str) -> AbstractContextManager[object]:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
 from specloop.engine.screening import Screened
-
-_COUNTS = 6
+from specloop_kernels.tally import COUNTS, tally_step
 
 
 class Tallies(NamedTuple):
@@ -19,21 +19,19 @@ class Tallies(NamedTuple):
     started: Tensor | None
 
 
-def tally(draft: Screened, verdict: Verdict, kept: Verdict, active: Tensor) -> Tensor:
+def tally(draft: Screened, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
     """[B, 6 + 4 N] int64; `RowResult` reads a row."""
-    tree, accepted = draft.tree, (verdict.count - 1).clamp(min=0)
-    refused_next = (tree.parents == verdict.path.gather(1, accepted[:, None])).any(1)
-    counts = [kept.count, accepted, accepted + refused_next, tree.live[:, 1:].sum(1), active, draft.flaw]
-    return torch.cat([torch.stack(counts, dim=1), kept.emitted, kept.path, *draft.shown], dim=1)
+    trees = draft.tree.tokens, draft.tree.parents, draft.draft.tokens, draft.draft.parents, draft.flaw
+    return tally_step(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.kernels)
 
 
 class RowResult:
     """flaw  the first node that breaks a tree's rules, or -1. `tokens` and `parents` are then the drafter's own."""
 
     def __init__(self, row: list[int]) -> None:
-        self.count, self.accepted, self.tried, self.proposed, self.active, self.flaw = row[:_COUNTS]
-        self.emitted = row[_COUNTS : _COUNTS + self.count]
-        self._row, self._nodes = row, (len(row) - _COUNTS) // 4
+        self.count, self.accepted, self.tried, self.proposed, self.active, self.flaw = row[:COUNTS]
+        self.emitted = row[COUNTS : COUNTS + self.count]
+        self._row, self._nodes = row, (len(row) - COUNTS) // 4
 
     @property
     def tokens(self) -> list[int]:
@@ -45,7 +43,7 @@ class RowResult:
 
     def tree(self, kept: int) -> dict[str, list[int]]:
         """The live nodes, renumbered, and the first `kept` nodes of the path."""
-        tokens, parents, path = self.tokens, self.parents, self._row[_COUNTS + self._nodes :][:kept]
+        tokens, parents, path = self.tokens, self.parents, self._row[COUNTS + self._nodes :][:kept]
         live = [node for node, token in enumerate(tokens) if token != EMPTY]
         number = {EMPTY: EMPTY} | {node: index for index, node in enumerate(live)}
         return {

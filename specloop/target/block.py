@@ -8,6 +8,7 @@ from torch import Tensor
 
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
+from specloop_kernels.text import uncached_text
 
 # With static shapes the attended context grows in steps of this many positions.
 CONTEXT_BUCKET = 128
@@ -25,6 +26,7 @@ class Block:
     scored    [b, s] int64: the new tokens whose logits are wanted. None means all.
     first_row the slot of row 0.
     is_prompt whether it is a prefill chunk: causal text with no skipped token, whose rows all end at `context`.
+    backend   "triton" lays it out in one launch, if shapes are static.
     """
 
     tokens: Tensor
@@ -35,6 +37,7 @@ class Block:
     scored: Tensor | None = None
     first_row: int = 0
     is_prompt: bool = False
+    backend: str = "torch"
 
     @classmethod
     def text(
@@ -61,23 +64,37 @@ class Block:
         return replace(text, is_prompt=True)
 
     @classmethod
+    def after(
+        cls,
+        sequences: Sequences,
+        tokens: Tensor,
+        starts: Tensor,
+        depths: Tensor,
+        visible: Tensor,
+        scored: Tensor | None = None,
+    ) -> Self:
+        """A block for every row of `sequences`, with the context and the back end that they call for."""
+        context = cls.context_for(sequences, depths.shape[1])
+        return cls(tokens, starts, depths, visible, context, scored, backend=sequences.backend)
+
+    @classmethod
     def level(cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor) -> Self:
-        """Some nodes of a growing tree, whose earlier nodes are cached, for the rows that are `wanted` [B]."""
-        depths, visible = tree.ancestry(sequences.backend)
-        tokens = torch.where(wanted[:, None], tree.tokens[:, nodes], EMPTY)
-        return cls(tokens, sequences.lengths - 1, depths, visible[:, nodes], cls.context_for(sequences, nodes.stop))
+        """The last nodes of a growing tree, whose earlier nodes are cached, for the rows that are `wanted` [B]."""
+        depths, visible = tree.ancestry(sequences.kernels)
+        tokens = tree.tokens[:, nodes]
+        if sequences.static or not all(wanted.tolist()):
+            tokens = tokens.masked_fill(~wanted[:, None], EMPTY)
+        return cls.after(sequences, tokens, sequences.lengths - 1, depths, visible[:, nodes])
 
     @classmethod
     def uncached(cls, sequences: Sequences, cached: Tensor, wanted: Tensor, width: int, *, root: bool = True) -> Self:
-        """At most `width` tokens of each wanted row after its first `cached` [B], scored at the newest."""
-        starts = cached.minimum(sequences.lengths - 1)  # an idle row's count is stale
-        columns = starts[:, None] + torch.arange(width, device=starts.device)
-        pending = wanted[:, None] & (columns < sequences.lengths[:, None] - int(not root))
-        return cls.text(
-            torch.where(pending, sequences.tokens.gather(1, columns.clamp(max=sequences.max_length)), EMPTY),
-            starts,
-            context=cls.context_for(sequences, width),
-            scored=(pending.sum(1, keepdim=True) - 1).clamp(min=0),
+        """At most `width` tokens of each wanted row after its first `cached` [B], scored at the newest.
+
+        `cached` advances past them, in place.
+        """
+        text = sequences.tokens, sequences.lengths
+        return cls.after(
+            sequences, *uncached_text(*text, cached, wanted, width=width, root=root, backend=sequences.kernels)
         )
 
     @staticmethod

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specloop.core.tree import EMPTY, MAX_NODES
+from specloop.core.tree import MAX_NODES
 from specloop.target.cache import KVCache
 from specloop.target.layout import Layout, Reach
 from specloop_kernels.attention import pooled_tree_attention
@@ -61,7 +61,12 @@ class _Trees:
     def __init__(self, cache: KVCache, layout: Layout) -> None:
         block, rows, new = layout.block, layout._span, layout._width
         self._layout, self._shape = layout, (rows.stop - rows.start, new)
-        self._indices = cache.offsets[layout.slots], block.starts[rows].contiguous(), *_depths_and_ancestors(layout)
+        self._indices = (
+            cache.offsets[layout.slots],
+            block.starts[rows].contiguous(),
+            layout.node_depths,
+            layout.ancestors,
+        )
 
     def __call__(self, inputs: list[Tensor], pool: Tensor, out: Tensor, reach: Reach, options: dict[str, Any]) -> None:
         layout, (rows, columns) = self._layout, self._shape
@@ -86,14 +91,3 @@ class _Prefill:
     def __call__(self, inputs: list[Tensor], pool: Tensor, out: Tensor, _: Reach, options: dict[str, Any]) -> None:
         queries, keys, values = inputs
         prefill_attention(queries, keys, values, pool, *self._indices, out=out, **options)
-
-
-def _depths_and_ancestors(layout: Layout) -> tuple[Tensor, Tensor]:
-    """Of the attended rectangle: depths [b, m] with -1 for a skipped token, and `visible` in `tree_ancestry`'s bits."""
-    block, rows, new = layout.block, layout._span, layout._width
-    nodes = block.first_node + new
-    skipped = torch.nn.functional.pad(block.tokens[rows, :new] == EMPTY, (block.first_node, 0))
-    bits = block.visible[rows, :new, :nodes] << (torch.arange(nodes, device=skipped.device) & 63)
-    words = [word.sum(2, keepdim=True) for word in bits.split(64, dim=2)]
-    depths = block.depths[rows, :nodes].masked_fill(skipped, -1).contiguous()
-    return depths, words[0] if len(words) == 1 else torch.cat(words, dim=2)

@@ -1,12 +1,16 @@
 """Where a block's tokens lie in the flat forward pass and in the cache, and what each may see."""
 
+from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from specloop.core.tree import EMPTY
+from specloop.core.tree import EMPTY, MAX_NODES
 from specloop.target.block import Block
+from specloop_kernels.flatten import flatten_block, flatten_tokens
 
 
 @dataclass(frozen=True)
@@ -45,53 +49,132 @@ class Layout:
     """
 
     def __init__(self, block: Block) -> None:
-        self.block = self._block = block
+        self.block = block
         self._biases: dict[tuple[Reach, int], Tensor] = {}
         self._start: int | None = None  # of the only row, where the host may know it
-        height, width = block.tokens.shape
-        if block.context is None and height == 1 and (live := _unbroken_length(block.tokens[0].tolist())):
-            self._lay_out_line(live)
-            return
+        self._kept: list[int] | None = None  # `cells`, if a token is left out
+        self._masks: list[Tensor] = []
         if block.context is None:
-            rows, columns = (block.tokens != EMPTY).nonzero(as_tuple=True)
-            top, bottom, width = (int(rows[0]), int(rows[-1]) + 1, int(columns.max()) + 1) if len(rows) else (0, 1, 0)
-            self.context = int(block.starts[top:bottom].max()) + block.first_node + width
+            self._trim()
+            return
+        height, self._width = block.tokens.shape
+        self.count, self.context, self._span = height * self._width, block.context, slice(0, height)
+        if block.backend == "triton" and block.depths.shape[1] <= MAX_NODES:
+            parts = flatten_block(block.tokens, block.starts, block.depths, block.visible, backend="triton")
+            flat, self._masks = parts[:3], list(parts[3:])
         else:
-            cells = torch.arange(height * width, device=block.tokens.device)
-            rows, columns, top, bottom = cells // width, cells % width, 0, height
-            self.context = block.context
-        self._rows, self._columns, self._span, self._width = rows, columns, slice(top, bottom), width
-        self.count, self.cells = len(rows), rows * block.tokens.shape[1] + columns
-        self._in_rectangle = None if self.count == (bottom - top) * width else (rows - top) * width + columns
+            flat = flatten_tokens(block.tokens, block.starts, block.depths)
+        self.tokens, self.positions, self.cells = (part.flatten() for part in flat)
 
-        self.tokens = block.tokens[rows, columns].clamp(min=0)
-        self.positions = block.positions[rows, columns]
-        self.slots = slice(block.first_row + top, block.first_row + bottom)
-        self.cache_slots = block.first_row + rows
-        self.cache_entries = block.starts[rows] + block.first_node + columns
+    def _trim(self) -> None:
+        """On the host, since a step's few tokens take less time in a loop than in a dozen torch ops."""
+        block = self.block
+        (height, width), first = block.tokens.shape, block.first_node
+        starts, depths = block.starts.tolist(), block.depths.tolist()
+        live = [
+            (token, starts[row] + depths[row][first + column], row * width + column, row, column)
+            for row, tokens in enumerate(block.tokens.tolist())
+            for column, token in enumerate(tokens)
+            if token != EMPTY
+        ]
+        *fields, cells, rows, columns = zip(*live, strict=True) if live else [()] * 5
+        table = torch.tensor([*fields, cells, rows], dtype=torch.int64, device=block.tokens.device)
+        self.tokens, self.positions, self.cells, self.rows = table.unbind()
+        self.count, self._width = len(live), max(columns, default=-1) + 1
+        self._span = slice(rows[0], rows[-1] + 1) if live else slice(0, 1)
+        self.context = max(starts[self._span]) + first + self._width
+        self._start = starts[0] if height == 1 and self.is_line else None
+        self._kept = list(cells) if self.count < height * width else None
 
-    def _lay_out_line(self, count: int) -> None:
-        """The same for one row whose first `count` tokens are live, in a third of the ops: every step at batch 1."""
-        block = self._block
-        self._start, first = int(block.starts), block.first_node
-        self.cells = self._columns = torch.arange(count, device=block.tokens.device)
-        self._rows, self._span, self._width = torch.zeros_like(self._columns), slice(0, 1), count
-        self._in_rectangle = None
-        self.count, self.context = count, self._start + first + count
-        self.tokens = block.tokens[0, :count]
-        self.positions = block.depths[0, first : first + count] + self._start
-        self.slots = slice(block.first_row, block.first_row + 1)
-        self.cache_slots = self._rows + block.first_row
-        self.cache_entries = self._columns + (self._start + first)
+    @cached_property
+    def rows(self) -> Tensor:
+        """[t]: each token's row of the block."""
+        return self.cells // self.block.tokens.shape[1]
+
+    @property
+    def node_depths(self) -> Tensor:
+        """The attended rectangle's `depths`, as `tree_attention` takes them."""
+        return self._tree_masks()[0]
+
+    @property
+    def ancestors(self) -> Tensor:
+        """Its `ancestors`."""
+        return self._tree_masks()[1]
+
+    def _tree_masks(self) -> list[Tensor]:
+        if not self._masks:
+            block, rows, new, nodes = self.block, self._span, self._width, self.block.first_node + self._width
+            tree = block.depths[rows, :nodes], block.visible[rows, :new, :nodes]
+            masks = flatten_block(block.tokens[rows, :new], block.starts[rows], *tree, backend="torch")[3:]
+            self._masks = [mask.contiguous() for mask in masks]
+        return self._masks
+
+    def from_grid(self, grid: Tensor) -> Tensor:
+        """[b, n, ...] -> [t, ...]"""
+        flat = grid.flatten(0, 1)
+        return flat if self._kept is None else flat.index_select(0, self.cells)
+
+    def to_grid(self, flat: Tensor) -> Tensor:
+        """[t, C] -> [b, n, C]. What skipped tokens hold means nothing."""
+        height, width = self.block.tokens.shape
+        if not self.count:
+            return flat.new_zeros(height, width, flat.shape[1])
+        return (flat if self._kept is None else flat.index_select(0, self._sources)).view(height, width, flat.shape[1])
+
+    def scored_tokens(self) -> Tensor:
+        """Flat indices of the tokens that need logits."""
+        scored, (height, width) = self.block.scored, self.block.tokens.shape
+        if scored is None:
+            return self.cells if self._kept is None else torch.arange(self.count, device=self.cells.device)
+        if self._kept is not None:
+            return self._nearest([row * width + column for row, each in enumerate(scored.tolist()) for column in each])
+        return (scored if height == 1 else scored + self.cells[::width, None]).flatten()
+
+    def to_scored(self, logits: Tensor) -> Tensor:
+        """The logits of `scored_tokens` -> [b, s, V]."""
+        scored = self.block.scored
+        return self.to_grid(logits) if scored is None else logits.view(*scored.shape, logits.shape[1])
+
+    @cached_property
+    def _sources(self) -> Tensor:
+        return self._nearest(range(self.block.tokens.numel()))
+
+    def _nearest(self, cells: Iterable[int]) -> Tensor:
+        """The flat token in each cell. A skipped one borrows a neighbour's, so that one gather fills a grid."""
+        assert self._kept is not None
+        return self.cells.new_tensor([max(bisect_right(self._kept, cell) - 1, 0) for cell in cells])
+
+    # The rest serves SDPA and `tree_attention`, which attend over a rectangle.
 
     @property
     def is_line(self) -> bool:
         """Whether the flat tokens are the attended rectangle's only row."""
-        return self._in_rectangle is None and self.count == self._width
+        return self._span.stop - self._span.start == 1 and self.count == self._width
 
-    def from_grid(self, grid: Tensor) -> Tensor:
-        """[b, n, C] -> [t, C]"""
-        return grid[0, : self.count] if self._start is not None else grid[self._rows, self._columns]
+    @property
+    def slots(self) -> slice:
+        return slice(self.block.first_row + self._span.start, self.block.first_row + self._span.stop)
+
+    @cached_property
+    def cache_slots(self) -> Tensor:
+        return self.block.first_row + self.rows
+
+    @cached_property
+    def cache_entries(self) -> Tensor:
+        if self._start is not None:
+            return self.cells + (self._start + self.block.first_node)
+        return self.block.starts[self.rows] + self.block.first_node + self._columns
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        return self.cells % self.block.tokens.shape[1]
+
+    @cached_property
+    def _in_rectangle(self) -> Tensor | None:
+        """Each token's cell of the rectangle, if they do not fill it."""
+        if self.count == (self._span.stop - self._span.start) * self._width:
+            return None
+        return (self.rows - self._span.start) * self._width + self._columns
 
     def to_rectangle(self, flat: Tensor) -> Tensor:
         """[t, ...] -> [rows, columns, ...] of the attended rectangle."""
@@ -104,35 +187,14 @@ class Layout:
         flat = rectangle.flatten(0, 1)
         return flat if self._in_rectangle is None else flat.index_select(0, self._in_rectangle)
 
-    def to_grid(self, flat: Tensor) -> Tensor:
-        """[t, C] -> [b, n, C]. What skipped tokens hold means nothing."""
-        shape = self._block.tokens.shape
-        if self.count == shape.numel():
-            return flat.unflatten(0, shape)
-        return flat.new_zeros(*shape, flat.shape[1]).index_put_((self._rows, self._columns), flat)
-
-    def scored_tokens(self) -> Tensor:
-        """Flat indices of the tokens that need logits."""
-        flat = torch.arange(self.count, device=self.tokens.device)
-        if self._block.scored is None:
-            return flat
-        return self.to_grid(flat[:, None])[..., 0].gather(1, self._block.scored).flatten()
-
-    def to_scored(self, logits: Tensor) -> Tensor:
-        """The logits of `scored_tokens` -> [b, s, V]."""
-        scored = self._block.scored
-        return self.to_grid(logits) if scored is None else logits.unflatten(0, scored.shape)
-
     def bias(self, reach: Reach, group: int, dtype: torch.dtype) -> Tensor:
         """The additive mask [rows, 1, group * columns, context]: the tokens' rows, once for each head of a group."""
         bias = self._biases.get((reach, group))
         if bias is None:
             start = self._start
             if start is not None and start >= reach.first and reach == Reach(first=reach.first):
-                bias = self._block.visible.new_zeros(1, group, self.count, self.context, dtype=dtype)
-                bias[..., start:].masked_fill_(
-                    ~self._block.visible[:, : self.count, : self.context - start], -torch.inf
-                )
+                bias = self.block.visible.new_zeros(1, group, self.count, self.context, dtype=dtype)
+                bias[..., start:].masked_fill_(~self.block.visible[:, : self.count, : self.context - start], -torch.inf)
                 if reach.first:
                     bias[..., : reach.first] = -torch.inf
             else:
@@ -142,7 +204,7 @@ class Layout:
         return bias
 
     def _visible(self, reach: Reach) -> Tensor:
-        block, width = self._block, self._width
+        block, width = self.block, self._width
         starts, depths = block.starts[self._span, None], block.depths[self._span]
         entries = torch.arange(self.context, device=starts.device)
         node = entries - starts  # [rows, context]; negative within the text
@@ -156,9 +218,3 @@ class Layout:
         keys = torch.where(in_text, entries, starts + depths.gather(1, node))[:, None, :]
         queries = (starts + depths[:, block.first_node : block.first_node + width])[:, :, None]
         return visible & reach.allows(queries, keys)
-
-
-def _unbroken_length(tokens: list[int]) -> int:
-    """How many tokens are live, or 0 if an empty slot lies among them."""
-    count = len(tokens) - tokens.count(EMPTY)
-    return 0 if EMPTY in tokens[:count] else count

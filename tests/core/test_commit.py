@@ -2,9 +2,12 @@
 
 import random
 
+import pytest
 import torch
 
 from specloop import Sampling, Sequences, Verdict
+from specloop_kernels import native
+from specloop_kernels.backend import HAS_TRITON
 
 EOS_IDS, NODES, FAILED = [5, 2], 4, -1
 
@@ -25,14 +28,21 @@ def one_by_one(offered, room):
     return kept, bool(offered)
 
 
-def test_it_equals_appending_token_by_token():
-    rng, rows = random.Random(0), range(300)
+@pytest.mark.parametrize("kernels", ["torch", *["native"] * native.available(), *["triton"] * HAS_TRITON])
+def test_it_equals_appending_token_by_token(kernels):
+    rng, rows = random.Random(0), range(60 if kernels == "triton" else 300)
     prompts = [[7] * rng.randint(1, 5) for _ in rows]
     limits = [len(prompt) + rng.randint(1, 6) for prompt in prompts]
     offered = [[rng.randrange(FAILED, 9) for _ in range(rng.randint(0, NODES))] for _ in rows]
     paths, counts = [list(range(len(tokens))) for tokens in offered], torch.tensor(list(map(len, offered)))
     sequences = Sequences(
-        slots=len(rows), max_length=11, eos_ids=EOS_IDS, device=torch.device("cpu"), backend="torch", static=True
+        slots=len(rows),
+        max_length=11,
+        eos_ids=EOS_IDS,
+        device=torch.device("cpu"),
+        backend="torch",
+        static=True,
+        kernels=kernels,
     )
     sequences.admit(rows, prompts, limits=limits, samplings=[Sampling()] * len(rows), streams=rows)
     sequences.active |= counts > 0

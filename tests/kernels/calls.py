@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import specloop_kernels as kernels
-from specloop_kernels import layers
+from specloop_kernels import ancestry, drafting, dynamic_tree, flatten, layers, ring, screening, tally, text
 from specloop_kernels.attention import pooled_tree_attention
 from specloop_kernels.attention_prefill import prefill_attention
 from specloop_kernels.compact import compact_pool
@@ -65,6 +65,37 @@ def layer_calls(device, *, tokens, dtype, hidden=48, heads=3, size=16, inner=80)
     }
 
 
+def bookkeeping_calls(logits, history, parents):
+    """The ops around a step's forward pass. Those that write in place write the same at every call."""
+    (batch, nodes, vocab), tokens = logits.shape, torch.zeros_like(parents)
+    lengths, nobody, path = tokens[:, 0] + 1, tokens[:, 0] > 0, parents + 1
+    verdict, visible = (path, tokens, lengths - 1), parents[:, :, None] >= parents[:, None]
+    top = partial(drafting.top_tokens, logits, tokens, ~nobody)
+    order, children = torch.arange(max(nodes, vocab), device=logits.device), tokens[:, :1, None]
+    capacity = min(16 * nodes, 4096)
+    scores = logits.new_zeros(batch, capacity, dtype=torch.promote_types(logits.dtype, torch.float32))
+    search = dynamic_tree.new_candidates(lengths, capacity), scores, children, scores[:, :1, None].clone()
+    buffer = history.new_zeros(batch, history.shape[1] + nodes)
+    return {
+        "tree_lineage": partial(ancestry.tree_lineage, parents),
+        "screen_tree": partial(screening.screen_tree, tokens, parents, lengths, lengths, vocab, covered=tokens == 0),
+        "step_bounds": partial(text.step_bounds, history, lengths, lengths, nobody, depth=4),
+        "uncached_text": partial(text.uncached_text, history, lengths, lengths - 1, nobody, width=nodes, root=True),
+        "commit_tokens": partial(
+            text.commit_tokens, buffer, lengths, lengths, lengths - 1, nobody, order[:2], *verdict
+        ),
+        "tally_step": partial(tally.tally_step, *(tokens, parents) * 2, lengths, path, lengths, *verdict, nobody),
+        "store_path": partial(
+            ring.store_path, logits.new_zeros(batch, 3, vocab), logits, path, lengths, lengths + 1, most=1
+        ),
+        "flatten_block": partial(flatten.flatten_block, tokens, lengths, path, visible),
+        "top_tokens": partial(top, width=1),
+        "top_tokens/normalised": partial(top, width=10, ids=order[:vocab], normalise=True),
+        "append_level": partial(drafting.append_level, tokens[:, :1], children, order[:nodes] * 0, order[:nodes] * 0),
+        "grow_candidates": partial(dynamic_tree.grow_candidates, *search, start=0, expanded=2, nodes=nodes),
+    }
+
+
 def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.float32):
     """Name -> a call that lacks only `backend`. Optional arguments that select other code get a call of their own."""
 
@@ -91,6 +122,7 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "pooled_tree_attention": pooled_attention_call(**attention.keywords, **small_heads),
         "prefill_attention": prefill_call(**attention.keywords, **small_heads),
         **layer_calls(device, tokens=batch, dtype=dtype),
+        **bookkeeping_calls(logits, history, parents),
         "best_candidates": partial(kernels.best_candidates, scores, nodes),
         "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),
         "distillation_loss": partial(distil, kind="soft_ce"),
