@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from . import native
 from .backend import resolve_backend
 from .checks import FLOATS, check, check_unit_stride
 from .logits import compute_dtype, load_logits
@@ -24,6 +25,7 @@ from .runtime import block_size, cdiv, jit, launch, tl
 KINDS = ("soft_ce", "lk_log", "lk_hybrid")
 # Logits that the twin takes at once. On a CPU its work space stays in cache.
 CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
+_NATIVE_TYPES = {torch.float32: 0, torch.bfloat16: 1}  # as in vectors.h
 
 
 class Distillation(NamedTuple):
@@ -53,6 +55,7 @@ def distillation_loss(
     lk_hybrid  w KL(p || q) + (1 - w) (1 - alpha), with w = exp(-eta alpha) held constant
 
     Results are float32, or float64 if either input is. A target row that is all -inf has p = 0 and no gradient.
+    `backend="native"` has a C kernel for float32 and bfloat16 logits.
     """
     check("draft_logits", draft_logits, "RV", FLOATS)
     check("target_logits", target_logits, draft_logits.shape, FLOATS, draft_logits.device)
@@ -69,11 +72,13 @@ def distillation_loss(
     if coverage is None:
         coverage = draft_logits.new_ones(rows, dtype=dtype)
     check("coverage", coverage, (rows,), FLOATS, draft_logits.device)
-    function = _TorchLoss if resolve_backend(backend, draft_logits.device) == "torch" else _TritonLoss
+    in_triton = resolve_backend(backend, draft_logits.device) == "triton"
+    in_c = backend == "native" and {draft_logits.dtype, target_logits.dtype} <= _NATIVE_TYPES.keys()
     if not torch.is_grad_enabled():
         draft_logits = draft_logits.detach()
     coverage = coverage.detach().to(dtype).contiguous()
-    return Distillation(*function.apply(draft_logits, target_logits.detach(), coverage, kind, eta))
+    arguments = draft_logits, target_logits.detach(), coverage, kind, eta
+    return Distillation(*(_FusedLoss.apply(*arguments, in_c) if in_triton or in_c else _TorchLoss.apply(*arguments)))
 
 
 def _objective(kind: str, eta: float, alpha: Tensor, divergence: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -172,19 +177,25 @@ def _max_torch(x: Tensor) -> tuple[Tensor, Tensor]:
     return best, block * width + blocks.gather(2, block[..., None].expand(-1, -1, -1, width)).argmax(3)
 
 
-class _TritonLoss(torch.autograd.Function):
+class _FusedLoss(torch.autograd.Function):
     """Keeps a few numbers for each row, from which the backward pass rebuilds p and q in registers."""
 
     @staticmethod
-    def forward(ctx: Any, draft: Tensor, target: Tensor, coverage: Tensor, kind: str, eta: float) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, draft: Tensor, target: Tensor, coverage: Tensor, kind: str, eta: float, in_c: bool
+    ) -> tuple[Tensor, ...]:
         rows, vocab = draft.shape
         softmaxes = coverage.new_empty(rows, 4)
         alpha, short_mass, divergence = (torch.empty_like(coverage) for _ in range(3))
         agrees = torch.empty_like(coverage, dtype=torch.bool)
         inputs = (draft, draft.stride(0), target, target.stride(0), vocab, coverage)
         outputs = (softmaxes, alpha, short_mass, divergence, agrees)
-        block = block_size(draft.device, vocab, gpu=2048)
-        launch(_forward_kernel, (rows,), *inputs, *outputs, KL=kind == "lk_hybrid", BLOCK=block, num_warps=8)
+        if in_c:
+            _call_native("distillation_forward", draft, target, *inputs, *outputs, int(kind == "lk_hybrid"))
+        else:
+            block = block_size(draft.device, vocab, gpu=2048)
+            launch(_forward_kernel, (rows,), *inputs, *outputs, KL=kind == "lk_hybrid", BLOCK=block, num_warps=8)
+        ctx.in_c = in_c
         loss, pull, push = _objective(kind, eta, alpha, divergence)
         ctx.save_for_backward(draft, target, coverage, softmaxes, short_mass, pull, push)
         ctx.mark_non_differentiable(alpha, agrees)
@@ -197,9 +208,17 @@ class _TritonLoss(torch.autograd.Function):
         rows, vocab = draft.shape
         gradient = draft.new_empty(rows, vocab)
         args = (draft, draft.stride(0), target, target.stride(0), vocab, *statistics, upstream.contiguous(), gradient)
-        block = block_size(draft.device, vocab, gpu=2048)
-        launch(_backward_kernel, (rows, cdiv(vocab, block)), *args, BLOCK=block, num_warps=8)
-        return gradient, None, None, None, None
+        if ctx.in_c:
+            _call_native("distillation_backward", draft, target, *args)
+        else:
+            block = block_size(draft.device, vocab, gpu=2048)
+            launch(_backward_kernel, (rows, cdiv(vocab, block)), *args, BLOCK=block, num_warps=8)
+        return gradient, None, None, None, None, None
+
+
+def _call_native(name: str, draft: Tensor, target: Tensor, *arguments: Tensor | int) -> None:
+    if status := native.call(name, *arguments, len(draft), _NATIVE_TYPES[draft.dtype], _NATIVE_TYPES[target.dtype]):
+        raise MemoryError(f"{name} ran out of memory") if status == 2 else ValueError(f"{name} refused its arguments")
 
 
 @jit

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specloop_kernels import distillation
+from specloop_kernels import distillation, native
 from specloop_kernels.backend import HAS_TRITON
 from specloop_kernels.distillation import KINDS, distillation_loss
 from tests.kernels.inputs import INF, NAN, each_dtype, strided
@@ -24,6 +24,15 @@ def oracle(draft, target, kind, upstream, eta=3.0, coverage=None):
     }[kind]
     (gradient,) = torch.autograd.grad(loss, draft, upstream.double())
     return loss.detach(), alpha.detach(), draft.argmax(1) == target.argmax(1), gradient
+
+
+@pytest.fixture(params=["torch", "triton", "native"])
+def backend(request, device):
+    if request.param == "triton" and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    if request.param == "native" and not (device.type == "cpu" and native.available()):
+        pytest.skip("no native kernels for this device")
+    return request.param
 
 
 @pytest.fixture
@@ -66,6 +75,12 @@ def test_equals_autograd(run, kind, dtype):
 def test_coverage_and_eta(run, kind, vocab):
     draft, target = torch.randn(2, 3, vocab, dtype=torch.float64)
     assert_equals_oracle(run, draft, target, kind, eta=0.7, coverage=torch.rand(3, dtype=torch.float64))
+
+
+@each_kind
+@pytest.mark.parametrize("vocab", [1, 15, 16, 49])
+def test_coverage_in_float32(run, kind, vocab):
+    assert_equals_oracle(run, *torch.randn(2, 3, vocab), kind, eta=0.7, coverage=torch.rand(3))
 
 
 @pytest.mark.parametrize(
