@@ -16,7 +16,7 @@ from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.training.corpus import Text
 from specloop.training.settings import Training
-from specloop_kernels import distillation_loss
+from specloop_kernels import distillation_loss, native
 
 _TEXTS_FOR_SIZES = 64
 _COVERAGE_ROWS = 256
@@ -34,7 +34,8 @@ class Teacher:
     """Makes batches, and counts by depth the drafts that they are asked to judge."""
 
     def __init__(self, target: Target, taps: Sequence[int], training: Training, backend: str) -> None:
-        self._target, self._training, self._backend = target, training, backend
+        in_c = backend == "auto" and target.device.type == "cpu" and native.available()
+        self._target, self._training, self._backend = target, training, "native" if in_c else backend
         self.taps = (*taps, target.layer_count)
         self._dtype = torch.promote_types(target.dtype, torch.float32)
         self._counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64, device=target.device))
@@ -95,7 +96,8 @@ class Teacher:
     def _teach(self, final: Tensor, vocabulary: DraftVocabulary | None) -> tuple[Tensor, Tensor | None]:
         """Logits over the draft vocabulary, and the target's mass inside it if the loss is about acceptance."""
         temperature = self._training.temperature
-        logits = self._logits(final, self._reduced(vocabulary)) / temperature
+        logits = self._logits(final, self._reduced(vocabulary))
+        logits = logits if temperature == 1 else logits / temperature
         if vocabulary is None or self._training.loss == "soft_ce":
             return logits, None
         whole = (self._logits(rows, self._whole).to(self._dtype) for rows in final.split(_COVERAGE_ROWS))

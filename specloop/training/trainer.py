@@ -17,6 +17,7 @@ from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
 from specloop.store import digest
 from specloop.training.corpus import Text
+from specloop.training.host import attending_by_matmuls, reusing_memory
 from specloop.training.optimizers import has_fast_bf16
 from specloop.training.plan import plan_epoch, step_seeded
 from specloop.training.progress import Progress
@@ -69,7 +70,8 @@ class Trainer:
             elif not fresh:  # training may only make a loaded head worse
                 progress.best, progress.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
                 progress.history.append(progress.best)
-            self._train(progress, path)
+            with reusing_memory(self._device):
+                self._train(progress, path)
         except BaseException:
             self._restore(first)
             raise
@@ -142,7 +144,10 @@ class Trainer:
             for first in range(0, len(own), size):
                 batch = self._teacher.batch(own[first : first + size])
                 with blamed_on(f"the loss of drafter {self._drafter.name}"):
-                    with torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed):
+                    with (
+                        torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed),
+                        attending_by_matmuls(batch.tokens, mixed=self.mixed),
+                    ):
                         loss = self._drafter.loss(batch) / tokens
                     loss.backward()
                 total += loss.detach()
