@@ -138,7 +138,7 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
         tree=Chain(depth=1),
         batch_size=batch_size,
         max_num_tokens=engine.max_num_tokens,
-        backend=engine.backend,
+        backend=engine.requested_backend,
     )
     outputs = recording._run(shard.requests).outputs
     for output in outputs:

@@ -102,7 +102,7 @@ def _train(
     recipe: dict[str, str],
     ranks: Ranks,
 ) -> dict[str, Any]:
-    teacher, say = Teacher(engine.target, drafter.taps, training, engine.backend), partial(_say, ranks)
+    teacher, say = Teacher(engine.target, drafter.taps, training, engine.requested_backend), partial(_say, ranks)
     held_out = shard_requests(sources.held_out, data.batch_size)
     shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
     recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(engine.tree)}
