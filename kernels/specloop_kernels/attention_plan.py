@@ -94,8 +94,9 @@ def plan_prefill(queries: Tensor, pool: Tensor) -> Tiles:
     key, value = _padded(key_size), _padded(channels - key_size)
     if runtime.is_interpreted(pool.device):
         return _interpreted_tiles(pool, tokens * heads // groups, max(tokens, 64), key, value)
-    most = 128 if key + value <= 256 else 64 if hardware(pool.device).has_async_matmul else 32
-    return _gpu_tiles(pool, most, key, value, warps=8)
+    # Without async matmuls, the queries take the registers that half of the scores would need.
+    most_text = 64 if key + value <= 128 or hardware(pool.device).has_async_matmul else 32
+    return _gpu_tiles(pool, 128 if key + value <= 256 else 64, key, value, warps=8, most_text=most_text)
 
 
 def _padded(size: int) -> int:
@@ -107,10 +108,10 @@ def _interpreted_tiles(cache: Tensor, rows: int, text: int, key: int, value: int
     return Tiles(rows, text, key, value, upcast=cache.itemsize == 2)
 
 
-def _gpu_tiles(cache: Tensor, rows: int, key: int, value: int, *, warps: int) -> Tiles:
+def _gpu_tiles(cache: Tensor, rows: int, key: int, value: int, *, warps: int, most_text: int = 64) -> Tiles:
     if cache.itemsize > 2:  # exact matmuls, whose operands are held in registers
         return Tiles(16, 16, key, value, warps=8)
-    text = min(max(_TILE_BYTES // (4 * max(key, value)), 16), 64)
+    text = min(max(_TILE_BYTES // (4 * max(key, value)), 16), most_text)
     beside_queries = hardware(cache.device).shared_memory - 2 * rows * key
     stages = min(max(beside_queries // (2 * text * (key + value)), 1), _MAX_STAGES)
     return Tiles(rows, text, key, value, warps, stages)

@@ -1,6 +1,6 @@
 """Compile, without a GPU, exactly what the ops would launch on one.
 
-    python -m tests.kernels.offline 90 [--all | --attention]
+    python -m tests.kernels.offline 80 90 [--all | --sizes typical odd] [--attention [largest]]
 
 prints a JSON line for each compiled variant. It replaces Triton's driver, so it needs a process of its own.
 """
@@ -10,6 +10,7 @@ import json
 import re
 import subprocess
 import tempfile
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -23,14 +24,15 @@ from tests.kernels.calls import every_op, pooled_attention_call, prefill_call
 
 # The most bytes that one program may have, by compute capability.
 SHARED_MEMORY = {arch: 1024 * size for arch, size in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
-TYPICAL = {"nodes": 8, "vocab": 151_936, "context": 4096, "dtype": torch.bfloat16}
+TENSOR_MEMORY = 512  # columns, on sm_100
 # Triton specialises on integers that are 1 or multiples of 16, so the odd sizes compile to different code.
-OTHERS = [
-    {"nodes": 256, "vocab": 262_144, "context": 131_072, "dtype": torch.float32},
-    {"nodes": 65, "vocab": 50_257, "context": 1001, "dtype": torch.float16},
-    {"nodes": 33, "vocab": 50_257, "context": 1001, "dtype": torch.float64},
-    {"nodes": 1, "vocab": 1, "context": 1, "dtype": torch.float32},
-]
+SIZES = {
+    "typical": {"nodes": 8, "vocab": 151_936, "context": 4096, "dtype": torch.bfloat16},
+    "huge": {"nodes": 256, "vocab": 262_144, "context": 131_072, "dtype": torch.float32},
+    "odd": {"nodes": 65, "vocab": 50_257, "context": 1001, "dtype": torch.float16},
+    "float64": {"nodes": 33, "vocab": 50_257, "context": 1001, "dtype": torch.float64},
+    "one": {"nodes": 1, "vocab": 1, "context": 1, "dtype": torch.float32},
+}
 SMOLLM2 = {"heads": 9, "groups": 3, "sizes": (64, 64)}
 GEMMA2 = {"heads": 16, "groups": 8, "sizes": (256, 256), "softcap": 50.0, "window": 4096}
 DEEPSEEK = {"heads": 128, "groups": 128, "sizes": (192, 128)}
@@ -50,16 +52,18 @@ ATTENTION = {
 }
 # Prefill's tiles follow from the model alone.
 PREFILL = {
-    "Llama 8B": {},
-    "Llama 4": {"heads": 40, "chunk": 8192},
-    "a head": {"first": 1, "window": 2048},
-    "SmolLM2": SMOLLM2,
-    "Gemma 2": GEMMA2,
-    "DeepSeek": DEEPSEEK,
-    "gpt-oss": GPT_OSS,
-    "Phi-3": {"groups": 32, "sizes": (96, 96), "dtype": torch.float16},
-    "Llama 8B, fp32": {"dtype": torch.float32},
+    "Llama 8B, prefill": {},
+    "Llama 4, prefill": {"heads": 40, "chunk": 8192},
+    "a head, prefill": {"first": 1, "window": 2048},
+    "SmolLM2, prefill": SMOLLM2,
+    "Gemma 2, prefill": GEMMA2,
+    "DeepSeek, prefill": DEEPSEEK,
+    "gpt-oss, prefill": GPT_OSS,
+    "Phi-3, prefill": {"groups": 32, "sizes": (96, 96), "dtype": torch.float16},
+    "Llama 8B, fp32, prefill": {"dtype": torch.float32},
 }
+# Those that need the most registers and shared memory.
+LARGEST = ("Llama 4", "Gemma 2, 64 nodes", "Llama 4, prefill", "Gemma 2, prefill")
 
 
 class Driver:
@@ -72,7 +76,7 @@ class Driver:
         return GPUTarget("cuda", self.arch, 32)
 
     def get_current_device(self):
-        return 0
+        return self.arch  # Triton keeps one target for each device
 
     def get_current_stream(self, device):
         return 0
@@ -107,26 +111,39 @@ def resources(binary):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path], text=True)
     found = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
     spilled = found["STACK"] + found["LOCAL"]
-    return {"kernel": binary.name, "registers": found["REG"], "spilled": spilled, "shared": binary.metadata.shared}
+    memory = {"shared": binary.metadata.shared, "tensor_memory": binary.metadata.tmem_size or 0}
+    return {"kernel": binary.name, "registers": found["REG"], "spilled": spilled, **memory}
+
+
+def fits(variant):
+    within = variant["shared"] <= SHARED_MEMORY[variant["arch"]] and variant["tensor_memory"] <= TENSOR_MEMORY
+    return within and not variant["spilled"]
+
+
+def op_variants(arch, sizes):
+    for size in sizes:
+        for binary in compile_calls(arch, every_op("cpu", batch=1, **SIZES[size]).values()):
+            yield {"arch": arch, "size": size} | resources(binary)
+
+
+def attention_variants(arch, names):
+    for name in names:
+        shape = {"batch": 1, "nodes": 16, "context": 64, "dtype": torch.bfloat16} | (ATTENTION | PREFILL)[name]
+        call = (prefill_call if name in PREFILL else pooled_attention_call)("cpu", **shape)
+        for binary in compile_calls(arch, [call]):
+            uses = {"mma": "mma" in binary.asm["ptx"], "pipelined": "cp.async" in binary.asm["ptx"]}
+            yield {"arch": arch, "shape": name} | resources(binary) | uses
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("arch", type=int, choices=SHARED_MEMORY)
-    parser.add_argument("--all", action="store_true", help="every dtype and the extreme sizes")
-    parser.add_argument("--attention", action="store_true", help="tree and prefill attention at real models' shapes")
+    parser.add_argument("archs", type=int, nargs="+", choices=SHARED_MEMORY)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, help="every op at these sizes; typical by default")
+    parser.add_argument("--all", dest="sizes", action="store_const", const=SIZES, help="every op at every size")
+    parser.add_argument("--attention", nargs="?", const="all", choices=["all", "largest"], help="real models' shapes")
     options = parser.parse_args()
-    if options.attention:
-        usual = {"batch": 1, "nodes": 16, "context": 64, "dtype": torch.bfloat16}
-        calls = [(name, pooled_attention_call("cpu", **usual | shape)) for name, shape in ATTENTION.items()]
-        calls += [(name, prefill_call("cpu", **usual | shape)) for name, shape in PREFILL.items()]
-        for name, call in calls:
-            for binary in compile_calls(options.arch, [call]):
-                ptx = binary.asm["ptx"]
-                print(
-                    json.dumps(resources(binary) | {"shape": name, "mma": "mma" in ptx, "pipelined": "cp.async" in ptx})
-                )
-    else:
-        for size in [TYPICAL, *OTHERS] if options.all else [TYPICAL]:
-            for binary in compile_calls(options.arch, every_op("cpu", batch=1, **size).values()):
-                print(json.dumps(resources(binary) | {"dtype": str(size["dtype"]), "nodes": size["nodes"]}))
+    sizes = options.sizes or ([] if options.attention else ["typical"])
+    shapes = {None: [], "largest": LARGEST, "all": ATTENTION | PREFILL}[options.attention]
+    for arch in options.archs:
+        for variant in chain(op_variants(arch, sizes), attention_variants(arch, shapes)):
+            print(json.dumps(variant | {"fits": fits(variant)}), flush=True)

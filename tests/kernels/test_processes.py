@@ -37,30 +37,32 @@ def kernels_in_package():
     return set(sources) - called
 
 
+def compiled(arguments):
+    """The variants that `offline` builds. None may spill, or exceed its architecture's memory."""
+    variants = [json.loads(line) for line in python("-m", "tests.kernels.offline", *arguments.split()).splitlines()]
+    assert [variant for variant in variants if not variant["fits"]] == []
+    return variants
+
+
+# Each architecture gets the typical size, and the other sizes take turns.
+SLOW_COMPILES = ["80 --sizes typical float64", "86 --sizes typical huge", "89 --sizes typical one"]
+SLOW_COMPILES += ["90 --sizes huge odd", "100 --sizes typical", "120 --sizes typical odd"]
+
+
 @needs_triton
-@pytest.mark.parametrize(
-    "args", ["90", *(pytest.param(f"{arch} --all", marks=pytest.mark.slow) for arch in (80, 90, 100))]
-)
-def test_every_kernel_compiles_without_spills(args):
-    variants = [json.loads(line) for line in python("-m", "tests.kernels.offline", *args.split()).splitlines()]
-    assert {variant["kernel"] for variant in variants} == kernels_in_package(), "add the new op to calls.every_op"
-    assert [variant for variant in variants if variant["spilled"] or variant["shared"] > shared_limit(variant)] == []
-
-
-def shared_limit(variant, arch=80):
-    """The most that one program may have: 99 KB on the small GPUs since sm_80, and 227 KB on sm_90 and sm_100."""
-    return 1024 * (48 if variant["kernel"] != "_attention_kernel" else 99 if arch == 80 else 227)
+@pytest.mark.parametrize("arguments", ["90", *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_COMPILES)])
+def test_every_kernel_compiles_without_spills(arguments):
+    kernels = {variant["kernel"] for variant in compiled(arguments)}
+    assert kernels == kernels_in_package(), "add the new op to calls.every_op"
 
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [80, 90, 100])
-def test_attention_compiles_well_at_real_shapes(arch):
-    lines = python("-m", "tests.kernels.offline", str(arch), "--attention").splitlines()
-    variants = [json.loads(line) for line in lines]
-    assert [each for each in variants if each["spilled"] or each["shared"] > shared_limit(each, arch)] == []
-    halves = [each for each in variants if each["kernel"] == "_attention_kernel" and "fp32" not in each["shape"]]
-    assert len(halves) >= 16
+@pytest.mark.parametrize("arguments", ["86 --attention", "90 --attention", "80 89 100 120 --attention largest"])
+def test_attention_compiles_well_at_real_shapes(arguments):
+    """Every shape under each of the two plans, and the largest tiles on the other architectures."""
+    halves = [each for each in compiled(arguments) if "merge" not in each["kernel"] and "fp32" not in each["shape"]]
+    assert {each["kernel"] for each in halves} == {"_attention_kernel", "_prefill_kernel"}
     assert [each for each in halves if not (each["mma"] and each["pipelined"])] == []
 
 
@@ -137,14 +139,16 @@ def test_without_triton():
 
 LENGTHS = """
 import torch
-from tests.kernels.calls import every_op
+from tests.kernels.calls import every_op, prefill_call
 from tests.kernels.offline import compile_calls
 
 ops = [every_op("cpu", batch=1, nodes=8, vocab=64, context=n, dtype=torch.float32) for n in (1001, 1024, 2050)]
-follow_length = ("ngram", "compact", "apply_pen", "tree_attention")
+follow_length = ("ngram", "compact", "apply_pen", "tree_attention", "pooled_tree", "prefill")
 calls = [call for each in ops for name, call in each.items() if name.startswith(follow_length)]
-names = [binary.name for binary in compile_calls(90, calls)]
 first = [binary.name for binary in compile_calls(90, calls[: len(calls) // 3])]
+shape = dict(heads=4, groups=1, sizes=(32, 32), context=7, dtype=torch.float32)
+calls += [prefill_call("cpu", batch=batch, nodes=tokens, **shape) for batch, tokens in [(1, 1), (16, 16), (3, 777)]]
+names = [binary.name for binary in compile_calls(90, calls)]
 assert names == first and len(first) >= 5, (names, first)
 """
 
