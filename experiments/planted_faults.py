@@ -30,6 +30,10 @@ KERNEL_FAULTS = {
         ("a node's position is its index", "(start + node_depth)[None, :]", "(start + node)[None, :]"),
         ("nodes past 64 use the first mask word", "tl.cdiv(nodes, 64) + first_node // 64", "tl.cdiv(nodes, 64)"),
     ],
+    ("attention_prefill.py", "kernels/test_attention.py -k 'triton and prefill'"): [
+        ("prefill's diagonal goes unmasked", "(lowest - begin) // TEXT * TEXT", "tl.cdiv(lowest - begin, TEXT) * TEXT"),
+        ("two chunks share a tile", ".to(tl.int32) + request", ".to(tl.int32)"),
+    ],
     ("attention.py", "kernels/test_attention.py -k torch"): [
         ("causal hides a node from itself", "seen &= key_at <= query_at", "seen &= key_at < query_at"),
     ],

@@ -1,6 +1,7 @@
-"""Tree attention against masked SDPA. Both write the new keys and values, and neither pays for building its mask."""
+"""Tree and prefill attention against SDPA. Both sides write the new keys and values, and neither builds a mask."""
 
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import specloop_kernels as kernels
 from experiments.gpu.bench import Bench, Goal, Section, microseconds, ratio
 from specloop import DraftTree
+from specloop_kernels.attention_prefill import prefill_attention
 
 # Calls take turns over caches of this many bytes in all, as a model's layers do, so that none is read from L2.
 _CACHE_BYTES = 2**29
@@ -56,10 +58,7 @@ def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
         output = scaled_dot_product_attention(rows, all_keys, all_values, attn_mask=mask, enable_gqa=not fold)
         return output.reshape(batch, heads, nodes, width).transpose(1, 2)
 
-    found, expected = kernel(caches[0]).float(), sdpa(caches[0], fold=True).float()
-    error = float((found - expected).norm() / expected.norm())
-    if not error < _TOLERANCE:
-        raise RuntimeError(f"tree attention differs from SDPA by {error:.2%} at batch {batch} and {nodes} nodes")
+    error = _checked_error(kernel(caches[0]), sdpa(caches[0], fold=True), f"at batch {batch} and {nodes} nodes")
     forms = kernel, partial(sdpa, fold=True), partial(sdpa, fold=False)
     kernel_time, *sdpa_times = (bench.seconds(*(partial(form, cache) for cache in caches)) for form in forms)
     sdpa_time = min(filter(None, sdpa_times), default=None)
@@ -72,3 +71,61 @@ def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
         "share of bandwidth": bench.share_of_bandwidth(caches[0].nbytes, kernel_time),
         "relative error": error,
     }
+
+
+@torch.inference_mode()
+def measure_prefill(bench: Bench) -> Section:
+    size = bench.size
+    whole = size.attention_context
+    ragged = [max(whole * share // 136, 1) for share in range(1, 17)]  # about `whole` tokens in all
+    passes = [(0, [whole]), (whole - whole // 8, [whole // 8]), (0, ragged)]
+    return Section(
+        f"Prefill attention of one layer, {size.heads} heads and {size.kv_heads} KV heads, {bench.dtype}. Triton "
+        "launches once and SDPA once for each prompt. These are device times, without the host's cost of a launch",
+        [_compare_prefill(bench, cached, lengths) for cached, lengths in passes],
+    )
+
+
+def _compare_prefill(bench: Bench, cached: int, lengths: list[int]) -> dict[str, Any]:
+    """Chunks of these lengths, each after `cached` tokens."""
+    heads, kv_heads, width = bench.size.heads, bench.size.kv_heads, bench.size.hidden // bench.size.heads
+    randn = partial(torch.randn, dtype=bench.dtype, device=bench.device)
+    queries, keys, values = (randn(sum(lengths), count, width) for count in (heads, kv_heads, kv_heads))
+    rooms = [cached + length for length in lengths]
+    pool = randn(kv_heads, sum(rooms), 2 * width)
+    tables = [0, *accumulate(rooms[:-1])], [cached] * len(lengths), [0, *accumulate(lengths)]
+    offsets, starts, bounds = (torch.tensor(table, device=bench.device) for table in tables)
+    # `is_causal` aligns its mask to the first key, so it serves only chunks without a prefix.
+    masks = [pool.new_full((n, cached + n), -torch.inf).triu(cached + 1) if cached else None for n in lengths]
+
+    def kernel() -> Tensor:
+        return prefill_attention(queries, keys, values, pool, offsets, starts, bounds, backend="triton")
+
+    def sdpa() -> Tensor:
+        outputs, chunks = [], (x.transpose(0, 1)[None].split(lengths, dim=2) for x in (queries, keys, values))
+        for query, key, value, cache, mask in zip(*chunks, pool[None].split(rooms, dim=2), masks, strict=True):
+            cache[:, :, cached:] = torch.cat([key, value], dim=3)
+            key, value = cache.chunk(2, dim=3)
+            outputs.append(scaled_dot_product_attention(query, key, value, mask, is_causal=not cached, enable_gqa=True))
+        return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+
+    error = _checked_error(kernel(), sdpa(), f"on chunks of {lengths} after {cached} tokens")
+    kernel_time, sdpa_time = bench.seconds(kernel), bench.seconds(sdpa)
+    scores = heads * sum(length * cached + length * (length + 1) // 2 for length in lengths)
+    return {
+        "prompts": len(lengths),
+        "tokens": sum(lengths),
+        "cached": cached,
+        "Triton, µs": microseconds(kernel_time),
+        "SDPA, µs": microseconds(sdpa_time),
+        "SDPA ÷ Triton": ratio(sdpa_time, kernel_time),
+        "TFLOP/s": ratio(4 * width * scores / 1e12, kernel_time),
+        "relative error": error,
+    }
+
+
+def _checked_error(found: Tensor, expected: Tensor, where: str) -> float:
+    error = float((found.float() - expected.float()).norm() / expected.float().norm())
+    if not error < _TOLERANCE:
+        raise RuntimeError(f"the attention kernel differs from SDPA by {error:.2%} {where}")
+    return error

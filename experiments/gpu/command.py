@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from experiments.common import describe_machine, print_table
-from experiments.gpu.attention import measure_attention
+from experiments.gpu.attention import measure_attention, measure_prefill
 from experiments.gpu.bench import SIZES, Bench, Goal, Section
 from experiments.gpu.decoding import DEPTH, measure_compiled, measure_decoding
 from experiments.gpu.ops import measure_ops
@@ -28,6 +28,7 @@ FORMAT = 1
 SECTIONS: dict[str, Callable[[Bench], Section]] = {
     "verification": measure_verification,
     "attention": measure_attention,
+    "prefill": measure_prefill,
     "decoding": measure_decoding,
     "compiled": measure_compiled,
     "ops": measure_ops,
