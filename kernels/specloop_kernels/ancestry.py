@@ -8,6 +8,7 @@ from torch import Tensor
 from . import native
 from .backend import resolve_backend
 from .checks import MAX_NODES, check, check_nodes
+from .dispatch import implementation, unit_stride
 from .runtime import cdiv, constant, jit, launch, next_power_of_2, tl
 
 # Rounds of pointer doubling that span the deepest tree.
@@ -39,7 +40,7 @@ def tree_lineage(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Ten
     check("parents", parents, "BN")
     batch, nodes = parents.shape
     check_nodes(nodes)
-    if resolve_backend(backend, parents.device) == "torch" and backend != "native":
+    if implementation(backend, parents) == "torch":
         lineage = lineage_torch(parents)
         return lineage.sum(2) - 1, lineage
     parents, outputs = unit_stride(parents), empty_lineage(parents)
@@ -59,11 +60,6 @@ def empty_lineage(parents: Tensor) -> tuple[Tensor, Tensor]:
 def lineage_grid(parents: Tensor) -> tuple[int, int]:
     """Of a kernel that calls `store_lineage`."""
     return parents.shape[0], cdiv(parents.shape[1], _COLUMNS)
-
-
-def unit_stride(tree: Tensor) -> Tensor:
-    """[B, N] with adjacent nodes. A part of a wider tree is not copied."""
-    return tree if tree.stride(1) == 1 else tree.contiguous()
 
 
 def node_block(nodes: int) -> int:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import native
-from .ancestry import node_block, unit_stride
-from .backend import resolve_backend
+from .ancestry import node_block
 from .checks import check, check_logits, check_nodes
 from .choose import max_torch
+from .dispatch import implementation, unit_stride
 from .logits import compute_dtype, is_finite, load_logits, locate_row, nan_to_inf
 from .noise import gumbel_noise
 from .runtime import block_size, cdiv, contiguous, jit, launch, next_power_of_2, tl
@@ -23,19 +23,23 @@ def draft_gumbel(
     *,
     steps: Tensor | None = None,
     purposes: Tensor | None = None,
+    ids: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """`gumbel_noise`, with a C kernel."""
-    if backend != "native" or vocab_size < 1:
-        purpose = 0 if purposes is None else purposes
-        return gumbel_noise(streams, positions, vocab_size, steps=steps, purpose=purpose, backend=backend)
+    """`gumbel_noise`, or its columns `ids` [Vq]. The C kernel makes no others."""
     check("streams", streams, "R")
-    resolve_backend(backend, streams.device)
+    if ids is not None:
+        check("ids", ids, "V", device=streams.device)
+    if implementation(backend, streams) != "native" or vocab_size < 1:
+        purpose = 0 if purposes is None else purposes
+        noise = gumbel_noise(streams, positions, vocab_size, steps=steps, purpose=purpose, backend=backend)
+        return noise if ids is None else noise.index_select(1, ids)
     for name, field in (("positions", positions), ("steps", steps), ("purposes", purposes)):
         if field is not None:
             check(name, field, streams.shape, device=streams.device)
-    noise = streams.new_empty((streams.shape[0], vocab_size), dtype=torch.float32)
-    native.call("draft_gumbel", *map(contiguous, (streams, positions, steps, purposes)), noise, *noise.shape)
+    shape = streams.shape[0], vocab_size if ids is None else ids.shape[0]
+    noise = streams.new_empty(shape, dtype=torch.float32)
+    native.call("draft_gumbel", *map(contiguous, (streams, positions, steps, purposes, ids)), noise, *shape)
     return noise
 
 
@@ -63,14 +67,14 @@ def top_tokens(
         check("ids", ids, (vocab,), device=device)
     if width < 1:
         raise ValueError(f"width must be at least 1, got {width}")
-    in_c = backend == "native" and logits.dtype == torch.float32
-    if resolve_backend(backend, device) == "torch" and not in_c:
+    chosen = implementation(backend, logits)
+    if chosen == "torch" or (chosen == "native" and logits.dtype != torch.float32):
         return _top_torch(logits, tokens, wanted, width, ids, normalise)
     tokens, dtype = unit_stride(tokens), compute_dtype(logits)
     rows = logits, *logits.stride()[:2]
     tree = tokens, tokens.stride(0), wanted.contiguous(), contiguous(ids)
     best = tokens.new_empty(batch, nodes, width), logits.new_empty((batch, nodes, width), dtype=dtype)
-    if in_c:
+    if chosen == "native":
         native.call("top_tokens", *rows, *tree, *best, batch, nodes, vocab, width, int(normalise))
         return best
     block = block_size(device, vocab, gpu=8192 // dtype.itemsize)
@@ -99,7 +103,7 @@ def append_level(
     _, above, width = children.shape
     if not above <= old <= nodes:
         raise ValueError(f"need children of at most {old} nodes, and at least as many links; got {above} and {nodes}")
-    if resolve_backend(backend, device) == "torch" and backend != "native":
+    if implementation(backend, tokens) == "torch":
         level = children[:, links[old:] - (old - above), ranks[old:]]
         tokens = torch.cat([tokens, level.masked_fill_(tokens[:, links[old:]] == -1, -1)], dim=1)
         return tokens, torch.where(tokens == -1, -1, links)

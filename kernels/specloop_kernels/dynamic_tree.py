@@ -10,6 +10,7 @@ from . import native
 from .ancestry import DOUBLINGS, node_block
 from .backend import resolve_backend
 from .checks import check, check_nodes
+from .dispatch import implementation
 from .logits import load_logits
 from .runtime import block_size, jit, launch, next_power_of_2, tl
 from .truncation import search_cutoff
@@ -47,14 +48,13 @@ def prune_tree(
     batch, candidates = tokens.shape
     if candidates == 0:
         raise ValueError("tokens must hold at least one candidate, the root")
-    twin = resolve_backend(backend, tokens.device) == "torch"
-    if backend == "native":
+    if (chosen := implementation(backend, tokens)) == "native":
         inputs = tokens.contiguous(), parents.contiguous(), scores.contiguous()
         tree = tokens.new_empty(batch, nodes), tokens.new_empty(batch, nodes)
         native.call("prune_tree", *inputs, *tree, batch, candidates, nodes, int(scores.dtype == torch.float64))
         return tree
     kept = best_candidates(scores, nodes, backend=backend)
-    if twin:
+    if chosen == "torch":
         return _relink_torch(tokens, parents, kept)
     tree = torch.empty_like(kept), torch.empty_like(kept)
     args = (tokens.contiguous(), parents.contiguous(), candidates, kept, *tree, nodes)
@@ -106,7 +106,7 @@ def grow_candidates(
     if capacity > MAX_CANDIDATES or not (table.is_contiguous() and scores.is_contiguous()):
         raise ValueError(f"table and scores must be contiguous, with at most {MAX_CANDIDATES} candidates")
     floors = float(keep_floor), float(expand_floor)
-    if resolve_backend(backend, device) == "torch" and backend != "native":
+    if implementation(backend, table) == "torch":
         _grow_torch(table, scores, children, log_probabilities, start, expanded, nodes, *floors)
         return
     tensors = table, scores, children.contiguous(), log_probabilities.contiguous()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import native
 from .ancestry import empty_lineage, lineage_grid, node_block, store_lineage, tree_lineage
-from .backend import resolve_backend
 from .checks import check, check_nodes
+from .dispatch import implementation
 from .runtime import contiguous, jit, launch, tl
 
 
@@ -36,7 +36,7 @@ def screen_tree(
     check("room", room, (batch,), device=device)
     if covered is not None:
         check("covered", covered, shape, torch.bool, device)
-    if resolve_backend(backend, device) == "torch" and backend != "native":
+    if implementation(backend, tokens) == "torch":
         return _screen_torch(tokens, parents, roots, room, vocab_size, covered)
     inputs = map(contiguous, (tokens, parents, roots, room, covered))
     outputs = tokens.new_empty(shape), tokens.new_empty(shape), *empty_lineage(tokens), tokens.new_empty(batch)

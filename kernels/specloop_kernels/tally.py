@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import native
 from .ancestry import node_block
-from .backend import resolve_backend
 from .checks import check, check_nodes
+from .dispatch import implementation
 from .runtime import constant, jit, launch, tl
 
 COUNTS = 6
@@ -45,7 +45,7 @@ def tally_step(
     for name, column in (("flaws", flaws), ("count", count), ("kept_count", kept_count)):
         check(name, column, (batch,), device=device)
     check("active", active, (batch,), torch.bool, device)
-    if resolve_backend(backend, device) == "torch" and backend != "native":
+    if implementation(backend, tokens) == "torch":
         accepted, flawed = (count - 1).clamp(min=0), flaws[:, None] >= 0
         refused_next = (parents == path.gather(1, accepted[:, None])).any(1)
         counts = [kept_count, accepted, accepted + refused_next, (tokens[:, 1:] != -1).sum(1), active, flaws]

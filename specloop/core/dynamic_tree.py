@@ -2,13 +2,12 @@
 
 import math
 
-import torch
-
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Expand, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop_kernels.dynamic_tree import MAX_CANDIDATES, grow_candidates, new_candidates, prune_tree
+from specloop_kernels.logits import compute_dtype
 
 
 class DynamicTree(TreeShape):
@@ -63,14 +62,13 @@ class DynamicTree(TreeShape):
                 break
             children, log_probabilities = expand(scratch, level, depth)
             if scores is None:
-                dtype = torch.promote_types(log_probabilities.dtype, torch.float32)
-                scores = torch.full_like(tokens, -math.inf, dtype=dtype)
+                scores = tokens.new_full(tokens.shape, -math.inf, dtype=compute_dtype(log_probabilities))
                 scores[:, 0] = 0
             grow_candidates(
                 table,
                 scores,
                 children,
-                log_probabilities.to(scores.dtype),
+                log_probabilities if log_probabilities.dtype == scores.dtype else log_probabilities.to(scores.dtype),
                 start=level.start,
                 expanded=self.width if depth + 1 < self.depth else 0,
                 nodes=self.nodes,

@@ -112,6 +112,7 @@ class DFlash(HeadDrafter[DFlashHead]):
         config = self.head.config
         layer = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
         self._add_cache(sequences, [layer] * config.num_hidden_layers, size := self.head.block_size)
+        self._reaches = self.head.reaches()
         self._rows = torch.arange(len(sequences), device=self._cached.device)[:, None]
         self._offsets = torch.arange(max(size, self._backlog.size), device=self._cached.device)
         self._everything = sequences.active.new_ones(len(sequences), size, size)
@@ -152,10 +153,10 @@ class DFlash(HeadDrafter[DFlashHead]):
         return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=head.vocabulary)
 
     def _fill(self, sequences: Sequences, wanted: Tensor) -> Tensor:
-        head, size = self._decoder, self.head.block_size
+        head, size = self._decoder, self._decoder.block_size
         roots, starts, _ = sequences.bounds()
         tokens = torch.where(wanted[:, None], head.blocks(roots), EMPTY)
         depths, everything = self._offsets[:size].expand_as(tokens), self._everything[: len(sequences)]
         layout = Layout(Block.after(sequences, tokens, starts, depths, everything))
-        attend = CachedAttention(self._caches[0], head.reaches(), [layout])
+        attend = CachedAttention(self._caches[0], self._reaches, [layout])
         return layout.to_grid(head(layout.tokens[None], layout.positions[None], attend)[0])

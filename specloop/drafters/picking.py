@@ -42,24 +42,28 @@ def shape_like_target(logits: Tensor, sequences: Sequences) -> Tensor:
     return scores / torch.where(temperature > 0, temperature, 1)[:, None, None]
 
 
-def draft_noise(sequences: Sequences, draw: Draw, nodes: slice, depth: int, vocab_size: int) -> Tensor:
+def draft_noise(
+    sequences: Sequences, draw: Draw, nodes: slice, depth: int, vocab_size: int, ids: Tensor | None
+) -> Tensor:
     """Gumbel noise for the scores after `nodes`, which lie at `depth`. The top k of the sum are k samples, in order.
 
     Coupled noise is the very noise that the target will add, which lets `match` accept a sampled draft often. Sampled
     noise is new for each step and node: a rejected position is drafted again, and its old noise is no longer
-    independent of the text.
+    independent of the text. `ids` are those of a reduced vocabulary.
     """
     rows, count = len(sequences), nodes.stop - nodes.start
     streams, positions = sequences.params.stream, sequences.lengths + depth
     if draw == "coupled":
-        noise = draft_gumbel(streams, positions, vocab_size, backend=sequences.kernels)
+        noise = draft_gumbel(streams, positions, vocab_size, ids=ids, backend=sequences.kernels)
     else:
         streams, positions, steps = (
             x[:, None].expand(rows, count).flatten() for x in (streams, positions, sequences.steps)
         )
         purposes = _DRAFT_NOISE + torch.arange(nodes.start, nodes.stop, device=streams.device).repeat(rows)
-        noise = draft_gumbel(streams, positions, vocab_size, steps=steps, purposes=purposes, backend=sequences.kernels)
-    return noise.view(rows, -1, vocab_size) * (sequences.params.temperature > 0)[:, None, None]
+        noise = draft_gumbel(
+            streams, positions, vocab_size, steps=steps, purposes=purposes, ids=ids, backend=sequences.kernels
+        )
+    return noise.view(rows, -1, noise.shape[1]) * (sequences.params.temperature > 0)[:, None, None]
 
 
 def draft_tree(
@@ -92,8 +96,7 @@ def draft_tree(
         if draw != "greedy":
             levels.append(shape_like_target(scores, sequences))
             size = vocabulary.target_size if vocabulary else scores.shape[2]
-            noise = draft_noise(sequences, draw, nodes, depth, size)
-            scores = levels[-1] + (noise.index_select(2, vocabulary.ids) if vocabulary else noise)
+            scores = levels[-1] + draft_noise(sequences, draw, nodes, depth, size, ids)
         if scores.stride(2) != 1:
             scores = scores.contiguous()
         return top_tokens(

@@ -54,6 +54,7 @@ class RecurrentDrafter(HeadDrafter[R]):
         # Each stage's output at each node of the draft. Between steps, node 0 keeps that of the last token read.
         size = (head.stages, len(sequences), shape.scratch_nodes, head.config.hidden_size)
         self._states = torch.zeros(size, dtype=target.dtype, device=target.device)
+        self._reaches = [head.reaches(stage) for stage in range(head.stages)]
         recorder, zero = ShapeRecorder(), self._cached.new_zeros(1, 1)
         head(zero, self._states[0, :1, :1], zero, recorder)
         for _ in range(head.stages):
@@ -116,5 +117,5 @@ class RecurrentDrafter(HeadDrafter[R]):
         """[t, H] -> [t, H]"""
         head, cache = self._decoder, self._caches[stage]
         cache.reserve(layout.context)
-        attend = CachedAttention(cache, head.reaches(stage), [layout])
+        attend = CachedAttention(cache, self._reaches[stage], [layout])
         return head(layout.tokens[None], states[None], layout.positions[None], attend, stage)[0]

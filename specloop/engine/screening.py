@@ -36,7 +36,7 @@ class Screened(NamedTuple):
         parents, depths, visible, flaw = (
             parts if roots.shape == self.flaw.shape else (part[: len(roots)] for part in parts)
         )
-        tree = DraftTree(roots[:, None], parents)
+        tree = DraftTree(roots.view(-1, 1), parents)
         return Screened(tree, depths, visible, flaw, tree)
 
 

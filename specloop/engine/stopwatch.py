@@ -10,6 +10,7 @@ import torch
 from specloop_kernels import runtime
 
 PHASES = ("prompt", "draft", "verify", "commit", "graph", "idle")
+_UNPROFILED = nullcontext()
 
 
 class Stopwatch:
@@ -119,4 +120,4 @@ class _Phase:
 
 def profiled(name: str) -> AbstractContextManager[object]:
     """A named range in a profiler's trace, and next to nothing without a profiler."""
-    return torch.profiler.record_function(f"specloop/{name}") if torch.autograd._profiler_enabled() else nullcontext()
+    return torch.profiler.record_function(f"specloop/{name}") if torch.autograd._profiler_enabled() else _UNPROFILED

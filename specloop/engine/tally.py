@@ -1,5 +1,6 @@
 """All that the host needs of a step, packed so that one copy brings it over."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -57,11 +58,18 @@ class Receipt:
     """Tallies on their way to the host. The copy is queued at once: the next step may overwrite a graph's output."""
 
     def __init__(self, tallies: Tallies, device: torch.device) -> None:
-        self._tables = [None if table is None else table.to("cpu", non_blocking=True, copy=True) for table in tallies]
-        self._arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._rows = _rows(tallies) if device.type != "cuda" else None
+        if self._rows is None:
+            self._tables = [None if table is None else table.to("cpu", non_blocking=True) for table in tallies]
+            self._arrived = torch.cuda.current_stream(device).record_event()
 
     def wait(self) -> list[list[list[int]]]:
         """The rows of both tables. It waits for this step alone, not for any launched since."""
-        if self._arrived is not None:
+        if self._rows is None:
             self._arrived.synchronize()
-        return [[] if table is None else table.tolist() for table in self._tables]
+            self._rows = _rows(self._tables)
+        return self._rows
+
+
+def _rows(tables: Iterable[Tensor | None]) -> list[list[list[int]]]:
+    return [[] if table is None else table.tolist() for table in tables]

@@ -1,7 +1,8 @@
 """Where a block's tokens lie in the flat forward pass and in the cache, and what each may see."""
 
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -73,18 +74,22 @@ class Layout:
         starts, depths = block.starts.tolist(), block.depths.tolist()
         live = [
             (token, starts[row] + depths[row][first + column], row * width + column, row, column)
-            for row, tokens in enumerate(block.tokens.tolist())
-            for column, token in enumerate(tokens)
+            for row, line in enumerate(block.tokens.tolist())
+            for column, token in enumerate(line)
             if token != EMPTY
         ]
-        *fields, cells, rows, columns = zip(*live, strict=True) if live else [()] * 5
-        table = torch.tensor([*fields, cells, rows], dtype=torch.int64, device=block.tokens.device)
-        self.tokens, self.positions, self.cells, self.rows = table.unbind()
+        tokens, positions, cells, rows, columns = zip(*live, strict=True) if live else [()] * 5
+        self.tokens, self.positions, self.cells, self.rows = map(self._tensor, (tokens, positions, cells, rows))
         self.count, self._width = len(live), max(columns, default=-1) + 1
         self._span = slice(rows[0], rows[-1] + 1) if live else slice(0, 1)
         self.context = max(starts[self._span]) + first + self._width
         self._start = starts[0] if height == 1 and self.is_line else None
         self._kept = list(cells) if self.count < height * width else None
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        if values and self.block.tokens.is_cpu:  # several times quicker than `new_tensor`
+            return torch.frombuffer(array("q", values), dtype=torch.int64)
+        return self.block.tokens.new_tensor(values)
 
     @cached_property
     def rows(self) -> Tensor:
@@ -125,7 +130,7 @@ class Layout:
         """Flat indices of the tokens that need logits."""
         scored, (height, width) = self.block.scored, self.block.tokens.shape
         if scored is None:
-            return self.cells if self._kept is None else torch.arange(self.count, device=self.cells.device)
+            return self.cells if self._kept is None else self._tensor(range(self.count))
         if self._kept is not None:
             return self._nearest([row * width + column for row, each in enumerate(scored.tolist()) for column in each])
         return (scored if height == 1 else scored + self.cells[::width, None]).flatten()
@@ -142,7 +147,7 @@ class Layout:
     def _nearest(self, cells: Iterable[int]) -> Tensor:
         """The flat token in each cell. A skipped one borrows a neighbour's, so that one gather fills a grid."""
         assert self._kept is not None
-        return self.cells.new_tensor([max(bisect_right(self._kept, cell) - 1, 0) for cell in cells])
+        return self._tensor([max(bisect_right(self._kept, cell) - 1, 0) for cell in cells])
 
     # The rest serves SDPA and `tree_attention`, which attend over a rectangle.
 

@@ -277,7 +277,7 @@ def test_c_finds_ngrams(pick, min_ngram, max_ngram, depth, matches):
 @in_c
 def test_c_noise_is_the_twins():
     streams, positions, steps = ints([0, -3, 2**40 + 5]), ints([7, 2**33, 0]), ints([0, 1, 9])
-    for options in ({}, {"steps": steps, "purposes": steps + 1000}):
+    for options in ({}, {"steps": steps, "purposes": steps + 1000}, {"ids": torch.randint(50_001, (999,))}):
         found, expected = (
             drafting.draft_gumbel(streams, positions, 50_001, **options, backend=each) for each in ("native", "torch")
         )

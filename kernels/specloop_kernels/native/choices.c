@@ -77,19 +77,35 @@ typedef struct {
   int64_t stream, position, step, purpose;
 } Key;
 
-// The noise of noise.py for the BLOCK tokens from `first`, which is a multiple of 4.
-static void gumbel_block(Key key, int64_t first, float *noise) {
-  uint32_t bits[BLOCK];
-  for (uint32_t group = 0; group < BLOCK / 4; group++) {
-    uint32_t c0 = (uint32_t)(first / 4) + group, c1 = key.position, c2 = key.step, c3 = key.purpose;
-    uint32_t low = key.stream, high = (uint64_t)key.stream >> 32;
-    UNROLL for (int round = 0; round < 10; round++, low += 0x9E3779B9, high += 0xBB67AE85) {
-      uint64_t product0 = (uint64_t)c0 * 0xD2511F53, product1 = (uint64_t)c2 * 0xCD9E8D57;
-      c0 = (uint32_t)(product1 >> 32) ^ c1 ^ low, c2 = (uint32_t)(product0 >> 32) ^ c3 ^ high;
-      c1 = product1, c3 = product0;
-    }
-    bits[4 * group] = c0, bits[4 * group + 1] = c1, bits[4 * group + 2] = c2, bits[4 * group + 3] = c3;
+typedef struct {
+  uint32_t c0, c1, c2, c3;
+} Counter;
+
+// Philox4x32-10, keyed as noise.py describes: the words of the four tokens from 4 * group on.
+INLINE Counter philox(Key key, uint32_t group) {
+  Counter c = {group, key.position, key.step, key.purpose};
+  uint32_t low = key.stream, high = (uint64_t)key.stream >> 32;
+  UNROLL for (int round = 0; round < 10; round++, low += 0x9E3779B9, high += 0xBB67AE85) {
+    uint64_t product0 = (uint64_t)c.c0 * 0xD2511F53, product1 = (uint64_t)c.c2 * 0xCD9E8D57;
+    c = (Counter){(uint32_t)(product1 >> 32) ^ c.c1 ^ low, product1, (uint32_t)(product0 >> 32) ^ c.c3 ^ high, product0};
   }
+  return c;
+}
+
+// The noise of the BLOCK tokens `ids`, or if that is NULL of those from `first`, which is a multiple of 4.
+static void gumbel_block(Key key, const uint32_t *ids, int64_t first, float *noise) {
+  uint32_t bits[BLOCK];
+  if (ids)
+    for (int at = 0; at < BLOCK; at++) {
+      Counter c = philox(key, ids[at] / 4);
+      uint32_t odd = -(ids[at] & 1), upper = -(ids[at] >> 1 & 1);  // masks, so that the loop is vectorised
+      bits[at] = (~upper & ((~odd & c.c0) | (odd & c.c1))) | (upper & ((~odd & c.c2) | (odd & c.c3)));
+    }
+  else
+    for (int group = 0; group < BLOCK / 4; group++) {
+      Counter c = philox(key, (uint32_t)(first / 4) + group);
+      bits[4 * group] = c.c0, bits[4 * group + 1] = c.c1, bits[4 * group + 2] = c.c2, bits[4 * group + 3] = c.c3;
+    }
   for (int at = 0; at < BLOCK; at += LANES) {
     floats u = (__builtin_convertvector(*(words *)(bits + at), floats) + 0.5f) * 0x1p-32f;
     u = where(u < 1, u, splat(1 - 0x1p-24f));
@@ -99,13 +115,15 @@ static void gumbel_block(Key key, int64_t first, float *noise) {
 }
 
 int64_t draft_gumbel(const int64_t *streams, const int64_t *positions, const int64_t *steps, const int64_t *purposes,
-                     float *noise, int64_t rows, int64_t vocab) {
+                     const int64_t *ids, float *noise, int64_t rows, int64_t vocab) {
 #pragma omp parallel for if (rows > 1 && rows * vocab >= THREADED_LOGITS / 4)
   for (int64_t row = 0; row < rows; row++) {
     Key key = {streams[row], positions[row], steps ? steps[row] : 0, purposes ? purposes[row] : 0};
     for (int64_t first = 0; first < vocab; first += BLOCK) {
       float block[BLOCK];
-      gumbel_block(key, first, block);
+      uint32_t own[BLOCK] = {0};
+      for (int64_t at = 0; ids && at < MIN(BLOCK, vocab - first); at++) own[at] = ids[first + at];
+      gumbel_block(key, ids ? own : NULL, first, block);
       memcpy(noise + row * vocab + first, block, MIN(BLOCK, vocab - first) * sizeof *noise);
     }
   }
@@ -124,7 +142,7 @@ static int64_t choose(const float *x, int64_t vocab, double temperature, float t
     int64_t count = MIN(BLOCK, vocab - first);
     if (!any_above(x + first, count, floor)) continue;
     float scores[BLOCK];
-    gumbel_block(key, first, scores);
+    gumbel_block(key, NULL, first, scores);
     for (int at = 0; at < count; at += LANES) {
       floats logit = load(x + first + at, count - at);
       store(scores + at, where(logit < threshold, splat(-INFINITY), logit / scale + load(scores + at, LANES)), LANES);
