@@ -66,14 +66,36 @@ KERNEL_FAULTS = {
     ("ngram.py", "kernels/test_ngram.py"): [
         ("the twin lets a suffix match itself", "& (start < lengths)", "& (start <= lengths)"),
     ],
+    ("text.py", "core/test_commit.py"): [
+        ("the twin's commit passes the limit", "columns + 1 >= limits", "columns >= limits"),
+        ("the twin's commit knows one EOS", "== eos_ids).any(-1)", "== eos_ids[:1]).any(-1)"),
+        ("the twin's commit counts idle steps", "steps += count > 0", "steps += 1"),
+        ("Triton commits a failure", "k + (token != -1).to(tl.int32)", "k + 1"),
+    ],
+    ("ring.py", "kernels/test_bookkeeping.py -k path"): [
+        ("the twin keeps the first nodes, not the path", "features[rows, path]", "features[:, : path.shape[1]]"),
+    ],
+    ("tally.py", "kernels/test_bookkeeping.py -k tally"): [
+        ("the twin counts empty slots as proposed", "(tokens[:, 1:] != -1)", "(tokens[:, 1:] != -2)"),
+    ],
+    ("drafting.py", "kernels/test_bookkeeping.py -k top_tokens"): [
+        ("Triton adds the slices' masses unscaled", "masses * tl.exp(heads - top)", "masses"),
+    ],
+    ("native/text.c", "core/test_commit.py kernels/test_bookkeeping.py -k 'native or test_c_'"): [
+        ("C commits past an EOS", "k < count[b] && !ended", "k < count[b]"),
+        ("C lets an equal n-gram match displace the preferred", "size <= sizes[rank]", "size < sizes[rank]"),
+    ],
+    ("native/trees.c", "kernels/test_bookkeeping.py -k native"): [
+        ("C passes a token just past the vocabulary", "token >= vocab", "token > vocab"),
+        ("C expands a hopeless node", "rivals >= nodes", "rivals > nodes"),
+    ],
+    ("native/choices.c", "kernels/test_bookkeeping.py -k 'native or test_c_'"): [
+        ("C skips tokens that could win", "27 * scale", "5 * scale"),
+        ("C gives a tie to the later token", "best[rank - 1] < x[at]", "best[rank - 1] <= x[at]"),
+    ],
 }
 LIBRARY_FAULTS = {
-    ("core/sequences.py", "core/test_commit.py"): [
-        ("the commit passes the limit", "columns + 1 >= self.limits", "columns >= self.limits"),
-        ("the commit knows one EOS", "== self._eos_ids).any(-1)", "== self._eos_ids[:1]).any(-1)"),
-    ],
     ("core/sequences.py", "verifiers/test_built_in.py -k batch_does_not_matter"): [
-        ("the commit counts idle steps", "self.steps += verdict.count > 0", "self.steps += 1"),
         ("a slot keeps its last request's step count", "self.steps.index_fill_(0, index, 0)", "pass"),
     ],
     ("core/sequences.py", "engine/test_graph_keys.py"): [
@@ -104,14 +126,8 @@ LIBRARY_FAULTS = {
     ("drafters/backlog.py", "drafters/test_catching_up.py -k eagle3"): [
         ("the backlog is one short", "self.size = self.step + STEPS", "self.size = self.step + STEPS - 1"),
     ],
-    ("drafters/backlog.py", "drafters/test_learned.py -k 'unroll and eagle3'"): [
-        ("the backlog keeps the first nodes, not the path", "features[rows, path]", "features[:, : path.shape[1]]"),
-    ],
     ("drafters/draft_model.py", "drafters/test_catching_up.py -k draft_model"): [
         ("a draft model catches up by one chunk", "min(missed + self._step, sequences.longest)", "1"),
-    ],
-    ("engine/tally.py", "pitfalls/test_decoding.py -k degenerate"): [
-        ("empty slots count as proposed", "tree.live[:, 1:].sum(1)", "tree.live[:, 0] * (tree.live.shape[1] - 1)"),
     ],
     ("engine/transcript.py", "engine/test_decoding.py -k 'eos or Stop'"): [
         ("drafts past the end count as accepted", "append(min(result.accepted, emitted))", "append(result.accepted)"),

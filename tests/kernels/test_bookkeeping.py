@@ -53,6 +53,7 @@ def run(request):
                 arg.copy_(changed)
         return [part.tolist() for part in result] if isinstance(result, tuple) else result
 
+    call.backend = backend
     return call
 
 
@@ -91,8 +92,9 @@ def test_screening(run, batch, nodes):
     rng, (tokens, parents) = random.Random(0), random_trees(batch, nodes, 9)
     roots, room, covered = tokens[:, 0].clone(), torch.randint(nodes, (batch,)), torch.rand(batch, nodes) > 0.02
     roots[2::7] = -1
-    for row in range(1, batch):
+    for row in range(2, batch):
         rng.choice([tokens, parents])[row, rng.randrange(nodes)] = rng.choice([-2, -1, 0, 3, 9, 2**32, -(2**40)])
+    tokens[1, -1], parents[1, -1], covered[1] = 9, 0, True
     rows = by_request(part.tolist() for part in (tokens, parents, roots, room, covered))
     found = run(screening.screen_tree, strided(tokens, 0), parents, roots, room, 9, covered=covered)
     assert by_request(found) == [screened(*row, 9) for row in rows]
@@ -189,8 +191,8 @@ def test_top_tokens(run, monkeypatch, vocab, width, normalise, dtype):
     monkeypatch.setattr("specloop_kernels.runtime.INTERPRETER_BLOCK", 512)
     logits, tokens, ids = 3 * torch.randn(3, 3, vocab, dtype=dtype), torch.zeros(3, 3).long(), torch.randperm(vocab) + 5
     logits[0, 1, :-1], logits[0, 2], logits[1, 0, vocab // 2], logits[1, 1, -1], tokens[1, 2] = -INF, -INF, NAN, INF, -1
-    if width == 1:
-        logits[0, 0, [130, 131, 600]] = 99
+    if vocab > 600 and (width == 1 or run.backend != "torch"):
+        logits[0, 0, [130, 131, 600]] = 20
     options = {"width": width, "ids": ids if normalise else None, "normalise": normalise}
     best, scores = run(drafting.top_tokens, strided(logits, INF), strided(tokens, 0), torch.arange(3) < 2, **options)
     for row, node in torch.ones(3, 3).nonzero().tolist():
