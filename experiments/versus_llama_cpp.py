@@ -26,7 +26,7 @@ from specloop.data import load_prompts
 from specloop.engine.request import Request
 from specloop.store import digest
 
-_TRIAL_STEPS = 12
+_TRIAL_STEPS = 20
 _F32_TRIED_BELOW = 2**29  # bytes of checkpoint; past the caches, twice the bytes to read cannot win
 _LOGIT_TOLERANCE = 0.05  # llama.cpp rounds activations and its KV cache to 16 bits
 
