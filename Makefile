@@ -5,6 +5,7 @@ OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest -n 2
 # Python compiles what it imports, which is a small part of what is installed.
 INSTALL := pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-oldest test-gpu lint setup
 

@@ -1,4 +1,4 @@
-"""What each CPU matrix product costs, by rows: python -m experiments.matmul
+"""What each CPU matmul costs, by rows: python -m experiments.matmul
 
 A job runs every linear layer of a model once. So the weights come from memory, as in a forward pass, and not from the
 cache, as they would if one layer were timed in a loop.
@@ -13,36 +13,36 @@ from torch import Tensor, nn
 
 from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
 from specloop import Target
-from specloop.target.matmul import PACKERS, Product, works_here
+from specloop.target.matmul import PACKERS, Matmul, works_here
 
-UNPACKED: dict[str, Callable[[Tensor, Tensor | None], Product | None]] = {
+UNPACKED: dict[str, Callable[[Tensor, Tensor | None], Matmul | None]] = {
     "F.linear": lambda weight, _: partial(nn.functional.linear, weight=weight),
     "w @ x.T": lambda weight, _: lambda x: (weight @ x[0].T).T[None],
 }
 
 
-def run_layers(products: Sequence[Product], inputs: Sequence[Tensor]) -> None:
-    for product, x in zip(products, inputs, strict=True):
-        product(x)
+def run_layers(matmuls: Sequence[Matmul], inputs: Sequence[Tensor]) -> None:
+    for matmul, x in zip(matmuls, inputs, strict=True):
+        matmul(x)
 
 
 @torch.inference_mode()
-def print_products(name: str, row_counts: Sequence[int], repeats: int) -> None:
+def print_matmuls(name: str, row_counts: Sequence[int], repeats: int) -> None:
     model = Target.from_pretrained(name, device="cpu", dtype="float32", matmul="torch").model
-    # Rounded so that fbgemm takes every layer. Values do not change a product's time.
+    # Rounded so that fbgemm takes every layer. Values do not change a matmul's time.
     weights = [layer.weight.copy_(layer.weight.half()) for layer in model.modules() if isinstance(layer, nn.Linear)]
     packers = UNPACKED | {packer: pack for packer, pack in PACKERS.items() if works_here(packer)}
     jobs = {}
     for packer, pack in packers.items():
-        products = [product for weight in weights if (product := pack(weight, None))]
+        matmuls = [matmul for weight in weights if (matmul := pack(weight, None))]
         for rows in row_counts:
             by_width = {width: torch.randn(1, rows, width) for width in {weight.shape[1] for weight in weights}}
-            jobs[f"{packer} {rows}"] = partial(run_layers, products, [by_width[weight.shape[1]] for weight in weights])
+            jobs[f"{packer} {rows}"] = partial(run_layers, matmuls, [by_width[weight.shape[1]] for weight in weights])
     times = interleaved_medians(jobs, repeats)
     print_table(
         f"Milliseconds for the {len(weights)} linear layers of {name} in fp32, by rows; medians of {repeats}",
         model.device,
-        ["product", *map(str, row_counts)],
+        ["matmul", *map(str, row_counts)],
         [[f"`{packer}`", *(f"{times[f'{packer} {rows}']:.2f}" for rows in row_counts)] for packer in packers],
     )
 
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     for model in options.models:
-        print_products(MODELS.get(model, model), options.rows, options.repeats)
+        print_matmuls(MODELS.get(model, model), options.rows, options.repeats)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch import Tensor
 from specloop.errors import SpecloopError
 from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
 from specloop.target import Target
+from specloop.target.packed import unpacked
 
 _FORMAT = "1"
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,7 +29,12 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     """Sums of the bits, by row and by column: any ordinary edit shows, at the cost of reading the weights twice."""
     total = hashlib.sha256()
     for name, tensor in tensors.items():
-        bits = torch.atleast_2d(tensor.detach()).flatten(0, -2).contiguous().view(_INTEGERS[tensor.element_size()])
+        bits = (
+            torch.atleast_2d(unpacked(tensor).detach())
+            .flatten(0, -2)
+            .contiguous()
+            .view(_INTEGERS[tensor.element_size()])
+        )
         total.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
         for rows in bits.split(4096):
             total.update(torch.cat([rows.sum(0), rows.sum(1)]).cpu().numpy().tobytes())
@@ -45,9 +51,11 @@ def require_unedited(target: Target) -> None:
 
 def target_digest(target: Target) -> str:
     """By content, so that a moved folder hits and an edited one misses."""
-    config = target.model.config.to_dict()
+    config = target.held_model.config.to_dict()
     config = {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
-    return digest(config, target.eos_ids, target.device.type, weights_digest(target.model.state_dict()))
+    return digest(
+        config, target.eos_ids, target.device.type, weights_digest(target.held_model.state_dict(keep_vars=True))
+    )
 
 
 class Store:

@@ -4,6 +4,6 @@ revision: null
 device: auto  # cuda if there is one, else cpu
 dtype: auto  # float32 on a CPU, the checkpoint's own on a GPU
 load_format: auto  # dummy: random weights from the config alone
-matmul: auto  # on a CPU: fbgemm, onednn or torch
+matmul: auto  # on a CPU: native, fbgemm, onednn or torch
 compile: false  # torch.compile each decoder layer
 trust_remote_code: false

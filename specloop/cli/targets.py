@@ -34,5 +34,5 @@ def _stamp(config: Mapping[str, Any], target: "Target") -> object:
     """It changes with the settings, with a model folder's files, and if the weights in memory are written to."""
     folder = Path(str(config.get("name"))).expanduser().absolute()
     files = {file: file.stat().st_mtime_ns for file in folder.glob("*") if file.is_file()}
-    writes = [weight._version for weight in target.model.parameters() if not weight.is_inference()]
+    writes = [weight._version for weight in target.held_model.parameters() if not weight.is_inference()]
     return dict(config), files, writes

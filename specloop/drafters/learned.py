@@ -11,6 +11,7 @@ import torch
 from specloop.core.batch import Statistics
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
+from specloop.core.tree import MAX_NODES
 from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters import backlog
@@ -77,7 +78,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def attach(self, target: Target, shape: TreeShape) -> None:
         if self._target is None:
             self._build(target)
-        elif self._target.model is not target.model:
+        elif self._target.held_model is not target.held_model:
             raise SpecloopError(f"this {self.name} serves {self._target.name}; make a new drafter for another target")
         self._check_shape(shape)
 
@@ -151,10 +152,10 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             raise SpecloopError(
                 f"this {self.name} has no weights: train it, give it a checkpoint, or ask for load_format=dummy"
             )
-        versions = self._versions()
+        versions = self._versions(), sequences.backend
         if self._decoding is None or self._decoding[0] != versions:
             with torch.inference_mode(False), torch.no_grad():
-                self._decoding = versions, self.head.for_decoding(self.target)
+                self._decoding = versions, self.head.for_decoding(self.target, sequences.backend)
         target = self.target
         self._backlog = backlog.Backlog(
             sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype
@@ -167,6 +168,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         cache = KVCache(layers, slots=len(sequences), positions=positions, dtype=target.dtype, device=target.device)
         cache.backend = sequences.backend
         self._caches.append(cache)
+        self._decoder.reserve(positions + MAX_NODES)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         self._cached[row : row + 1].zero_()

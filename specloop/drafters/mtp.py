@@ -52,7 +52,7 @@ class MTP(RecurrentDrafter[MTPHead]):
         return self._checkpoint
 
     def _fresh(self, target: Target) -> MTPHead:
-        config = target.model.config
+        config = target.held_model.config
         if config.model_type not in ("deepseek_v3", "glm4_moe"):
             config = LlamaConfig(**sizing.layer_sizes(target, layers=1))
         return MTPHead(config, tap=target.layer_count, modules=self._module_count or 1)

@@ -15,7 +15,6 @@ from specloop.drafters.picking import Level, draft_tree
 from specloop.drafters.unroll import unroll
 from specloop.errors import require_int
 from specloop.target import Block, CachedAttention, Layout
-from specloop.target.survey import ShapeRecorder
 
 R = TypeVar("R", bound=RecurrentHead)
 _PASSES = 3
@@ -55,10 +54,8 @@ class RecurrentDrafter(HeadDrafter[R]):
         size = (head.stages, len(sequences), shape.scratch_nodes, head.config.hidden_size)
         self._states = torch.zeros(size, dtype=target.dtype, device=target.device)
         self._reaches = [head.reaches(stage) for stage in range(head.stages)]
-        recorder, zero = ShapeRecorder(), self._cached.new_zeros(1, 1)
-        head(zero, self._states[0, :1, :1], zero, recorder)
         for _ in range(head.stages):
-            self._add_cache(sequences, recorder.shapes, shape.scratch_nodes)
+            self._add_cache(sequences, head.layer_shapes(), shape.scratch_nodes)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         super().start_request(sequences, row)

@@ -62,6 +62,8 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
     engine, schedule = evaluation.engine, evaluation.schedule
     target, drafter = engine.target, engine.drafter
     found = [*evaluation.notes, *engine.notes]
+    if target.runner.slowdown:
+        found.append(f"The target does not run the fastest way, so a speed-up may differ: {target.execution}.")
     if evaluation.fidelity == "lossy":
         found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
     if evaluation.fidelity == "unproven":

@@ -84,7 +84,7 @@ class SplitTarget(Target):
         logits = self.replica.share(super()._probe_eagerly())
         if logits.isnan().any():
             raise survey.refusal(
-                self.model, "split into stages its logits are NaN, as when a layer reads an earlier one"
+                self.held_model, "split into stages its logits are NaN, as when a layer reads an earlier one"
             )
         return logits
 

@@ -31,7 +31,7 @@ def conditions(engine: Engine, sampling: Sampling) -> dict[str, Any]:
     used = [key for key in _SAMPLING_KEYS if getattr(sampling, key) != getattr(Sampling(), key)]
     return {
         **environment(engine),
-        "target_parameters": sum(weight.numel() for weight in engine.target.model.parameters()),
+        "target_parameters": sum(weight.numel() for weight in engine.target.held_model.parameters()),
         "max_num_tokens": engine.max_num_tokens,
         "drafter": drafter_of(engine).name,
         "sampling": ", ".join(["sampled" if sampling.temperature else "greedy", *used]),

@@ -29,6 +29,7 @@ class KVCache:
     """
 
     backend = "torch"  # of the attention over it
+    store: Tensor
     offsets: Tensor  # [slots] int64, on the pool's device
 
     def __init__(
@@ -53,12 +54,12 @@ class KVCache:
                 f"has {free / 1e9:.1f} GB free; lower engine.batch_size or max_new_tokens"
             )
         # Zeros, because a masked entry is still multiplied by its weight of 0, and stale memory may hold NaN.
-        self._store = old.new_zeros((layers, heads, slots * positions, channels))
-        self._by_slot = self._store.unflatten(2, (slots, positions)).transpose(1, 2)
+        self.store = old.new_zeros((layers, heads, slots * positions, channels))
+        self._by_slot = self.store.unflatten(2, (slots, positions)).transpose(1, 2)
         self._by_slot[:, :, :, :held] = old
         self.offsets = torch.arange(slots, device=old.device) * positions
         self._pools = [
-            self._store[index, : layer.kv_heads, :, : layer.key_size + layer.value_size]
+            self.store[index, : layer.kv_heads, :, : layer.key_size + layer.value_size]
             for index, layer in enumerate(self._layers)
         ]
         self._views = [pool.unflatten(1, (slots, positions)).transpose(0, 1) for pool in self._pools]
@@ -80,7 +81,7 @@ class KVCache:
         """Move the accepted nodes of the trees rooted at `starts` [B] to the end of the text."""
         if verdict.path.shape[1] > 1:
             offsets = self.offsets if starts.shape == self.offsets.shape else self.offsets[: starts.shape[0]]
-            compact_pool(self._store, offsets, starts, verdict.path, verdict.count, backend=backend)
+            compact_pool(self.store, offsets, starts, verdict.path, verdict.count, backend=backend)
 
     def clear(self, row: int) -> None:
         self._by_slot[:, row] = 0

@@ -3,8 +3,8 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ from specloop.target.block import Block
 from specloop_kernels.flatten import flatten_block, flatten_tokens
 
 
-@dataclass(frozen=True)
-class Reach:
+class Reach(NamedTuple):
     """How far back one layer attends: a sliding window, a chunk, or (both None) all the way.
 
     For draft heads: no row before position `first` exists, and `causal` hides the later tokens of a block.

@@ -1,13 +1,15 @@
 """From a hub id or a folder to a transformers model and its tokenizer."""
 
+import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -16,10 +18,13 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError, require_choice, require_flag
 from specloop.target import tiny
+from specloop.target.matmul import Matmuls
+from specloop.target.packed import holds_matrix, pack_weights
 
 _DTYPES = {
     **{name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")},
@@ -34,9 +39,13 @@ def load_model(
     dtype: str | torch.dtype,
     load_format: str,
     trim: Callable[[PreTrainedModel], None] | None = None,
+    matmul: str = "torch",
     **hub: Any,
 ) -> PreTrainedModel:
-    """`trim` edits the model before it has weights. What it removes or shards is never read."""
+    """`trim` edits the model before it has weights. What it removes or shards is never read.
+
+    If `matmul` comes to the native one, an fp32 model's matrices go from the checkpoint straight to their packed form.
+    """
     require_choice("load_format", load_format, ["auto", "dummy"])
     device = resolve_device(device)
     if isinstance(dtype, str):
@@ -51,11 +60,13 @@ def load_model(
             model = _load_trimmed(name, trim, dtype, load_format == "dummy", hub)
         elif load_format == "dummy" or name == tiny.NAME:
             model = _random_model(config, device, dtype, hub)
+        elif dtype == torch.float32 and _is_packed(config, Matmuls.choose(matmul, device, torch.float32)):
+            model = _load_packed(name, hub)
         else:
             model = _stored_model(AutoModelForCausalLM, name, dtype, hub)
     if dtype == torch.float64:
         model.config._experts_implementation = "eager"  # the grouped products have no float64 form
-    return model.to(device)
+    return model if device.type == "cpu" else model.to(device)
 
 
 def load_skeleton(name: str, **hub: Any) -> PreTrainedModel:
@@ -109,6 +120,39 @@ def _stored_model(family: Any, name: str, dtype: str | torch.dtype, hub: dict[st
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} tensors are missing and would be random, among them {missing[0]}")
     return model
+
+
+def _is_packed(config: PreTrainedConfig, matmuls: Matmuls) -> bool:
+    return matmuls.native and getattr(config, "quantization_config", None) is None
+
+
+def _load_packed(name: str, hub: dict[str, Any]) -> PreTrainedModel:
+    def narrow(dtype: torch.dtype, model: PreTrainedModel) -> None:
+        """transformers reads a tensor in the type that its parameter has, and makes all else in fp32."""
+        for module in filter(holds_matrix, model.modules()):
+            module.get_parameter("weight").data = module.get_parameter("weight").data.to(dtype)
+
+    model = _load_trimmed(name, partial(narrow, _matrix_dtype(name, hub["revision"])), torch.float32, False, hub)
+    pack_weights(model, widen=True)
+    for weight in model.parameters():  # one that is tied to a matrix, in a module of another kind
+        if weight.is_floating_point() and weight.itemsize == 2:
+            weight.data = weight.data.float()
+    return model
+
+
+def _matrix_dtype(name: str, revision: str | None) -> torch.dtype:
+    """The 16-bit type that holds all of a checkpoint's matrices, else fp32. A config's `dtype` may be out of date."""
+    file = partial(cached_file, name, revision=revision)
+    shards = {SAFE_WEIGHTS_NAME}
+    with suppress(OSError):
+        shards = set(json.loads(Path(str(file(SAFE_WEIGHTS_INDEX_NAME))).read_bytes())["weight_map"].values())
+    found = set()
+    with suppress(OSError):  # another format
+        for path in list(map(file, shards)):
+            with safe_open(str(path), "pt") as stored:
+                parts = map(stored.get_slice, stored.keys())
+                found |= {part.get_dtype() for part in parts if len(part.get_shape()) == 2}
+    return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
 
 def _load_trimmed(

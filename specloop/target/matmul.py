@@ -1,31 +1,57 @@
-"""Matrix products for a CPU that make a few tokens cost little more than one.
+"""Which matmul serves a model's linear layers.
 
-With `F.linear` a second token nearly doubles the cost of a forward pass, and speculation cannot pay. The order of
-preference here follows `experiments/matmul.py`. Both packed products are private torch ops, so each is checked against
-`F.linear` before use, and each keeps a second copy of the weights.
+On a CPU, with `F.linear` a second token nearly doubles the cost of a forward pass, and speculation cannot pay. The
+native kernel comes first. Without it, two private torch ops serve, each of which keeps a second copy of the weights.
+Every one is checked against `F.linear` before use, and their order follows `experiments/matmul.py`.
 """
 
-import copy
 from collections import Counter
-from collections.abc import Callable
-from functools import cache, partial
-from itertools import chain
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from specloop.core.memory import free_memory
 from specloop.errors import SpecloopError, require_choice
+from specloop.target.packed import NativeMatmul, PackedWeight, is_plain_linear
+from specloop_kernels import native
+from specloop_kernels.native.panels import TYPES, Panels
 
-Product = Callable[[Tensor], Tensor]
-Module = TypeVar("Module", bound=nn.Module)
+Matmul = Callable[[Tensor], Tensor]
 
 FP32_ROUNDING = 2**-24
 _TYPICAL_ROWS = 8
+_MERGED_SHARE = 1 / 2  # of a GPU's free memory: the most that a model may take, if parts of it are to be copied
 
 
-def _fbgemm(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Product | None:
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    transposed: bool  # as a Conv1D's weight is
+
+    @property
+    def matrix(self) -> Tensor:
+        """[outputs, inputs]"""
+        return self.weight.detach().T if self.transposed else self.weight.detach()
+
+
+class TorchMatmul(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
+
+
+def _native(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Matmul:
+    return NativeMatmul([(Panels(weight), bias)])
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Matmul | None:
     """fp32 arithmetic over weights held in 16 bits: half the bytes to read. None if that would change the weights.
 
     A bf16 checkpoint fits, but for the last bits of weights under 2^-17. It is accepted when what each row loses is
@@ -37,75 +63,103 @@ def _fbgemm(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDIN
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     multiply, width = torch.ops.quantized.linear_dynamic_fp16.op, len(weight)
 
-    def product(x: Tensor) -> Tensor:
+    def matmul(x: Tensor) -> Tensor:
         if not x.numel():
             return x.new_empty(*x.shape[:-1], width)
-        # Asking `packed` for a __torch_function__ is slow: a fifth of a small product's time.
+        # Asking `packed` for a __torch_function__ is slow: a fifth of a small matmul's time.
         with torch._C.DisableTorchFunctionSubclass():
             return multiply(x, packed)
 
-    return product
+    return matmul
 
 
-def _onednn(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Product:
+def _onednn(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Matmul:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     multiply, width = torch.ops.mkldnn._linear_pointwise.default, len(weight)
     return lambda x: multiply(x, packed, bias, "none", [], "") if x.numel() else x.new_empty(*x.shape[:-1], width)
 
 
-PACKERS: dict[str, Callable[..., Product | None]] = {"fbgemm": _fbgemm, "onednn": _onednn}
+PACKERS: dict[str, Callable[..., Matmul | None]] = {"native": _native, "fbgemm": _fbgemm, "onednn": _onednn}
 
 
 @cache
 def works_here(name: str) -> bool:
     generator = torch.Generator().manual_seed(0)
-    weight, bias, x = (torch.randn(size, generator=generator).half().float() for size in [(24, 40), (24,), (1, 3, 40)])
+    weight, bias, x = (torch.randn(size, generator=generator).float() for size in [(70, 40), (70,), (1, 15, 40)])
     try:
-        product = PACKERS[name](weight, bias)
-        return product is not None and torch.allclose(product(x), nn.functional.linear(x, weight, bias), atol=1e-4)
+        for dtype in TYPES if name == "native" else [torch.float16]:
+            rounded = weight.to(dtype).float()
+            matmul = PACKERS[name](rounded, bias)
+            if matmul is None or not torch.allclose(matmul(x), nn.functional.linear(x, rounded, bias), atol=1e-4):
+                return False
     except (AttributeError, RuntimeError):  # this build of torch lacks the op, or this CPU the instructions
         return False
+    return True
 
 
-def sharing_tensors(module: Module) -> Module:
-    """New modules around the same tensors, which can be packed without changing the original."""
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())})
+@dataclass
+class Matmuls:
+    """Makes the matmuls of one model, and counts its layers by the one that serves them.
+
+    names    those to try for each layer, before `F.linear`.
+    merges   whether layers that read the same input become one matmul, which on a GPU copies their weights.
+    owns     whether the model's own weights may then become views of that copy.
+    """
+
+    names: list[str]
+    merges: bool = True
+    owns: bool = False
+    tolerance: float = FP32_ROUNDING
+    used: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def choose(cls, setting: str, device: torch.device, dtype: torch.dtype) -> Self:
+        require_choice("target.matmul", setting, ["auto", *PACKERS, "torch"])
+        if setting == "native" and device.type == "cpu" and (failure := native_failure()):
+            raise SpecloopError(f"target.matmul=native needs the native kernels, but {failure}")
+        suited = [name for name in PACKERS if dtype in (TYPES if name == "native" else [torch.float32])]
+        names = [name for name in suited if device.type == "cpu" and setting in ("auto", name) and works_here(name)]
+        return cls(["native"] if "native" in names else names)
+
+    @property
+    def native(self) -> bool:
+        """If so, the model's weights must have been through `pack_weights`."""
+        return self.names == ["native"]
+
+    def of(self, layers: Sequence[Linear]) -> Matmul | None:
+        """One matmul for these layers, side by side. None leaves them as they are."""
+        if self.native:
+            packed = [(weight.panels, bias) for weight, bias, _ in layers if isinstance(weight, PackedWeight)]
+            return NativeMatmul(packed) if packed else None
+        with torch.inference_mode(False), torch.no_grad():
+            weight = layers[0].matrix if len(layers) == 1 else torch.cat([layer.matrix for layer in layers])
+            biases = [layer.bias for layer in layers if layer.bias is not None]
+            bias = torch.cat(biases) if biases else None
+            if self.owns and len(layers) > 1:
+                for layer, rows in zip(layers, weight.split([len(each.matrix) for each in layers]), strict=True):
+                    layer.weight.data = rows.T if layer.transposed else rows
+        for name in self.names:
+            if matmul := PACKERS[name](weight.contiguous(), bias, self.tolerance):
+                self.used[name] += len(layers)
+                return matmul
+        return TorchMatmul(weight, bias)
+
+    def serve_modules(self, modules: Iterable[nn.Module]) -> None:
+        """For modules that run as they are. Natively packed weights need nothing more."""
+        for layer in nn.ModuleList(modules if self.names and not self.native else []).modules():
+            if is_plain_linear(layer) and (weight := layer.get_parameter("weight")).dtype == torch.float32:
+                vars(layer)["forward"] = self.of([Linear(weight, layer._parameters["bias"], isinstance(layer, Conv1D))])
+
+    def count(self, model: nn.Module) -> dict[str, int]:
+        layers = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
+        used = self.used + Counter(native=sum(isinstance(layer.weight, PackedWeight) for layer in layers))
+        return dict(used + Counter(torch=len(layers) - used.total()))
 
 
-def packers_for(matmul: str) -> list[str]:
-    require_choice("target.matmul", matmul, ["auto", *PACKERS, "torch"])
-    return [name for name in PACKERS if matmul in ("auto", name) and works_here(name)]
+def native_failure() -> str | None:
+    """Why the native kernels cannot serve."""
+    return native.failure() or (None if works_here("native") else "their matmul gives wrong values on this machine")
 
 
-def pack(weight: Tensor, bias: Tensor | None, packers: list[str], tolerance: float) -> tuple[str, Product]:
-    """The first product that suits an fp32 layer on a CPU, and its name."""
-    for name in packers:
-        if product := PACKERS[name](weight, bias, tolerance):
-            return name, product
-    return "torch", partial(nn.functional.linear, weight=weight, bias=bias)
-
-
-def pack_linears(model: nn.Module, matmul: str, tolerance: float = FP32_ROUNDING) -> dict[str, int]:
-    """Give each linear layer its product, and count the layers by product."""
-    packers = packers_for(matmul)
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
-    return require_used(matmul, Counter(_pack_layer(layer, packers, tolerance) for layer in layers))
-
-
-def require_used(matmul: str, used: dict[str, int]) -> dict[str, int]:
-    if matmul != "auto" and matmul not in used:
-        raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
-    return dict(used)
-
-
-def _pack_layer(module: nn.Linear | Conv1D, packers: list[str], tolerance: float) -> str:
-    weight = module.weight.detach()
-    # Subclasses, quantised layers and patched layers have arithmetic of their own.
-    stock = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
-    if not (packers and stock and weight.device.type == "cpu" and weight.dtype == torch.float32):
-        return "torch"
-    weight = (weight.T if isinstance(module, Conv1D) else weight).contiguous()
-    name, product = pack(weight, None if module.bias is None else module.bias.detach(), packers, tolerance)
-    if name != "torch":
-        vars(module)["forward"] = product
-    return name
+def has_room_to_merge(model: nn.Module, device: torch.device) -> bool:
+    return sum(weight.nbytes for weight in model.parameters()) <= _MERGED_SHARE * free_memory(device)

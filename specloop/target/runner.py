@@ -1,82 +1,140 @@
-"""The ways to run a model over flat tokens: by its own modules, compiled, or as a flattened trace."""
+"""The ways to run a model over flat tokens: lowered to fused ops, by its own modules, or compiled."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from specloop.errors import SpecloopError
+from specloop.target.attention import CachedAttention
 from specloop.target.compiling import as_one_op, compile_layers
-from specloop.target.flat import attend_without_cache, flatten
-from specloop.target.matmul import pack_linears, require_used
+from specloop.target.lowering import Lowered, Untraceable, lower
+from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
+from specloop.target.packed import pack_weights
 from specloop.target.taps import Taps
-from specloop.target.tracing import Untraceable
+from specloop_kernels import native, resolve_backend
+from specloop_kernels.backend import HAS_TRITON
 
 
 class Runner:
-    """execution  "traced", "compiled" or "modules", the last with the reason if a trace was tried.
-    matmul     the linear layers, counted by product.
+    """`owns` says that nobody else holds the model's tensors, and `limit` bounds the positions.
+
+    kind      "fused" (the kernels), "traced" (the same graph on torch's ops), "modules" or "compiled".
+    slowdown  why it is not the fastest way, unless that was asked for.
+    matmuls   None if the model is not to be lowered, and so neither are its draft heads.
     """
 
-    def __init__(self, model: PreTrainedModel, taps: Taps, *, matmul: str, compile: bool) -> None:
-        self._model, self._taps = model, taps
-        self._flat: Callable[..., Tensor] | None = None
-        self.execution = "compiled" if compile else "modules"
+    def __init__(
+        self, model: PreTrainedModel, taps: Taps, *, matmul: str, compile: bool, owns: bool, limit: int
+    ) -> None:
+        self._model, self._taps, self._setting, self._limit = model, taps, matmul, limit
+        self._lowered: Lowered | None = None
+        self._sdpa_only = False
+        self.kind, self.slowdown = "compiled" if compile else "modules", ""
+        self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
+        self.matmuls: Matmuls | None = None
         if compile:
             if matmul not in ("auto", "torch"):
-                raise SpecloopError(f"target.compile uses torch's own products, so target.matmul cannot be {matmul!r}")
+                raise SpecloopError(f"target.compile uses torch's own matmuls, so target.matmul cannot be {matmul!r}")
             if not taps.layers:
                 raise SpecloopError(f"target.compile needs the layers of {type(model).__name__} to be in one list")
             compile_layers(taps.layers)
-        elif matmul != "torch" and model.device.type == "cpu":
-            try:
-                self._flat, used = flatten(model, partial(self._by_modules, taps.all), self._example, matmul)
-            except Untraceable as reason:
-                self.execution = f"modules, because {reason}"
-            else:
-                self.execution, self.matmul = "traced", require_used(matmul, used)
+        elif matmul != "torch" and model.dtype != torch.float64:
+            self._lower(owns)
+        self.matmul = self._matmuls.count(model)
+        if matmul != "auto" and matmul not in self.matmul:
+            raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
+
+    def _lower(self, owns: bool) -> None:
+        model, matmuls = self._model, self._matmuls
+        if on_gpu := _is_gpu(model.device):
+            matmuls.owns, matmuls.merges = owns, owns or has_room_to_merge(model, model.device)
+            if not HAS_TRITON:
+                self.slowdown = "Triton is not installed"
+            elif not matmuls.merges:
+                self.slowdown = "merging q, k and v would copy more than the GPU has room for; use from_pretrained"
+        elif matmuls.native:
+            pack_weights(model)
+        else:
+            self.slowdown = (self._setting == "auto" and native_failure()) or ""
+            if not matmuls.names:
                 return
-        self.matmul = pack_linears(model, "torch" if compile else matmul)
+        self.matmuls = matmuls
+        everything = partial(self._by_modules, self._taps.all)
+        try:
+            self._lowered = lower(
+                model, everything, self._example, matmuls, model.dtype, positions=1, limit=self._limit
+            )
+        except Untraceable as reason:
+            self._run_modules(str(reason))
+        else:
+            self.kind = "fused" if matmuls.native or (on_gpu and HAS_TRITON) else "traced"
+            matmuls.serve_modules(self._lowered.opaque)
+
+    @property
+    def execution(self) -> str:
+        text = self.kind
+        if self.kind == "fused":
+            text += f", on native {native.instruction_set()} kernels" if self._matmuls.native else ", on Triton kernels"
+        if self._lowered and self._lowered.opaque:
+            text += f", around {', '.join(sorted({type(module).__name__ for module in self._lowered.opaque}))}"
+        reason = self.slowdown or (self._model.dtype == torch.float64 and self.kind == "modules" and "it is in float64")
+        return f"{text}, because {reason}" if reason else text
+
+    def fall_back(self, reason: str) -> bool:
+        """Take the next slower way, if there is one."""
+        if self._lowered is not None:
+            self._run_modules(f"its {self.kind} pass failed the check at load: {reason}")
+        elif resolve_backend("auto", self._model.device) == "triton" and not self._sdpa_only:
+            self._sdpa_only, self.slowdown = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
+        else:
+            return False
+        return True
+
+    def _run_modules(self, reason: str) -> None:
+        served = self._lowered.opaque if self._lowered else {}
+        self._lowered, self.kind, self.slowdown = None, "modules", reason
+        if not served:
+            self._matmuls.used.clear()
+        self._matmuls.serve_modules([self._model])
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, scored: Tensor, attend: Callable[..., Tensor], taps: Sequence[int]
+        self, tokens: Tensor, positions: Tensor, scored: Tensor, attend: CachedAttention, taps: Sequence[int]
     ) -> tuple[Tensor, Tensor | None]:
         """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden]."""
         self._taps.check(taps)
-        states: dict[int, Tensor] = {}
-
-        def keep(tap: int, state: Tensor) -> None:
-            if tap in taps:
-                states[tap] = state.flatten(0, -2)
-
-        inputs = tokens[None], positions[None], scored
-        if self._flat:
-            logits = self._flat(*inputs, attend, keep)
-        elif self.execution == "compiled":
+        inputs, cache = (tokens[None], positions[None], scored), attend.cache
+        if self._sdpa_only:
+            cache.backend = "torch"
+        if self._lowered:
+            self._lowered.reserve(cache.positions)
+            logits, *states = self._lowered.function(cache.backend, (0, *(1 + tap for tap in taps)))(*inputs, attend)
+        elif self.kind == "compiled":
             with as_one_op(attend) as op:
-                logits = self._by_modules(taps, *inputs, op, keep)
+                logits, *states = self._by_modules(taps, *inputs, op)
         else:
-            logits = self._by_modules(taps, *inputs, attend, keep)
-        return logits[0], torch.cat([states[tap] for tap in taps], dim=-1) if taps else None
+            logits, *states = self._by_modules(taps, *inputs, attend)
+        return logits[0], torch.cat(states, dim=-1).flatten(0, -2) if taps else None
 
     def _by_modules(
-        self,
-        taps: Sequence[int],
-        tokens: Tensor,
-        positions: Tensor,
-        scored: Tensor,
-        attend: Callable[..., Tensor],
-        keep: Callable[[int, Tensor], None],
-    ) -> Tensor:
-        with self._taps.watching(taps, keep):
-            return self._model(
+        self, taps: Sequence[int], tokens: Tensor, positions: Tensor, scored: Tensor, attend: Callable[..., Tensor]
+    ) -> list[Tensor]:
+        """The logits, and then the taps."""
+        states: dict[int, Tensor] = {}
+        with self._taps.watching(taps, states.__setitem__):
+            logits = self._model(
                 input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=scored, specloop=attend
             ).logits
+        return [logits, *(states[tap].reshape(1, -1, states[tap].shape[-1]) for tap in taps)]
 
-    def _example(self, count: int) -> tuple[Any, ...]:
-        order = torch.arange(count)
+    def _example(self, count: int) -> tuple[Tensor, ...]:
+        """Few tokens are not all scored, so that a trace which took their count for the rows of logits fails."""
+        order = torch.arange(count, device=self._model.device)
         known = len(self._model.get_input_embeddings().get_parameter("weight"))
-        return (order[None] * 37 + 101) % known, order[None] // 2 + 1, order[::2], attend_without_cache, lambda *_: None
+        return (order[None] * 37 + 101) % known, order[None] // 2 + 1, order[::2] if count < 8 else order.flip(0)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"

@@ -1,19 +1,21 @@
 """Learning a model's attention layers by watching one forward pass, and refusing what cannot be served exactly."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import eager_mask
 
 from specloop.errors import SpecloopError
 from specloop.target.attention import attention
 from specloop.target.cache import LayerShape
 from specloop.target.layout import Reach
 
-_SURVEY = "specloop_survey"
+_SURVEY, _WIDE_EAGER = "specloop_survey", "specloop_wide_eager"
 _SERVED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -29,6 +31,19 @@ def _reach_as_mask(*, mask_function: Callable[..., Tensor], local_size: int | No
     return Reach(window=local_size) if sees_previous_chunk else Reach(chunk=local_size)
 
 
+def _eager_of(module: nn.Module) -> Callable[..., tuple[Tensor, Any]] | None:
+    return getattr(sys.modules.get(type(module).__module__), "eager_attention_forward", None)
+
+
+def _eager_in_fp32(module: nn.Module, query: Tensor, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, None]:
+    eager = _eager_of(module)
+    assert eager is not None
+    output, _ = eager(module, *(None if x is None else x.float() for x in (query, *tensors)), **options)
+    return output.to(query.dtype), None
+
+
+AttentionInterface.register(_WIDE_EAGER, _eager_in_fp32)
+AttentionMaskInterface.register(_WIDE_EAGER, eager_mask)
 AttentionInterface.register(_SURVEY, attention)
 AttentionMaskInterface.register(_SURVEY, _reach_as_mask)
 
@@ -41,6 +56,19 @@ def attending_by(model: PreTrainedModel, implementation: str) -> Iterator[None]:
         yield
     finally:
         model.config._attn_implementation = previous
+
+
+def reference_logits(model: PreTrainedModel, texts: Tensor) -> Tensor:
+    """By the family's own eager attention. Its scores are fp32: in 16 bits, large ones would be the larger error."""
+    attentions = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
+    wide = model.dtype.itemsize < 4 and attentions and all(map(_eager_of, attentions))
+    with attending_by(model, _WIDE_EAGER if wide else "eager"):
+        return model(input_ids=texts, use_cache=False).logits
+
+
+def rounding_tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative error that two right computations may differ by. A GPU may multiply fp32 as TF32."""
+    return 0.1 if dtype.itemsize < 4 else 1e-2 if device.type == "cuda" else 1e-4
 
 
 def refusal(model: PreTrainedModel, reason: str) -> SpecloopError:

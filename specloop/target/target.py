@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,16 +13,18 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from specloop.core.tree import DraftTree
-from specloop.errors import require_flag
+from specloop.errors import SpecloopError, require_flag
 from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
 from specloop.target.cache import KVCache
+from specloop.target.experts import ExpertsSwitch
 from specloop.target.layout import Layout
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
-from specloop.target.matmul import sharing_tensors
+from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
 from specloop.target.runner import Runner
 from specloop.target.taps import Taps
+from specloop_kernels import resolve_backend
 
 _READ_CHUNK = 1024
 
@@ -40,10 +43,15 @@ class TargetOutput(NamedTuple):
 class Target:
     """A transformers causal model that scores trees over its own KV cache.
 
-    The caller's model is not changed and stays usable. The target shares its weights, except that on a CPU it packs a
-    copy of the linear layers' (see `matmul`): make a new target after changing them. `compile` passes each decoder
-    layer to `torch.compile`. `execution` says how the model runs.
+    The caller's model is not changed and stays usable. The target shares its weights, but for those that it packs or
+    merges: make a new target after changing them. `compile` passes each decoder layer to `torch.compile`.
+
+    execution   how the model runs, and why if that is not the fastest way.
+    matmul      its linear layers, counted by the matmul that serves them.
+    held_model  the model without a cost: its weights may be packed. To read configs, names and shapes from.
     """
+
+    _owns_model = False  # whether nobody else holds its tensors
 
     def __init__(
         self,
@@ -55,7 +63,8 @@ class Target:
     ) -> None:
         require_flag("target.compile", compile)
         survey.check_architecture(model)
-        self.model = model
+        self.held_model = model
+        self._tables: dict[int, Tensor] = {}
         self._writes_at_start = self._writes()
         self.name = model.name_or_path or type(model).__name__
         self.revision: str | None = None  # the hub commit, if `from_pretrained` loaded one
@@ -70,15 +79,19 @@ class Target:
         self._model = _structural_copy(model)
         self.layer_count: int = config.num_hidden_layers
         self._taps = Taps(self._model, self.layer_count)
+        self._experts = ExpertsSwitch(self._model)
         self._feature_sizes: dict[int, int] = {}
         try:
             with torch.inference_mode():
                 self._layers, self._reaches = survey.survey_layers(self._model)
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
-                self._runner = Runner(self._model, self._taps, matmul=matmul, compile=compile)
-                self.matmul, self.execution = self._runner.matmul, self._runner.execution
+                limit = min(self.context_limit, self.exact_length[0] if self.exact_length else sys.maxsize)
+                self.runner = Runner(
+                    self._model, self._taps, matmul=matmul, compile=compile, owns=self._owns_model, limit=limit
+                )
                 self._check_probe(expected)
+                self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error
 
@@ -104,10 +117,29 @@ class Target:
             "revision": None if revision is None else str(revision),
             "trust_remote_code": trust_remote_code,
         }
-        model = load_model(name, device=device, dtype=dtype, load_format=load_format, **hub)
-        target = cls(model, tokenizer=load_tokenizer(name, **hub), matmul=matmul, compile=compile)
+        require_flag("target.compile", compile)
+        packing = "torch" if compile else matmul
+        model = load_model(name, device=device, dtype=dtype, load_format=load_format, matmul=packing, **hub)
+        target = cls.__new__(cls)
+        target._owns_model = True
+        cls.__init__(target, model, tokenizer=load_tokenizer(name, **hub), matmul=matmul, compile=compile)
         target.revision = loaded_commit(name, hub["revision"])
         return target
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        """The transformers model. After `from_pretrained` on a CPU, the first access builds it from packed weights."""
+        if any(isinstance(weight, PackedWeight) for weight in self.held_model.parameters()):
+            self.held_model = with_unpacked_weights(self.held_model)
+            self._writes_at_start = self._writes()
+        return self.held_model
+
+    def table(self, layer: Any) -> Tensor:
+        """The weight of `held_model`'s embedding or `lm_head` as an ordinary tensor, which drafters may borrow."""
+        if isinstance(weight := layer.weight, PackedWeight) and id(weight) not in self._tables:
+            with torch.inference_mode(False):
+                self._tables[id(weight)] = unpacked(weight)
+        return self._tables.get(id(weight), weight).detach()
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -122,18 +154,19 @@ class Target:
     def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
         """Score the blocks in one flat pass, and leave their keys and values in the cache."""
         layouts = [Layout(block) for block in blocks]
-        counts = [layout.count for layout in layouts]
-        scored = [
-            layout.scored_tokens() + first for layout, first in zip(layouts, accumulate([0, *counts]), strict=False)
-        ]
+        counts, scored = [layout.count for layout in layouts], [layout.scored_tokens() for layout in layouts]
         cache.reserve(max(layout.context for layout in layouts))
-        logits, states = self._runner(
-            torch.cat([layout.tokens for layout in layouts]),
-            torch.cat([layout.positions for layout in layouts]),
-            torch.cat(scored),
-            CachedAttention(cache, self._reaches, layouts),
-            taps,
-        )
+        inputs = layouts[0].tokens, layouts[0].positions, scored[0]
+        if len(layouts) > 1:
+            inputs = (
+                torch.cat([layout.tokens for layout in layouts]),
+                torch.cat([layout.positions for layout in layouts]),
+                torch.cat([own + first for own, first in zip(scored, accumulate([0, *counts]), strict=False)]),
+            )
+        with self._experts.for_pass(sum(counts), prefill=any(block.is_prompt for block in blocks)):
+            logits, states = self.runner(*inputs, CachedAttention(cache, self._reaches, layouts), taps)
+        if len(layouts) == 1:
+            return [TargetOutput(layouts[0].to_scored(logits), None if states is None else layouts[0].to_grid(states))]
         parts = logits.split([len(tokens) for tokens in scored])
         features = None if states is None else states.split(counts)
         return [
@@ -165,7 +198,7 @@ class Target:
         return self._writes() != self._writes_at_start
 
     def _writes(self) -> list[int]:
-        return [weight._version for weight in self.model.parameters() if not weight.is_inference()]
+        return [weight._version for weight in self.held_model.parameters() if not weight.is_inference()]
 
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""
@@ -176,22 +209,34 @@ class Target:
 
     def _probe_eagerly(self) -> Tensor:
         text, tree, paths = self._probe()
-        with survey.attending_by(self._model, "eager"):
-            texts = torch.stack([torch.cat([text, tree.tokens[0, path]]) for path in paths])
-            return self._model(input_ids=texts, use_cache=False).logits[:, len(text) :]
+        texts = torch.stack([torch.cat([text, tree.tokens[0, path]]) for path in paths])
+        return survey.reference_logits(self._model, texts)[:, len(text) :]
 
     def _check_probe(self, expected: Tensor) -> None:
-        """The last line of defence against a family that mixes tokens in a way that the survey cannot see."""
+        """The last line of defence against a faulty kernel, and a family that mixes tokens in an unseen way."""
+        while True:
+            try:
+                error = self._probe_error(expected)
+            except SpecloopError:
+                raise
+            except Exception as failure:  # Triton's compiler has errors of its own
+                if not self.runner.fall_back(f"{type(failure).__name__}: {failure}"):
+                    raise
+                continue
+            if error <= survey.rounding_tolerance(self.dtype, self.device):
+                return
+            if not self.runner.fall_back(reason := f"a tree's logits differ from its own eager logits by {error:.2%}"):
+                raise survey.refusal(self.held_model, reason)
+
+    def _probe_error(self, expected: Tensor) -> float:
         text, tree, paths = self._probe()
         cache = self.new_cache(slots=1, positions=len(text))
+        cache.backend = resolve_backend("auto", self.device)
         self.forward(cache, [Block.prompt(text[None], row=0, start=0, score_last=False)])
         block = Block(tree.tokens, text.new_full((1,), len(text)), *tree.ancestry("torch"))
         logits = self.forward(cache, [block])[0].logits[0]
         found, expected = (x.double().nan_to_num(0, 0, 0) for x in (torch.stack([logits[p] for p in paths]), expected))
-        error = float((found - expected).norm() / expected.norm())
-        # Half precision, and TF32 on a GPU, differ by rounding alone far more than fp32 does.
-        if error > (0.1 if self.dtype.itemsize < 4 else 1e-2 if self.device.type == "cuda" else 1e-4):
-            raise survey.refusal(self.model, f"a tree's logits differ from its own eager logits by {error:.2%}")
+        return float((found - expected).norm() / expected.norm().clamp(min=1e-300))
 
 
 def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
@@ -199,9 +244,20 @@ def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
     twin = sharing_tensors(model).eval()
     twin.config._attn_implementation = IMPLEMENTATION
     if model.dtype == torch.float64:
-        twin.config._experts_implementation = "eager"  # the grouped products have no float64 form
+        twin.config._experts_implementation = "eager"  # the grouped matmuls have no float64 form
     for module in twin.modules():
         if getattr(module, "attn_temperature_tuning", False):
             # It goes by index in the flat pass, not by position, and is the identity up to `exact_length`.
             vars(module)["attn_temperature_tuning"] = False
+        _freeze_rope(module)
     return twin
+
+
+def _freeze_rope(module: Any) -> None:
+    """Dynamic RoPE and longrope read the length on the host, to switch at `exact_length`. No text gets that far."""
+    kinds = getattr(module, "rope_type", None)
+    for layer_type, kind in (kinds if isinstance(kinds, dict) else {"": kinds}).items():
+        prefix = f"{layer_type}_" if layer_type else ""
+        if kind in ("dynamic", "longrope") and hasattr(module, f"{prefix}original_inv_freq"):
+            setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
+            module.rope_type = {**module.rope_type, layer_type: "default"} if layer_type else "default"

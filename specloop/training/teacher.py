@@ -106,14 +106,15 @@ class Teacher:
 
     @torch.no_grad()
     def _readout(self, vocabulary: DraftVocabulary | None) -> _Readout:
-        head: Any = self._target.model.get_output_embeddings()
+        head: Any = self._target.held_model.get_output_embeddings()
+        weight = self._target.table(head)
         if vocabulary is None:
-            return _Readout(head.weight, head.bias, None)
+            return _Readout(weight, head.bias, None)
         ids = vocabulary.ids
-        return _Readout(head.weight[ids], None if head.bias is None else head.bias[ids], vocabulary.t2d)
+        return _Readout(weight[ids], None if head.bias is None else head.bias[ids], vocabulary.t2d)
 
     def _logits(self, final: Tensor, readout: _Readout) -> Tensor:
-        config = self._target.model.config.get_text_config()
+        config = self._target.held_model.config.get_text_config()
         logits = linear(final.to(readout.weight.dtype), readout.weight, readout.bias)
         if (scale := (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)) != 1:
             logits = logits * scale

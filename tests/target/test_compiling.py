@@ -4,7 +4,7 @@ import torch
 import specloop
 from specloop import SpecloopError
 from tests.models import random_prompts, reference, static, tiny_model, tokens_of
-from tests.target.test_tracing import check_mixed_blocks, checkpoint_like
+from tests.target.test_lowering import check_mixed_blocks, checkpoint_like
 
 PROMPTS = random_prompts([9, 1, 14])
 

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from specloop import SpecloopError
+import specloop
 from specloop.target import matmul
+from specloop.target.packed import pack_weights
+from tests.models import tiny_model
 
 
 def checkpoint_like(layer):
@@ -16,15 +18,23 @@ def checkpoint_like(layer):
     return layer
 
 
+def served(layer, setting):
+    matmuls = matmul.Matmuls.choose(setting, torch.device("cpu"), torch.float32)
+    if matmuls.native:
+        pack_weights(layer)
+    matmuls.serve_modules([layer])
+    return matmuls.count(layer)
+
+
 @pytest.mark.parametrize("name", matmul.PACKERS)
 @pytest.mark.parametrize("layer", [nn.Linear(70, 33), nn.Linear(576, 192, bias=False), Conv1D(33, 70)], ids=str)
 @torch.inference_mode()
-def test_packed_products_equal_the_stock_one(name, layer):
+def test_packed_matmuls_equal_the_stock_one(name, layer):
     if not matmul.works_here(name):
         pytest.skip(f"this machine has no {name}")
     packed = checkpoint_like(copy.deepcopy(layer))
     exact = copy.deepcopy(packed).double()
-    assert matmul.pack_linears(packed, name) == {name: 1}
+    assert served(packed, name) == {name: 1}
     for rows in (1, 2, 8, 15, 200):
         x = torch.randn(1, rows, 2 * getattr(layer, "in_features", 70))[..., ::2]
         torch.testing.assert_close(packed(x).double(), exact(x.double()), atol=1e-5, rtol=1e-5)
@@ -36,11 +46,11 @@ def test_packed_products_equal_the_stock_one(name, layer):
 def test_weights_that_16_bits_would_change_stay_in_32(spoil):
     layer = checkpoint_like(nn.Linear(64, 8))
     spoil(layer.weight.data)
-    assert "fbgemm" not in matmul.pack_linears(layer, "auto")
+    assert "fbgemm" not in served(layer, "fbgemm")
 
 
-def test_without_the_private_ops_the_stock_product_serves(monkeypatch):
+def test_without_the_private_ops_the_stock_matmul_serves(monkeypatch):
     monkeypatch.setattr(matmul, "works_here", lambda name: False)
-    assert matmul.pack_linears(nn.Linear(4, 4), "auto") == {"torch": 1}
-    with pytest.raises(SpecloopError, match="onednn suits no layer"):
-        matmul.pack_linears(nn.Linear(4, 4), "onednn")
+    assert served(nn.Linear(4, 4), "auto") == {"torch": 1}
+    with pytest.raises(specloop.SpecloopError, match="onednn suits no layer"):
+        specloop.Target(tiny_model(dtype=torch.float32), matmul="onednn")

@@ -36,7 +36,8 @@ def test_the_callers_model_is_untouched_and_its_weights_are_shared():
     assert reference(model, TEXT, 8) == before
     model(torch.tensor([TEXT])).logits.sum().backward()
     assert model.lm_head.weight.grad is not None
-    assert target._model.lm_head.weight is model.lm_head.weight
+    assert target._model.model.embed_tokens.weight is model.model.embed_tokens.weight
+    assert type(model.lm_head.weight) is torch.nn.Parameter and target.model is model
 
 
 def test_a_window_that_the_model_ignores_is_ignored():

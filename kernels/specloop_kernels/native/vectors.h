@@ -126,3 +126,14 @@ INLINE float widen(const void *array, int64_t index, int64_t type) {
   uint16_t half = ((const uint16_t *)array)[index];
   return type == BFLOAT16 ? from_bits((uint32_t)half << 16) : from_float16(half);
 }
+
+// Rounds to nearest even.
+INLINE uint16_t narrow(float x, int64_t type) {
+  uint32_t bits = to_bits(x), sign = bits >> 16 & 0x8000;
+  if (type == BFLOAT16) return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (x != x) return 0x7e00;
+  if (fabsf(x) >= 65520) return sign | 0x7c00;
+  if (fabsf(x) < 0x1p-14f) return sign | (to_bits(fabsf(x) + 0.5f) - to_bits(0.5f));  // the addition rounds it
+  bits = (bits & 0x7fffffff) - (112 << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}

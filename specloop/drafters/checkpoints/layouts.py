@@ -135,7 +135,9 @@ def stamp(drafter: str, head: Head, target: Target) -> Config:
 
 def speculators_config(drafter: str, head: Head, target: Target, *, architecture: str, depth: int) -> Config:
     proposal = dict(proposal_type="greedy", speculative_tokens=depth, verifier_accept_k=1, accept_tolerance=0.0)
-    verifier = dict(name_or_path=target.model.name_or_path or None, architectures=[type(target.model).__name__])
+    verifier = dict(
+        name_or_path=target.held_model.name_or_path or None, architectures=[type(target.held_model).__name__]
+    )
     return {
         "architectures": [architecture],
         "speculators_model_type": drafter,

@@ -21,7 +21,7 @@ _TABLES = {weights.EMBEDDING: "embed_tokens.weight", weights.LM_HEAD: "shared_he
 
 def has_mtp(target: Target) -> bool:
     """Whether the files that the target's weights came from also hold MTP modules."""
-    model = target.model
+    model = target.held_model
     from_files = model.name_or_path and hasattr(model, "_weight_conversions")  # only `from_pretrained` sets that
     if not from_files or model.config.model_type not in ("deepseek_v3", "glm4_moe"):
         return False
@@ -50,7 +50,7 @@ def load_mtp(
         if (count := modules or stored) > stored:
             raise SpecloopError(f"drafter.modules is {count}, and it has {stored}")
         if target.dtype != torch.float64:  # the grouped products have no float64 form
-            layers._experts_implementation = target.model.config._experts_implementation
+            layers._experts_implementation = target.held_model.config._experts_implementation
         with building():
             head = MTPHead(layers, tap=first, modules=count)
         if dummy:

@@ -1,7 +1,7 @@
 """Putting a checkpoint's tensors into a head, strictly, and taking them out."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -82,9 +82,9 @@ def exported(head: Head, *, needs: Collection[str] = (), with_map: bool = False)
 
 
 def _target_tables(target: Target) -> tuple[Tensor, Tensor]:
-    model: Any = target.model
+    model = target.held_model
     tables = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, lm_head = (table.weight.detach()[: target.vocab_size] for table in tables)
+    embedding, lm_head = (target.table(table)[: target.vocab_size] for table in tables)
     return embedding, lm_head
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -11,16 +11,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from specloop.core.vocabulary import DraftVocabulary
-from specloop.target import Reach, Target
+from specloop.target import LayerShape, Reach, Target
 from specloop.target.attention import IMPLEMENTATION
-from specloop.target.flat import attend_without_cache, flatten
-from specloop.target.matmul import pack_linears, sharing_tensors
-from specloop.target.tracing import Untraceable
+from specloop.target.lowering import Lowered, Untraceable, lower
+from specloop.target.matmul import Matmuls
+from specloop.target.packed import pack_weights, sharing_tensors
+from specloop.target.survey import ShapeRecorder
 
 # (query, key, value [b, heads, t, D], mask, **options) -> [b, t, heads, D], called once by each layer in turn
 Attend = Callable[..., Tensor]
 
 _PACKING_TOLERANCE = 2**-18  # far below the bf16 rounding of a checkpoint, and a draft is only a guess
+
+
+Lower = Callable[..., Callable[..., Sequence[Tensor]]]  # `Head._lower`, with the matmuls and the back end given
 
 
 class Head(nn.Module, ABC):
@@ -35,6 +39,7 @@ class Head(nn.Module, ABC):
     embed_tokens: nn.Embedding
     lm_head: nn.Linear
     feature_scale: Tensor | None
+    _lowered: Sequence[Lowered] = ()
 
     def __init__(self, config: PreTrainedConfig, taps: Sequence[int]) -> None:
         super().__init__()
@@ -57,11 +62,11 @@ class Head(nn.Module, ABC):
         self.to(target.device)
         self.borrowed = {name for name, own in [("embed_tokens", embedding), ("lm_head", lm_head)] if own is None}
         self.vocabulary = vocabulary and DraftVocabulary(vocabulary.d2t.to(target.device), vocabulary.target_size)
-        model: Any = target.model
+        model = target.held_model
         if embedding is None:
-            embedding = model.get_input_embeddings().weight.detach()
+            embedding = target.table(model.get_input_embeddings())
         if lm_head is None:
-            lm_head = model.get_output_embeddings().weight.detach()[: target.vocab_size]
+            lm_head = target.table(model.get_output_embeddings())[: target.vocab_size]
             lm_head = lm_head[self.vocabulary.ids] if self.vocabulary else lm_head
         self.embed_tokens = nn.Embedding.from_pretrained(embedding.to(target.device, target.dtype))
         self.lm_head = nn.Linear(lm_head.shape[1], lm_head.shape[0], bias=False, device="meta")
@@ -83,39 +88,66 @@ class Head(nn.Module, ABC):
                 weight.copy_(torch.randn(weight.shape) * 0.5 * weight.shape[-1] ** -0.5)
         return self
 
-    def for_decoding(self, target: Target) -> Self:
-        """A copy in the target's type, tuned as the target is. Its `forward` may take only one row: b is 1."""
+    def for_decoding(self, target: Target, backend: str = "torch") -> Self:
+        """A copy in the target's type, lowered as the target is. Its methods may take only one row: b is 1."""
         twin = sharing_tensors(self).cast(target.dtype).eval()
         if twin.feature_scale is not None:
             twin.get_submodule("fc").weight = nn.Parameter(self.tensors()["fc.weight"].to(target.dtype))
             twin.feature_scale = None
-        if set(target.matmul) != {"torch"}:
-            try:
-                vars(twin)["forward"] = twin._flattened()
-            except Untraceable:
-                by_modules: Iterable[nn.Module] = [twin]
-            else:
-                by_modules = twin._outside_forward()
-            pack_linears(nn.ModuleList(by_modules), "auto", _PACKING_TOLERANCE)
+        if target.runner.matmuls is None:
+            return twin
+        matmuls = Matmuls(target.runner.matmuls.names, tolerance=_PACKING_TOLERANCE)
+        if matmuls.native:
+            pack_weights(twin)
+        try:
+            methods = twin._lowered_methods(partial(twin._lower, matmuls, backend))
+        except Untraceable:
+            matmuls.serve_modules([twin])
+        else:
+            matmuls.serve_modules(module for lowered in twin._lowered for module in lowered.opaque)
+            vars(twin).update(methods)
         return twin
 
-    @abstractmethod
-    def _flattened(self) -> Callable[..., Tensor]:
-        """`forward` for one row of tokens, by `_flatten`."""
+    def reserve(self, positions: int) -> None:
+        """Before a copy from `for_decoding` meets positions up to this."""
+        for lowered in self._lowered:
+            lowered.reserve(positions)
 
-    def _flatten(self, forward: Callable[..., Tensor], *states: int) -> Callable[..., Tensor]:
-        """`forward` takes tokens, states of each of these widths, positions and an attention."""
+    def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
+        """By name, what decoding calls in place of this class's methods."""
+        logits = lower(self.logits, self.config.hidden_size)
+        return {"logits": lambda x: logits(x.reshape(1, -1, x.shape[-1]))[0].view(*x.shape[:-1], -1)}
 
-        def example(count: int) -> tuple[Any, ...]:
-            order, generator = torch.arange(count)[None], torch.Generator().manual_seed(0)
-            random = (torch.randn(1, count, width, generator=generator) for width in states)
-            return order % self.embed_tokens.num_embeddings, *random, order + 1, attend_without_cache
+    def _lower(
+        self, matmuls: Matmuls, backend: str, method: Callable[..., Any], *arguments: str | int
+    ) -> Callable[..., Sequence[Tensor]]:
+        """Each of the method's `arguments` is "tokens", "positions", the width of a state or, last, "attend"."""
+        table = self.embed_tokens.weight
 
-        return flatten(self, forward, example, "auto", _PACKING_TOLERANCE).run
+        def example(count: int) -> Iterator[Tensor]:
+            order, generator = torch.arange(count, device=table.device)[None], torch.Generator().manual_seed(0)
+            for argument in arguments:
+                if isinstance(argument, int):
+                    yield torch.randn(1, count, argument, generator=generator).to(table)
+                elif argument != "attend":
+                    yield order % len(table) if argument == "tokens" else order + 1
 
-    def _outside_forward(self) -> list[nn.Module]:
-        """The modules with linear layers that other methods call."""
-        return [child for name, child in self.named_children() if name != "layers"]
+        def function(*given: Any) -> Sequence[Tensor]:
+            results = method(*given)
+            return [results] if isinstance(results, Tensor) else results
+
+        lowered = lower(
+            self,
+            function,
+            example,
+            matmuls,
+            table.dtype,
+            positions=arguments.index("positions") if "positions" in arguments else None,
+            limit=self.config.max_position_embeddings,
+            attends="attend" in arguments,
+        )
+        self._lowered = [*self._lowered, lowered]
+        return lowered.function(backend)
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights as a checkpoint holds them, both tables included."""
@@ -159,10 +191,20 @@ class RecurrentHead(Head):
     def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
         """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
 
-    def _flattened(self) -> Callable[..., Tensor]:
-        width = self.config.hidden_size
-        stages = [self._flatten(partial(self.forward, stage=stage), width) for stage in range(self.stages)]
-        return lambda tokens, states, positions, attend, stage=0: stages[stage](tokens, states, positions, attend)
+    def layer_shapes(self) -> list[LayerShape]:
+        """Of one stage's cache."""
+        recorder, zero = ShapeRecorder(), self.embed_tokens.weight.new_zeros(1, 1, self.config.hidden_size)
+        type(self).forward(self, zero[..., 0].long(), zero, zero[..., 0].long(), recorder)
+        return recorder.shapes
+
+    def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
+        arguments = "tokens", self.config.hidden_size, "positions", "attend"
+        stages = [lower(partial(self.forward, stage=stage), *arguments) for stage in range(self.stages)]
+
+        def forward(tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
+            return stages[stage](tokens, states, positions, attend)[0]
+
+        return {**super()._lowered_methods(lower), "forward": forward}
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:

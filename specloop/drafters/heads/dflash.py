@@ -1,6 +1,7 @@
 """The DFlash network: a few Qwen3 layers that fill a block of mask tokens in one pass."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.models.qwen3.modeling_qwen3 import (
     apply_rotary_pos_emb,
 )
 
-from specloop.drafters.heads.base import Attend, Head, layer_windows
+from specloop.drafters.heads.base import Attend, Head, Lower, layer_windows
 from specloop.target import Reach
 
 
@@ -76,9 +77,13 @@ class DFlashHead(Head):
             states = layer(states, position_embeddings=rotation, attention_mask=None, specloop=attend)
         return self.norm(states)
 
-    def _flattened(self) -> Callable[..., Tensor]:
-        return self._flatten(self.forward)
+    def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
+        forward = lower(self.forward, "tokens", "positions", "attend")
+        flat = lower(lambda *given: [*chain(*type(self).context(self, *given))], sum(self.tap_sizes), "positions")
 
-    def _outside_forward(self) -> list[nn.Module]:
-        projections = [layer.get_submodule(f"self_attn.{name}_proj") for layer in self.layers for name in "kv"]
-        return [*super()._outside_forward(), *projections]
+        def context(features: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            results = flat(features.flatten(0, 1)[None], positions.reshape(1, -1))
+            by_row = (each[0].unflatten(1, positions.shape).transpose(0, 1) for each in results)
+            return zip(by_row, by_row, strict=True)
+
+        return {**super()._lowered_methods(lower), "forward": lambda *given: forward(*given)[0], "context": context}

@@ -1,6 +1,6 @@
 """The Eagle3 network (Li et al., 2025), with the variants that published heads use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
-from specloop.drafters.heads.base import Attend, RecurrentHead, layer_windows
+from specloop.drafters.heads.base import Attend, Lower, RecurrentHead, layer_windows
 from specloop.target import Reach
 
 LAYER_KINDS: dict[str, Any] = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
@@ -69,6 +69,10 @@ class Eagle3Head(RecurrentHead):
             parts = zip(self.fc_norm, features.split(self.tap_sizes, dim=-1), strict=True)
             features = torch.cat([norm(part) for norm, part in parts], dim=-1)
         return self.fc(self._scaled(features))
+
+    def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
+        fuse = lower(self.fuse, sum(self.tap_sizes))
+        return {**super()._lowered_methods(lower), "fuse": lambda features: fuse(features)[0]}
 
     def reaches(self, stage: int) -> list[Reach]:
         return [Reach(window=window, first=1) for window in layer_windows(self.config)]

@@ -23,8 +23,8 @@ def tap_sizes(target: Target, taps: Sequence[int]) -> list[int]:
 
 def layer_sizes(target: Target, layers: int) -> dict[str, Any]:
     """Arguments for a Llama or Qwen3 config: the target's own sizes, where its family has them."""
-    config = target.model.config.get_text_config()
-    width = target.model.get_input_embeddings().get_parameter("weight").shape[1]
+    config = target.held_model.config.get_text_config()
+    width = target.held_model.get_input_embeddings().get_parameter("weight").shape[1]
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     if width % (2 * heads):  # Llama's config wants whole heads, and RoPE wants even ones

@@ -1,0 +1,96 @@
+"""Where the rows of a pass lie in the KV pool, and what each may see: what a program's attention needs."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..checks import check
+from .panels import TYPES
+
+_CPU = torch.device("cpu")
+
+
+class Nodes(NamedTuple):
+    """New tokens for b consecutive slots. They are the last n of m nodes that follow each slot's cached text.
+
+    cells    [t], rising: row * n + column of each token that is a row of the pass.
+    tokens   [b, n]. One at -1 is absent: it is neither written nor seen, and its output is 0.
+    starts   [b]: the length of the text, and so the entry of node 0.
+    depths   [b, m]: a node's position is its start plus its depth.
+    visible  [b, n, m] bool: the nodes that each new token sees, besides the text.
+    """
+
+    cells: Tensor
+    tokens: Tensor
+    starts: Tensor
+    depths: Tensor
+    visible: Tensor
+    first_slot: int
+
+
+# A layer's window, chunk, first position and causal flag, as for `tree_attention`
+Span = tuple[int | None, int | None, int, bool]
+
+
+class _Block(ctypes.Structure):
+    _fields_ = (("addresses", c_void_p * 5), ("sizes", c_int64 * 5), ("strides", c_int64 * 8))
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (("addresses", c_void_p * 4), ("sizes", c_int64 * 8))
+
+
+class Batch:
+    """pool     [layers, KV heads, entries, channels], contiguous: keys, then values.
+    offsets  [slots]: each slot's first entry, from which it owns `room`.
+
+    Shapes and types are checked here, and every entry is checked before a program runs.
+    """
+
+    def __init__(
+        self, pool: Tensor, offsets: Tensor, room: int, spans: Sequence[Span], blocks: Sequence[Nodes]
+    ) -> None:
+        check("pool", pool, "LGEC", TYPES, _CPU)
+        check("offsets", offsets, "S", device=_CPU)
+        if len(spans) != len(pool) or not pool.is_contiguous() or not offsets.is_contiguous():
+            raise ValueError(f"pool and offsets must be contiguous, with a span for each of the {len(pool)} layers")
+        limits, described = _span_table(tuple(spans)), (_Block * len(blocks))(*map(_describe, blocks))
+        self._alive = pool, offsets, blocks, limits, described
+        self._struct = _Batch(
+            (pool.data_ptr(), offsets.data_ptr(), ctypes.addressof(limits), ctypes.addressof(described)),
+            (TYPES.index(pool.dtype), *pool.shape, offsets.shape[0], room, len(blocks)),
+        )
+        self.address = ctypes.addressof(self._struct)
+
+
+@lru_cache(maxsize=64)
+def _span_table(spans: tuple[Span, ...]) -> ctypes.Array[c_int64]:
+    limits = [limit or 0 for span in spans for limit in span]
+    if min(limits) < 0:
+        raise ValueError(f"a window, chunk or first position must not be negative, got {min(limits)}")
+    return (c_int64 * len(limits))(*limits)
+
+
+def _describe(block: Nodes) -> _Block:
+    cells, tokens, starts, depths, visible, first_slot = block
+    (rows, new), nodes = tokens.shape, depths.shape[1]
+    if not (
+        (starts.shape, depths.shape, visible.shape) == ((rows,), (rows, nodes), (rows, new, nodes))
+        and new <= nodes
+        and cells.dtype == tokens.dtype == starts.dtype == depths.dtype == torch.int64
+        and visible.dtype == torch.bool
+        and cells.is_contiguous()
+        and all(tensor.is_cpu for tensor in block[:5])
+    ):
+        found = ", ".join(f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" for tensor in block[:5])
+        raise ValueError(f"a block is int64 [t], [b, n], [b], [b, m] and bool [b, n, m] on a CPU, got {found}")
+    return _Block(
+        (cells.data_ptr(), tokens.data_ptr(), starts.data_ptr(), depths.data_ptr(), visible.data_ptr()),
+        (cells.numel(), rows, new, nodes, first_slot),
+        (*tokens.stride(), *starts.stride(), *depths.stride(), *visible.stride()),
+    )

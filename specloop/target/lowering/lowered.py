@@ -1,0 +1,126 @@
+"""Lowering a function, checking the result against it, and running that."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
+
+from specloop.target.attention import CachedAttention
+from specloop.target.block import Block
+from specloop.target.cache import KVCache
+from specloop.target.layout import Layout, Reach
+from specloop.target.lowering.ops import WITH_BACKEND, multiply
+from specloop.target.lowering.programs import gather_programs
+from specloop.target.lowering.rewrites import drop_dead_nodes, fuse
+from specloop.target.lowering.rotations import Turns, fuse_rotations
+from specloop.target.lowering.tracing import TOKENS, Trace, Untraceable, record
+from specloop.target.lowering.views import is_fused
+from specloop.target.matmul import Matmuls
+from specloop.target.survey import ShapeRecorder, rounding_tolerance
+from specloop_kernels import resolve_backend
+
+_CHECKED_COUNTS = (1, 4)
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+class Lowered:
+    """`opaque` has the modules that it calls whole, each with the reason."""
+
+    def __init__(self, trace: Trace, tables: Sequence[Turns], native: bool) -> None:
+        self._trace, self._tables, self._native, self.opaque = trace, tables, native, trace.opaque
+        self._functions: dict[object, Function] = {}
+
+    def reserve(self, positions: int) -> None:
+        """Call it before a pass that may reach past the first 1,024 positions."""
+        for table in self._tables:
+            table.reserve(positions)
+
+    def function(self, backend: str, outputs: tuple[int, ...] | None = None) -> Function:
+        """The lowered function, for some of its outputs or all. With native matmuls, "torch" runs native programs."""
+        if (backend, outputs) not in self._functions:
+            trace = _copy(self._trace, outputs)
+            if self._native and backend == "torch":
+                gather_programs(trace)
+            _mark_dead_residuals(trace.graph)
+            for node in trace.graph.nodes:
+                if node.target in WITH_BACKEND:
+                    node.update_kwarg("backend", backend)
+            self._functions[backend, outputs] = _as_function(trace)
+        return self._functions[backend, outputs]
+
+
+@torch.inference_mode()
+def lower(
+    module: nn.Module,
+    function: Function,
+    example: Callable[[int], Iterable[Tensor]],
+    matmuls: Matmuls,
+    dtype: torch.dtype,
+    *,
+    positions: int | None = None,
+    limit: int = 0,
+    attends: bool = True,
+) -> Lowered:
+    """Trace `function`, which runs `module`, and rewrite it into fused ops.
+
+    example    its tensor arguments for t tokens. If it `attends`, a `CachedAttention` follows them.
+    positions  which argument holds the positions, [1, t], if one does. They stay below `limit`.
+
+    Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
+    """
+    arguments, layers = list(example(TOKENS)), ShapeRecorder()
+    trace, device = record(module, function, [*arguments, *[layers] * attends]), arguments[0].device
+    backend = resolve_backend("auto", device)
+
+    def attention(count: int, backend: str) -> list[CachedAttention]:
+        if not attends:
+            return []
+        cache = KVCache(layers.shapes, slots=1, positions=count, dtype=dtype, device=device)
+        cache.backend, tokens = backend, torch.zeros((1, count), dtype=torch.int64, device=device)
+        block = Block.text(tokens, tokens[:, 0], context=count)
+        return [CachedAttention(cache, [Reach()] * len(layers.shapes), [Layout(block)])]
+
+    try:
+        tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], limit, device)
+        fuse(trace, matmuls)
+        lowered = Lowered(trace, tables, matmuls.native)
+        found = [lowered.function(backend)(*example(count), *attention(count, backend)) for count in _CHECKED_COUNTS]
+    except Exception as error:  # a size that equals TOKENS can raise anything, and so can a compiler
+        raise Untraceable(f"its trace does not fit other counts of tokens ({type(error).__name__}: {error})") from error
+    for count, results in zip(_CHECKED_COUNTS, found, strict=True):
+        for result, expected in zip(results, function(*example(count), *attention(count, "torch")), strict=True):
+            bound = rounding_tolerance(dtype, device) * expected.float().norm()
+            if result.shape != expected.shape or not (result.float() - expected).norm() <= bound:
+                raise Untraceable(f"its trace gives other values for {count} tokens")
+    return lowered
+
+
+def _copy(trace: Trace, outputs: tuple[int, ...] | None) -> Trace:
+    graph, copies = Graph(), dict[Node, Node]()
+    results: Any = graph.graph_copy(trace.graph, copies)
+    graph.output(tuple(results) if outputs is None else tuple(results[index] for index in outputs))
+    drop_dead_nodes(graph)
+    constants = {copies[node]: value for node, value in trace.constants.items()}
+    return Trace(graph, [copies[node] for node in trace.arguments], trace.count, constants)
+
+
+def _mark_dead_residuals(graph: Graph) -> None:
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.find_nodes(op="call_function", target=multiply):
+        residual: Any = node.kwargs.get("residual")
+        # A fused op's result is its own memory, and no view of it is alive if only fused ops read it.
+        if is_fused(residual) and residual is not node.args[0]:
+            node.update_kwarg(
+                "overwrite", all(is_fused(user) and order[user] <= order[node] for user in residual.users)
+            )
+
+
+def _as_function(trace: Trace) -> Function:
+    for node in [node for node in trace.constants if not node.users]:
+        trace.graph.erase_node(node)
+        del trace.constants[node]
+    forward, constants = GraphModule(nn.Module(), trace.graph).forward, list(trace.constants.values())
+    return lambda *arguments: forward(*arguments, *constants)

@@ -1,0 +1,127 @@
+"""For a CPU: each run of fused ops becomes one native program, so that no Python runs between them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from specloop.target.attention import CachedAttention
+from specloop.target.lowering.ops import activate, attend, columns, join, multiply, normalise, rotate
+from specloop.target.lowering.tracing import Trace
+from specloop.target.lowering.views import heads_of, is_fused, size_of
+from specloop_kernels.native.batch import Batch, Nodes
+from specloop_kernels.native.program import Operand, Program
+
+
+def gather_programs(trace: Trace) -> None:
+    """A torch call ends a run only if it reads a value of that run. Otherwise it goes before it."""
+    run: dict[Node, None] = {}  # an ordered set of fused ops, and of the columns of their values
+    for node in list(trace.graph.nodes):
+        if is_fused(node) or (node.target is columns and node.args[0] in run):
+            run[node] = None
+        elif run and (node.op == "output" or run.keys() & node.all_input_nodes):
+            _Builder(trace, run).replace(before=node)
+            run = {}
+
+
+def _batch_of(attention: CachedAttention) -> Batch:
+    cache, blocks = attention.cache, []
+    for layout in attention.layouts:
+        block = layout.block
+        blocks.append(Nodes(layout.cells, block.tokens, block.starts, block.depths, block.visible, block.first_row))
+    return Batch(cache.store, cache.offsets, cache.positions, attention.reaches, blocks)
+
+
+class _Builder:
+    def __init__(self, trace: Trace, inside: dict[Node, None]) -> None:
+        self._trace, self._inside, self._program = trace, inside, Program()
+        self._operands: dict[Node, Operand] = {}
+        self._inputs: list[Node] = []
+
+    def replace(self, before: Node) -> None:
+        graph, run = self._trace.graph, [node for node in self._inside if is_fused(node)]
+        # A user of a view of a value is a user of the value.
+        leaving = {node for node in self._inside if not node.users.keys() <= self._inside.keys()}
+        kept = {node if is_fused(node) else node.args[0] for node in leaving}
+        outputs = [node for node in run if node in kept]
+        folded = {node.args[0] for node in run if node.target is multiply and self._is_prologue(node.args[0])}
+        for node in run:
+            if node not in folded and node not in self._operands:
+                self._add(node, folded)
+        program = self._program.finish(*map(self._operand, outputs))
+        attention = next((node.args[0] for node in run if node.target is attend), None)
+        with graph.inserting_before(before):
+            batch = attention and graph.call_function(_batch_of, (attention,))
+            arguments = self._trace.constant(program), *self._inputs
+            results = graph.call_function(Program.__call__, arguments, {"batch": batch})
+            copies = {node: graph.call_function(operator.getitem, (results, at)) for at, node in enumerate(outputs)}
+            for node in self._inside:
+                if node in leaving and node not in copies:
+                    copies[node] = graph.node_copy(node, copies.__getitem__)
+        for node, copy in copies.items():
+            copy.meta = node.meta
+            node.replace_all_uses_with(copy, delete_user_cb=lambda user: user not in self._inside)
+        for node in reversed(self._inside):
+            graph.erase_node(node)
+
+    def _is_prologue(self, node: Any) -> bool:
+        return node in self._inside and node.target is normalise and len(node.users) == 1 and not node.kwargs
+
+    def _operand(self, node: Any) -> Any:
+        if node in self._trace.constants:
+            return self._trace.constants[node]
+        if node.target is columns:
+            return self._operand(node.args[0]).columns(*node.args[1:])
+        if node not in self._operands:
+            self._inputs.append(node)
+            self._operands[node] = self._program.input(heads_of(node), size_of(node))
+        return self._operands[node]
+
+    def _add(self, node: Node, folded: set[Any]) -> None:
+        program = self._program
+        if node.target is multiply:
+            self._add_matmul(node, node.args[0] in folded)
+        elif node.target is attend:
+            (layer, *tensors), options = map_arg((node.args[1:], node.kwargs), self._operand)
+            sinks: Tensor | None = options["s_aux"]
+            self._operands[node] = program.attend(
+                layer, *tensors, scale=options["scaling"], softcap=options["softcap"], sinks=_in_fp32(sinks)
+            )
+        else:
+            methods: dict[Any, Callable[..., Operand]] = {
+                normalise: program.normalise,
+                activate: program.activate,
+                rotate: program.rotate,
+                join: program.join,
+            }
+            args, kwargs = map_arg((node.args, node.kwargs), self._operand)
+            self._operands[node] = methods[node.target](*args, **kwargs)
+
+    def _add_matmul(self, node: Any, with_norm: bool) -> None:
+        """The norm before it and the activation after it become parts of the matmul, if nothing else reads those."""
+        x, norm = node.args[0].args if with_norm else (node.args[0], None)
+        matrices, options = self._operand(node.args[1]).matrices, dict(map_arg(node.kwargs, self._operand))
+        readers = {reader for user in node.users for reader in (user.users if user.target is columns else [user])}
+        if (
+            len(readers) == 1
+            and not options
+            and (reader := readers.pop()).target is activate
+            and reader in self._inside
+        ):
+            gate, up, half = reader.args[0], reader.kwargs["up"], size_of(node) // 2
+            halves = [(node, start, 1, half, half) for start in (0, half)]
+            if gate is node and up is None:
+                node, options = reader, dict(activation=reader.args[1])
+            elif [panels.outputs for panels, _ in matrices] == [half, half] and up and [gate.args, up.args] == halves:
+                node, options = reader, dict(activation=reader.args[1], gated=True)
+        self._operands[node] = self._program.multiply(
+            self._operand(x), matrices, norm=norm and self._operand(norm), **options
+        )
+
+
+def _in_fp32(table: Tensor | None) -> Tensor | None:
+    return None if table is None else table.to(torch.float32)

@@ -1,0 +1,145 @@
+"""Weights that live only in the native kernels' layout, inside a model whose modules are unchanged."""
+
+import copy
+import ctypes
+import mmap
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
+
+from specloop_kernels.native.panels import TYPES, Panels
+from specloop_kernels.native.program import Program
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class PackedWeight(Tensor):
+    """To the model it is the weight as before, in `dtype`. Matmuls and lookups read its panels.
+
+    Any other op gets an unpacked copy, which is slow but right.
+    """
+
+    panels: Panels
+    transposed: bool  # as a Conv1D's is: [inputs, outputs]
+    _matmul: tuple[Tensor | None, "NativeMatmul"] | None = None
+    _is_param = True
+
+    def __new__(cls, weight: Tensor, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
+        packed: Any = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype, device=weight.device)
+        packed.panels, packed.transposed = Panels(weight.T if transposed else weight), transposed
+        return packed
+
+    def __repr__(self, **_options: Any) -> str:
+        return f"PackedWeight({list(self.shape)}, {self.dtype}, held in {TYPES[self.panels.type]})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        match func, *args:
+            case (nn.functional.linear, x, PackedWeight(transposed=False) as weight, bias):
+                return weight._times(x, bias)
+            case (torch.addmm, Tensor(ndim=1) as bias, x, PackedWeight(transposed=True) as weight) if not kwargs:
+                return weight._times(x, bias)
+            case (nn.functional.embedding, ids, PackedWeight(transposed=False) as weight) if not kwargs.get("max_norm"):
+                return weight.lookup(ids)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, unpacked, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.panels.rows(ids.long()).to(self.dtype)
+
+    def _times(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self._matmul is None or self._matmul[0] is not bias:
+            self._matmul = bias, NativeMatmul([(self.panels, bias)])
+        return self._matmul[1](x)
+
+
+class NativeMatmul:
+    """Several layers that read the same input; their outputs come side by side."""
+
+    def __init__(self, matrices: Sequence[tuple[Panels, Tensor | None]]) -> None:
+        self.matrices = [(panels, None if bias is None else bias.detach().float()) for panels, bias in matrices]
+        self._program = program = Program()
+        program.finish(program.multiply(program.input(1, matrices[0][0].inputs), self.matrices))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (y,) = self._program(x.reshape(-1, 1, x.shape[-1]))
+        return y.view(*x.shape[:-1], y.shape[2]).to(x.dtype)
+
+
+def unpacked(weight: Tensor) -> Tensor:
+    """An ordinary tensor with the same values: the weight itself, unless it is packed."""
+    if not isinstance(weight, PackedWeight):
+        return weight
+    rows = weight.lookup(torch.arange(weight.panels.outputs))
+    return rows.T.contiguous() if weight.transposed else rows
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Quantised and patched layers, and most subclasses, have arithmetic of their own."""
+    stock = type(module).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(module)
+    return stock and type(module._parameters.get("weight")) in (nn.Parameter, PackedWeight)
+
+
+def holds_matrix(module: nn.Module) -> bool:
+    """Whether its weight can stay in a checkpoint's 16 bits."""
+    return is_plain_linear(module) or (isinstance(module, nn.Embedding) and type(module.weight) is nn.Parameter)
+
+
+@torch.inference_mode(False)
+def pack_weights(model: nn.Module, *, widen: bool = False) -> None:
+    """Pack the linear layers' weights, in place.
+
+    `widen` is for a model that has just been read, with 16-bit matrices, and that nobody else holds. It becomes an
+    fp32 model: its embeddings are packed too, and each matrix gives up its memory at once.
+    """
+    modules = list(filter(holds_matrix if widen else is_plain_linear, model.modules()))
+    holders = Counter(
+        weight.data_ptr()
+        for _, weight in model.named_parameters(remove_duplicate=False)
+        if type(weight) is nn.Parameter
+    )
+    weights = [module.get_parameter("weight") for module in modules]  # kept, so that no address is used twice
+    done: dict[tuple[object, ...], PackedWeight] = {}
+    for module, weight in zip(modules, weights, strict=True):
+        if type(weight) is not nn.Parameter or weight.dtype not in TYPES or not weight.numel():
+            continue
+        address, transposed = weight.data_ptr(), isinstance(module, Conv1D)
+        if (key := (address, weight.shape, weight.stride(), transposed)) not in done:
+            done[key] = PackedWeight(weight.detach(), torch.float32 if widen else weight.dtype, transposed=transposed)
+        module._parameters["weight"] = done[key]  # type: ignore[assignment]
+        holders[address] -= 1
+        if widen and not holders[address] and weight.is_contiguous():
+            _release_pages(weight)
+
+
+def _release_pages(weight: Tensor) -> None:
+    """A checkpoint is mapped whole, and a page that was read would stay resident until the last tensor is gone."""
+    first = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (weight.data_ptr() + weight.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def sharing_tensors(module: Module) -> Module:
+    """New modules around the same tensors, which can be packed without changing the original."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())})
+
+
+@torch.inference_mode(False)
+def with_unpacked_weights(model: Module) -> Module:
+    """New modules around ordinary tensors."""
+    tensors = {id(each): each for each in chain(model.parameters(), model.buffers())}
+    packed = {key: nn.Parameter(unpacked(each)) for key, each in tensors.items() if isinstance(each, PackedWeight)}
+    return copy.deepcopy(model, tensors | packed)
