@@ -57,7 +57,7 @@ KERNEL_FAULTS = {
         ("the accept test is not strict", "(uniforms < weights)", "(uniforms <= weights)"),
         ("an empty residual is divided by", "judged & (mass > 0), r)", "judged, r)"),
     ],
-    ("truncation.py", "kernels/test_truncation.py"): [
+    ("truncation_split.py", "kernels/test_truncation.py"): [
         ("Triton's min-p ignores the temperature", "best + temperature * tl.log(", "best + tl.log("),
     ],
     ("penalties.py", "kernels/test_penalties.py"): [

@@ -115,7 +115,8 @@ def split_argmax(
     sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)
     optional = map(contiguous, (*sampling, live, tokens))
     args = (logits, *logits.stride()[:2], nodes, vocab, span, scores, ids, *optional)
-    launch(_split_argmax_kernel, (rows, cdiv(slices, span)), *args, BLOCK=block, num_warps=8)
+    registers = None if params is None else 80  # left to itself, ptxas may spill to stay within 64
+    launch(_split_argmax_kernel, (rows, cdiv(slices, span)), *args, BLOCK=block, num_warps=8, maxnreg=registers)
     return scores, ids
 
 
