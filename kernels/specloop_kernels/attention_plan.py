@@ -94,9 +94,11 @@ def plan_prefill(queries: Tensor, pool: Tensor) -> Tiles:
     key, value = _padded(key_size), _padded(channels - key_size)
     if runtime.is_interpreted(pool.device):
         return _interpreted_tiles(pool, tokens * heads // groups, max(tokens, 64), key, value)
-    # Without async matmuls, the queries take the registers that half of the scores would need.
-    most_text = 64 if key + value <= 128 or hardware(pool.device).has_async_matmul else 32
-    return _gpu_tiles(pool, 128 if key + value <= 256 else 64, key, value, warps=8, most_text=most_text)
+    if key + value > 256:
+        return _gpu_tiles(pool, 64, key, value, warps=8)
+    if key + value <= 128 or hardware(pool.device).has_async_matmul:
+        return _gpu_tiles(pool, 128, key, value, warps=8)
+    return _gpu_tiles(pool, 64, key, value, warps=4, most_text=32)  # the operands take registers too
 
 
 def _padded(size: int) -> int:
