@@ -39,7 +39,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     head: H
     backlog = backlog.STEPS
     _layout = "auto"
-    _allocated = ("_backlog", "_cached", "_caches", "_states")
+    _allocated: tuple[str, ...] = ("_backlog", "_cached", "_caches", "_states")
 
     def __init__(
         self,

@@ -39,7 +39,8 @@ class Linear(NamedTuple):
         return self.weight.detach().T if self.transposed else self.weight.detach()
 
 
-class TorchMatmul(NamedTuple):
+@dataclass(frozen=True)
+class TorchMatmul:
     weight: Tensor
     bias: Tensor | None
 

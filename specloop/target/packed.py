@@ -35,7 +35,7 @@ class PackedWeight(Tensor):
         packed.panels, packed.transposed = Panels(weight.T if transposed else weight), transposed
         return packed
 
-    def __repr__(self, **_options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"PackedWeight({list(self.shape)}, {self.dtype}, held in {TYPES[self.panels.type]})"
 
     @classmethod

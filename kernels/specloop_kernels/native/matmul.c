@@ -3,19 +3,13 @@
 // A panel holds PANEL outputs: for each input in turn, their weights. In bf16, outputs i and i + LANES share a word,
 // so that a shift and a mask widen them. Each output is one chain of FMAs over the inputs in order, in any tile.
 #include "program.h"
-#ifndef LOCALITY
-#define LOCALITY 3
-#endif
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
 
 enum {
   PANEL = 2 * LANES,
   TILE_ROWS = REGISTERS == 32 ? 12 : 6,  // two accumulators each, beside the weights and a broadcast input
   BLOCK_FLOATS = 1 << 17,                // of the rows that pass over the weights together, to stay in L2
   LEAST_BLOCK = 4 * TILE_ROWS,           // enough rows to hide reading the weights again
-  PREFETCH_BYTES = AHEAD,
+  PREFETCH_BYTES = 4096,
 };
 
 int64_t panel_width(void) { return PANEL; }
@@ -84,7 +78,7 @@ INLINE void multiply_tile(const int type, const int rows, const int panel_count,
     _Pragma("GCC unroll 1") for (; input < end; input++) {
       UNROLL for (int p = 0; p < panel_count; p++) {
         floats a, b;
-        UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(fetched[p] + line, 0, LOCALITY);
+        UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(fetched[p] + line);
         if (type == BFLOAT16) {
           words both = *(const words *)weights[p];
           a = (floats)(both << 16), b = (floats)(both & 0xffff0000u);

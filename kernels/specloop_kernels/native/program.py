@@ -183,7 +183,7 @@ class Program:
         outputs = [values[0].new_empty((rows, each.heads, each.size)) for each in self._outputs]
         if rows:
             addresses = self._addresses(*[value.data_ptr() for value in values + outputs])
-            place = ctypes.addressof(addresses), len(addresses), rows, batch and batch.address
+            place = ctypes.addressof(addresses), len(addresses), rows, batch.address if batch else None
             if status := call("run_program", *self._code, *place, torch.get_num_threads()):
                 if status == _OUT_OF_MEMORY:
                     raise MemoryError(f"no memory for a pass of {rows} tokens")

@@ -86,4 +86,4 @@ class DFlashHead(Head):
             by_row = (each[0].unflatten(1, positions.shape).transpose(0, 1) for each in results)
             return zip(by_row, by_row, strict=True)
 
-        return {**super()._lowered_methods(lower), "forward": lambda *given: forward(*given)[0], "context": context}
+        return dict(super()._lowered_methods(lower), forward=lambda *given: forward(*given)[0], context=context)

@@ -81,12 +81,15 @@ class _Builder:
             self._operands[node] = self._program.input(heads_of(node), size_of(node))
         return self._operands[node]
 
-    def _add(self, node: Node, folded: set[Any]) -> None:
+    def _resolved(self, arguments: Any) -> Any:
+        return map_arg(arguments, self._operand)
+
+    def _add(self, node: Any, folded: set[Any]) -> None:
         program = self._program
         if node.target is multiply:
             self._add_matmul(node, node.args[0] in folded)
         elif node.target is attend:
-            (layer, *tensors), options = map_arg((node.args[1:], node.kwargs), self._operand)
+            (layer, *tensors), options = self._resolved(node.args[1:]), self._resolved(node.kwargs)
             sinks: Tensor | None = options["s_aux"]
             self._operands[node] = program.attend(
                 layer, *tensors, scale=options["scaling"], softcap=options["softcap"], sinks=_in_fp32(sinks)
@@ -98,13 +101,13 @@ class _Builder:
                 rotate: program.rotate,
                 join: program.join,
             }
-            args, kwargs = map_arg((node.args, node.kwargs), self._operand)
+            args, kwargs = self._resolved((node.args, node.kwargs))
             self._operands[node] = methods[node.target](*args, **kwargs)
 
     def _add_matmul(self, node: Any, with_norm: bool) -> None:
         """The norm before it and the activation after it become parts of the matmul, if nothing else reads those."""
         x, norm = node.args[0].args if with_norm else (node.args[0], None)
-        matrices, options = self._operand(node.args[1]).matrices, dict(map_arg(node.kwargs, self._operand))
+        matrices, options = self._operand(node.args[1]).matrices, dict(self._resolved(node.kwargs))
         readers = {reader for user in node.users for reader in (user.users if user.target is columns else [user])}
         if (
             len(readers) == 1

@@ -69,9 +69,9 @@ def _fuse_matmuls(trace: Trace, matmuls: Matmuls) -> None:
             nodes, first = [node for node, _ in layers], layers[0][0]
             if (matmul := matmuls.of([layer for _, layer in layers])) is None:
                 continue
-            x: Any = first.args[name_of(first) == "addmm"]  # read again: an earlier matmul may have replaced it
+            source: Any = first.args[name_of(first) == "addmm"]  # read again: an earlier matmul may have replaced it
             bounds = list(accumulate(map(size_of, nodes), initial=0))
-            whole = call(first, multiply, (1, bounds[-1], x.meta["dtype"]), rows(first, x), trace.constant(matmul))
+            whole = call(first, multiply, (1, bounds[-1], source.meta["dtype"]), rows(first, source), trace.constant(matmul))
             for node, (start, stop) in zip(nodes, pairwise(bounds), strict=True):
                 place = start, 1, stop - start, stop - start
                 replace(node, whole if len(nodes) == 1 else call(node, columns, form(node), whole, *place))
@@ -164,7 +164,7 @@ def _fold_residuals(trace: Trace) -> None:
                 and all(name_of(each) in ("from_rows", "reshape", "to") and not _moves_axes(each) for each in views)
                 and math.prod(node.meta["shape"][: node.meta["shape"].index(op.meta["shape"][0])]) == 1
             ):
-                replace(node, call(node, op.target, form(op), *op.args, residual=rows(node, residual)))  # type: ignore[arg-type]
+                replace(node, call(node, op.target, form(op), *op.args, residual=rows(node, residual)))
                 break
 
 
