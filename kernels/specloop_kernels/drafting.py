@@ -223,6 +223,6 @@ def _append_kernel(
     link, rank = tl.load(links + node, mask=inside, other=0), tl.load(ranks + node, mask=inside, other=0)
     token = tl.load(old_tokens + request * old_nodes + tl.where(old, node, link), mask=inside, other=-1)
     child = children + (request * above + link - (old_nodes - above)) * width + rank
-    token = tl.where(old, token, tl.load(child, mask=(node >= old_nodes) & (token != -1), other=-1))
+    token = tl.where(old, token, tl.load(child, mask=(node >= old_nodes) & (token != -1) & (rank < width), other=-1))
     tl.store(tokens + request * nodes + node, token, mask=inside)
     tl.store(parents + request * nodes + node, tl.where(token == -1, -1, link), mask=inside)
