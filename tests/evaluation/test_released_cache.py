@@ -16,6 +16,7 @@ from specloop import Engine, Target
 from specloop.evaluation import Rollout
 from specloop.store import Store
 from specloop.target.loading import load_model
+from specloop.target.matmul import works_here
 from specloop.target.tiny import tiny_tokenizer
 
 STORED = Path(__file__).parent / "fixtures/released_cache/rollouts"
@@ -53,7 +54,7 @@ def test_answers_and_features_are_hits(kind, compiler, tmp_path, monkeypatch):
     if not compiler:
         if kind != "onednn" and "fbgemm" not in torch.backends.quantized.supported_engines:
             pytest.skip("the release shared out the layers otherwise on this machine")
-        monkeypatch.setattr("specloop_kernels.native.available", lambda: False)
+        monkeypatch.setattr("specloop.target.matmul.works_here", lambda name: name != "native" and works_here(name))
     target = make_target(kind)
     assert compiler or "native" not in target.matmul
     folder = restored(kind, target, tmp_path)
