@@ -112,7 +112,7 @@ def decode(parallel, folder, cases):
     found["greedy"] = generate(target, Sampling(), **CASES["eagle3 tree"]())
     found["static"] = generate(target, mode=static, **CASES["mtp chain"]())
     found["likelihoods"] = log_likelihoods(target, PROMPTS[0], PROMPTS[1:])
-    found["cache"] = tuple(target.new_cache(slots=1, positions=3)._store.shape[:2])  # layers, KV heads
+    found["cache"] = tuple(target.new_cache(slots=1, positions=3).store.shape[:2])  # layers, KV heads
     found["weights"] = {name: weight.numel() for name, weight in target.model.named_parameters()}
 
     tied = parallel.load_target(folder / "tied", dtype="float64")
