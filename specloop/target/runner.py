@@ -116,7 +116,7 @@ class Runner:
                 logits, *states = self._by_modules(taps, *inputs, op)
         else:
             logits, *states = self._by_modules(taps, *inputs, attend)
-        return logits[0], torch.cat(states, dim=-1).flatten(0, -2) if taps else None
+        return logits[0], torch.cat(states, dim=-1) if taps else None
 
     def _by_modules(
         self, taps: Sequence[int], tokens: Tensor, positions: Tensor, scored: Tensor, attend: Callable[..., Tensor]
@@ -127,7 +127,7 @@ class Runner:
             logits = self._model(
                 input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=scored, specloop=attend
             ).logits
-        return [logits, *(states[tap].reshape(1, -1, states[tap].shape[-1]) for tap in taps)]
+        return [logits, *(states[tap].flatten(0, -2) for tap in taps)]
 
     def _example(self, count: int) -> tuple[Tensor, ...]:
         """Few tokens are not all scored, so that a trace which took their count for the rows of logits fails."""

@@ -11,14 +11,19 @@ from torch.fx.node import map_arg
 
 from specloop.target.attention import CachedAttention
 from specloop.target.lowering.ops import activate, attend, columns, join, multiply, normalise, rotate
-from specloop.target.lowering.tracing import Trace
-from specloop.target.lowering.views import heads_of, is_fused, size_of
+from specloop.target.lowering.tracing import Trace, name_of
+from specloop.target.lowering.views import VIEWS, heads_of, is_fused, size_of
 from specloop_kernels.native.batch import Batch, Nodes
 from specloop_kernels.native.program import Operand, Program
 
 
 def gather_programs(trace: Trace) -> None:
     """A torch call ends a run only if it reads a value of that run. Otherwise it goes before it."""
+    last = [trace.graph.output_node()]
+    for node in list(reversed(trace.graph.nodes)):  # a tap is only returned, so its views need not end a run
+        if name_of(node) in VIEWS and node.users.keys() <= set(last):
+            last[-1].prepend(node)
+            last.append(node)
     run: dict[Node, None] = {}  # an ordered set of fused ops, and of the columns of their values
     for node in list(trace.graph.nodes):
         if is_fused(node) or (node.target is columns and node.args[0] in run):
