@@ -1,7 +1,7 @@
 """The target's distribution at training tokens, recovered from its last hidden state, and the loss against it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from specloop.core.batch import Statistics, TrainingBatch, shifted
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
 from specloop.target import Target
+from specloop.target.matmul import PACKERS, works_here
 from specloop.training.corpus import Text
 from specloop.training.settings import Training
 from specloop_kernels import distillation_loss, native
@@ -28,6 +29,7 @@ class _Readout(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     kept: Tensor | None
+    matmul: Callable[[Tensor], Tensor] | None = None  # over a packed copy of them
 
 
 class Teacher:
@@ -110,12 +112,15 @@ class Teacher:
         weight = self._target.table(head)
         if vocabulary is None:
             return _Readout(weight, head.bias, None)
-        ids = vocabulary.ids
-        return _Readout(weight[ids], None if head.bias is None else head.bias[ids], vocabulary.t2d)
+        weight, bias = weight[vocabulary.ids], None if head.bias is None else head.bias[vocabulary.ids]
+        # On an AMD CPU, `linear` takes three times as long as oneDNN.
+        packs = weight.device.type == "cpu" and weight.dtype == torch.float32 and works_here("onednn")
+        return _Readout(weight, bias, vocabulary.t2d, PACKERS["onednn"](weight, bias) if packs else None)
 
     def _logits(self, final: Tensor, readout: _Readout) -> Tensor:
         config = self._target.held_model.config.get_text_config()
-        logits = linear(final.to(readout.weight.dtype), readout.weight, readout.bias)
+        final = final.to(readout.weight.dtype)
+        logits = readout.matmul(final) if readout.matmul else linear(final, readout.weight, readout.bias)
         if (scale := (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)) != 1:
             logits = logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
