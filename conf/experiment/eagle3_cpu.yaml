@@ -5,14 +5,12 @@ defaults:
   - override /tree: dynamic
 
 tree:  # on a CPU every node and level takes time
-  nodes: 4
+  nodes: 6
   depth: 4
   top_k: 3
-  keep_above: 0.08
-  expand_above: 0.35
+  keep_above: 0.05
+  expand_above: 0.25
 train:
-  epochs: 2
-  data:
-    limit: 1200
+  epochs: 3
 data:
   limit: 12

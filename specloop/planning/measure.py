@@ -106,7 +106,7 @@ def require_sizes(name: str, sizes: object, minimum: int) -> None:
 
 def _like(engine: Engine, rows: int, **parts: Any) -> Engine:
     """Without overlap, so that a step's time is its own."""
-    options: dict[str, Any] = dict(max_num_tokens=engine.max_num_tokens, backend=engine.backend)
+    options: dict[str, Any] = dict(max_num_tokens=engine.max_num_tokens, backend=engine.requested_backend)
     twin = Engine(engine.target, batch_size=rows, overlap=False, **options, **parts)
     twin.graphs, twin._static, twin._recorder = engine.graphs, engine._static, engine._recorder
     return twin

@@ -1,9 +1,5 @@
 """A weight matrix in the layout that the native matmul reads."""
 
-import mmap
-import threading
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
@@ -27,7 +23,7 @@ class Panels:
             weight = weight if weight.T.is_contiguous() else weight.contiguous()
             self.type = call("narrowest_type", weight, weight.numel())
         width = call("panel_width")
-        self.data = _HUGE_PAGES.take(cdiv(self.outputs, width) * width * self.inputs * TYPES[self.type].itemsize)
+        self.data = weight.new_empty(cdiv(self.outputs, width) * width * self.inputs, dtype=TYPES[self.type])
         call(
             "pack_panels",
             weight,
@@ -49,35 +45,3 @@ class Panels:
         ):
             raise IndexError(f"ids must be from 0 to {self.outputs - 1}")
         return rows
-
-
-class _HugePages:
-    """A step reads every weight once, so with 4 KB pages each page is a TLB miss. Matrices share huge ones.
-
-    A mapping is freed with the last tensor in it.
-    """
-
-    _MAPPING_BYTES = 32 * 2**20
-
-    def __init__(self) -> None:
-        self._free, self._lock = torch.empty(0, dtype=torch.uint8, device="cpu"), threading.Lock()
-
-    def take(self, size: int) -> Tensor:
-        size = cdiv(size, 64) * 64
-        if size > self._MAPPING_BYTES // 4:
-            return self._map(size)
-        with self._lock:
-            if size > len(self._free):
-                self._free = self._map(self._MAPPING_BYTES)
-            taken, self._free = self._free[:size], self._free[size:]
-        return taken
-
-    @staticmethod
-    def _map(size: int) -> Tensor:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # this system has no transparent huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-_HUGE_PAGES = _HugePages()
