@@ -71,7 +71,7 @@ def top_tokens(
     if chosen == "torch" or (chosen == "native" and logits.dtype != torch.float32):
         return _top_torch(logits, tokens, wanted, width, ids, normalise)
     tokens, dtype = unit_stride(tokens), compute_dtype(logits)
-    rows = logits, *logits.stride()[:2]
+    rows = logits, logits.stride(0), logits.stride(1)
     tree = tokens, tokens.stride(0), wanted.contiguous(), contiguous(ids)
     best = tokens.new_empty(batch, nodes, width), logits.new_empty((batch, nodes, width), dtype=dtype)
     if chosen == "native":
