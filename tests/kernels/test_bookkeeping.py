@@ -192,7 +192,7 @@ def test_top_tokens(run, monkeypatch, vocab, width, normalise, dtype):
     logits, tokens, ids = 3 * torch.randn(3, 3, vocab, dtype=dtype), torch.zeros(3, 3).long(), torch.randperm(vocab) + 5
     logits[0, 1, :-1], logits[0, 2], logits[1, 0, vocab // 2], logits[1, 1, -1], tokens[1, 2] = -INF, -INF, NAN, INF, -1
     if vocab > 600 and (width == 1 or run.backend != "torch"):
-        logits[0, 0, [130, 131, 600]] = 20
+        logits[0, 0, [130, 131, 600 if width == 1 else 300]] = 20
     options = {"width": width, "ids": ids if normalise else None, "normalise": normalise}
     best, scores = run(drafting.top_tokens, strided(logits, INF), strided(tokens, 0), torch.arange(3) < 2, **options)
     for row, node in torch.ones(3, 3).nonzero().tolist():
