@@ -29,7 +29,7 @@ class Hardware(NamedTuple):
 
 @cache
 def hardware(device: torch.device) -> Hardware:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the opt-in limit
     return Hardware(properties.multi_processor_count, properties.major, properties.shared_memory_per_block_optin)
 
 
