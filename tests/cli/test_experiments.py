@@ -33,7 +33,7 @@ def tables(monkeypatch, capsys):
 
 def test_matmul(tables):
     header, _, *rows = tables("matmul", "--models", "tiny", "--rows", 1, 3, "--repeats", 1)
-    assert header == ["product", "1", "3"] and rows[0][0] == "`F.linear`"
+    assert header == ["matmul", "1", "3"] and rows[0][0] == "`F.linear`"
     assert all(float(time) > 0 for row in rows for time in row[1:])
 
 
