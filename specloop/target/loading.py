@@ -61,7 +61,7 @@ def load_model(
         elif load_format == "dummy" or name == tiny.NAME:
             model = _random_model(config, device, dtype, hub)
         elif dtype == torch.float32 and _is_packed(config, Matmuls.choose(matmul, device, torch.float32)):
-            model = _load_packed(name, hub)
+            model = _load_packed(name, config, hub)
         else:
             model = _stored_model(AutoModelForCausalLM, name, dtype, hub)
     if dtype == torch.float64:
@@ -126,13 +126,14 @@ def _is_packed(config: PreTrainedConfig, matmuls: Matmuls) -> bool:
     return matmuls.native and getattr(config, "quantization_config", None) is None
 
 
-def _load_packed(name: str, hub: dict[str, Any]) -> PreTrainedModel:
+def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> PreTrainedModel:
     def narrow(dtype: torch.dtype, model: PreTrainedModel) -> None:
         """transformers reads a tensor in the type that its parameter has, and makes all else in fp32."""
         for module in filter(holds_matrix, model.modules()):
             module.get_parameter("weight").data = module.get_parameter("weight").data.to(dtype)
 
-    model = _load_trimmed(name, partial(narrow, _matrix_dtype(name, hub["revision"])), torch.float32, False, hub)
+    stored = _matrix_dtype(name, config, hub["revision"])
+    model = _load_trimmed(name, partial(narrow, stored), torch.float32, False, hub)
     pack_weights(model, widen=True)
     for weight in model.parameters():  # one that is tied to a matrix, in a module of another kind
         if weight.is_floating_point() and weight.itemsize == 2:
@@ -140,19 +141,28 @@ def _load_packed(name: str, hub: dict[str, Any]) -> PreTrainedModel:
     return model
 
 
-def _matrix_dtype(name: str, revision: str | None) -> torch.dtype:
+def _matrix_dtype(name: str, config: PreTrainedConfig, revision: str | None) -> torch.dtype:
     """The 16-bit type that holds all of a checkpoint's matrices, else fp32. A config's `dtype` may be out of date."""
-    file = partial(cached_file, name, revision=revision)
-    shards = {SAFE_WEIGHTS_NAME}
-    with suppress(OSError):
-        shards = set(json.loads(Path(str(file(SAFE_WEIGHTS_INDEX_NAME))).read_bytes())["weight_map"].values())
     found = set()
     with suppress(OSError):  # another format
-        for path in list(map(file, shards)):
-            with safe_open(str(path), "pt") as stored:
+        for path in _weight_files(name, config, revision):
+            with safe_open(path, "pt") as stored:
                 parts = map(stored.get_slice, stored.keys())
                 found |= {part.get_dtype() for part in parts if len(part.get_shape()) == 2}
     return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
+
+
+def _weight_files(name: str, config: PreTrainedConfig, revision: str | None) -> list[str]:
+    """The safetensors files that transformers will read. A folder may hold others, from an earlier save."""
+    file = partial(cached_file, name, revision=revision)
+    named = getattr(config, "transformers_weights", None)
+    try:
+        path = str(file(named or SAFE_WEIGHTS_NAME))
+    except OSError:
+        path = str(file(named or SAFE_WEIGHTS_INDEX_NAME))
+    if path.endswith(".safetensors.index.json"):
+        return [str(file(shard)) for shard in set(json.loads(Path(path).read_bytes())["weight_map"].values())]
+    return [path] if path.endswith(".safetensors") else []
 
 
 def _load_trimmed(

@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import mmap
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, TypeVar
@@ -22,7 +21,7 @@ Module = TypeVar("Module", bound=nn.Module)
 class PackedWeight(Tensor):
     """To the model it is the weight as before, in `dtype`. Matmuls and lookups read its panels.
 
-    Any other op gets an unpacked copy, which is slow but right.
+    Any other op gets an unpacked copy, which is slow but right. It cannot be written to.
     """
 
     panels: Panels
@@ -53,8 +52,13 @@ class PackedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise TypeError("a packed weight cannot be changed; edit `target.model`, and make a new Target of it")
         args, kwargs = tree_map_only(cls, unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def __deepcopy__(self, _memo: object) -> "PackedWeight":
+        return self
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.panels.rows(ids.long()).to(self.dtype)
@@ -82,7 +86,7 @@ def unpacked(weight: Tensor) -> Tensor:
     """An ordinary tensor with the same values: the weight itself, unless it is packed."""
     if not isinstance(weight, PackedWeight):
         return weight
-    rows = weight.lookup(torch.arange(weight.panels.outputs))
+    rows = weight.lookup(torch.arange(weight.panels.outputs, device=weight.device))
     return rows.T.contiguous() if weight.transposed else rows
 
 
@@ -105,23 +109,31 @@ def pack_weights(model: nn.Module, *, widen: bool = False) -> None:
     fp32 model: its embeddings are packed too, and each matrix gives up its memory at once.
     """
     modules = list(filter(holds_matrix if widen else is_plain_linear, model.modules()))
-    holders = Counter(
-        weight.data_ptr()
-        for _, weight in model.named_parameters(remove_duplicate=False)
-        if type(weight) is nn.Parameter
-    )
+    in_use = _addresses_held(model) if widen else {}
     weights = [module.get_parameter("weight") for module in modules]  # kept, so that no address is used twice
     done: dict[tuple[object, ...], PackedWeight] = {}
     for module, weight in zip(modules, weights, strict=True):
         if type(weight) is not nn.Parameter or weight.dtype not in TYPES or not weight.numel():
             continue
-        address, transposed = weight.data_ptr(), isinstance(module, Conv1D)
-        if (key := (address, weight.shape, weight.stride(), transposed)) not in done:
+        transposed = isinstance(module, Conv1D)
+        if (key := (weight.data_ptr(), weight.dtype, weight.shape, weight.stride(), transposed)) not in done:
             done[key] = PackedWeight(weight.detach(), torch.float32 if widen else weight.dtype, transposed=transposed)
         module._parameters["weight"] = done[key]  # type: ignore[assignment]
-        holders[address] -= 1
-        if widen and not holders[address] and weight.is_contiguous():
-            _release_pages(weight)
+        if widen and weight.is_contiguous():
+            own = in_use.pop((module, "weight"))
+            if not any(other.start < own.stop and own.start < other.stop for other in in_use.values()):
+                _release_pages(weight)
+
+
+def _addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:
+    """The memory of each module's tensors. A checkpoint's tensors may be overlapping views of one storage."""
+    held = {}
+    for module in model.modules():
+        for name, tensor in (vars(module) | module._buffers | module._parameters).items():
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+                held[module, name] = range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+    return held
 
 
 def _release_pages(weight: Tensor) -> None:

@@ -32,7 +32,7 @@ INLINE int sees(const Token *token, int64_t node) {
 int64_t place_tokens(const Batch *batch, int64_t rows, Token *tokens, int64_t *context) {
   int64_t placed = 0;
   for (const Block *block = batch->blocks; block < batch->blocks + batch->block_count; block++) {
-    if (placed + block->count > rows || block->first_slot < 0 || block->first_slot + block->rows > batch->slots)
+    if (placed + block->count > rows || block->first_slot < 0 || block->first_slot > batch->slots - block->rows)
       return OUT_OF_BOUNDS;
     for (int64_t i = 0; i < block->count; i++) {
       int64_t cell = block->cells[i];
@@ -43,10 +43,12 @@ int64_t place_tokens(const Batch *batch, int64_t rows, Token *tokens, int64_t *c
       int64_t node = block->nodes - block->new_nodes + token->column;
       token->first_entry = batch->offsets[block->first_slot + token->row];
       token->start = block->starts[token->row * block->start_stride];
-      token->position = token->start + depth_of(token, node);
+      if (token->start < 0 || token->start > batch->entries || token->first_entry < 0) return OUT_OF_BOUNDS;
+      int64_t depth = depth_of(token, node);  // positions are compared in 32 bits
+      if (depth < INT32_MIN || depth >= INT32_MAX - token->start) return OUT_OF_BOUNDS;
+      token->position = token->start + depth;
       while (token->dense < block->nodes && sees(token, token->dense)) token->dense++;
       for (token->last = block->nodes; token->last > token->dense && !sees(token, token->last - 1);) token->last--;
-      if (token->start < 0 || token->start > batch->room || token->first_entry < 0) return OUT_OF_BOUNDS;
       int64_t used = token->start + MAX(token->last, node + 1);
       if (used > batch->room || token->first_entry > batch->entries - used) return OUT_OF_BOUNDS;
       *context = MAX(*context, used);
@@ -97,7 +99,7 @@ static void find_visible(const Span *span, Task *task, ints *visible) {
   task->begin = task->end = start;
   for (int lane = 0; lane < LANES; lane++) {
     const Token *token = task->token[lane];
-    int64_t at = token->position, low = span->first, high = span->causal ? at : INT32_MAX;
+    int64_t at = token->position, low = MIN(span->first, INT32_MAX), high = span->causal ? at : INT32_MAX;
     if (span->window) low = MAX(low, at - span->window + 1);
     if (span->chunk) low = MAX(low, at / span->chunk * span->chunk), high = MIN(high, (at / span->chunk + 1) * span->chunk - 1);
     position[lane] = at, floor[lane] = low, ceiling[lane] = high;
@@ -108,7 +110,7 @@ static void find_visible(const Span *span, Task *task, ints *visible) {
   task->clear = limited ? 0 : start - task->begin + (start >= span->first ? dense : 0);
   for (int64_t entry = task->begin + task->clear; entry < task->end; entry++) {
     int64_t node = entry - start;
-    int32_t at = node < 0 ? entry : start + depth_of(task->token[0], node);
+    int32_t at = node < 0 ? entry : start + (int32_t)depth_of(task->token[0], node);
     ints seen = ((at >= floor) & (at <= ceiling)) | (at == position);
     for (int lane = 0; node >= dense && lane < LANES; lane++)
       if (!sees(task->token[lane], node)) seen[lane] = 0;

@@ -70,9 +70,10 @@ class Batch:
 
 @lru_cache(maxsize=64)
 def _span_table(spans: tuple[Span, ...]) -> ctypes.Array[c_int64]:
+    for window, chunk, first, _ in spans:
+        if first < 0 or any(limit is not None and limit < 1 for limit in (window, chunk)):
+            raise ValueError(f"window and chunk must be positive, and first at least 0; got {window}, {chunk}, {first}")
     limits = [limit or 0 for span in spans for limit in span]
-    if min(limits) < 0:
-        raise ValueError(f"a window, chunk or first position must not be negative, got {min(limits)}")
     return (c_int64 * len(limits))(*limits)
 
 

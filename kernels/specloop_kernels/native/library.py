@@ -11,7 +11,7 @@ import shlex
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,6 +21,7 @@ SOURCES = Path(__file__).parent
 # No fast math, and no contraction but the explicit FMAs: a sum then rounds alike in every copy of an unrolled loop.
 FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared"]
 _INSTRUCTION_SETS = ("generic", "AVX-512", "AVX2", "NEON")
+_SOFT_PAUSE = 1  # omp_pause_soft: idle threads end, and start again when they are needed
 
 _functions: dict[str, Callable[..., int]] = {}
 
@@ -56,9 +57,12 @@ def _bind(name: str, arguments: tuple[object, ...]) -> Callable[..., int]:
 
 @cache
 def _library() -> ctypes.CDLL | str:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    command = [*compiler, *FLAGS, *shlex.split(os.environ.get("SPECLOOP_CFLAGS", native))]
+    try:
+        compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+        command = [*compiler, *FLAGS, *shlex.split(os.environ.get("SPECLOOP_CFLAGS", native))]
+    except ValueError as error:
+        return f"CC or SPECLOOP_CFLAGS cannot be read ({error})"
     try:
         name = f"{_fingerprint(command)}.so"
         with suppress(OSError):  # the cache cannot be written, or code cannot be run from it
@@ -92,7 +96,11 @@ def _load(command: list[str], path: Path) -> ctypes.CDLL:
             code = built.read_bytes()
             built.write_bytes(code + hashlib.sha256(code).digest())
             built.replace(path)
-    return ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(path))
+    with suppress(AttributeError):  # before OpenMP 5
+        # A forked child has none of its parent's OpenMP threads, and would wait for them for ever.
+        os.register_at_fork(before=partial(library.omp_pause_resource_all, _SOFT_PAUSE))
+    return library
 
 
 def _is_whole(path: Path) -> bool:
@@ -102,4 +110,4 @@ def _is_whole(path: Path) -> bool:
 
 
 def _compile(*command: str | Path) -> str:
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=True).stdout

@@ -35,6 +35,10 @@ class Panels:
             torch.get_num_threads(),
         )
 
+    def __deepcopy__(self, _memo: object) -> "Panels":
+        """They never change."""
+        return self
+
     def rows(self, ids: Tensor) -> Tensor:
         """ids [...] -> those rows of the weight, fp32 [..., inputs]."""
         check("ids", ids, ids.shape, device=self.data.device)

@@ -190,11 +190,18 @@ class Program:
                 raise IndexError(f"the {rows} rows of this pass do not match its batch, or lie outside its KV pool")
         return outputs
 
+    def __deepcopy__(self, _memo: object) -> "Program":
+        """A finished program never changes, and a copy's ops would point to the original's tables."""
+        return self
+
     def _new_value(self, heads: int, size: int) -> Operand:
         self._values.append(Operand(len(self._values), heads * size, 0, 1, 0, 1).columns(0, heads, size, size))
         return self._values[-1]
 
     def _add(self, kind: int, shape: tuple[int, int], *operands: Operand | None, **fields: Any) -> Operand:
+        for each in operands:
+            if each and (each.value >= len(self._values) or self._values[each.value].width != each.width):
+                raise ValueError("an operand must be a value of this program")
         out = self._new_value(*shape)
         self._steps.append((_Op(kind=kind, **fields), [out, *operands]))
         return out
@@ -203,7 +210,7 @@ class Program:
         if norm is None:
             return _Norm()
         heads = x.heads if any(table is not None and len(table) > 1 for table in norm[:2]) else 1
-        tables = [None if table is None else table.expand(heads, -1).contiguous() for table in norm[:2]]
+        tables = [table if table is None or len(table) > 1 else table.expand(heads, -1) for table in norm[:2]]
         addresses = tuple(self._table("a norm's weight", table, (heads, x.size)) for table in tables)
         return _Norm(addresses, (x.size, x.size if heads > 1 else 0, norm.centred), norm.eps)
 
