@@ -111,7 +111,7 @@ class Matmuls:
     merges: bool = True
     owns: bool = False
     tolerance: float = FP32_ROUNDING
-    used: Counter[str] = field(default_factory=Counter)
+    _served: dict[int, str] = field(default_factory=dict)  # by the id of a weight
 
     @classmethod
     def choose(cls, setting: str, device: torch.device, dtype: torch.dtype) -> Self:
@@ -141,7 +141,7 @@ class Matmuls:
                     layer.weight.data = rows.T if layer.transposed else rows
         for name in self.names:
             if matmul := PACKERS[name](weight.contiguous(), bias, self.tolerance):
-                self.used[name] += len(layers)
+                self._served |= {id(layer.weight): name for layer in layers}
                 return matmul
         return TorchMatmul(weight, bias)
 
@@ -152,9 +152,11 @@ class Matmuls:
                 vars(layer)["forward"] = self.of([Linear(weight, layer._parameters["bias"], isinstance(layer, Conv1D))])
 
     def count(self, model: nn.Module) -> dict[str, int]:
-        layers = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
-        used = self.used + Counter(native=sum(isinstance(layer.weight, PackedWeight) for layer in layers))
-        return dict(used + Counter(torch=len(layers) - used.total()))
+        weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
+        names = (
+            "native" if isinstance(each, PackedWeight) else self._served.get(id(each), "torch") for each in weights
+        )
+        return dict(Counter(names))
 
 
 def native_failure() -> str | None:

@@ -19,17 +19,15 @@ from specloop_kernels.backend import HAS_TRITON
 
 
 class Runner:
-    """`owns` says that nobody else holds the model's tensors, and `limit` bounds the positions.
+    """`owns` says that nobody else holds the model's tensors.
 
     kind      "fused" (the kernels), "traced" (the same graph on torch's ops), "modules" or "compiled".
     slowdown  why it is not the fastest way, unless that was asked for.
     matmuls   None if the model is not to be lowered, and so neither are its draft heads.
     """
 
-    def __init__(
-        self, model: PreTrainedModel, taps: Taps, *, matmul: str, compile: bool, owns: bool, limit: int
-    ) -> None:
-        self._model, self._taps, self._setting, self._limit = model, taps, matmul, limit
+    def __init__(self, model: PreTrainedModel, taps: Taps, *, matmul: str, compile: bool, owns: bool) -> None:
+        self._model, self._taps, self._setting = model, taps, matmul
         self._lowered: Lowered | None = None
         self._sdpa_only = False
         self.kind, self.slowdown = "compiled" if compile else "modules", ""
@@ -64,9 +62,7 @@ class Runner:
         self.matmuls = matmuls
         everything = partial(self._by_modules, self._taps.all)
         try:
-            self._lowered = lower(
-                model, everything, self._example, matmuls, model.dtype, positions=1, limit=self._limit
-            )
+            self._lowered = lower(model, everything, self._example, matmuls, model.dtype, positions=1)
         except Untraceable as reason:
             self._run_modules(str(reason))
         else:
@@ -94,10 +90,7 @@ class Runner:
         return True
 
     def _run_modules(self, reason: str) -> None:
-        served = self._lowered.opaque if self._lowered else {}
         self._lowered, self.kind, self.slowdown = None, "modules", reason
-        if not served:
-            self._matmuls.used.clear()
         self._matmuls.serve_modules([self._model])
 
     def __call__(

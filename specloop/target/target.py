@@ -86,10 +86,7 @@ class Target:
                 self._layers, self._reaches = survey.survey_layers(self._model)
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
-                limit = min(self.context_limit, self.exact_length[0] if self.exact_length else sys.maxsize)
-                self.runner = Runner(
-                    self._model, self._taps, matmul=matmul, compile=compile, owns=self._owns_model, limit=limit
-                )
+                self.runner = Runner(self._model, self._taps, matmul=matmul, compile=compile, owns=self._owns_model)
                 self._check_probe(expected)
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
@@ -177,6 +174,11 @@ class Target:
     @torch.inference_mode()
     def read(self, tokens: Tensor, taps: Sequence[int] = ()) -> TargetOutput:
         """One text [n] on its own: the logits after its last token, [1, 1, V], and every token's features."""
+        if self.exact_length and len(tokens) > self.exact_length[0]:
+            length, cause = self.exact_length
+            raise SpecloopError(
+                f"a text of {len(tokens)} tokens passes the {length} at which {cause} changes {self.name}"
+            )
         cache, outputs = self.new_cache(slots=1, positions=len(tokens)), []
         for index, piece in enumerate(tokens.to(self.device).split(_READ_CHUNK)):
             block = Block.prompt(piece[None], row=0, start=index * _READ_CHUNK, score_last=True)

@@ -206,6 +206,9 @@ def test_rotations_hold_past_the_first_table_and_read_no_length(rope):
     target = specloop.Target(model)
     assert "around" not in target.execution and ops_of(target)["rotate"] == 2
     torch.testing.assert_close(target.read(text[0]).logits, expected, atol=2e-3, rtol=1e-4)
+    if target.exact_length:
+        with pytest.raises(specloop.SpecloopError, match=f"4200 tokens passes the .* {rope['rope_type']}"):
+            target.read(text[0].repeat(2))
 
 
 def test_a_hook_keeps_running_and_torch_means_the_modules():

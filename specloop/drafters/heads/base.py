@@ -143,7 +143,6 @@ class Head(nn.Module, ABC):
             matmuls,
             table.dtype,
             positions=arguments.index("positions") if "positions" in arguments else None,
-            limit=self.config.max_position_embeddings,
             attends="attend" in arguments,
         )
         self._lowered = [*self._lowered, lowered]

@@ -61,13 +61,12 @@ def lower(
     dtype: torch.dtype,
     *,
     positions: int | None = None,
-    limit: int = 0,
     attends: bool = True,
 ) -> Lowered:
     """Trace `function`, which runs `module`, and rewrite it into fused ops.
 
     example    its tensor arguments for t tokens. If it `attends`, a `CachedAttention` follows them.
-    positions  which argument holds the positions, [1, t], if one does. They stay below `limit`.
+    positions  which argument holds the positions, [1, t], if one does.
 
     Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
     """
@@ -84,7 +83,7 @@ def lower(
         return [CachedAttention(cache, [Reach()] * len(layers.shapes), [Layout(block)])]
 
     try:
-        tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], limit, device)
+        tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], device)
         fuse(trace, matmuls)
         lowered = Lowered(trace, tables, matmuls.native)
         found = [lowered.function(backend)(*example(count), *attention(count, backend)) for count in _CHECKED_COUNTS]

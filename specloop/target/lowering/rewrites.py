@@ -71,7 +71,9 @@ def _fuse_matmuls(trace: Trace, matmuls: Matmuls) -> None:
                 continue
             source: Any = first.args[name_of(first) == "addmm"]  # read again: an earlier matmul may have replaced it
             bounds = list(accumulate(map(size_of, nodes), initial=0))
-            whole = call(first, multiply, (1, bounds[-1], source.meta["dtype"]), rows(first, source), trace.constant(matmul))
+            whole = call(
+                first, multiply, (1, bounds[-1], source.meta["dtype"]), rows(first, source), trace.constant(matmul)
+            )
             for node, (start, stop) in zip(nodes, pairwise(bounds), strict=True):
                 place = start, 1, stop - start, stop - start
                 replace(node, whole if len(nodes) == 1 else call(node, columns, form(node), whole, *place))

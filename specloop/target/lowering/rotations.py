@@ -27,9 +27,9 @@ Rotation = Callable[[Tensor, Tensor], Tensor]  # x [T, D] and positions [T] -> [
 class Turns:
     """A rotation's `pairs`, and its factors by position, as `rotate` takes them."""
 
-    def __init__(self, rotation: Rotation, size: int, limit: int, device: torch.device) -> None:
-        self._rotation, self._limit = rotation, limit
-        far = torch.full((size,), min(limit, _BLOCK) - 1, device=device)  # where no angle rounds to 0
+    def __init__(self, rotation: Rotation, size: int, device: torch.device) -> None:
+        self._rotation = rotation
+        far = torch.full((size,), _BLOCK - 1, device=device)  # where no angle rounds to 0
         mixed = (rotation(torch.eye(size, device=device), far) != 0).int()  # [input, output]
         self.pairs = torch.stack([mixed.argmax(0), size - 1 - mixed.flip(0).argmax(0)]).int()
         self._firsts = torch.zeros(size, device=device).index_fill_(0, self.pairs[0].long(), 1)
@@ -47,23 +47,23 @@ class Turns:
 
     @torch.inference_mode()
     def _block(self, first: int) -> Tensor:
-        positions = torch.arange(first, first + _BLOCK, device=self.pairs.device).clamp(max=self._limit - 1)
+        positions = torch.arange(first, first + _BLOCK, device=self.pairs.device)
         return torch.stack(
             [self._rotation(x.expand(_BLOCK, -1), positions) for x in (self._firsts, 1 - self._firsts)], 1
         )
 
 
-def fuse_rotations(trace: Trace, positions: Node, limit: int, device: torch.device) -> list[Turns]:
-    """`limit` bounds the positions. Rotations that agree share a table, which each pass reads once."""
+def fuse_rotations(trace: Trace, positions: Node, device: torch.device) -> list[Turns]:
+    """Rotations that agree share a table, which each pass reads once."""
     tables: dict[Turns, tuple[set[Node], Node, Node]] = {}
     for end, x, factors in _find(trace, positions):
         rotation = partial(_apply, *_extract(trace, end, x, positions))
-        size, agrees = views.size_of(x), partial(_agrees, rotation, x.meta, limit, device)
+        size, agrees = views.size_of(x), partial(_agrees, rotation, x.meta, device)
         turns = next(
             (t for t, (own, *_) in tables.items() if own == factors and t.pairs.shape[1] == size and agrees(t)), None
         )
         if turns is None:
-            if not agrees(turns := Turns(partial(_one_head, rotation, views.heads_of(x)), size, limit, device)):
+            if not agrees(turns := Turns(partial(_one_head, rotation, views.heads_of(x)), size, device)):
                 continue
             like = 2, size, torch.float32
             gathered = views.call(trace.count.next, Turns.__call__, like, trace.constant(turns), positions)
@@ -84,6 +84,8 @@ def _find(trace: Trace, positions: Node) -> list[tuple[Node, Node, set[Node]]]:
             continue
         data = [each for each in node.all_input_nodes if each not in timed and each not in fixed]
         meets = any(each in timed or each in turned for each in node.all_input_nodes)
+        if name_of(node) == "embedding" or (name_of(node) == "getitem" and timed & set(node.all_input_nodes[1:])):
+            continue  # a lookup by position: the model's own table may be shorter than ours
         if not data:
             (timed if meets else fixed).add(node)
         elif name_of(node) in _LINEAR and len(sources := {origins.get(each, each) for each in data}) == 1:
@@ -147,10 +149,10 @@ def _one_head(rotation: Rotation, heads: int, x: Tensor, positions: Tensor) -> T
     return rotation(x[:, None].expand(-1, heads, -1), positions)[:, 0]
 
 
-def _agrees(rotation: Rotation, meta: dict, limit: int, device: torch.device, turns: Turns) -> bool:
+def _agrees(rotation: Rotation, meta: dict, device: torch.device, turns: Turns) -> bool:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(meta["shape"], generator=generator).view(TOKENS, -1, meta["shape"][-1]).to(device)
-    positions = torch.linspace(0, min(limit, _BLOCK) - 1, TOKENS, device=device).long()
+    positions = torch.linspace(0, _BLOCK - 1, TOKENS, device=device).long()
     found = rotate(x, turns.pairs, turns(positions[None]), backend="torch")
     # A factor may have been rounded to 16 bits, and the stretch may round each of its terms.
     tolerance = 1e-5 if meta["dtype"] == torch.float32 else 2e-2
