@@ -11,6 +11,6 @@ tree:  # on a CPU every node and level takes time
   keep_above: 0.05
   expand_above: 0.25
 train:
-  epochs: 3
+  epochs: 2
 data:
   limit: 12

@@ -115,7 +115,7 @@ class Target:
             "trust_remote_code": trust_remote_code,
         }
         require_flag("target.compile", compile)
-        packing = "torch" if compile else matmul
+        packing = "torch" if compile or cls.__init__ is not Target.__init__ else matmul  # a subclass may edit it
         model = load_model(name, device=device, dtype=dtype, load_format=load_format, matmul=packing, **hub)
         target = cls.__new__(cls)
         target._owns_model = True

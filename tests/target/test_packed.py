@@ -249,7 +249,16 @@ def test_a_deep_copy_gives_the_same_logits(folder):
     target = load(folder)
     expected, twin = target.read(TEXT).logits, copy.deepcopy(target)
     del target
-    assert torch.equal(twin.read(TEXT).logits, expected)
+    assert torch.equal(twin.read(TEXT).logits, expected) and torch.equal(twin.read(TEXT, [1]).logits, expected)
+
+
+def test_a_subclass_can_edit_the_model_that_it_is_given(folder):
+    class Doubled(Target):
+        def __init__(self, model, **options):
+            model.lm_head.weight.data.mul_(2)
+            super().__init__(model, **options)
+
+    assert torch.equal(Doubled.from_pretrained(folder).read(TEXT).logits, 2 * load(folder).read(TEXT).logits)
 
 
 def test_the_default_dtype_and_device_do_not_change_the_results(folder):

@@ -33,6 +33,10 @@ class Lowered:
         self._trace, self._tables, self._native, self.opaque = trace, tables, native, trace.opaque
         self._functions: dict[object, Function] = {}
 
+    def __deepcopy__(self, _memo: object) -> "Lowered":
+        """It holds addresses and graph nodes, which no copy can follow, and nothing that its users change."""
+        return self
+
     def reserve(self, positions: int) -> None:
         """Call it before a pass that may reach past the first 1,024 positions."""
         for table in self._tables:

@@ -30,9 +30,9 @@ class Turns:
     def __init__(self, rotation: Rotation, size: int, device: torch.device) -> None:
         self._rotation = rotation
         far = torch.full((size,), _BLOCK - 1, device=device)  # where no angle rounds to 0
-        mixed = (rotation(torch.eye(size, device=device), far) != 0).int()  # [input, output]
+        mixed = (rotation(torch.eye(size, dtype=torch.float32, device=device), far) != 0).int()  # [input, output]
         self.pairs = torch.stack([mixed.argmax(0), size - 1 - mixed.flip(0).argmax(0)]).int()
-        self._firsts = torch.zeros(size, device=device).index_fill_(0, self.pairs[0].long(), 1)
+        self._firsts = torch.zeros(size, dtype=torch.float32, device=device).index_fill_(0, self.pairs[0].long(), 1)
         self._tables = [self._block(0)]
 
     def __call__(self, positions: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def _one_head(rotation: Rotation, heads: int, x: Tensor, positions: Tensor) -> T
 
 def _agrees(rotation: Rotation, meta: dict, device: torch.device, turns: Turns) -> bool:
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(meta["shape"], generator=generator).view(TOKENS, -1, meta["shape"][-1]).to(device)
+    x = torch.randn(meta["shape"], generator=generator, dtype=torch.float32).view(TOKENS, -1, meta["shape"][-1]).to(device)
     positions = torch.linspace(0, _BLOCK - 1, TOKENS, device=device).long()
     found = rotate(x, turns.pairs, turns(positions[None]), backend="torch")
     # A factor may have been rounded to 16 bits, and the stretch may round each of its terms.
