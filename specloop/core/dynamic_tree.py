@@ -57,7 +57,7 @@ class DynamicTree(TreeShape):
         tokens, parents, scratch_tokens, scratch_parents, _ = table.unbind()
         level, scores = slice(0, 1), None
         for depth in range(self.depth):
-            scratch = DraftTree(scratch_tokens[:, : level.stop], scratch_parents[:, : level.stop])
+            scratch = DraftTree(*(each[:, : level.stop].contiguous() for each in (scratch_tokens, scratch_parents)))
             if depth and not sequences.static and all(row[level.start] == EMPTY for row in scratch.tokens.tolist()):
                 break
             children, log_probabilities = expand(scratch, level, depth)
@@ -67,7 +67,7 @@ class DynamicTree(TreeShape):
             grow_candidates(
                 table,
                 scores,
-                children,
+                children.long(),
                 log_probabilities if log_probabilities.dtype == scores.dtype else log_probabilities.to(scores.dtype),
                 start=level.start,
                 expanded=self.width if depth + 1 < self.depth else 0,

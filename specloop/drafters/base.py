@@ -35,6 +35,7 @@ class Drafter(ABC):
     remembers: bool | None = None
     engine: Any  # no default, which would hide one that is a module
     guided_decoder: Constraint | None = None
+    _slowdown = ""  # how its model runs, if that is slower than it could be
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
 
     def __init_subclass__(cls) -> None:

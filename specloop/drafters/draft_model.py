@@ -57,6 +57,7 @@ class DraftModel(Drafter):
         if self._model.device != target.device:
             raise SpecloopError(f"the draft model is on {self._model.device}, and the target on {target.device}")
         _require_same_tokenizer(self._model, target)
+        self._slowdown = self._model.runner.slowdown and self._model.execution
         self._vocab_size = target.vocab_size
         exact = self._model.exact_length
         self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit

@@ -156,7 +156,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         if self._decoding is None or self._decoding[0] != versions:
             with torch.inference_mode(False), torch.no_grad():
                 self._decoding = versions, self.head.for_decoding(self.target, sequences.backend)
-        target = self.target
+        target, self._slowdown = self.target, self._decoder.slowdown
         self._backlog = backlog.Backlog(
             sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype
         )
@@ -166,7 +166,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def _add_cache(self, sequences: Sequences, layers: list[LayerShape], nodes: int) -> None:
         positions, target = sequences.max_length + max(nodes + 1, self._backlog.size), self.target
         cache = KVCache(layers, slots=len(sequences), positions=positions, dtype=target.dtype, device=target.device)
-        cache.backend = sequences.backend
+        cache.backend = "torch" if target.runner.sdpa_only else sequences.backend
         self._caches.append(cache)
         self._decoder.reserve(positions + MAX_NODES)
 

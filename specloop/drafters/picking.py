@@ -89,6 +89,8 @@ def draft_tree(
             nothing = parents.new_full((*parents.shape, shape.width), EMPTY)
             return nothing, nothing.float()
         scores = score(Level(tree, nodes, depth, wanted))
+        if not scores.is_floating_point():  # such as counts
+            scores = scores.float()
         if scores.shape[:-1] != parents.shape:
             scores = scores.expand(*parents.shape, -1)
         if budget.constrain is not None:

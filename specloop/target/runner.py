@@ -23,13 +23,14 @@ class Runner:
 
     kind      "fused" (the kernels), "traced" (the same graph on torch's ops), "modules" or "compiled".
     slowdown  why it is not the fastest way, unless that was asked for.
+    sdpa_only whether Triton's attention failed the check at load.
     matmuls   None if the model is not to be lowered, and so neither are its draft heads.
     """
 
     def __init__(self, model: PreTrainedModel, taps: Taps, *, matmul: str, compile: bool, owns: bool) -> None:
         self._model, self._taps, self._setting = model, taps, matmul
         self._lowered: Lowered | None = None
-        self._sdpa_only = False
+        self.sdpa_only = False
         self.kind, self.slowdown = "compiled" if compile else "modules", ""
         self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
         self.matmuls: Matmuls | None = None
@@ -83,8 +84,8 @@ class Runner:
         """Take the next slower way, if there is one."""
         if self._lowered is not None:
             self._run_modules(f"its {self.kind} pass failed the check at load: {reason}")
-        elif resolve_backend("auto", self._model.device) == "triton" and not self._sdpa_only:
-            self._sdpa_only, self.slowdown = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
+        elif resolve_backend("auto", self._model.device) == "triton" and not self.sdpa_only:
+            self.sdpa_only, self.slowdown = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
         else:
             return False
         return True
@@ -99,7 +100,7 @@ class Runner:
         """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden]."""
         self._taps.check(taps)
         inputs, cache = (tokens[None], positions[None], scored), attend.cache
-        if self._sdpa_only:
+        if self.sdpa_only:
             cache.backend = "torch"
         if self._lowered:
             self._lowered.reserve(cache.positions)

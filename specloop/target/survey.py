@@ -132,3 +132,13 @@ def exact_length(config: PreTrainedConfig) -> tuple[int, str] | None:
         if settings.get("rope_type") == "dynamic":
             return config.max_position_embeddings, "dynamic RoPE"
     return None
+
+
+def freeze_rope(module: Any) -> None:
+    """Dynamic RoPE and longrope read the length on the host, to switch at `exact_length`. No text gets that far."""
+    kinds = getattr(module, "rope_type", None)
+    for layer_type, kind in (kinds if isinstance(kinds, dict) else {"": kinds}).items():
+        prefix = f"{layer_type}_" if layer_type else ""
+        if kind in ("dynamic", "longrope") and hasattr(module, f"{prefix}original_inv_freq"):
+            setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
+            module.rope_type = {**module.rope_type, layer_type: "default"} if layer_type else "default"

@@ -146,7 +146,9 @@ class Target:
         return self._tokenizer
 
     def new_cache(self, *, slots: int, positions: int) -> KVCache:
-        return KVCache(self._layers, slots=slots, positions=positions, dtype=self.dtype, device=self.device)
+        cache = KVCache(self._layers, slots=slots, positions=positions, dtype=self.dtype, device=self.device)
+        cache.backend = resolve_backend("auto", self.device)
+        return cache
 
     def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
         """Score the blocks in one flat pass, and leave their keys and values in the cache."""
@@ -233,7 +235,6 @@ class Target:
     def _probe_error(self, expected: Tensor) -> float:
         text, tree, paths = self._probe()
         cache = self.new_cache(slots=1, positions=len(text))
-        cache.backend = resolve_backend("auto", self.device)
         self.forward(cache, [Block.prompt(text[None], row=0, start=0, score_last=False)])
         block = Block(tree.tokens, text.new_full((1,), len(text)), *tree.ancestry("torch"))
         logits = self.forward(cache, [block])[0].logits[0]
@@ -251,15 +252,5 @@ def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
         if getattr(module, "attn_temperature_tuning", False):
             # It goes by index in the flat pass, not by position, and is the identity up to `exact_length`.
             vars(module)["attn_temperature_tuning"] = False
-        _freeze_rope(module)
+        survey.freeze_rope(module)
     return twin
-
-
-def _freeze_rope(module: Any) -> None:
-    """Dynamic RoPE and longrope read the length on the host, to switch at `exact_length`. No text gets that far."""
-    kinds = getattr(module, "rope_type", None)
-    for layer_type, kind in (kinds if isinstance(kinds, dict) else {"": kinds}).items():
-        prefix = f"{layer_type}_" if layer_type else ""
-        if kind in ("dynamic", "longrope") and hasattr(module, f"{prefix}original_inv_freq"):
-            setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
-            module.rope_type = {**module.rope_type, layer_type: "default"} if layer_type else "default"

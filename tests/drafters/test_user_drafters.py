@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from specloop import Drafter, DraftTree, Engine, FunctionDrafter, NGram, SpecloopError, StaticTree
+from specloop import (
+    Drafter,
+    DraftTree,
+    DynamicTree,
+    Engine,
+    FunctionDrafter,
+    NGram,
+    SpecloopError,
+    StaticTree,
+    draft_tree,
+)
 from tests.models import VOCAB, random_prompts, reference, tiny_target, tokens_of
 
 PROMPT = [1, 2, 3]
@@ -119,3 +129,27 @@ def test_the_hooks_see_the_targets_true_features_for_every_committed_token():
     for history, features in finished:
         states = target.model(torch.tensor([history[:-1]]), output_hidden_states=True).hidden_states
         torch.testing.assert_close(features, torch.cat(states[1:3], dim=-1)[0], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [StaticTree(), DynamicTree()], ids=["static", "dynamic"])
+def test_integer_scores_and_int32_children_draft_as_floats_do(shape):
+    counts = torch.rand(VOCAB, VOCAB, generator=torch.Generator().manual_seed(0)).argsort(1)
+
+    def trees(propose):
+        drafter = type("Counts", (Drafter,), {"propose": lambda _, *given: propose(*given)})()
+        engine = Engine(tiny_target(), drafter=drafter, tree=shape, batch_size=2)
+        return [output.trees for output in engine.generate([PROMPT, [4]], max_new_tokens=8, trace=True)]
+
+    def by_scores(table):
+        def score(level):
+            return table[level.tree.tokens.view(-1)].unflatten(0, (2, -1))[:, level.nodes]
+
+        return trees(lambda sequences, budget: draft_tree(sequences, budget, score))
+
+    def expand(tree, nodes, depth):
+        best, tokens = counts.float().log_softmax(1)[tree.tokens[:, nodes]].topk(shape.width)
+        return tokens.masked_fill(tree.tokens[:, nodes, None] < 0, -1).int(), best
+
+    expected = by_scores(counts.float())
+    assert by_scores(counts) == expected and len(expected[0][0]["tokens"]) == 8
+    assert trees(lambda sequences, budget: shape.grow(sequences, expand))[0][0] == expected[0][0]

@@ -285,3 +285,16 @@ def test_a_lowered_head_equals_its_modules(kind):
         return head.logits(head(tokens, *states, 2 * tokens, attend)), context
 
     torch.testing.assert_close(run(lowered), run(head), atol=1e-4, rtol=1e-4)
+
+
+def test_a_drafter_that_is_not_lowered_says_so(monkeypatch):
+    def refuse(*_args, **_options):
+        raise Untraceable("it is a test")
+
+    model = checkpoint_like("llama")
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    monkeypatch.setattr("specloop.drafters.heads.base.lower", refuse)
+    for drafter, said in [(specloop.DraftModel(model), "is hooked"), (specloop.MTP(load_format="dummy"), "is a test")]:
+        (output,) = specloop.Engine(fused("llama"), drafter=drafter).generate(TEXTS[1:], max_new_tokens=6)
+        assert output.token_ids == reference(model, TEXTS[1], 6)
+        assert drafter._slowdown.startswith("modules, because") and said in drafter._slowdown

@@ -16,7 +16,7 @@ from specloop.target.attention import IMPLEMENTATION
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls
 from specloop.target.packed import pack_weights, sharing_tensors
-from specloop.target.survey import ShapeRecorder
+from specloop.target.survey import ShapeRecorder, freeze_rope
 
 # (query, key, value [b, heads, t, D], mask, **options) -> [b, t, heads, D], called once by each layer in turn
 Attend = Callable[..., Tensor]
@@ -34,11 +34,13 @@ class Head(nn.Module, ABC):
     borrowed       those of the two whose rows are the target's.
     vocabulary     None if `lm_head` covers the target's whole vocabulary.
     feature_scale  while a fresh head trains, a factor for each input channel of `fc`; `tensors` folds it in.
+    slowdown       how a copy from `for_decoding` runs, if it could not be lowered.
     """
 
     embed_tokens: nn.Embedding
     lm_head: nn.Linear
     feature_scale: Tensor | None
+    slowdown = ""
     _lowered: Sequence[Lowered] = ()
 
     def __init__(self, config: PreTrainedConfig, taps: Sequence[int]) -> None:
@@ -94,6 +96,7 @@ class Head(nn.Module, ABC):
         if twin.feature_scale is not None:
             twin.get_submodule("fc").weight = nn.Parameter(self.tensors()["fc.weight"].to(target.dtype))
             twin.feature_scale = None
+        twin.apply(freeze_rope)
         if target.runner.matmuls is None:
             return twin
         matmuls = Matmuls(target.runner.matmuls.names, tolerance=_PACKING_TOLERANCE)
@@ -101,7 +104,8 @@ class Head(nn.Module, ABC):
             pack_weights(twin)
         try:
             methods = twin._lowered_methods(partial(twin._lower, matmuls, backend))
-        except Untraceable:
+        except Untraceable as reason:
+            twin.slowdown = f"modules, because {reason}"
             matmuls.serve_modules([twin])
         else:
             matmuls.serve_modules(module for lowered in twin._lowered for module in lowered.opaque)

@@ -151,7 +151,11 @@ def _one_head(rotation: Rotation, heads: int, x: Tensor, positions: Tensor) -> T
 
 def _agrees(rotation: Rotation, meta: dict, device: torch.device, turns: Turns) -> bool:
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(meta["shape"], generator=generator, dtype=torch.float32).view(TOKENS, -1, meta["shape"][-1]).to(device)
+    x = (
+        torch.randn(meta["shape"], generator=generator, dtype=torch.float32)
+        .view(TOKENS, -1, meta["shape"][-1])
+        .to(device)
+    )
     positions = torch.linspace(0, _BLOCK - 1, TOKENS, device=device).long()
     found = rotate(x, turns.pairs, turns(positions[None]), backend="torch")
     # A factor may have been rounded to 16 bits, and the stretch may round each of its terms.
