@@ -5,11 +5,11 @@ defaults:
   - override /tree: dynamic
 
 tree:  # on a CPU every node and level takes time
-  nodes: 6
+  nodes: 8
   depth: 4
   top_k: 3
-  keep_above: 0.05
-  expand_above: 0.25
+  keep_above: 0.02
+  expand_above: 0.2
 train:
   epochs: 2
 data:
