@@ -27,7 +27,15 @@ INTERPRETER_BLOCK = 65536
 
 # These arguments follow a call's longest text, its count of tokens, or a loop on the host. Triton would compile again,
 # inside a timed round, whenever one became 1 or a multiple of 16.
-_VARYING = ("capacity", "history_stride", "history_slices", "old_nodes", "new_nodes", "query_rows", "split_count")
+_VARYING: tuple[str, ...] = (
+    "capacity",
+    "history_stride",
+    "history_slices",
+    "old_nodes",
+    "new_nodes",
+    "query_rows",
+    "split_count",
+)
 _VARYING += ("row_count", "x_token", "x_head", "other_token", "other_head", "search_pass", "span")
 _VARYING += ("request_count",)
 

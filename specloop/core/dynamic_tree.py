@@ -57,7 +57,9 @@ class DynamicTree(TreeShape):
         tokens, parents, scratch_tokens, scratch_parents, _ = table.unbind()
         level, scores = slice(0, 1), None
         for depth in range(self.depth):
-            scratch = DraftTree(*(each[:, : level.stop].contiguous() for each in (scratch_tokens, scratch_parents)))
+            scratch = DraftTree(
+                scratch_tokens[:, : level.stop].contiguous(), scratch_parents[:, : level.stop].contiguous()
+            )
             if depth and not sequences.static and all(row[level.start] == EMPTY for row in scratch.tokens.tolist()):
                 break
             children, log_probabilities = expand(scratch, level, depth)

@@ -34,7 +34,7 @@ class PackedWeight(Tensor):
         packed.panels, packed.transposed = Panels(weight.T if transposed else weight), transposed
         return packed
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, {self.dtype}, held in {TYPES[self.panels.type]})"
 
     @classmethod
@@ -129,7 +129,8 @@ def _addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:
     """The memory of each module's tensors. A checkpoint's tensors may be overlapping views of one storage."""
     held = {}
     for module in model.modules():
-        for name, tensor in (vars(module) | module._buffers | module._parameters).items():
+        owned: dict[str, Any] = vars(module) | module._buffers | module._parameters
+        for name, tensor in owned.items():
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
                 held[module, name] = range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)

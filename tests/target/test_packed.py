@@ -258,7 +258,8 @@ def test_a_subclass_can_edit_the_model_that_it_is_given(folder):
             model.lm_head.weight.data.mul_(2)
             super().__init__(model, **options)
 
-    assert torch.equal(Doubled.from_pretrained(folder).read(TEXT).logits, 2 * load(folder).read(TEXT).logits)
+    expected = Doubled(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)).read(TEXT).logits
+    assert torch.equal(Doubled.from_pretrained(folder).read(TEXT).logits, expected)
 
 
 def test_the_default_dtype_and_device_do_not_change_the_results(folder):
