@@ -7,26 +7,26 @@ The trees are the presets'. It needs `pip install llama-cpp-python`, which build
 
 import argparse
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import chain, product
+from itertools import chain, cycle, islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
 from experiments import decodings, llama_cpp
-from experiments.common import MODELS, TASKS, first_turns, interleaved_medians, print_table, spec_bench
+from experiments.common import MODELS, TASKS, first_turns, interleaved_medians, now, print_table, spec_bench
 from experiments.decodings import NGRAM, PLAIN, WARM_UP, Decoding, Method, by_specloop, in_turns, speed, speedup
 from experiments.llama_cpp import LlamaCpp
 from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
+from experiments.step_cost import repeatable_step
 from specloop import DraftModel, Eagle3, Engine, NGram, Sampling, SpecloopError, Target
 from specloop.data import load_prompts
-from specloop.engine.request import Request
 from specloop.store import digest
 
-_TRIAL_STEPS = 20
+_TRIAL_STEPS, _PAIRED_STEPS = 20, 100
 _F32_TRIED_BELOW = 2**29  # bytes of checkpoint; past the caches, twice the bytes to read cannot win
 _LOGIT_TOLERANCE = 0.05  # llama.cpp rounds activations and its KV cache to 16 bits
 
@@ -43,10 +43,8 @@ def gguf_files(name: str, folder: Path) -> dict[str, Path]:
     return paths
 
 
-def fastest(target: Target, contenders: Mapping[str, LlamaCpp], requests: Sequence[Request]) -> str:
-    """Check that each is our model, and time its steps at the prompts' mean length, on which attention depends."""
-    text = list(chain.from_iterable(request.prompt_ids for request in requests))
-    text = text[: len(text) // len(requests)]
+def fastest(target: Target, contenders: Mapping[str, LlamaCpp], text: list[int]) -> str:
+    """Check that each is our model, and time its steps after this text."""
     ours, errors = target.read(torch.tensor(text)).logits[0, 0], {}
     for name, contender in contenders.items():
         errors[name] = float((torch.tensor(contender.prefill(text)) - ours).norm() / ours.norm())
@@ -62,6 +60,26 @@ def fastest(target: Target, contenders: Mapping[str, LlamaCpp], requests: Sequen
         [[name, f"{1000 / times[name]:.1f}", f"{errors[name]:.2%}"] for name in contenders],
     )
     return min(times, key=times.__getitem__)
+
+
+@torch.inference_mode()
+def step_by_step(target: Target, name: str, theirs: LlamaCpp, text: list[int]) -> None:
+    """Single steps in alternation. A shared machine's bandwidth can change faster than a whole answer is decoded."""
+    theirs.prefill(text)
+    middle = list(islice(cycle(text), len(text) + _PAIRED_STEPS // 2))  # their context grows, and ours stays
+    steps = [lambda: theirs.append(text[:1]).argmax(), repeatable_step(target, middle, 1, Sampling(), accepted=0)]
+    seconds = [[0.0, 0.0] for _ in range(_PAIRED_STEPS)]
+    for index, pair in enumerate(seconds):
+        for side in (index % 2, 1 - index % 2):
+            started = now()
+            steps[side]()
+            pair[side] = now() - started
+    means = [f"{1000 * sum(side) / _PAIRED_STEPS:.1f}" for side in zip(*seconds, strict=True)]
+    title = (
+        f"{target.name}: {_PAIRED_STEPS} steps each, in alternation, at context {len(middle)}; 95% interval over pairs"
+    )
+    header = [f"ms a step: {name}", "plain", "plain's speed ÷ llama.cpp's"]
+    print_table(title, target.device, header, [[*means, decodings.rate(seconds, ".2f")]])
 
 
 def engines_for(model: str, target: Target, options: argparse.Namespace) -> dict[str, Engine]:
@@ -104,7 +122,9 @@ def compare(model: str, folder: Path, options: argparse.Namespace) -> None:
     else:
         prompts = load_prompts(limit=options.limit * len(TASKS), seed=options.seed)
     requests = engines[PLAIN]._requests(first_turns(target, prompts), options.max_new_tokens, Sampling())
-    positions = max(request.limit for request in requests) + _TRIAL_STEPS
+    positions = max(request.limit for request in requests) + _PAIRED_STEPS
+    text = list(chain.from_iterable(request.prompt_ids for request in requests))
+    text = text[: len(text) // len(requests)]  # of the prompts' mean length, on which attention depends
     with ExitStack() as opened:
         contenders = {
             f"llama.cpp {kind}{', flash attention' * flash}": opened.enter_context(
@@ -112,7 +132,10 @@ def compare(model: str, folder: Path, options: argparse.Namespace) -> None:
             )
             for (kind, path), flash in product(gguf_files(name, folder).items(), (False, True))
         }
-        theirs = fastest(target, contenders, requests)
+        theirs = fastest(target, contenders, text)
+        step_by_step(target, theirs, contenders[theirs], text)
+        if options.steps_only:
+            return
         methods: dict[str, Method] = {theirs: partial(contenders[theirs].decode, eos_ids=target.eos_ids)}
         methods |= {label: partial(by_specloop, engine) for label, engine in engines.items()}
         found = in_turns(methods, requests, target.name)
@@ -143,6 +166,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=2, help="prompts of each of Spec-Bench's six tasks")
     parser.add_argument("--seed", type=int, default=0, help="which prompts")
     parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--steps-only", action="store_true", help="time single steps, and decode no prompt")
     parser.add_argument("--gguf-dir", type=Path, help="keep the GGUF files here, for the next run")
     options = parser.parse_args()
     if stray := [model for model, _ in options.eagle3 if model not in options.models]:
