@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specloop.audit import AuditReport, audit_verifier
-    from specloop.cli.compose import build_engine
+    from specloop.cli.engine import build_engine
     from specloop.compare import load_results
     from specloop.core.batch import Statistics, TrainingBatch
     from specloop.core.dynamic_tree import DynamicTree
@@ -132,7 +132,7 @@ _HOMES = {
     "audit": "AuditReport audit_verifier",
     "reporting.report": "Report",
     "compare": "load_results",
-    "cli.compose": "build_engine",
+    "cli.engine": "build_engine",
 }
 
 

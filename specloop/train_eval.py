@@ -8,10 +8,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from specloop.cli.compose import build_parts
+from specloop.cli.command import as_one_run, command, failures_reported
 from specloop.cli.config import build, resolved
-from specloop.cli.launch import as_one_run, failures_reported
-from specloop.cli.overrides import command
+from specloop.cli.engine import build_parts
 from specloop.cli.settings import Settings
 
 
@@ -40,26 +39,25 @@ def _job(config: dict[str, Any]) -> float | None:
     # Imported late, so that --help and the errors above do not wait for them.
     from transformers.utils.logging import disable_progress_bar
 
-    from specloop.cli.evaluation import EvaluationJob
-    from specloop.cli.publishing import publish, require_success
-    from specloop.cli.team import Team
+    from specloop.cli.evaluation import EvaluationJob, report_results, require_success
+    from specloop.cli.ranks import JobRanks
     from specloop.cli.training import TrainingJob
     from specloop.reporting.files import RunFolder
 
     training_job = TrainingJob(config)
     disable_progress_bar()
-    team = Team(settings)
-    with team.assemble(parts) as engine:
-        evaluation_job = EvaluationJob(engine, settings, team)
-        folder = RunFolder(team.folder) if team.writes else None
-        training = training_job.run(engine, team.folder, settings.prompts, group=team.data_group)
+    ranks = JobRanks(settings)
+    with ranks.assemble(parts) as engine:
+        evaluation_job = EvaluationJob(engine, settings, ranks)
+        folder = RunFolder(ranks.folder) if ranks.writes else None
+        training = training_job.run(engine, ranks.folder, settings.prompts, group=ranks.data_group)
         results, turns = evaluation_job.run(folder, training)
         outputs = folder.save(results, turns, engine.target.tokenizer) if folder else []
         if settings.profile:
             evaluation_job.profile(folder)
-    objective = team.by_writer(lambda: results["metrics"][settings.objective])  # every rank has a sweeper to steer
-    if team.writes:
-        publish(results, outputs, team.folder, logger, report=settings.report)
+    objective = ranks.by_writer(lambda: results["metrics"][settings.objective])  # every rank has a sweeper to steer
+    if ranks.writes:
+        report_results(results, outputs, ranks.folder, logger, report=settings.report)
         require_success(results)
     return objective
 

@@ -11,8 +11,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from specloop import audit
-from specloop.cli.config import build, refusals_without_traceback, require_keys, resolved
-from specloop.cli.overrides import command
+from specloop.cli.command import command, refusals_without_traceback
+from specloop.cli.config import build, require_keys, resolved
 from specloop.errors import SpecloopError
 
 LOSSLESS, BIASED, COULD_NOT_RUN = 0, 1, 2

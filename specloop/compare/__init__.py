@@ -1,5 +1,5 @@
 """Comparing finished runs, from their folders alone. Nothing here imports torch."""
 
-from specloop.compare.frames import load_results
+from specloop.compare.runs import load_results
 
 __all__ = ["load_results"]

@@ -1,5 +1,6 @@
-"""From a request's schema, regex or grammar to its first state. llguidance is imported on first use."""
+"""Compiling a request's schema, regex or grammar, and refusing what cannot be enforced. llguidance loads lazily."""
 
+import difflib
 import json
 import re
 from functools import lru_cache
@@ -7,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from specloop.core.sampling import Sampling
 from specloop.errors import SpecloopError
-from specloop.guided.keywords import check_keywords
-from specloop.guided.state import GrammarState
+from specloop.guided.masking import GrammarState
 from specloop.target import Target
 
 if TYPE_CHECKING:
@@ -18,6 +18,18 @@ if TYPE_CHECKING:
 _JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
 _INLINE_SCHEMA = re.compile(r"%json\s*(?=\{)")
 _RULE_TEMPERATURE = re.compile(r"(?m)^\s*[\w?!-]+\s*\[[^\n]*\btemperature\s*=")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_VALUES = (
+    *("type", "enum", "const", "$ref", "required", "minProperties", "maxProperties", "minItems", "maxItems"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+)
+_ANNOTATIONS = (
+    *("$schema", "$id", "$anchor", "$comment"),
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+)
+_KNOWN = (*_NAMED_SCHEMAS, *_SCHEMAS, *_VALUES, *_ANNOTATIONS)
 
 
 def start_grammar(target: Target, sampling: Sampling) -> GrammarState | None:
@@ -58,7 +70,7 @@ def _compile(vocabulary: "LLTokenizer", kind: str, text: str) -> "LLMatcher":
     from llguidance import LLMatcher, grammar_from
 
     if kind == "json_schema":
-        check_keywords(schema := json.loads(text))
+        _check_keywords(schema := json.loads(text))
         options = schema.get("x-guidance")
         # A default pattern would outrank the schema's own choice.
         pattern = None if isinstance(options, dict) and "whitespace_flexible" in options else _JSON_WHITESPACE
@@ -79,4 +91,26 @@ def _check_lark_extensions(text: str) -> None:
     if _RULE_TEMPERATURE.search(text):
         raise SpecloopError("a rule's own temperature is not supported; use sampling.temperature")
     for inline in _INLINE_SCHEMA.finditer(text):
-        check_keywords(json.JSONDecoder().raw_decode(text, inline.end())[0])
+        _check_keywords(json.JSONDecoder().raw_decode(text, inline.end())[0])
+
+
+def _check_keywords(schema: object, where: str = "#") -> None:
+    """Refuse each keyword that is neither enforced nor a mere annotation. llguidance checks their values.
+
+    It skips keywords that it does not know, so a misspelt one would constrain nothing.
+    """
+    if isinstance(schema, list):
+        for index, each in enumerate(schema):
+            _check_keywords(each, f"{where}/{index}")
+    if not isinstance(schema, dict):
+        return
+    for keyword, value in schema.items():
+        if keyword not in _KNOWN and (where, keyword) != ("#", "x-guidance"):  # llguidance's options, at the top only
+            nearest = difflib.get_close_matches(keyword, _KNOWN, n=1, cutoff=0.8)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"the supported ones are {', '.join(_KNOWN)}"
+            raise SpecloopError(f"the keyword {keyword!r} at {where} is not supported; {advice}")
+        if keyword in _SCHEMAS:
+            _check_keywords(value, f"{where}/{keyword}")
+        elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+            for name, each in value.items():
+                _check_keywords(each, f"{where}/{keyword}/{name}")

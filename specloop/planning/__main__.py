@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from specloop.cli.compose import assemble, build_parts
-from specloop.cli.config import refusals_without_traceback, require_keys, resolved
-from specloop.cli.overrides import command
+from specloop.cli.command import command, refusals_without_traceback
+from specloop.cli.config import require_keys, resolved
+from specloop.cli.engine import assemble, build_parts
 from specloop.cli.settings import Settings
 from specloop.errors import SpecloopError, require_flag
 

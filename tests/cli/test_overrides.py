@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from specloop import SpecloopError, build_engine
-from specloop.cli.overrides import check_overrides, command
+from specloop.cli.command import command
+from specloop.cli.config import check_overrides
 
 MISTAKES = [
     ("drafter=eagel3", "Did you mean 'eagle3'"),

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 import specloop
 from specloop import Engine, SpecloopError, Target
-from specloop.cli import targets
+from specloop.cli import engine as cli_engine
 
 RANDOM = "import random\ndef guess(history, max_tokens):\n    return history[-1:] * random.randrange(max_tokens + 1)\n"
 
@@ -20,7 +20,7 @@ def steps(folder):
 def calls(monkeypatch):
     """The name of each target loaded, and for each decode whether it had a drafter."""
     seen, load, decode = [], Target.__init__, Engine._run
-    monkeypatch.setattr(targets, "_kept", [])
+    monkeypatch.setattr(cli_engine, "_kept", [])
     monkeypatch.setattr(Target, "__init__", lambda *args, **options: seen.append("load") or load(*args, **options))
     monkeypatch.setattr(
         Engine, "_run", lambda self, *args: seen.append("draft" if self.drafter else "plain") or decode(self, *args)
@@ -64,7 +64,7 @@ def test_a_job_in_a_sweep_equals_the_job_alone_and_failures_end_only_their_own(r
     with pytest.raises(SystemExit):
         run("drafter=user", f"drafter.fn={functions}", "data.limit=1", sweep=True)
     assert "SystemExit(3)" in capsys.readouterr().err
-    monkeypatch.setattr(targets, "_kept", [])
+    monkeypatch.setattr(cli_engine, "_kept", [])
     alone = run("drafter=user", "drafter.fn=good.py:guess", "data.limit=1")
     sweep = alone._replace(path=tmp_path / "run0")
     assert steps(sweep.job(0)) == steps(sweep.job(3)) == steps(alone)

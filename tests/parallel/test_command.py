@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from specloop import Sampling, SpecloopError, Target
-from specloop.cli.compose import _compose
+from specloop.cli.engine import _compose
 from specloop.cli.settings import Settings
 from specloop.data import Prompt
 from specloop.evaluation.schedule import Schedule

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import specloop
 from specloop import SpecloopError, Target
-from specloop.cli import targets
+from specloop.cli import engine as cli_engine
 from specloop.evaluation import Rollout
 from specloop.planning import plan
 from specloop.store import require_unedited, target_digest
@@ -189,17 +189,17 @@ def test_training_decoding_replay_and_planning_never_build_the_model(folder, tmp
 
 @pytest.mark.parametrize("name", ["lm_head.weight", pytest.param("model.norm.weight", marks=pytest.mark.slow)])
 def test_an_edit_is_noticed(folder, monkeypatch, name):
-    monkeypatch.setattr(targets, "_kept", [])
+    monkeypatch.setattr(cli_engine, "_kept", [])
     config = {"_target_": "specloop.Target.from_pretrained", "name": str(folder), "device": "cpu"}
-    target = targets.load_target(config)
+    target = cli_engine.load_target(config)
     weight = target.model.get_parameter(name)
     require_unedited(target)
-    assert targets.load_target(config) is target
+    assert cli_engine.load_target(config) is target
     with torch.no_grad():
         weight.mul_(2)
     with pytest.raises(SpecloopError, match="changed after"):
         require_unedited(target)
-    assert targets.load_target(config) is not target
+    assert cli_engine.load_target(config) is not target
 
 
 def test_a_write_to_a_packed_weight_is_refused_and_not_lost():

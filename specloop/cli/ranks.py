@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 
+from specloop.cli.command import world_size
 from specloop.cli.config import build, require_keys
-from specloop.cli.launch import world_size
+from specloop.cli.engine import forget_target, load_target
 from specloop.cli.settings import Settings
-from specloop.cli.targets import forget_target, load_target
 from specloop.core.ranks import Ranks
 from specloop.drafters import DFlash, Eagle3
 from specloop.engine import Engine
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _connected = cache(Parallel)  # the jobs of a sweep share their process groups
 
 
-class Team:
+class JobRanks:
     """Every rank makes the same calls.
 
     everyone  all of the job's ranks.

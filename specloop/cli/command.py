@@ -1,17 +1,24 @@
-"""Hydra under torchrun. Every rank runs the whole command, and the user should see one run."""
+"""Running a command: `hydra.main`, failures as one message, and one visible run under torchrun."""
 
+import functools
+import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
-from specloop.cli.config import refusals_without_traceback, wants_traceback
+from specloop.cli.config import CONFIG_DIR, check_overrides
 from specloop.errors import SpecloopError
 
 if TYPE_CHECKING:
@@ -23,6 +30,54 @@ _store: "Store | None" = None
 
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callable[[], Any]]:
+    """`hydra.main` over our configs, with the overrides checked first."""
+
+    def decorate(job: Callable[[DictConfig], Any]) -> Callable[[], Any]:
+        main = hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(job)
+
+        @functools.wraps(job)
+        def checked() -> Any:
+            given = get_args_parser().parse_args()
+            if given.overrides and not (given.config_path or given.shell_completion or wants_traceback()):
+                try:
+                    check_overrides(given.config_name or config_name, given.overrides, given.config_dir)
+                except SpecloopError as error:
+                    raise SystemExit(f"Error: {error}") from None
+            try:
+                return main()
+            except KeyboardInterrupt:
+                if not wants_traceback():  # not an exit: a shell's loop stops only if the signal ends the process
+                    sys.excepthook = lambda *_: None
+                raise
+
+        return checked
+
+    return decorate
+
+
+def wants_traceback() -> bool:
+    return os.environ.get("HYDRA_FULL_ERROR") == "1"
+
+
+@contextmanager
+def refusals_without_traceback() -> Iterator[None]:
+    """A refusal is one message. In a sweep, any failure ends its own job alone."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        refusal, sweep = isinstance(error, SpecloopError), HydraConfig.get().mode is RunMode.MULTIRUN
+        if not sweep and refusal and not wants_traceback():
+            raise SystemExit(f"Error: {error}") from None
+        if not sweep:
+            raise
+        # An exit would end the whole sweep. Hydra reports only its first failure, and only at the end.
+        cause = str(error) if refusal else repr(error)
+        logging.getLogger(__name__).error("This job failed: %s", cause, exc_info=wants_traceback() or not refusal)
+        traceback.clear_frames(error.__traceback__)  # Hydra keeps the error, and its frames would keep the job's memory
+        raise CompactHydraException(f"Error: {cause}") from None
 
 
 @contextmanager
@@ -56,10 +111,10 @@ def failures_reported() -> Iterator[None]:
             yield
         return
     try:
-        hydra = HydraConfig.get()
-        if not hydra.launcher["_target_"].endswith(".BasicLauncher"):
+        setup = HydraConfig.get()
+        if not setup.launcher["_target_"].endswith(".BasicLauncher"):
             raise SpecloopError("a launcher starts processes of its own; under torchrun, sweep with -m alone")
-        if hydra.job.chdir:
+        if setup.job.chdir:
             raise SpecloopError("hydra.job.chdir would give each rank another working directory; leave it unset")
         yield
     except Exception as error:

@@ -1,6 +1,8 @@
-"""The command line's configs and overrides, from Python."""
+"""The engine that a config describes. The last target stays in memory, so a sweep or a notebook loads it once."""
 
+import gc
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,16 +10,16 @@ from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 
-from specloop.cli.config import CONFIG_DIR, build, resolved
-from specloop.cli.overrides import check_overrides
+from specloop.cli.config import CONFIG_DIR, build, check_overrides, resolved
 from specloop.cli.settings import require_one_process
-from specloop.cli.targets import load_target
 from specloop.errors import SpecloopError
 
 if TYPE_CHECKING:
     from specloop.engine import Engine
+    from specloop.target import Target
 
 _PARTS = ("drafter", "tree", "verifier", "policy")
+_kept: list[tuple[object, "Target"]] = []
 
 
 def build_engine(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> "Engine":
@@ -64,3 +66,28 @@ def _compose(overrides: tuple[str, ...], config_dir: str | os.PathLike[str] | No
             return resolved(config)
     finally:
         GlobalHydra.instance().hydra = callers
+
+
+def load_target(config: Mapping[str, Any]) -> "Target":
+    """Only one is kept, because two may not fit. A user's own factory may read anything, so it is always called."""
+    if _kept and _kept[0][0] == _stamp(config, _kept[0][1]):
+        return _kept[0][1]
+    forget_target()
+    target = build("target", config)
+    if config.get("_target_") == "specloop.Target.from_pretrained":
+        _kept.append((_stamp(config, target), target))
+    return target
+
+
+def forget_target() -> None:
+    if _kept:
+        _kept.clear()
+        gc.collect()  # a model sits in reference cycles
+
+
+def _stamp(config: Mapping[str, Any], target: "Target") -> object:
+    """It changes with the settings, with a model folder's files, and if the weights in memory are written to."""
+    folder = Path(str(config.get("name"))).expanduser().absolute()
+    files = {file: file.stat().st_mtime_ns for file in folder.glob("*") if file.is_file()}
+    writes = [weight._version for weight in target.held_model.parameters() if not weight.is_inference()]
+    return dict(config), files, writes

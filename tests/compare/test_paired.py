@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specloop.compare import bootstrap
-from specloop.compare.bootstrap import length_difference, speedup_ratio
+from specloop.compare.paired import length_difference, speedup_ratio
 
 
 def prompts(rng, count, case):

@@ -1,13 +1,16 @@
-"""Which prompts and rounds of two runs belong together."""
+"""Paired differences between two runs: which prompts and rounds match, and 95% studentised bootstrap intervals."""
 
 from collections import Counter
 from typing import Any
 
-from specloop.compare.bootstrap import length_difference, speedup_ratio
-from specloop.evaluation.intervals import Estimate
+import numpy as np
+from numpy.typing import ArrayLike
+
+from specloop.evaluation.intervals import Array, Estimate, Statistic, from_log, studentised
 from specloop.reporting.stored import StoredRun
 
 _TIMINGS = ("new_tokens", "seconds", "baseline_new_tokens", "baseline_seconds")
+_RESAMPLES = 2000
 
 
 def prompts_of(run: StoredRun) -> dict[Any, list[int]]:
@@ -50,3 +53,25 @@ def _schedule(run: StoredRun) -> tuple[Any, ...]:
     """What decides which turns each round holds."""
     order = list(prompts_of(run)), [row.turn for row in run.rows]
     return order, run.results.settings.get("engine.batch_size"), len(run.results.rounds or ())
+
+
+def length_difference(ours: ArrayLike, reference: ArrayLike) -> Estimate:
+    """Of Σ emitted ÷ Σ steps. Each side has a row (emitted, steps) for each of the same prompts."""
+    return studentised([(np.hstack([ours, reference]), lambda a, b, c, d: a / b - c / d)], _RESAMPLES)
+
+
+def speedup_ratio(ours: ArrayLike, reference: ArrayLike, *, paired: bool) -> Estimate:
+    """Each side has a row (tokens, seconds, baseline's tokens, baseline's seconds) for each round.
+
+    A run's seconds only ever meet its own baseline's, so a machine that was slower for one whole run cancels.
+    """
+    signs = np.array([1, -1, -1, 1])
+    if paired:
+        samples = [(np.hstack([ours, reference]), _log_product(np.hstack([signs, -signs])))]
+    else:
+        samples = [(np.asarray(ours), _log_product(signs)), (np.asarray(reference), _log_product(-signs))]
+    return Estimate(*(None if log is None else from_log(log) for log in studentised(samples, _RESAMPLES)))
+
+
+def _log_product(powers: Array) -> Statistic:
+    return lambda *sums: np.tensordot(powers, np.log(sums), 1)
