@@ -4,15 +4,34 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from specloop.errors import SpecloopError
 
 Rows = Iterator[tuple[str, Any]]
-"""Each row, after the "file:line" that it starts on."""
+"""Each row, after the "file:line" that it starts on. One that cannot be parsed is a `SpecloopError`."""
 
 _WORD_BREAK = re.compile(r"[\s-]+")
+
+
+def line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+def without_null_fields(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each nested object the fields of all the others, as nulls, and a template would print them."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: pruned(item) for key, item in value.items() if item is not None}
+        return (
+            list(map(pruned, value))
+            if isinstance(value, list) and value and isinstance(value[0], dict | list)
+            else value
+        )
+
+    return {column: pruned(value) for column, value in row.items()}
 
 
 def field_name(name: str) -> str:
@@ -26,22 +45,32 @@ def filled(fields: dict[str, Any], *names: str) -> list[str]:
 
 
 def as_fields(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         raise SpecloopError(f"{what} must be an object, not {reprlib.repr(value)}")
-    fields = {field_name(key): item for key, item in value.items()}
+    fields = {field_name(str(key)): item for key, item in value.items()}
     if len(fields) < len(value):
         raise SpecloopError(f"two of the fields {list(value)} differ only in letter case or spacing")
     return fields
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    try:
-        # A table's cell holds a list as JSON.
-        if isinstance(items := json.loads(value) if isinstance(value, str) else value, list):
-            return items
-    except (ValueError, RecursionError):
-        pass
+    if isinstance(items := parsed(value), list | tuple):
+        return list(items)
     raise SpecloopError(f"{what} must be a JSON list, not {reprlib.repr(value)}")
+
+
+def as_object(value: Any, what: str) -> dict[str, Any]:
+    if isinstance(items := parsed(value), Mapping):
+        return dict(items)
+    raise SpecloopError(f"{what} must be a JSON object, not {reprlib.repr(value)}")
+
+
+def parsed(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON. Other text is returned as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
 
 
 def as_text(value: Any, what: str, *, may_be_empty: bool = False) -> str:
@@ -59,4 +88,8 @@ def as_text(value: Any, what: str, *, may_be_empty: bool = False) -> str:
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return math.isnan(value) if isinstance(value, float) else value in (None, [])
+    return (
+        math.isnan(value)
+        if isinstance(value, float)
+        else value is None or (isinstance(value, list | tuple) and not value)
+    )

@@ -1,21 +1,26 @@
 """Open a file and choose its reader. A reader yields each row with the "file:line" that it starts on."""
 
 import gzip
+import json
 import re
 import zlib
+from collections import Counter
 from pathlib import Path
 
 from specloop.data import limits
-from specloop.data.fields import Rows
+from specloop.data.fields import Rows, line_at, without_null_fields
 from specloop.data.json_rows import json_rows
-from specloop.data.parquet_rows import parquet_rows
-from specloop.data.table_rows import table_rows
-from specloop.data.text import decode
-from specloop.data.text_rows import text_rows
+from specloop.data.table_rows import FENCE, table_rows, text_rows
 from specloop.errors import SpecloopError
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*+[\[{][\s\[{]*+"')
 _CHUNK_BYTES = 2**20
+_PARQUET_BATCH_ROWS = 64  # Few, because a batch's size is known only once it is in memory.
+_OTHER_FILES = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive; save or unpack it as CSV or JSONL",
+    (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed, but not with gzip; unpack it",
+    (b"version https://git-lfs",): "a Git LFS pointer, not the data; run `git lfs pull`",
+}
 
 
 def file_rows(name: str, path: Path, prompt_fields: set[str]) -> Rows:
@@ -23,8 +28,8 @@ def file_rows(name: str, path: Path, prompt_fields: set[str]) -> Rows:
     data = _read_bytes(name, path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
-        return parquet_rows(name, data)
-    text = decode(name, data)
+        return _parquet_rows(name, data)
+    text = _decode(name, data)
     if not text or text.isspace():
         return iter(())
     if suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text):
@@ -57,3 +62,51 @@ def _read_bytes(name: str, path: Path) -> bytearray:
     except OSError as error:
         raise SpecloopError(f"{name}: cannot be read: {error}") from None
     return data
+
+
+def _decode(name: str, data: bytes | bytearray) -> str:
+    """The text, with "\\n" for line ends and no Markdown fence round it. Every line keeps its number."""
+    for signatures, kind in _OTHER_FILES.items():
+        if data.startswith(signatures):
+            raise SpecloopError(f"{name}: this is {kind}")
+    try:
+        text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a byte-order mark.
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise SpecloopError(f"{name}:{line}: not valid {error.encoding} text; save the file as UTF-8") from None
+    if (position := text.find("\0")) >= 0:
+        raise SpecloopError(f"{name}:{line_at(text, position)}: a NUL byte: the file is damaged, or is not text")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files joined with `cat` keep their byte-order marks.
+    return _unfenced(text.removeprefix("\ufeff").replace("\n\ufeff", "\n"))
+
+
+def _unfenced(text: str) -> str:
+    if not (opening := re.match(rf"\s*+{FENCE.pattern}", text, re.MULTILINE)):
+        return text
+    body, _, last = text[opening.end() :].rstrip().rpartition("\n")
+    return "\n" * opening[0].count("\n") + body if FENCE.match(last) else text
+
+
+def _parquet_rows(name: str, data: bytearray) -> Rows:
+    """A row's number, from 1, stands for its line."""
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise SpecloopError(f"{name}: reading Parquet needs pyarrow: pip install pyarrow") from None
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        declared = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
+        limits.check_size(name, size=declared, rows=file.metadata.num_rows)
+        if repeated := [column for column, count in Counter(file.schema_arrow.names).items() if count > 1]:
+            raise SpecloopError(f"{name}: the column {repeated[0]!r} appears twice")
+        size = number = 0
+        for batch in file.iter_batches(batch_size=_PARQUET_BATCH_ROWS, use_threads=False):
+            size += batch.nbytes  # The declared size counts a repeated value once.
+            limits.check_size(name, size=size)
+            for row in batch.to_pylist():
+                number += 1
+                yield f"{name}:{number}", without_null_fields(row)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise SpecloopError(f"{name}: damaged Parquet file: {error}") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specloop.data import limits
-from specloop.data.fields import Rows
+from specloop.data.fields import Rows, without_null_fields
 from specloop.data.files import file_rows
 from specloop.errors import SpecloopError, require_choice
 
@@ -70,7 +70,7 @@ def _dataset_rows(name: str, dataset: Any) -> Rows:
         for number, row in enumerate(dataset.with_format(None).to_iterable_dataset(), 1):
             for column, names in labels.items():
                 row[column] = None if row[column] in (None, -1) else names[row[column]]
-            yield f"{name}:{number}", row
+            yield f"{name}:{number}", without_null_fields(row)
 
 
 def _import_datasets(name: str) -> Any:

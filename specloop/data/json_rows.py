@@ -8,11 +8,12 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from specloop.data import limits
-from specloop.data.fields import Rows, field_name
-from specloop.data.text import line_at
+from specloop.data.fields import Rows, field_name, line_at
 from specloop.errors import SpecloopError
 
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts", "questions")
+_LINE = re.compile(r"\S.*")
+_WHOLE_ROW = re.compile(r'^([ \t]*+[\[{].*[\]}]|".*")[ \t]*$', re.MULTILINE)
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 log = logging.getLogger(__name__)
@@ -36,15 +37,36 @@ class _Reader:
     def rows(self) -> Iterator[tuple[int, Any]]:
         start = first = self._skip(0)
         while start < len(self._text):
-            if self._opens_list_of_rows(start):
-                start = yield from self._items(start)
-                continue
-            value, end = self._value(start)
-            if start == first and end == len(self._text) and (inner := self._rows_inside(start, value)) is not None:
+            try:
+                opens_list = self._opens_list_of_rows(start)
+                value, end = (None, start) if opens_list else self._value(start)
+            except SpecloopError:
+                if not self._is_json_lines():
+                    raise
+                yield from self._line_by_line(start)
+                return
+            if opens_list:
+                end = yield from self._items(start)
+            elif start == first and end == len(self._text) and (inner := self._rows_inside(start, value)) is not None:
                 yield from self._items(inner)
             else:
                 yield start, value
             start = end
+
+    def _is_json_lines(self) -> bool:
+        """Only there is it known where a broken row ends."""
+        whole, lines = (sum(1 for _ in pattern.finditer(self._text)) for pattern in (_WHOLE_ROW, _LINE))
+        return 2 * whole >= lines
+
+    def _line_by_line(self, start: int) -> Iterator[tuple[int, Any]]:
+        for line in _LINE.finditer(self._text, start):
+            try:
+                row, end = self._parse(line[0], 0)
+                if line[0][end:].strip():
+                    raise SpecloopError("invalid JSON: more text follows the row")
+            except SpecloopError as error:
+                row = error
+            yield line.start(), row
 
     def _opens_list_of_rows(self, start: int) -> bool:
         """A list of messages is one row, and a list of strings may be one row's turns."""
@@ -52,7 +74,7 @@ class _Reader:
             return False
         item, _ = self._value(inner)
         keys = set(map(field_name, item)) if isinstance(item, dict) else set()
-        return bool(keys & self._prompt_fields) or not (keys >= {"role", "content"} or keys >= {"from", "value"})
+        return bool(keys & self._prompt_fields) or not ("role" in keys or keys >= {"from", "value"})
 
     def _rows_inside(self, start: int, value: Any) -> int | None:
         """Where the list of rows starts in a file's only value; None if that value is itself a row."""
@@ -93,15 +115,25 @@ class _Reader:
     def _value(self, start: int) -> tuple[Any, int]:
         """The value at `start`, and where the next thing starts."""
         try:
-            value, end = self._decoder.raw_decode(self._text, start)
-            brackets = self._text.count("[", start, end) + self._text.count("{", start, end)
+            value, end = self._parse(self._text, start)
+        except SpecloopError as error:
+            raise self._error(start, str(error)) from None
+        return value, self._skip(end)
+
+    def _parse(self, text: str, start: int) -> tuple[Any, int]:
+        try:
+            value, end = self._decoder.raw_decode(text, start)
+            brackets = text.count("[", start, end) + text.count("{", start, end)
             if brackets <= limits.MAX_NESTING or _depth(value) <= limits.MAX_NESTING:
-                return value, self._skip(end)
+                return value, end
         except RecursionError:
             pass
+        except json.JSONDecodeError as error:
+            place = str(error) if text is self._text else f"{error.msg}: column {error.colno}"
+            raise SpecloopError(f"invalid JSON: {place}") from None
         except ValueError as error:
-            raise self._error(start, f"invalid JSON: {error}") from None
-        raise self._error(start, f"nested over the limit of {limits.MAX_NESTING} levels")
+            raise SpecloopError(f"invalid JSON: {error}") from None
+        raise SpecloopError(f"nested over the limit of {limits.MAX_NESTING} levels")
 
     def _skip(self, position: int) -> int:
         return match.end() if (match := _SPACE.match(self._text, position)) else position

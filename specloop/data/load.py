@@ -1,10 +1,14 @@
 """From a path to a list of prompts."""
 
+import hashlib
+import logging
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 from specloop.data import limits
@@ -12,9 +16,10 @@ from specloop.data.fields import Rows, field_name
 from specloop.data.files import file_rows
 from specloop.data.hugging_face import hub_rows, saved_rows
 from specloop.data.layouts import PROMPT_FIELDS, to_prompt
-from specloop.data.prompt import Prompt
-from specloop.data.sampling import sample_evenly
+from specloop.data.prompt import BadRows, Prompt, Prompts, check_chat_options, with_defaults
 from specloop.errors import SpecloopError, require_choice
+
+log = logging.getLogger(__name__)
 
 
 def load_prompts(
@@ -25,12 +30,16 @@ def load_prompts(
     column: str | None = None,
     chat: bool | None = None,
     seed: int = 0,
-) -> list[Prompt]:
+    system: str | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    bad_rows: str = "refuse",
+) -> Prompts:
     """Read the prompts of a file or a Hugging Face data set, or the bundled ones, in input order.
 
     `categories` keeps those alone. `limit` then samples evenly across categories with `seed`; every row is checked,
     kept or not. `column` names the prompt field. `chat` overrides each row's default for whether the chat template
-    applies.
+    applies. `system` and `template_kwargs` go to every chat, and a row's own take precedence. `bad_rows="skip"` leaves
+    out empty and unreadable rows, and lists them in the result's `skipped_rows`.
     """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise SpecloopError(f"data.limit must be a positive integer or null, not {limit!r}")
@@ -41,9 +50,10 @@ def load_prompts(
         raise SpecloopError(f"data.chat must be true, false or null, not {chat!r}")
     if type(seed) is not int:
         raise SpecloopError(f"data.seed must be an integer, not {seed!r}")
+    check_chat_options("data.", system, template_kwargs)
+    bad = BadRows(bad_rows)
     if path is None:
-        with resources.as_file(resources.files("specloop.data") / "prompts" / "evaluation.jsonl") as bundled:
-            return load_prompts(bundled, limit=limit, categories=categories, column=column, chat=chat, seed=seed)
+        path = str(resources.files("specloop.data") / "prompts" / "evaluation.jsonl")
     if not isinstance(path, str | Path) or not str(path).strip():
         raise SpecloopError(f"data.path must name one file or data set, not {path!r}")
 
@@ -51,10 +61,15 @@ def load_prompts(
     spellings: dict[str, str] = {}
     for index, (source, row) in enumerate(_rows(str(path), {field_name(column)} if column else set(PROMPT_FIELDS))):
         limits.check_size(source, rows=index + 1)
-        prompt = to_prompt(row, index=index, source=source, column=column, chat=chat)
+        try:
+            prompt = to_prompt(row, index=index, source=source, column=column, chat=chat)
+        except SpecloopError as error:
+            bad.add(source, error)
+            continue
         # "Code" and "code" are one category: as two, they would get a double share of a sample.
         category = spellings.setdefault(_folded(prompt.category), prompt.category)
         prompts.append(prompt if category == prompt.category else replace(prompt, category=category))
+    bad.require_some(prompts)
     if not prompts:
         raise SpecloopError(f"{path}: the file is empty: it holds no prompts")
     if names:
@@ -62,7 +77,32 @@ def load_prompts(
         for name in wanted:
             require_choice("each of data.categories", name, spellings.values())
         prompts = [prompt for prompt in prompts if prompt.category in wanted]
-    return prompts if limit is None else sample_evenly(prompts, limit, seed)
+    if limit is not None:
+        prompts = sample_evenly(prompts, limit, seed)
+    for note in bad.notes():
+        log.warning("%s", note)
+    return Prompts((with_defaults(prompt, system, template_kwargs) for prompt in prompts), bad.skipped)
+
+
+def sample_evenly(prompts: Sequence[Prompt], limit: int, seed: int) -> list[Prompt]:
+    """Deal one prompt from each shuffled category in turn until `limit` are dealt; return them in input order.
+
+    The deal does not depend on `limit`, so a larger limit extends a smaller one.
+    """
+    shuffled = sorted(range(len(prompts)), key=lambda index: _draw(seed, "row", index))
+    dealt: Counter[str] = Counter()
+    deal = []
+    for index in shuffled:
+        category = prompts[index].category
+        # Categories have a draw of their own: going by their rows' draws would put the large ones first.
+        deal.append((dealt[category], _draw(seed, "category", category), index))
+        dealt[category] += 1
+    return [prompts[index] for index in sorted(index for *_, index in sorted(deal)[:limit])]
+
+
+def _draw(seed: int, kind: str, key: int | str) -> bytes:
+    # A hash, because `random` does not promise the same shuffle from one Python version to the next.
+    return hashlib.sha256(f"{seed}:{kind}:{key}".encode()).digest()
 
 
 def _rows(name: str, prompt_fields: set[str]) -> Rows:

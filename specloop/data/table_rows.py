@@ -1,23 +1,46 @@
-"""CSV and TSV: a header, perhaps under a title, then rows."""
+"""CSV and TSV (a header, perhaps under a title, then rows), and plain text (one prompt a line)."""
 
 import csv
 import logging
+import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
 from specloop.data import limits
-from specloop.data.fields import Rows, field_name
-from specloop.data.text import FENCE, lines
+from specloop.data.fields import Rows, field_name, line_at
 from specloop.errors import SpecloopError
 
+FENCE = re.compile(r"[ \t]*`{3,}[\w-]*[ \t]*$", re.MULTILINE)
+
+_WORDS_BETWEEN_SEPARATORS = re.compile(r'[\w"]*+([,;|][\w"]*+)++')
 _NO_SEPARATOR = "\0"  # Decoded text never holds one.
 
 log = logging.getLogger(__name__)
 
 
+def text_rows(name: str, text: str, prompt_fields: set[str]) -> Rows:
+    if any(_is_header(line.strip(), prompt_fields) for line in islice(_lines(name, text), limits.MAX_TITLE_LINES + 1)):
+        yield from table_rows(name, text, prompt_fields, "\t")  # Spreadsheets save tables as .txt.
+        return
+    if text.count("\n") >= limits.MAX_ROWS:
+        limits.check_size(name, rows=sum(1 for _ in islice(re.finditer(r"\S.*", text), limits.MAX_ROWS + 1)))
+    filled = ((number, line) for number, line in enumerate(_lines(name, text), 1) if not line.isspace())
+    for index, (number, line) in enumerate(filled):
+        if FENCE.match(line):
+            raise SpecloopError(
+                f"{name}:{number}: a Markdown fence, but each line of a text file is one prompt; "
+                "remove it, or use JSONL or CSV for prompts of several lines"
+            )
+        if index == 0 and field_name(line) in prompt_fields:
+            log.warning("%s:%d: taking this line as a header, not as a prompt", name, number)
+        else:
+            yield f"{name}:{number}", line.removesuffix("\n")
+
+
 def table_rows(name: str, text: str, prompt_fields: set[str], usual_separator: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_BYTES))  # The default is shorter than a long prompt.
-    top = list(islice(lines(name, text), limits.MAX_TITLE_LINES + 1))
+    top = list(islice(_lines(name, text), limits.MAX_TITLE_LINES + 1))
     start, separator = _find_header(name, top, prompt_fields, usual_separator)
     _check_header(name, top, start, separator, prompt_fields)
     if separator == _NO_SEPARATOR:
@@ -28,7 +51,7 @@ def table_rows(name: str, text: str, prompt_fields: set[str], usual_separator: s
     # A space after a separator is part of the prompt, unless the header is typed that way too.
     padded = f"{separator} " in top[start]
     reader = csv.reader(
-        islice(lines(name, text), start, None), delimiter=separator, skipinitialspace=padded, strict=True
+        islice(_lines(name, text), start, None), delimiter=separator, skipinitialspace=padded, strict=True
     )
     source = f"{name}:{start + 1}"
     try:
@@ -48,10 +71,8 @@ def table_rows(name: str, text: str, prompt_fields: set[str], usual_separator: s
             if len(cells) == len(header) and all(map(_is_named, cells, header)):
                 log.warning("%s: skipping a repeat of the header", source)
             elif len(cells) < width or "".join(cells[width:]).strip():
-                raise SpecloopError(
-                    f"{source}: {len(cells)} cells where the header has {width}; "
-                    f"fill in missing cells, and quote any that hold {separator!r} or a line break"
-                )
+                advice = f"fill in missing cells, and quote any that hold {separator!r} or a line break"
+                yield source, SpecloopError(f"{len(cells)} cells where the header has {width}; {advice}")
             else:
                 yield source, {column: cell for column, cell in zip(header, cells, strict=False) if column.strip()}
     except csv.Error as error:
@@ -114,3 +135,23 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _is_named(cell: str, column: str) -> bool:
     return cell.strip().casefold() == column.strip().casefold()
+
+
+def _is_header(line: str, prompt_fields: set[str]) -> bool:
+    """Prose has commas too, but with spaces after them."""
+    if "\t" not in line and not _WORDS_BETWEEN_SEPARATORS.fullmatch(line):
+        return False
+    cells = line.split("\t") if "\t" in line else re.split("[,;|]", line)
+    return any(field_name(cell.strip('"')) in prompt_fields for cell in cells)
+
+
+def _lines(name: str, text: str) -> Iterator[str]:
+    """One at a time, with their ends. Not `splitlines`, which also breaks at U+2028 and form feeds."""
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start) + 1 or len(text)
+        if end - start - (text[end - 1] == "\n") > limits.MAX_LINE_CHARACTERS:
+            limit = f"{limits.MAX_LINE_CHARACTERS:,} characters"
+            raise SpecloopError(f"{name}:{line_at(text, start)}: the line is over the limit of {limit}")
+        yield text[start:end]
+        start = end

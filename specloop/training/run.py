@@ -140,6 +140,7 @@ def _train(
         "precision": "bf16" if trainer.mixed else "full",
         "seconds": {"rollouts": rollout_seconds, "training": progress.seconds},
         "history": progress.history,
+        "skipped_rows": sources.skipped_rows,
         "notes": sources.notes,
     }
 

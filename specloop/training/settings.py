@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from specloop.data.prompt import check_chat_options
 from specloop.errors import require_choice, require_int, require_number
 from specloop.training.optimizers import LinearSchedule, Muon
 
@@ -16,7 +17,9 @@ from specloop.training.optimizers import LinearSchedule, Muon
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
     """path, limit, column, chat, seed  a prompt file, read as for evaluation. By default, the bundled training prompts.
-    prompts         in place of a file: strings, chats or lists of token ids.
+    prompts         in place of a file: strings, chats, lists of token ids, or rows as a file has them.
+    system, template_kwargs  for every chat, where a row has none of its own.
+    bad_rows        "refuse" an empty or unreadable row, or "skip" and count it.
     answers         "target" answers each prompt anew. "given" learns the assistant messages of the conversations.
     temperature     of the target's answers, each of at most `max_new_tokens`.
     max_length      of a whole text. A longer one is cut, or skipped if no answer is left.
@@ -39,6 +42,9 @@ class TrainingData:
     held_out: int = 64
     batch_size: int = 64
     features: str = "auto"
+    system: str | None = None
+    template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
+    bad_rows: str = "refuse"
 
     def __post_init__(self) -> None:
         for key, least in dict(max_new_tokens=3, max_length=4, held_out=1, batch_size=1, seed=0).items():
@@ -48,6 +54,8 @@ class TrainingData:
         require_number("train.data.temperature", self.temperature, 0, math.inf, "0 (greedy) or positive")
         require_choice("train.data.answers", self.answers, ["target", "given"])
         require_choice("train.data.features", self.features, ["auto", "disk", "recompute"])
+        require_choice("train.data.bad_rows", self.bad_rows, ["refuse", "skip"])
+        check_chat_options("train.data.", self.system, self.template_kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ def say(role, content):
 
 SYSTEM, ASK, REPLY, AGAIN = say("system", "Be brief"), say("user", "Hi"), say("assistant", "Hello"), say("user", "Why?")
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "GPT", "value": "Hello"}, {"from": "human", "value": "Why?"}]
+PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE USING SPECDEC_BENCH"
 CODE = {"task_id": "t/0", "prompt": "\n\ndef f():\n    ", "entry_point": "f"}
 
 
@@ -111,9 +112,17 @@ def test_prompts_hash_and_compare_without_their_source():
         ({"messages": [SYSTEM, REPLY]}, "no user message"),
         ({"messages": [say("user", "")]}, "the last user message is empty"),
         ({"messages": [ASK, SYSTEM]}, "a system message follows the last user message"),
-        ({"messages": [say("tool", "3"), ASK]}, "a message's role must be system, user or assistant, not 'tool'"),
-        ({"messages": [ASK], "tools": [{}]}, "rows with tools are not supported"),
-        ({"messages": [ASK, {**REPLY, "tool_calls": [{}]}, AGAIN]}, "messages with tool calls are not supported"),
+        ({"messages": [say("critic", "3"), ASK]}, "a message's role must be system, user, assistant or tool, not 'cr"),
+        ({"messages": [ASK], "tools": "add"}, "tools must be a JSON list"),
+        ({"messages": [ASK, {**REPLY, "tool_calls": [{}]}, AGAIN]}, "a tool call's name must be text"),
+        ({"prompt": "a", "chat_template_kwargs": [1]}, "chat_template_kwargs must be a JSON object"),
+        ({"prompt": "a", "max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1"),
+        ({"input_ids": [1, 2], "loss_mask": [1]}, "loss_mask has 1 entries for 2 tokens"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 2]}, "loss_mask must hold only 0 and 1"),
+        ({"input_ids": [[1, 2]]}, "input_ids must be a list of integers"),
+        ({"input_ids": []}, "empty prompt in 'input_ids'"),
+        ({"turns": ["a", PLACEHOLDER]}, "it holds SPEED-Bench's placeholder"),
+        ({"question_id": "q", "messages": [say("user", PLACEHOLDER)]}, "it holds SPEED-Bench's placeholder"),
         ({"messages": [say("user", [{"type": "image_url"}])]}, "only text content is supported"),
     ],
 )

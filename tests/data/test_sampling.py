@@ -3,7 +3,7 @@
 from collections import Counter
 
 from specloop.data import Prompt, load_prompts
-from specloop.data.sampling import sample_evenly
+from specloop.data.load import sample_evenly
 
 PROMPTS = [Prompt(index, category, ("Hi",)) for index, category in enumerate("a" * 20 + "b" * 6 + "c" * 2)]
 

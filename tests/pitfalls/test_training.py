@@ -6,9 +6,9 @@ from tokenizers.processors import TemplateProcessing
 
 from specloop import MTP, DFlash, Eagle3, Engine, Sampling, Target, Training, TrainingData
 from specloop.data import Prompt
+from specloop.data.conversation import Conversation
 from specloop.evaluation.live import LiveEvaluation
 from specloop.target.tiny import tiny_tokenizer
-from specloop.training.conversations import conversation_texts
 from specloop.training.corpus import Text
 from specloop.training.sources import gather
 from specloop.training.teacher import Teacher
@@ -33,8 +33,8 @@ def test_a_chat_has_one_bos_in_generation_evaluation_and_training():
     assert round_.turns[0].output.prompt_ids == expected
     sources = gather(target, prompts, TrainingData())
     assert expected in [request.prompt_ids for request in (*sources.requests, *sources.held_out)]
-    (text,) = conversation_texts(target, [*chat, {"role": "assistant", "content": "So."}])
-    assert text.tokens[: len(expected)].tolist() == expected and text.supervised.int().argmax() == len(expected)
+    (text,) = Conversation(target, [*chat, {"role": "assistant", "content": "So."}], has_reply=True).examples()
+    assert text.token_ids[: len(expected)] == expected and text.loss_mask.index(True) == len(expected)
 
 
 @pytest.mark.parametrize("kind", [Eagle3, MTP, DFlash])

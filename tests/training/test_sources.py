@@ -1,11 +1,13 @@
 import json
 
 import pytest
+import torch
 
 from specloop import Eagle3, SpecloopError, Target, TrainingData
 from specloop.data import Prompt, load_prompts
+from specloop.data.conversation import Conversation
 from specloop.target.tiny import tiny_tokenizer
-from specloop.training.conversations import conversation_texts
+from specloop.training.corpus import Text
 from specloop.training.sources import count_overlap, gather, read_prompts
 
 CHAT = [
@@ -20,6 +22,11 @@ CHAT = [
 @pytest.fixture(scope="module")
 def target():
     return Target.from_pretrained("tiny", device="cpu")
+
+
+def conversation_texts(target, chat):
+    examples = Conversation(target, chat, has_reply=True).examples()
+    return [Text(*map(torch.tensor, example)) for example in examples]
 
 
 def learned(target, texts):

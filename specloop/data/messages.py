@@ -1,0 +1,84 @@
+"""A chat message in any of the common spellings, as the one that transformers' templates read."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from specloop.data.fields import as_fields, as_list, as_object, as_text, field_name, filled, parsed
+from specloop.data.prompt import Message
+from specloop.errors import SpecloopError
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
+}
+_READ_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_FIELDS}
+
+
+def to_message(item: Any, *, any_role: bool = False) -> Message:
+    """`role`, `content` as text, `reasoning_content` and `tool_calls` if it has them, and its other fields as they are.
+
+    `any_role` leaves a role that is not one of the four to the template.
+    """
+    fields = as_fields(item, "a message")
+    role = fields.get("role") or fields.get("from")
+    known = _ROLES.get(field_name(role)) if isinstance(role, str) else None
+    if not (known or (any_role and isinstance(role, str))):
+        raise SpecloopError(f"a message's role must be system, user, assistant or tool, not {reprlib.repr(role)}")
+    content = fields.get("value") if fields.get("content") is None else fields["content"]
+    calls = [fields[name] for name in filled(fields, "tool_calls", "function_call")]
+    if role == "function_call":  # ShareGPT's, with the call as its text.
+        calls, content = [content], None
+    text, thoughts = _split_parts(content, is_result=known == "tool")
+    message: Message = {"role": role if any_role and role == "developer" else known or role, "content": text}
+    if thoughts := [as_text(fields[name], name) for name in filled(fields, *REASONING_FIELDS)[:1]] or thoughts:
+        message["reasoning_content"] = "\n".join(thoughts)
+    if calls := calls and _tool_calls(calls[0]):
+        message["tool_calls"] = calls
+    others = {name: value for name, value in item.items() if field_name(str(name)) not in _READ_FIELDS}
+    return message | {name: value for name, value in others.items() if value is not None}
+
+
+def _split_parts(content: Any, *, is_result: bool) -> tuple[Any, list[str]]:
+    """The text, and any reasoning among its parts. A tool's result may be any JSON value."""
+    if content is None or isinstance(content, str):
+        return as_text(content or "", "a message's content", may_be_empty=True), []
+    is_list = isinstance(content, list | tuple)
+    if is_result and not (is_list and content and all(_is_part(part) for part in content)):
+        return content, []
+    if not is_list:
+        raise SpecloopError(f"a message's content must be text, not {reprlib.repr(content)}")
+    texts, thoughts = [], []
+    for part in content:
+        fields = {"text": part} if isinstance(part, str) else as_fields(part, "a content part")
+        if fields.get("type") in REASONING_FIELDS:
+            thought = next((fields[name] for name in filled(fields, *REASONING_FIELDS, "text")), "")
+            thoughts.append(_split_parts(thought, is_result=False)[0])
+        elif fields.get("text") is None:
+            kind = reprlib.repr(fields.get("type"))
+            raise SpecloopError(f"only text content is supported, not a part of type {kind}")
+        else:
+            texts.append(as_text(fields["text"], "a content part", may_be_empty=True))
+    return "\n".join(texts), list(filter(None, thoughts))
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get("type") in ("text", "image", "image_url")
+
+
+def _tool_calls(value: Any) -> list[dict[str, Any]]:
+    """OpenAI's arguments are JSON text, which templates would quote once more."""
+    calls = []
+    for item in [value] if isinstance(parsed(value), Mapping) else as_list(value, "tool_calls"):
+        call = as_object(item, "a tool call")
+        if "function" not in call:
+            call = {"function": call} | {name: call.pop(name) for name in ("id", "type") if name in call}
+        function = as_object(call["function"], "a tool call's function")
+        as_text(function.get("name"), "a tool call's name")
+        function["arguments"] = parsed(function.get("arguments") or {})
+        calls.append(call | {"type": call.get("type") or "function", "function": function})
+    return calls
