@@ -20,6 +20,7 @@ from experiments.gpu.attention import measure_attention, measure_prefill
 from experiments.gpu.bench import SIZES, Bench, Goal, Section
 from experiments.gpu.decoding import DEPTH, measure_compiled, measure_decoding
 from experiments.gpu.ops import measure_ops
+from experiments.gpu.recurrent import measure_recurrent
 from experiments.gpu.verification import measure_verification
 from specloop_kernels.backend import HAS_TRITON
 
@@ -32,6 +33,7 @@ SECTIONS: dict[str, Callable[[Bench], Section]] = {
     "decoding": measure_decoding,
     "compiled": measure_compiled,
     "ops": measure_ops,
+    "recurrent": measure_recurrent,
 }
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 MAX_NODES = 256
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+STATE_FLOATS = (torch.float32, torch.float64)
 
 
 def check(
@@ -53,3 +54,25 @@ def check_tree(tokens: Tensor, parents: Tensor, like: Tensor) -> None:
     check("tokens", tokens, like.shape[:2], device=like.device)
     check("parents", parents, like.shape[:2], device=like.device)
     check_nodes(like.shape[1])
+
+
+def check_rows(name: str, tensor: Tensor, leading: int) -> None:
+    """Require that all but the `leading` dimensions be contiguous."""
+    if tensor.numel() and not tensor[(0,) * leading].is_contiguous():
+        raise ValueError(f"{name} must be contiguous within a request, got strides {tensor.stride()}")
+
+
+def check_visible(visible: Tensor, like: Tensor, room: int) -> None:
+    """Require a mask [B, n, m] for the leading [B, n] of `like`, over at most `room` nodes."""
+    check("visible", visible, (*like.shape[:2], "m"), torch.bool, like.device)
+    _, new, nodes = visible.shape
+    check_nodes(nodes)
+    if not new <= nodes <= room:
+        raise ValueError(f"visible must cover the {new} new nodes and at most the {room} that fit, got {nodes}")
+
+
+def check_path(path: Tensor, count: Tensor, states: Tensor) -> None:
+    """Require a verdict for each request of `states` [L, B, ...]."""
+    check("path", path, (states.shape[1], "N"), device=states.device)
+    check("count", count, (states.shape[1],), device=states.device)
+    check_nodes(path.shape[1])

@@ -1,5 +1,6 @@
 """For ops that have all three implementations, and that every step calls."""
 
+import torch
 from torch import Tensor
 
 from .backend import resolve_backend
@@ -13,3 +14,15 @@ def implementation(backend: str, like: Tensor) -> str:
 def unit_stride(tree: Tensor) -> Tensor:
     """[B, N] with adjacent nodes. A part of a wider tree is not copied."""
     return tree if tree.stride(1) == 1 else tree.contiguous()
+
+
+def state_implementation(backend: str, state: Tensor) -> str:
+    """`implementation` for a recurrent state. The kernels keep one in fp32, so float64 takes the twin."""
+    way = implementation(backend, state)
+    return way if state.dtype == torch.float32 else "torch"
+
+
+def token_rows(x: Tensor) -> Tensor:
+    """[B, n, ...] -> [B * n, C] with unit stride in C. A slice of a wider matmul's output is not copied."""
+    rows = x.flatten(2).flatten(0, 1)
+    return rows if rows.stride(1) == 1 else rows.contiguous()

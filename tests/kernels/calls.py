@@ -5,7 +5,19 @@ from functools import partial
 import torch
 
 import specloop_kernels as kernels
-from specloop_kernels import ancestry, drafting, dynamic_tree, flatten, layers, ring, screening, tally, text
+from specloop_kernels import (
+    ancestry,
+    convolution,
+    drafting,
+    dynamic_tree,
+    flatten,
+    layers,
+    ring,
+    scan,
+    screening,
+    tally,
+    text,
+)
 from specloop_kernels.attention import pooled_tree_attention
 from specloop_kernels.attention_prefill import prefill_attention
 from specloop_kernels.compact import compact_pool
@@ -62,6 +74,37 @@ def layer_calls(device, *, tokens, dtype, hidden=48, heads=3, size=16, inner=80)
         "rotate/norm": partial(rotate, norm=layers.Norm(floats(heads, size), None, 1e-6, False)),
         "activate": partial(layers.activate, gate, "silu", up=up),
         "activate/ungated": partial(layers.activate, gate, "gelu"),
+    }
+
+
+def recurrent_calls(device, *, batch, nodes, dtype, heads=4, groups=2, sizes=(32, 24), channels=40):
+    """The ops of convolutions and scans. All inputs are 0, so that a state stays the same at every call."""
+
+    def floats(*shape, dtype=dtype):
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    def held(*shape):
+        return floats(2, batch, *shape, dtype=torch.promote_types(dtype, torch.float32))
+
+    path = torch.arange(nodes, device=device).repeat(batch, 1)
+    visible, count = path[:, :, None] >= path[:, None], path[:, 0] + 1
+    windows, inputs = held(3, channels), held(nodes, channels)
+    filtered = floats(batch, nodes, channels), floats(channels, 4).T, floats(channels), windows[0]
+    states = held(heads, *sizes)
+    factors = scan.Factors(held(nodes, groups, sizes[0]), held(nodes, heads, sizes[1]), held(nodes, heads))
+    keys, gates = floats(batch, nodes, groups, sizes[0]), floats(batch, nodes, heads)
+    scanned = keys, keys, floats(batch, nodes, heads, sizes[1]), gates, gates, states[0]
+    tree = partial(scan.tree_scan, *scanned, scan.Factors(*(x[0] for x in factors)), visible)
+    delta, mamba2 = {"rule": scan.Rule(True, True, 0.25)}, {"rule": scan.Rule(False), "skip": floats(heads)}
+    return {
+        "tree_convolution": partial(convolution.tree_convolution, *filtered, inputs[0], visible, silu=True),
+        "prefill_convolution": partial(convolution.prefill_convolution, *filtered, count),
+        "commit_convolution": partial(convolution.commit_convolution, windows, inputs, path, count),
+        "tree_scan/delta": partial(tree, **delta),
+        "tree_scan/mamba2": partial(tree, **mamba2),
+        "prefill_scan/delta": partial(scan.prefill_scan, *scanned, count, **delta),
+        "prefill_scan/mamba2": partial(scan.prefill_scan, *scanned, count, **mamba2),
+        "commit_scan": partial(scan.commit_scan, states, factors, path, count),
     }
 
 
@@ -122,6 +165,7 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "pooled_tree_attention": pooled_attention_call(**attention.keywords, **small_heads),
         "prefill_attention": prefill_call(**attention.keywords, **small_heads),
         **layer_calls(device, tokens=batch, dtype=dtype),
+        **recurrent_calls(device, batch=batch, nodes=nodes, dtype=dtype),
         **bookkeeping_calls(logits, history, parents),
         "best_candidates": partial(kernels.best_candidates, scores, nodes),
         "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),

@@ -1,6 +1,6 @@
 """Compile, without a GPU, exactly what the ops would launch on one.
 
-    python -m tests.kernels.offline 80 90 [--all | --sizes typical odd] [--attention [largest]]
+    python -m tests.kernels.offline 80 90 [--all | --sizes typical odd] [--attention [largest]] [--recurrent]
 
 prints a JSON line for each compiled variant. It replaces Triton's driver, so it needs a process of its own.
 """
@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from specloop_kernels import attention_plan, runtime
-from tests.kernels.calls import every_op, pooled_attention_call, prefill_call
+from tests.kernels.calls import every_op, pooled_attention_call, prefill_call, recurrent_calls
 
 # The most bytes that one program may have, by compute capability.
 SHARED_MEMORY = {arch: 1024 * size for arch, size in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
@@ -61,6 +61,11 @@ PREFILL = {
     "gpt-oss, prefill": GPT_OSS,
     "Phi-3, prefill": {"groups": 32, "sizes": (96, 96), "dtype": torch.float16},
     "Llama 8B, fp32, prefill": {"dtype": torch.float32},
+}
+RECURRENT = {
+    "Qwen3.5": {"heads": 32, "groups": 16, "sizes": (128, 128), "channels": 8192},
+    "Nemotron-H": {"heads": 128, "groups": 8, "sizes": (128, 64), "channels": 10240},
+    "Falcon-H1": {"heads": 24, "groups": 1, "sizes": (256, 128), "channels": 3584},
 }
 # Those that need the most registers and shared memory.
 LARGEST = ("Llama 4", "Gemma 2, 64 nodes", "Llama 4, prefill", "Gemma 2, prefill")
@@ -135,15 +140,25 @@ def attention_variants(arch, names):
             yield {"arch": arch, "shape": name} | resources(binary) | uses
 
 
+def recurrent_variants(arch, names):
+    for name in names:
+        calls = recurrent_calls("cpu", batch=1, nodes=64, dtype=torch.bfloat16, **RECURRENT[name])
+        unused = "mamba2" if name == "Qwen3.5" else "delta"
+        for binary in compile_calls(arch, [call for op, call in calls.items() if not op.endswith(unused)]):
+            yield {"arch": arch, "shape": name} | resources(binary)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("archs", type=int, nargs="+", choices=SHARED_MEMORY)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, help="every op at these sizes; typical by default")
     parser.add_argument("--all", dest="sizes", action="store_const", const=SIZES, help="every op at every size")
     parser.add_argument("--attention", nargs="?", const="all", choices=["all", "largest"], help="real models' shapes")
+    parser.add_argument("--recurrent", action="store_const", const=RECURRENT, default=[], help="real hybrids' shapes")
     options = parser.parse_args()
-    sizes = options.sizes or ([] if options.attention else ["typical"])
+    sizes = options.sizes or ([] if options.attention or options.recurrent else ["typical"])
     shapes = {None: [], "largest": LARGEST, "all": ATTENTION | PREFILL}[options.attention]
     for arch in options.archs:
-        for variant in chain(op_variants(arch, sizes), attention_variants(arch, shapes)):
+        shaped = chain(attention_variants(arch, shapes), recurrent_variants(arch, options.recurrent))
+        for variant in chain(op_variants(arch, sizes), shaped):
             print(json.dumps(variant | {"fits": fits(variant)}), flush=True)

@@ -29,7 +29,7 @@ def run(monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_a_cpu_runs_it_and_claims_no_goal(run, capsys):
     results = run()
-    assert list(results["sections"]) == ["verification", "attention", "prefill", "decoding", "ops"]
+    assert list(results["sections"]) == ["verification", "attention", "prefill", "decoding", "ops", "recurrent"]
     assert [(goal["measured"], goal["met"]) for goal in results["goals"]] == [(None, None)] * 7
     assert {row["equal verdicts"] for row in results["sections"]["verification"]["rows"]} == {"2 of 2"}
     steps = results["sections"]["decoding"]["rows"]

@@ -137,9 +137,15 @@ def test_without_triton():
     python("-c", textwrap.dedent(script))
 
 
+@needs_triton
+@pytest.mark.slow
+def test_scans_compile_at_real_shapes():
+    assert {"_scan_kernel", "_convolution_kernel"} < {each["kernel"] for each in compiled("90 --recurrent")}
+
+
 LENGTHS = """
 import torch
-from tests.kernels.calls import every_op, prefill_call
+from tests.kernels.calls import every_op, prefill_call, recurrent_calls
 from tests.kernels.offline import compile_calls
 
 ops = [every_op("cpu", batch=1, nodes=8, vocab=64, context=n, dtype=torch.float32) for n in (1001, 1024, 2050)]
@@ -148,6 +154,9 @@ calls = [call for each in ops for name, call in each.items() if name.startswith(
 first = [binary.name for binary in compile_calls(90, calls[: len(calls) // 3])]
 shape = dict(heads=4, groups=1, sizes=(32, 32), context=7, dtype=torch.float32)
 calls += [prefill_call("cpu", batch=batch, nodes=tokens, **shape) for batch, tokens in [(1, 1), (16, 16), (3, 777)]]
+for tokens in (1, 16, 777):
+    chunks = recurrent_calls("cpu", batch=1, nodes=tokens, dtype=torch.float32)
+    calls += [call for name, call in chunks.items() if name.startswith("prefill")]
 names = [binary.name for binary in compile_calls(90, calls)]
 assert names == first and len(first) >= 5, (names, first)
 """

@@ -1,0 +1,58 @@
+"""A hybrid's convolution, scans and commits beside their torch twins. At size 8b the shapes are Qwen3.5's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from experiments.gpu.bench import Bench, Section, microseconds, ratio
+from specloop_kernels import convolution, scan
+from specloop_kernels.ancestry import lineage_torch
+
+
+@torch.inference_mode()
+def measure_recurrent(bench: Bench) -> Section:
+    size = bench.size
+    section = Section(
+        f"One recurrent layer of {size.heads} heads of {size.hidden // size.heads}, {bench.dtype}, on binary trees. "
+        "Small inputs stay in the GPU's cache"
+    )
+    cases = [*((batch, nodes, False) for batch, nodes in size.attended), (1, size.prompt, True)]
+    for batch, tokens, prefill in cases:
+        for name, call in _calls(bench, batch, tokens, prefill).items():
+            kernel, twin = (bench.seconds(partial(call, backend=each)) for each in ("triton", "torch"))
+            times = {"Triton, µs": microseconds(kernel), "torch, µs": microseconds(twin)}
+            case = {"op": f"`{name}`", "batch": batch, "tokens": tokens}
+            section.rows.append({**case, **times, "torch ÷ Triton": ratio(twin, kernel)})
+    return section
+
+
+def _calls(bench: Bench, batch: int, tokens: int, prefill: bool) -> dict[str, Callable[..., Any]]:
+    """Calls that lack only `backend`. A commit keeps the leftmost path."""
+    heads, groups, size = bench.size.heads, bench.size.heads // 2, bench.size.hidden // bench.size.heads
+    with bench.device:
+        x = torch.randn(batch, tokens, (2 * groups + heads) * size, dtype=bench.dtype)
+        weight, gates = torch.randn(x.shape[2], 4, dtype=bench.dtype).T, torch.rand(batch, tokens, heads)
+        windows, states = torch.zeros(1, batch, 3, x.shape[2]), torch.zeros(1, batch, heads, size, size)
+        order = torch.arange(tokens).repeat(batch, 1)
+    filtered = x, weight, None, windows[0]
+    scanned = *x.unflatten(2, (-1, size)).split([groups, groups, heads], dim=2), -gates, gates, states[0]
+    rules = {"delta": scan.Rule(True, True, size**-0.5), "Mamba2": scan.Rule(False)}
+    if prefill:
+        counts = order[:, -1] + 1
+        return {"prefill_convolution": partial(convolution.prefill_convolution, *filtered, counts, silu=True)} | {
+            f"prefill_scan({name})": partial(scan.prefill_scan, *scanned, counts, rule=rule)
+            for name, rule in rules.items()
+        }
+    inputs, visible = windows.new_zeros(1, *x.shape), lineage_torch((order - 1) // 2)
+    factors = scan.Factors(*(states.new_zeros(1, *each.shape) for each in scanned[1:4]))
+    depth = tokens.bit_length()
+    verdict = 2 ** order[:, :depth] - 1, order[:, 0] + depth
+    tree_scan = partial(scan.tree_scan, *scanned, scan.Factors(*(each[0] for each in factors)), visible)
+    return {
+        "tree_convolution": partial(convolution.tree_convolution, *filtered, inputs[0], visible, silu=True),
+        "commit_convolution": partial(convolution.commit_convolution, windows, inputs, *verdict),
+        **{f"tree_scan({name})": partial(tree_scan, rule=rule) for name, rule in rules.items()},
+        "commit_scan": partial(scan.commit_scan, states, factors, *verdict),
+    }
