@@ -40,24 +40,25 @@ def _job(config: dict[str, Any]) -> float | None:
     from transformers.utils.logging import disable_progress_bar
 
     from specloop.cli.evaluation import EvaluationJob, report_results, require_success
-    from specloop.cli.ranks import JobRanks
+    from specloop.cli.parallel import assemble_on, connect
     from specloop.cli.training import TrainingJob
     from specloop.reporting.files import RunFolder
 
     training_job = TrainingJob(config)
     disable_progress_bar()
-    ranks = JobRanks(settings)
-    with ranks.assemble(parts) as engine:
-        evaluation_job = EvaluationJob(engine, settings, ranks)
-        folder = RunFolder(ranks.folder) if ranks.writes else None
-        training = training_job.run(engine, ranks.folder, settings.prompts, group=ranks.data_group)
+    parallel = connect(settings)
+    path = parallel.world.first(Path, HydraConfig.get().runtime.output_dir)  # the others gave Hydra a scratch folder
+    with assemble_on(parallel, settings, parts) as engine:
+        evaluation_job = EvaluationJob(engine, settings, parallel)
+        folder = RunFolder(path) if parallel.writes else None
+        training = training_job.run(engine, path, settings.prompts, group=parallel.data_group)
         results, turns = evaluation_job.run(folder, training)
         outputs = folder.save(results, turns, engine.target.tokenizer) if folder else []
         if settings.profile:
             evaluation_job.profile(folder)
-    objective = ranks.by_writer(lambda: results["metrics"][settings.objective])  # every rank has a sweeper to steer
-    if ranks.writes:
-        report_results(results, outputs, ranks.folder, logger, report=settings.report)
+    objective = parallel.on_writer(lambda: results["metrics"][settings.objective])  # each rank has a sweeper to steer
+    if parallel.writes:
+        report_results(results, outputs, path, logger, report=settings.report)
         require_success(results)
     return objective
 

@@ -16,7 +16,6 @@ from hydra.types import RunMode
 from transformers import set_seed
 
 from specloop.cli.command import wants_traceback
-from specloop.cli.ranks import JobRanks
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
@@ -29,6 +28,7 @@ from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
 from specloop.evaluation.summary import summarise
 from specloop.evaluation.trust import require_replayable
+from specloop.parallel import Parallel
 from specloop.parallel.parts import Relay
 from specloop.reporting.files import RunFolder
 from specloop.reporting.terminal import print_results, with_progress
@@ -41,8 +41,8 @@ _MOST_BYTES_READ = 2**20
 class EvaluationJob:
     """The prompts and the engine are checked on construction, before any training."""
 
-    def __init__(self, engine: Engine, settings: Settings, ranks: JobRanks) -> None:
-        self._engine, self._settings, self._ranks = engine, settings, ranks
+    def __init__(self, engine: Engine, settings: Settings, parallel: Parallel) -> None:
+        self._engine, self._settings, self._parallel = engine, settings, parallel
         self._evaluation: LiveEvaluation | ReplayEvaluation
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
@@ -52,11 +52,11 @@ class EvaluationJob:
         else:
             rollout = self._rollout(asked) if settings.cached_baseline else None
             asked |= dict(rollout=rollout, trace=settings.trace, arrival_rate=settings.arrival_rate)
-            self._evaluation = LiveEvaluation(engine, settings.prompts, copies=ranks.copies, **asked)
+            self._evaluation = LiveEvaluation(engine, settings.prompts, copies=parallel.copies, **asked)
 
     def run(self, folder: RunFolder | None, training: dict[str, Any] | None) -> tuple[dict[str, Any], list[Turn]]:
         """The contents of results.json, and the turns in input order. Only the rank that writes has a folder."""
-        settings, copies = self._settings, self._ranks.copies
+        settings, copies = self._settings, self._parallel.copies
         # A user's part may draw from generators that earlier jobs have used.
         set_seed((settings.sampling.seed + copies.rank) % 2**32)
         coming = self._rounds(folder)
@@ -76,7 +76,7 @@ class EvaluationJob:
         return results, turns
 
     def profile(self, folder: RunFolder | None) -> None:
-        if self._ranks.copies.rank:
+        if self._parallel.copies.rank:
             return
         settings, engine = self._settings, self._engine
         prompts = settings.prompts[: engine.batch_size]
@@ -97,15 +97,15 @@ class EvaluationJob:
 
     def _rollout(self, asked: dict[str, Any]) -> Rollout:
         settings = self._settings
-        options = dict(cache_dir=settings.cache_dir, batch_size=settings.batch_size, group=self._ranks.data_group)
+        options = dict(cache_dir=settings.cache_dir, batch_size=settings.batch_size, group=self._parallel.data_group)
         return Rollout(self._engine.target, settings.prompts, **(asked | options))
 
     def _rounds(self, folder: RunFolder | None) -> Iterable[Round]:
         if isinstance(self._evaluation, ReplayEvaluation):
             return self._evaluation  # what takes time is the rollout, which the cache keeps as it goes
-        job = digest(self._ranks.everyone.each(job_identity, self._engine, self._settings))
-        journal = self._ranks.by_writer(lambda: _opened(folder, job))
-        journal.writes = self._ranks.writes
+        job = digest(self._parallel.world.each(job_identity, self._engine, self._settings))
+        journal = self._parallel.on_writer(lambda: _opened(folder, job))
+        journal.writes = self._parallel.writes
         return self._evaluation.rounds(journal)
 
 

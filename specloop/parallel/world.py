@@ -2,21 +2,25 @@
 
 import math
 import os
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import DeviceMesh, ProcessGroup
 
+from specloop.core.ranks import ALONE, Ranks, watch_for_lost_ranks
 from specloop.engine import Engine
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop.parallel.engine import SplitEngine
-from specloop.parallel.replica import Replica, in_contact
+from specloop.parallel.replica import Replica
 from specloop.parallel.target import SplitTarget
 from specloop.target import Target
 from specloop.target.loading import resolve_device
+
+T = TypeVar("T")
 
 
 class Parallel:
@@ -31,6 +35,7 @@ class Parallel:
     writes      whether it should write the job's results: it leads the first copy.
     data_rank   which copy it belongs to.
     data_group  the ranks in its place in every copy; None if there is one copy.
+    copies      that group as `Ranks`, and `world` all of the job's.
     """
 
     def __init__(
@@ -58,10 +63,11 @@ class Parallel:
         self.leads = place == pipeline * tensor - 1
         self.writes = self.leads and self.data_rank == 0
         self.data_group: ProcessGroup | None = None
+        self.world = self.copies = ALONE
         self._replica: Replica | None = None
         self._owns_world = world_size > 1 and not dist.is_initialized()
         if world_size > 1:
-            with in_contact(self.rank, timeout):
+            with watch_for_lost_ranks(timeout):
                 self._connect(sizes)
 
     def _connect(self, sizes: dict[str, int]) -> None:
@@ -79,11 +85,19 @@ class Parallel:
         ranks = torch.arange(dist.get_world_size()).view(*sizes.values())
         groups = [own_row(ranks.movedim(axis, -1).flatten(0, 1)) for axis in range(ranks.ndim)]
         mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(sizes))
+        self.world = Ranks(dist.group.WORLD, timeout=self.timeout)
         if self.data > 1:
             self.data_group = mesh.get_group("data")
+            self.copies = Ranks(self.data_group, timeout=self.timeout)
         if self.pipeline * self.tensor > 1:
-            states, words = own_row(ranks.flatten(1)), own_row(ranks.flatten(1), "gloo")
-            self._replica = Replica(mesh, states=states, words=words, timeout=self.timeout)
+            devices, hosts = (
+                Ranks(own_row(ranks.flatten(1), kind), timeout=self.timeout) for kind in (backend, "gloo")
+            )
+            self._replica = Replica(mesh, ranks=hosts, devices=devices, timeout=self.timeout)
+
+    def on_writer(self, work: Callable[[], T]) -> T:
+        """The rank that `writes` does the work. Every rank returns its result, or raises its error."""
+        return self.world.on_rank(self.pipeline * self.tensor - 1, work)
 
     def load_target(self, name: str | os.PathLike[str], **options: Any) -> Target:
         """This rank's part of a target. It takes the options of `Target.from_pretrained`, but for `device`."""

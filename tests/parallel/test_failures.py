@@ -130,7 +130,7 @@ def test_an_error_in_a_part_is_raised_on_every_rank_and_the_job_can_go_on():
     assert first == last
     for found, (_, message) in zip(last[0], faults, strict=True):
         assert message in found
-    assert "the ranks differ in their prompts" in last[1]
+    assert "the ranks differ in prompts" in last[1]
     assert last[2] == [reference(Target.from_pretrained("tiny", dtype="float64").model, PROMPTS[0], 4)]
 
 

@@ -92,7 +92,7 @@ def test_a_killed_rank_ends_the_job_and_another_number_of_ranks_carries_on(train
     for count, step in [(2, 3), (3, 6)]:
         *others, last = on_ranks(count, dying)
         assert last == signal.SIGKILL
-        assert all(isinstance(error, SpecloopError) and "another rank has stopped" in str(error) for error in others)
+        assert all(isinstance(error, SpecloopError) and "lost contact with another" in str(error) for error in others)
         assert torch.load(tmp_path / "run/training_state.pt")["step"] == step
     train(make(), **{**options, "batch_size": 6, "accumulation": 1})
     assert_same_run(tmp_path, "run", "one")
