@@ -1,5 +1,5 @@
 # @package _global_
-# Qwen3-8B with Red Hat's Eagle3 head.
+# Qwen3-8B with Red Hat's Eagle3 head, which was trained with thinking off.
 # For one GPU. This preset has not been run: see docs/checkpoints.md.
 defaults:
   - override /target: pretrained
@@ -11,3 +11,9 @@ drafter:
   checkpoint: RedHatAI/Qwen3-8B-speculator.eagle3
 tree:
   depth: 3
+data:
+  template_kwargs:
+    enable_thinking: false
+train:
+  data:
+    template_kwargs: ${data.template_kwargs}

@@ -20,6 +20,9 @@ data:
   column: null
   chat: null
   seed: 0
+  system: null
+  template_kwargs: null
+  bad_rows: refuse
   answers: target  # given: learn the assistant messages in the file
   temperature: 0.0  # of the target's answers
   max_new_tokens: 128

@@ -25,6 +25,7 @@ _GROUPS = (
     "profile",
 )
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
+OPTIONAL_DATA_KEYS = {"system": None, "template_kwargs": None, "bad_rows": "refuse"}  # older configs lack them
 _EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
 _SIZES = ("pipeline", "tensor", "data")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
@@ -45,7 +46,8 @@ class Settings:
         self.split = self.sizes["pipeline"] * self.sizes["tensor"] > 1
         if not ranks:
             require_one_process(config)
-        _require_exactly("data", config["data"], _DATA_KEYS)
+        data = OPTIONAL_DATA_KEYS | config["data"]
+        _require_exactly("data", data, (*_DATA_KEYS, *OPTIONAL_DATA_KEYS))
         _require_exactly("eval", options := config["eval"], _EVAL_KEYS)
         require_choice("eval.mode", options["mode"], ["live", "replay"])
         require_choice("eval.baseline", options["baseline"], ["timed", "cached"])
@@ -73,7 +75,8 @@ class Settings:
             raise SpecloopError("eval.arrival_rate measures one engine's queue, so it needs parallel.data=1")
         self.objective = self._objective(options["objective"])
         self.cache_dir = None if config["cache_dir"] is None else str(config["cache_dir"])
-        self.prompts, self.max_new_tokens = _prompts(config["data"]), config["data"]["max_new_tokens"]
+        self.prompts, self.max_new_tokens = _prompts(data), data["max_new_tokens"]
+        self.bad_rows = data["bad_rows"]
         config["sampling"]["stop"] = _unescaped(config["sampling"].get("stop"))
         self.sampling = build("sampling", config["sampling"])
 
@@ -117,7 +120,7 @@ def _prompts(data: dict[str, Any]) -> list[Prompt]:
     path, limit = data["path"], data["limit"]
     if limit == "auto":
         limit = _BUNDLED_LIMIT if path is None else None
-    options = {key: data[key] for key in ("categories", "column", "chat", "seed")}
+    options = {key: data[key] for key in ("categories", "column", "chat", "seed", *OPTIONAL_DATA_KEYS)}
     return load_prompts(path and str(path), limit=limit, **options)
 
 

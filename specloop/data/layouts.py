@@ -8,7 +8,7 @@ from typing import Any
 
 from specloop.data import limits
 from specloop.data.fields import as_fields, as_list, as_object, as_text, field_name, filled, parsed
-from specloop.data.messages import REASONING_FIELDS, to_message
+from specloop.data.messages import REASONING_FIELDS, to_message, to_messages
 from specloop.data.prompt import Message, Prompt
 from specloop.errors import SpecloopError, require_int
 
@@ -132,7 +132,7 @@ def _chat(fields: dict[str, Any], name: str) -> dict[str, Any]:
     elif (items := as_list(value, name)) and isinstance(items[0], str):
         parts = {"turns": tuple(as_text(item, f"turn {number}") for number, item in enumerate(items, 1))}
     else:
-        parts = _messages(fields, name, list(map(to_message, items)))
+        parts = _messages(fields, name, to_messages(items))
     own = parts.get("context", ())
     parts["context"] = (
         *(message for message in context if message not in own[:1] or message["role"] != "system"),

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from specloop.data.fields import as_fields, as_list, as_object, as_text, field_name, filled, parsed
@@ -19,14 +20,24 @@ _ROLES = {
 _READ_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_FIELDS}
 
 
+def to_messages(items: list[Any]) -> list[Message]:
+    """A chat's. An answer at its end that cannot be read is no answer: the row still serves as a prompt."""
+    end = len(items)
+    while end and _role(as_fields(items[end - 1], "a message"))[1] == "assistant":
+        end -= 1
+    messages = list(map(to_message, items[:end]))
+    with suppress(SpecloopError):
+        messages += list(map(to_message, items[end:]))
+    return messages
+
+
 def to_message(item: Any, *, any_role: bool = False) -> Message:
     """`role`, `content` as text, `reasoning_content` and `tool_calls` if it has them, and its other fields as they are.
 
     `any_role` leaves a role that is not one of the four to the template.
     """
     fields = as_fields(item, "a message")
-    role = fields.get("role") or fields.get("from")
-    known = _ROLES.get(field_name(role)) if isinstance(role, str) else None
+    role, known = _role(fields)
     if not (known or (any_role and isinstance(role, str))):
         raise SpecloopError(f"a message's role must be system, user, assistant or tool, not {reprlib.repr(role)}")
     content = fields.get("value") if fields.get("content") is None else fields["content"]
@@ -41,6 +52,12 @@ def to_message(item: Any, *, any_role: bool = False) -> Message:
         message["tool_calls"] = calls
     others = {name: value for name, value in item.items() if field_name(str(name)) not in _READ_FIELDS}
     return message | {name: value for name, value in others.items() if value is not None}
+
+
+def _role(fields: dict[str, Any]) -> tuple[Any, str | None]:
+    """As it is written, and as templates call it."""
+    role = fields.get("role") or fields.get("from")
+    return role, _ROLES.get(field_name(role)) if isinstance(role, str) else None
 
 
 def _split_parts(content: Any, *, is_result: bool) -> tuple[Any, list[str]]:

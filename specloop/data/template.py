@@ -53,7 +53,8 @@ class ChatTemplate:
             raise SpecloopError(f"{name}: {error}") from None
         self.date = str(self._kwargs.pop(DATE_KEY, PINNED_DATE)) if DATE_KEY in self._source else None
         self._pinned = _pin(self._source, self.date)
-        variables = {key: value for key, value in self._kwargs.items() if key not in ("tools", "documents")}
+        variables = tokenizer.special_tokens_map | self._kwargs  # all that the cached markup depends on
+        variables = {key: value for key, value in variables.items() if key not in ("tools", "documents")}
         self.markup = _read_markup(tokenizer, self._pinned, json.dumps(variables, default=repr))
 
     @property
@@ -144,7 +145,9 @@ class ChatTemplate:
         thought, closed, answer = content.rpartition(_CLOSE)
         thought, at = thought.removeprefix(_OPEN), text.rfind(answer.strip(), start) if answer.strip() else -1
         # Some templates cut the reasoning out of every reply, the last too. The model still writes it.
-        is_altered = thought.strip() not in text[start:] or (prefill and is_open)
+        # Others put it behind an empty block of their own.
+        is_doubled = text.count(_CLOSE, start) > content.count(_CLOSE) and not reasoning
+        is_altered = thought.strip() not in text[start:] or (is_open and (prefill or is_doubled))
         if closed and at >= 0 and is_altered and not asked.rstrip().endswith(_CLOSE):
             written = content.removeprefix(_OPEN).lstrip("\n" * asked.endswith("\n")) if is_open else content
             return asked + written + text[at + len(answer.strip()) :], len(asked), True

@@ -27,7 +27,7 @@ from specloop.training.corpus import Text
 from specloop.training.folder import STATE, alone_in, identity
 from specloop.training.rollouts import roll_out, shard_requests, shard_texts
 from specloop.training.settings import Training, TrainingData
-from specloop.training.sources import Sources, count_overlap, gather, read_prompts
+from specloop.training.sources import Sources, evaluation_notes, gather, read_prompts
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
@@ -72,11 +72,7 @@ def train_on(
         raise SpecloopError(f"drafter {name} cannot be trained: use eagle3, mtp, dflash or a TrainableDrafter")
     ranks.first(drafter._check_export, folder / "drafter")
     sources = ranks.own(gather, engine.target, prompts, data)
-    if evaluation_prompts and (shared := count_overlap(prompts, evaluation_prompts)):
-        sources.notes.append(
-            f"{shared} of {len(evaluation_prompts)} evaluation prompts are also training prompts, "
-            "so acceptance and speed-up are higher than on unseen text."
-        )
+    sources.notes += evaluation_notes(prompts, evaluation_prompts, data)
     for note in sources.notes:
         _say(ranks, f"Warning: {note}")
 

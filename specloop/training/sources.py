@@ -120,6 +120,25 @@ def _as_text(example: Example) -> Text:
     return Text(torch.tensor(example.token_ids), torch.tensor(example.loss_mask))
 
 
+def evaluation_notes(training: Sequence[Prompt], evaluation: Sequence[Prompt], data: TrainingData) -> list[str]:
+    """How the training data biases the figures on the evaluation prompts."""
+    if not evaluation:
+        return []
+    notes = []
+    if shared := count_overlap(training, evaluation):
+        notes.append(
+            f"{shared} of {len(evaluation)} evaluation prompts are also training prompts, "
+            "so acceptance and speed-up are higher than on unseen text."
+        )
+    trained = set(data.template_kwargs or ()).union(*(prompt.template_kwargs for prompt in training))
+    if untrained := sorted({key for prompt in evaluation for key in prompt.template_kwargs} - trained - {"tools"}):
+        notes.append(
+            f"The evaluation prompts set {', '.join(untrained)} and the training rows do not, so the drafter is "
+            "measured in another mode than it learned; train.data.template_kwargs sets that."
+        )
+    return notes
+
+
 def count_overlap(training: Sequence[Prompt], evaluation: Sequence[Prompt]) -> int:
     """The evaluation prompts with a turn that training has too, letter case and spacing aside."""
 

@@ -45,9 +45,15 @@ def read(write):
         ({"messages": [ASK, REPLY, AGAIN, REPLY], "prompt": "Hi"}, ["Why?"], [ASK, REPLY]),
         ({"messages": [say("developer", "Be brief"), ASK, say("assistant", None)]}, ["Hi"], [SYSTEM]),
         ({"messages": [say("user", [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}])]}, ["a\nb"], []),
+        ({"messages": [ASK, say("assistant", [{"type": "image"}])]}, ["Hi"], []),
         ({"conversations": SHAREGPT}, ["Why?"], [ASK, REPLY]),
         ({"prompt": [SYSTEM, ASK]}, ["Hi"], [SYSTEM]),
         ([SYSTEM, ASK], ["Hi"], [SYSTEM]),
+        ({"prompt": json.dumps([SYSTEM, ASK])}, ["Hi"], [SYSTEM]),
+        ({"messages": [SYSTEM, ASK], "system": "Be brief"}, ["Hi"], [SYSTEM]),
+        ({"messages": [SYSTEM, ASK, AGAIN], "multiturn": True}, ["Hi", "Why?"], [SYSTEM]),
+        ({"messages": [ASK, AGAIN], "question_id": 0}, ["Hi", "Why?"], []),
+        ({"messages": [ASK, AGAIN]}, ["Why?"], [ASK]),
     ],
 )
 def test_layouts(read, row, turns, context):
@@ -132,7 +138,11 @@ def test_refusals_name_file_line_and_cause(read, row, message):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("limit", 0), ("limit", True), ("column", 1), ("chat", "no"), ("seed", 0.5), ("path", ["a"])]
+    ("key", "value"),
+    [
+        *[("limit", 0), ("limit", True), ("column", 1), ("chat", "no"), ("seed", 0.5), ("path", ["a"])],
+        *[("system", ["a"]), ("template_kwargs", "enable_thinking=false"), ("bad_rows", "drop")],
+    ],
 )
 def test_bad_options_are_named(key, value):
     with pytest.raises(SpecloopError, match=f"data.{key} must"):

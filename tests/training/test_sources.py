@@ -8,7 +8,9 @@ from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation
 from specloop.target.tiny import tiny_tokenizer
 from specloop.training.corpus import Text
-from specloop.training.sources import count_overlap, gather, read_prompts
+from specloop.training.sources import count_overlap, evaluation_notes, gather, read_prompts
+from tests.data.templates import SYSTEM, THINKING, tokenizer_with, user
+from tests.models import tiny_model
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -81,6 +83,39 @@ def test_a_text_cut_before_its_reply_is_skipped_and_counted(target):
         gather(target, chats("far too long a question", "another long question"), data)
     with pytest.raises(SpecloopError, match=r"2 of 3 training rows .* no assistant message"):
         gather(target, ["text", "with no", "replies"], data)
+
+
+def test_a_cut_answer_and_an_unused_one_are_counted(target):
+    cut = gather(target, chats(*"abcde"), TrainingData(answers="given", max_length=25))
+    assert cut.notes[0].startswith("In 4 of 5 training rows, the answers were cut at 25 tokens")
+    unused = gather(target, [*chats(*"abc"), "d"], TrainingData())
+    assert unused.notes[0].startswith("In 3 of 4 training rows, the row's own answer was not learned")
+
+
+def test_the_runs_and_the_rows_settings_reach_the_requests(target):
+    tokenizer = tokenizer_with(THINKING)
+    toy = Target(tiny_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)
+    data = TrainingData(system="Be brief.", template_kwargs={"enable_thinking": False}, max_new_tokens=5)
+    sources = gather(toy, [[user("a")], {"prompt": "b", "max_new_tokens": 9}], data)
+    options = dict(add_generation_prompt=True, return_dict=False, enable_thinking=False)
+    first, second = (tokenizer.apply_chat_template([SYSTEM, user(ask)], **options) for ask in "ab")
+    requests = sorted((each.prompt_ids, each.limit) for each in sources.held_out + sources.requests)
+    assert requests == [(first, len(first) + 5), (second, len(second) + 9)]
+    evaluation = [Prompt(0, "all", ("c",), template_kwargs={"enable_thinking": False})]
+    assert evaluation_notes([], evaluation, data) == []
+    assert "another mode" in evaluation_notes([], evaluation, TrainingData())[0]
+
+
+def test_tokenised_rows_train_on_their_own_masks_and_bad_rows_are_recorded(train, target, tmp_path):
+    rows = [{"input_ids": [n, 70, 71, 72, 73, 74], "loss_mask": [0, 0, 0, 1, 1, 0]} for n in (*range(10), 999)]
+    (path := tmp_path / "ids.jsonl").write_text("\n".join(map(json.dumps, [*rows, {"conversations": []}])))
+    data = dict(prompts=None, path=path, answers="given")
+    with pytest.raises(SpecloopError, match=r"ids\.jsonl:12: empty .*\(train\.data\.bad_rows=skip"):
+        train(Eagle3(), target=target, data=data)
+    _, result = train(Eagle3(), target=target, data=data | {"bad_rows": "skip"})
+    assert (result["texts"], result["answer_tokens"]) == (8, 8 * 2)
+    assert [row["source"] for row in result["skipped_rows"]] == [f"{path}:12", f"{path}:11 (id 10)"]
+    assert result["notes"][0].startswith("2 bad rows were skipped (train.data.bad_rows=skip)")
 
 
 def test_given_answers_train(train, target):
