@@ -41,7 +41,7 @@ Method = Callable[[Request], Decoding]
 
 def by_specloop(engine: Engine, request: Request) -> Decoding:
     started = now()
-    (output,) = engine._run([request]).outputs
+    (output,) = engine.run([request]).outputs
     seconds, later = now() - started, len(output.token_ids) - 1
     later_seconds = later * (output.time_per_token or 0)
     return Decoding(output.token_ids, seconds, later, later_seconds, len(output.emitted_per_step))

@@ -2,15 +2,17 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
-from specloop import Budget, Chain, Drafter, DraftTree, Engine, Match, Sampling, Sequences, Target
-from specloop.engine.prefill import next_pieces
+from specloop import Budget, Chain, Drafter, DraftTree, Match, Sampling, Sequences, Target
+from specloop.engine.results import RowResult, StepResult
+from specloop.engine.scheduler import prefill_chunks
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
-from specloop.engine.tally import Receipt, RowResult
+from specloop_kernels import native, resolve_backend
 
 TEXT = "The committee met on Tuesday to go over the plans for the new bridge, and the engineer explained that "
 SETTINGS = {
@@ -34,19 +36,23 @@ def repeatable_step(
     target: Target, prompt: list[int], nodes: int, sampling: Sampling, accepted: int
 ) -> Callable[[], None]:
     """One step after the prompt, which accepts exactly `accepted` draft tokens and is then undone."""
-    limit = len(prompt) + nodes + 2
-    sequences = Engine(target)._new_sequences(1, limit)
-    sequences._eos_ids = sequences._eos_ids[:0]  # a step must not end the request
+    limit, backend = len(prompt) + nodes + 2, resolve_backend("auto", target.device)
+    static = target.device.type != "cpu"
+    kernels = "native" if not static and native.available() else backend
+    sequences = Sequences(
+        slots=1, max_length=limit, eos_ids=(), device=target.device, backend=backend, static=static, kernels=kernels
+    )
+    drafter = Fixed([0] * (nodes - 1), target.device)
+    parts: dict[str, Any] = dict(drafter=drafter if nodes > 1 else None, shape=Chain(max(nodes - 1, 1)))
+    stepper = Stepper(target, sequences, Stopwatch(target.device), verifier=Match(), **parts)
+    stepper.state.kv.resize(limit)
     sequences.admit([0], [prompt], limits=[limit], samplings=[sampling], streams=[0])
     sequences.longest = limit
-    stepper = Stepper(target, None, Chain(max(nodes - 1, 1)), Match(), sequences, Stopwatch(target.device))
-    stepper.read_prompts(next_pieces({0: range(len(prompt))}, len(prompt)))
-    drafter = Fixed([0] * (nodes - 1), target.device)
-    stepper.drafter = drafter if nodes > 1 else None
+    stepper.prefill(prefill_chunks(sequences.tokens, {0: range(len(prompt))}, len(prompt)))
 
     def emit() -> list[int]:
         sequences.lengths.fill_(len(prompt) + 1)
-        decoded, _ = Receipt(stepper.step(sequences, stepper.shape), target.device).wait()
+        decoded, _ = StepResult(stepper.step(sequences, stepper.shape, [0]), target.device).wait()
         return RowResult(decoded[0]).emitted
 
     # The right tokens come from steps of this very shape: another shape rounds differently, and could break a near-tie.
@@ -75,7 +81,7 @@ def print_step_costs(target: Target, prompt: list[int], nodes: Sequence[int], re
             [name, count, f"{time:.2f}", f"{time / times['greedy 1']:.2f}", f"{time / times[f'greedy {count}']:.2f}"]
         )
     title = (
-        f"One step of {target.name} at batch 1 and context {len(prompt)}, {target.dtype}, products {target.matmul}; "
+        f"One step of {target.name} at batch 1 and context {len(prompt)}, {target.dtype}, matmuls {target.matmul}; "
         f"a draft accepts one token; medians of {repeats}"
     )
     print_table(title, target.device, ["sampling", "nodes", "ms", "÷ greedy, 1 node", "÷ greedy, same nodes"], rows)

@@ -79,7 +79,9 @@ def main() -> None:
     drafter = DRAFTERS[kind](checkpoint=source) if kind in DRAFTERS else DraftModel(MODELS.get(source, source))
     engines = {name: Engine(target, drafter=drafter, tree=tree) for name, tree in trees.items()}
     engines[repr(preset)].generate([WARM_UP], max_new_tokens=8)
-    requests = Engine(target)._requests(first_turns(target, prompts), options.max_new_tokens, Sampling())
+    requests = Engine(target).make_requests(
+        first_turns(target, prompts), max_new_tokens=options.max_new_tokens, sampling=Sampling()
+    )
 
     methods = {name: partial(by_specloop, engine) for name, engine in engines.items()}
     found = race(methods, repr(preset), requests, options.seconds)

@@ -121,7 +121,9 @@ def compare(model: str, folder: Path, options: argparse.Namespace) -> None:
         prompts = spec_bench(options.data, list(TASKS), limit=options.limit, seed=options.seed)
     else:
         prompts = load_prompts(limit=options.limit * len(TASKS), seed=options.seed)
-    requests = engines[PLAIN]._requests(first_turns(target, prompts), options.max_new_tokens, Sampling())
+    requests = engines[PLAIN].make_requests(
+        first_turns(target, prompts), max_new_tokens=options.max_new_tokens, sampling=Sampling()
+    )
     positions = max(request.limit for request in requests) + _PAIRED_STEPS
     text = list(chain.from_iterable(request.prompt_ids for request in requests))
     text = text[: len(text) // len(requests)]  # of the prompts' mean length, on which attention depends

@@ -74,7 +74,7 @@ def decode_all(target: Target, requests: Sequence[Request], drafter: NGram, dept
         PLAIN: partial(by_specloop, Engine(target)),
         NGRAM: partial(by_specloop, Engine(target, drafter=drafter, tree=Chain(depth))),
     }
-    (warm_up,) = Engine(target)._requests([WARM_UP], 8, None)
+    (warm_up,) = Engine(target).make_requests([WARM_UP], max_new_tokens=8)
     for method in methods.values():
         method(warm_up)
     return in_turns(methods, requests, target.name)
@@ -123,7 +123,9 @@ def main() -> None:
     prompts = load_prompts(options.data, limit=options.limit, seed=options.seed)
     for model in options.models:
         target = Target.from_pretrained(MODELS.get(model, model), dtype="float32", compile=options.compile)
-        requests = Engine(target)._requests(first_turns(target, prompts), options.max_new_tokens, Sampling())
+        requests = Engine(target).make_requests(
+            first_turns(target, prompts), max_new_tokens=options.max_new_tokens, sampling=Sampling()
+        )
         title = (
             f"{target.name} ({target.execution}), fp32, batch 1, greedy: {len(requests)} prompts with "
             f"{sum(len(request.prompt_ids) for request in requests)} tokens in all, up to {options.max_new_tokens} new "

@@ -63,6 +63,6 @@ def address(tensor):
 
 def graphed(engine):
     """All of the GPU's ways on a CPU: padded shapes, no reads, graphs and overlap."""
-    engine._static = engine.graphs = engine.overlap = True
-    engine._recorder = Recorder
+    engine.static = engine.graphs = engine.overlap = True
+    engine._buffers.capture = Recorder
     return engine

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import specloop
+from specloop.target import KVCache
 
 VOCAB = 61
 WINDOW = 5
@@ -145,5 +146,14 @@ def last_sibling_is_right(truth, position):
 
 def static(engine):
     """The GPU's mode on a CPU: padded shapes and no reads."""
-    engine._static = True
+    engine.static = True
     return engine
+
+
+def open_cache(specs, *, slots, positions, backend="torch"):
+    sizes = dict(slots=slots, max_length=positions, margin=0)
+    cache = KVCache(specs, **sizes, dtype=torch.float32, device=torch.device("cpu"), backend=backend)
+    cache.resize(slots * positions)
+    for row in range(slots):
+        cache.open(row, positions)
+    return cache

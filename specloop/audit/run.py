@@ -134,10 +134,10 @@ class _Watched(Verifier):
 
 def _decode(engine: Engine, samples: int, length: int, sampling: Sampling) -> list[Output]:
     """One full batch after another: refilling scattered slots would cut the prompt pass into thousands of pieces."""
-    requests = engine._requests([PROMPT] * samples, length, sampling)
+    requests = engine.make_requests([PROMPT] * samples, max_new_tokens=length, sampling=sampling)
     size = engine.batch_size = _NODES_PER_PASS // engine.tree.nodes
     return [
-        output for start in range(0, samples, size) for output in engine._run(requests[start : start + size]).outputs
+        output for start in range(0, samples, size) for output in engine.run(requests[start : start + size]).outputs
     ]
 
 

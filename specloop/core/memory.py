@@ -6,6 +6,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from specloop.errors import SpecloopError
+
+_ALWAYS_FITS = 2**26  # bytes; below this, asking would cost more than allocating
 _CONTROL_GROUP = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -18,3 +21,9 @@ def free_memory(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         free = min(free, int(_CONTROL_GROUP.read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def require_memory(size: int, device: torch.device, what: str, remedy: str, *, held: int = 0) -> None:
+    """`held` bytes are in use now, and would be given up for it."""
+    if size > _ALWAYS_FITS and size > (free := free_memory(device) + held):
+        raise SpecloopError(f"{what} needs {size / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free; {remedy}")

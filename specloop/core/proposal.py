@@ -43,6 +43,9 @@ class Proposal:
                 "a certain guess and is exact, or use verifier=match"
             )
 
+    def of_rows(self, start: int, stop: int) -> "Proposal":
+        return Proposal(self.logits[start:stop], drawn=self.drawn, d2t=self.d2t)
+
     def covers(self, tokens: Tensor, parents: Tensor, vocab_size: int) -> Tensor:
         """[B, N] bool: the nodes whose parent has a row here, and whose token a column."""
         _, scored, size = self.logits.shape

@@ -131,18 +131,26 @@ def _read_file(key: str, name: str | os.PathLike[str]) -> str:
 _GUIDES = {"json_schema": _schema_text, "regex": _regex_text, "grammar": _grammar_text}
 
 
-class Streams:
-    """Gives each request of one call its noise stream.
+def noise_stream(seed: int, prompt_ids: Sequence[int], repeat: int) -> int:
+    """A request's noise depends on these alone, not on order, batch size or the other prompts.
 
-    A stream depends on the seed, the prompt, and how often that pair came before. So repeats of a prompt differ, while
-    order, batch size and the other prompts do not matter. Stored results rely on this hash: never change it.
+    Stored results rely on this hash: never change it.
     """
+    stream = hashlib.blake2b(_request_digest(seed, prompt_ids) + struct.pack("<q", repeat), digest_size=8).digest()
+    return int.from_bytes(stream, "little", signed=True)
 
-    def __init__(self) -> None:
-        self._repeats: Counter[bytes] = Counter()
+
+def _request_digest(seed: int, prompt_ids: Sequence[int]) -> bytes:
+    return hashlib.blake2b(b"%d:" % seed + struct.pack(f"<{len(prompt_ids)}q", *prompt_ids)).digest()
+
+
+class Streams:
+    """Numbers the repeats of each seed and prompt in one call, from `first`, so that their samples differ."""
+
+    def __init__(self, first: int = 0) -> None:
+        self._first, self._repeats = first, Counter[bytes]()
 
     def next(self, seed: int, prompt_ids: Sequence[int]) -> int:
-        request = hashlib.blake2b(b"%d:" % seed + struct.pack(f"<{len(prompt_ids)}q", *prompt_ids)).digest()
-        stream = hashlib.blake2b(request + struct.pack("<q", self._repeats[request]), digest_size=8).digest()
+        request = _request_digest(seed, prompt_ids)
         self._repeats[request] += 1
-        return int.from_bytes(stream, "little", signed=True)
+        return noise_stream(seed, prompt_ids, self._first + self._repeats[request] - 1)

@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from specloop.core.memory import require_memory
 from specloop.core.sampling import Sampling
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop_kernels import SamplingParams, apply_penalties, truncation_threshold
 from specloop_kernels.text import commit_tokens, step_bounds
+
+if TYPE_CHECKING:
+    from specloop.target import ModelState, StatePool
 
 
 class Penalties(NamedTuple):
@@ -31,7 +35,12 @@ class Sequences:
     params          each row's sampling settings and noise stream, as the kernels take them.
     backend         the kernels' back end for this run: "torch" or "triton".
     kernels         the same, or "native" where the ops that have a C kernel should use it.
+    target_state    the target's own state, by layer: `target_state[3].read(rows, length)` gives layer 3's KV.
+    pools           the target's and the drafter's state pools, in which each admitted request gets its room.
+    first_row       the slot of row 0, where these are only some of the rows.
     """
+
+    target_state: "ModelState"
 
     def __init__(
         self,
@@ -47,7 +56,13 @@ class Sequences:
         def column(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.full((slots,), value, dtype=dtype, device=device)
 
-        self.max_length = max_length
+        what, remedy = (
+            f"the text of {slots} requests of {max_length} tokens",
+            "lower engine.batch_size or max_new_tokens",
+        )
+        require_memory(slots * max_length * 8, device, what, remedy)
+        self.max_length, self.first_row = max_length, 0
+        self.pools: list[StatePool] = []
         self.backend, self.kernels = backend, kernels or backend
         self.static = static  # shapes may not depend on values, and no value may be read on the host
         self.longest = 1  # the host's upper bound on `lengths`
@@ -71,13 +86,20 @@ class Sequences:
 
     def first(self, rows: int) -> Self:
         """The same buffers, cut to their first rows."""
-        if rows >= len(self):
+        return self.of_rows(0, rows)
+
+    def of_rows(self, start: int, stop: int) -> Self:
+        """The same buffers, cut to these rows. `traits` still go by the whole batch."""
+        if start == 0 and stop >= len(self):
             return self
-        view = copy.copy(self)
+        view, rows = copy.copy(self), slice(start, stop)
         for name in ("tokens", "lengths", "prompt_lengths", "limits", "steps", "active"):
-            setattr(view, name, getattr(self, name)[:rows])
-        view.params = SamplingParams(*(field[:rows] for field in self.params))
-        view.penalties = Penalties(*(field[:rows] for field in self.penalties))
+            setattr(view, name, getattr(self, name)[rows])
+        view.params = SamplingParams(*(field[rows] for field in self.params))
+        view.penalties = Penalties(*(field[rows] for field in self.penalties))
+        if start:
+            view.first_row = self.first_row + start
+            view.sampling = {row - start: sampling for row, sampling in self.sampling.items()}
         return view
 
     @property
@@ -128,12 +150,14 @@ class Sequences:
         samplings: Sequence[Sampling],
         streams: Sequence[int],
     ) -> None:
-        """Put requests in free rows, which stay idle until their prompts are read. A limit counts the prompt too."""
+        """Put requests in free rows, which stay idle until they are prefilled. A limit counts the prompt too."""
         index = _upload(rows, self.lengths)
         lengths = [len(prompt) for prompt in prompts]
-        width = max(lengths)
+        starts = [row * self.tokens.shape[1] for row in rows]
+        cells = [cell for start, length in zip(starts, lengths, strict=True) for cell in range(start, start + length)]
+        text = [token for prompt in prompts for token in prompt]
+        self.tokens.view(-1)[_upload(cells, index)] = _upload(text, index)
         columns: list[tuple[Tensor, Sequence[object]]] = [
-            (self.tokens[:, :width], [[*prompt, *[EMPTY] * (width - len(prompt))] for prompt in prompts]),
             (self.lengths, lengths),
             (self.prompt_lengths, lengths),
             (self.limits, limits),
@@ -146,6 +170,9 @@ class Sequences:
             buffer[index] = _upload(values, buffer)
         self.steps.index_fill_(0, index, 0)
         self.sampling.update(zip(rows, samplings, strict=True))
+        for pool in self.pools:
+            for row, limit in zip(rows, limits, strict=True):
+                pool.open(row, limit)
 
     def release(self, rows: Sequence[int]) -> None:
         index = _upload(rows, self.lengths)
@@ -153,12 +180,14 @@ class Sequences:
         self.lengths.index_fill_(0, index, 1)
         for row in rows:
             del self.sampling[row]
+            for pool in self.pools:
+                pool.close(row)
 
     def penalise(self, logits: Tensor, tree: DraftTree) -> Tensor:
         """[B, N, V] with each request's penalties, which at a node count its own ancestors and no other draft token."""
         if not self._any_penalised:
             return logits
-        text = (self.tokens[:, : self.max_length], self.lengths, self.prompt_lengths)
+        text = (self.tokens[:, : self.max_length if self.static else self.longest], self.lengths, self.prompt_lengths)
         return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
 
     def thresholds(self, logits: Tensor, params: SamplingParams | None = None) -> Tensor | None:

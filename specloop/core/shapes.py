@@ -170,12 +170,15 @@ class Budget:
     draw       what suits the verifier, for a drafter that has a distribution: "coupled" (add the target's own noise),
                "sampled" (draw independently, and attach the `Proposal`) or "greedy" (the likeliest tokens).
     constrain  None unless a request is guided. Using it only raises acceptance: the target is masked anyway.
+    nodes      [B] int64, or None for the shape's: the most nodes of each row, the root included. The engine keeps
+               that many, in the tree's order.
     """
 
     shape: TreeShape
     depth: Tensor
     draw: Draw = "coupled"
     constrain: Constraint | None = None
+    nodes: Tensor | None = None
 
 
 def _checked_paths(choices: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

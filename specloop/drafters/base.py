@@ -22,9 +22,11 @@ class Drafter(ABC):
     on_host         whether it reads device values while it drafts.
     capturable      whether a CUDA graph may hold `propose` and `observe`. They then run the same ops at every step,
                     change their state in place and never an idle row's, and may be given the first rows alone.
+    reads_logits    whether `observe` reads `output.logits`. If not, they are not gathered for it.
     remembers       whether one request can change its drafts for another; None for not known. See docs/replay.md.
     engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
     guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
+    execution_note  how its model runs, if that is slower than it could be. The results carry it.
     """
 
     taps: tuple[int, ...] = ()
@@ -32,10 +34,11 @@ class Drafter(ABC):
     backlog: int | None = None
     on_host: bool = False
     capturable: bool = False
+    reads_logits: bool = False
     remembers: bool | None = None
     engine: Any  # no default, which would hide one that is a module
     guided_decoder: Constraint | None = None
-    _slowdown = ""  # how its model runs, if that is slower than it could be
+    execution_note: str = ""
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
 
     def __init_subclass__(cls) -> None:
@@ -43,6 +46,9 @@ class Drafter(ABC):
         super().__init_subclass__()
         if {"propose", "observe"} & vars(cls).keys() and "capturable" not in vars(cls):
             cls.capturable = False
+        observes = next(each for each in cls.__mro__ if {"observe", "reads_logits"} & vars(each).keys())
+        if "reads_logits" not in vars(observes):
+            cls.reads_logits = True
 
     @property
     def name(self) -> str:
@@ -94,17 +100,17 @@ class Drafter(ABC):
         self._tell_engine("close")
         self._free()
 
+    def weights_revision(self) -> object:
+        """A value that changes when the buffers and graphs made for the old weights must be made again."""
+        return None
+
     def _tell_engine(self, hook: str) -> None:
         if method := getattr(getattr(self, "engine", None), hook, None):
             method()
 
     def _free(self) -> None:
-        for name in ("_allocated_for", *self._allocated):
+        for name in self._allocated:
             vars(self).pop(name, None)
-
-    def _revision_of_weights(self) -> object:
-        """It changes when buffers and graphs that were made for the old weights must be made again."""
-        return None
 
     def _within_limit(self, sequences: Sequences) -> Tensor:
         """[B] bool: the rows that it may yet be asked to draft for."""
@@ -119,3 +125,44 @@ class Drafter(ABC):
                 "use tree=chain or tree=static"
             )
         return shape
+
+
+class WrappedDrafter(Drafter):
+    """Stands in for `inner`, which another engine has attached, to watch or time some of its hooks."""
+
+    def __init__(self, inner: Drafter) -> None:
+        self.inner = inner
+        for declared in ("taps", "context_limit", "backlog", "on_host", "capturable", "reads_logits", "guided_decoder"):
+            setattr(self, declared, getattr(inner, declared))
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    def call(self, hook: str, *arguments: object) -> Any:
+        """Every hook of a request passes through here."""
+        return getattr(self.inner, hook)(*arguments)
+
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
+        self.call("allocate", sequences, shape)
+
+    def start_request(self, sequences: Sequences, row: int) -> None:
+        self.call("start_request", sequences, row)
+
+    def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
+        self.call("observe_prompt", sequences, rows, span, features)
+
+    def catch_up(self, sequences: Sequences, missed: int) -> None:
+        self.call("catch_up", sequences, missed)
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        return self.call("propose", sequences, budget)
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        self.call("observe", sequences, output, verdict)
+
+    def end_request(self, sequences: Sequences, row: int) -> None:
+        self.call("end_request", sequences, row)
+
+    def weights_revision(self) -> object:
+        return self.inner.weights_revision()

@@ -17,7 +17,7 @@ from specloop.drafters.learned import HeadDrafter, Source
 from specloop.drafters.picking import Level, draft_tree
 from specloop.drafters.unroll import fill_blocks
 from specloop.errors import SpecloopError, require_choice, require_int
-from specloop.target import Block, CachedAttention, LayerShape, Layout, Target
+from specloop.target import Block, CachedAttention, FlatBlock, KVSpec, Target
 
 _LAYERS, _BLOCK_SIZE = 2, 6
 
@@ -110,9 +110,8 @@ class DFlash(HeadDrafter[DFlashHead]):
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         super().allocate(sequences, shape)
         config = self.head.config
-        layer = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
-        self._add_cache(sequences, [layer] * config.num_hidden_layers, size := self.head.block_size)
-        self._reaches = self.head.reaches()
+        layer = KVSpec(config.num_key_value_heads, config.head_dim, config.head_dim)
+        self._add_cache(sequences, [layer] * config.num_hidden_layers, self.head.spans(), size := self.head.block_size)
         self._rows = torch.arange(len(sequences), device=self._cached.device)[:, None]
         self._offsets = torch.arange(max(size, self._backlog.size), device=self._cached.device)
         self._everything = sequences.active.new_ones(len(sequences), size, size)
@@ -135,9 +134,10 @@ class DFlash(HeadDrafter[DFlashHead]):
 
     def _remember(self, features: Tensor, positions: Tensor, rows: slice) -> None:
         """What lands past a row's text is masked, and later overwritten."""
-        for index, keys_and_values in enumerate(self._decoder.context(features, positions)):
-            entries = torch.cat(keys_and_values, dim=-1)
-            self._caches[0].layer(index)[rows].scatter_(2, positions[:, None, :, None].expand_as(entries), entries)
+        for layer, (keys, values) in zip(
+            self._caches[0].calls, self._decoder.context(features, positions), strict=True
+        ):
+            layer.write(rows, positions, keys, values)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         head = self._decoder
@@ -157,6 +157,5 @@ class DFlash(HeadDrafter[DFlashHead]):
         roots, starts, _ = sequences.bounds()
         tokens = torch.where(wanted[:, None], head.blocks(roots), EMPTY)
         depths, everything = self._offsets[:size].expand_as(tokens), self._everything[: len(sequences)]
-        layout = Layout(Block.after(sequences, tokens, starts, depths, everything))
-        attend = CachedAttention(self._caches[0], self._reaches, [layout])
-        return layout.to_grid(head(layout.tokens[None], layout.positions[None], attend)[0])
+        flat = FlatBlock(Block.after(sequences, tokens, starts, depths, everything))
+        return flat.to_grid(head(flat.tokens[None], flat.positions[None], CachedAttention(self._caches[0], [flat]))[0])

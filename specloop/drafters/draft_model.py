@@ -57,21 +57,18 @@ class DraftModel(Drafter):
         if self._model.device != target.device:
             raise SpecloopError(f"the draft model is on {self._model.device}, and the target on {target.device}")
         _require_same_tokenizer(self._model, target)
-        self._slowdown = self._model.runner.slowdown and self._model.execution
+        self.execution_note = self._model.runner.slowdown and self._model.execution
         self._vocab_size = target.vocab_size
         exact = self._model.exact_length
         self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         self._step = shape.depth + 1  # the most tokens that one step adds
-        positions = sequences.max_length + max(shape.scratch_nodes, self._step, _CATCH_UP_CHUNK)
-        self._cache = self._model.new_cache(slots=len(sequences), positions=positions)
-        self._cache.backend = sequences.backend
+        self._cache = self._model.new_state(sequences, margin=max(shape.scratch_nodes, self._step, _CATCH_UP_CHUNK))
         self._cached = torch.zeros_like(sequences.lengths)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         self._cached[row : row + 1].zero_()
-        self._cache.clear(row)  # a failed request may have left NaN
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         self._cached[rows].fill_(span.stop)

@@ -2,6 +2,8 @@
 
 import os
 from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Generic, Self, TypeVar
@@ -19,7 +21,7 @@ from specloop.drafters.checkpoints.files import require_replaceable
 from specloop.drafters.heads import Head
 from specloop.drafters.trainable import TrainableDrafter
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
-from specloop.target import KVCache, LayerShape, Target, TargetOutput
+from specloop.target import AttentionSpan, KVCache, KVSpec, Target, TargetOutput
 
 H = TypeVar("H", bound=Head)
 Source = str | os.PathLike[str]
@@ -38,6 +40,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     head: H
     backlog = backlog.STEPS
+    reads_logits = False
     _layout = "auto"
     _allocated: tuple[str, ...] = ("_backlog", "_cached", "_caches", "_states")
 
@@ -156,25 +159,33 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         if self._decoding is None or self._decoding[0] != versions:
             with torch.inference_mode(False), torch.no_grad():
                 self._decoding = versions, self.head.for_decoding(self.target, sequences.backend)
-        target, self._slowdown = self.target, self._decoder.slowdown
+        target, self.execution_note = self.target, self._decoder.slowdown
         self._backlog = backlog.Backlog(
             sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype
         )
         self._cached = torch.zeros_like(sequences.lengths)  # the positions of each row that the head has read
         self._caches: list[KVCache] = []
 
-    def _add_cache(self, sequences: Sequences, layers: list[LayerShape], nodes: int) -> None:
-        positions, target = sequences.max_length + max(nodes + 1, self._backlog.size), self.target
-        cache = KVCache(layers, slots=len(sequences), positions=positions, dtype=target.dtype, device=target.device)
-        cache.backend = "torch" if target.runner.sdpa_only else sequences.backend
+    def _add_cache(
+        self, sequences: Sequences, shapes: Sequence[KVSpec], spans: Sequence[AttentionSpan], nodes: int
+    ) -> None:
+        target, specs = self.target, [replace(shape, span=span) for shape, span in zip(shapes, spans, strict=True)]
+        cache = KVCache(
+            specs,
+            slots=len(sequences),
+            max_length=sequences.max_length,
+            margin=max(nodes + 1, self._backlog.size),
+            dtype=target.dtype,
+            device=target.device,
+            backend=target.runner.attention_backend(sequences.backend),
+        )
         self._caches.append(cache)
-        self._decoder.reserve(positions + MAX_NODES)
+        sequences.pools.append(cache)
+        self._decoder.reserve(cache.positions + MAX_NODES)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         self._cached[row : row + 1].zero_()
         self._backlog.clear(row)  # a failed request may have left NaN
-        for cache in self._caches:
-            cache.clear(row)
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
         assert output.features is not None
@@ -183,7 +194,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def _versions(self) -> list[int]:
         return [weight._version for weight in self.head.parameters() if weight.requires_grad]
 
-    def _revision_of_weights(self) -> object:
+    def weights_revision(self) -> object:
         return self._decoding, self._versions()
 
     @property

@@ -14,7 +14,7 @@ from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.picking import Level, draft_tree
 from specloop.drafters.unroll import unroll
 from specloop.errors import require_int
-from specloop.target import Block, CachedAttention, Layout
+from specloop.target import Block, CachedAttention, FlatBlock
 
 R = TypeVar("R", bound=RecurrentHead)
 _PASSES = 3
@@ -53,9 +53,8 @@ class RecurrentDrafter(HeadDrafter[R]):
         # Each stage's output at each node of the draft. Between steps, node 0 keeps that of the last token read.
         size = (head.stages, len(sequences), shape.scratch_nodes, head.config.hidden_size)
         self._states = torch.zeros(size, dtype=target.dtype, device=target.device)
-        self._reaches = [head.reaches(stage) for stage in range(head.stages)]
-        for _ in range(head.stages):
-            self._add_cache(sequences, head.layer_shapes(), shape.scratch_nodes)
+        for stage in range(head.stages):
+            self._add_cache(sequences, head.layer_shapes(), head.spans(stage), shape.scratch_nodes)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         super().start_request(sequences, row)
@@ -67,7 +66,7 @@ class RecurrentDrafter(HeadDrafter[R]):
         if self.context_limit is None or span.stop < self.context_limit:
             block = Block.prompt(sequences.tokens[rows, span], row=rows.start, start=span.start, score_last=True)
             before = self._backlog.entry(rows, span.start - 1)[:, None]
-            self._read_text(Layout(block), torch.cat([before, features[:, :-1]], dim=1).flatten(0, 1), rows)
+            self._read_text(FlatBlock(block), torch.cat([before, features[:, :-1]], dim=1).flatten(0, 1), rows)
             self._backlog.entry(rows, span.stop - 1).copy_(features[:, -1])
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
@@ -87,32 +86,30 @@ class RecurrentDrafter(HeadDrafter[R]):
 
     def _read_backlog(self, sequences: Sequences, wanted: Tensor, width: int, *, root: bool) -> None:
         rows = slice(len(sequences))
-        layout = Layout(Block.uncached(sequences, self._cached[rows], wanted, width, root=root))
-        if layout.count:
-            self._read_text(layout, self._backlog.at(layout.rows, layout.positions - 1), rows)
+        flat = FlatBlock(Block.uncached(sequences, self._cached[rows], wanted, width, root=root))
+        if flat.count:
+            self._read_text(flat, self._backlog.at(flat.rows, flat.positions - 1), rows)
 
-    def _read_text(self, layout: Layout, features: Tensor, rows: slice) -> None:
+    def _read_text(self, flat: FlatBlock, features: Tensor, rows: slice) -> None:
         """Committed tokens, each with the features [t, width] of the one before, pass through every stage."""
-        stages, states, scored = self._decoder.stages, self._decoder.fuse(features[None])[0], layout.scored_tokens()
+        stages, states, scored = self._decoder.stages, self._decoder.fuse(features[None])[0], flat.scored_tokens()
         for stage in range(stages):
-            outputs, stored = self._run(stage, layout, states), self._states[stage, rows, 0]
+            outputs, stored = self._run(stage, flat, states), self._states[stage, rows, 0]
             newest = outputs.index_select(0, scored)
             if stage + 1 < stages:  # the next stage starts from the stored state, so an idle row keeps it
-                states = layout.from_grid(torch.cat([stored[:, None], layout.to_grid(outputs)[:, :-1]], dim=1))
-                newest = torch.where(layout.block.tokens[:, :1] == EMPTY, stored, newest)
+                states = flat.from_grid(torch.cat([stored[:, None], flat.to_grid(outputs)[:, :-1]], dim=1))
+                newest = torch.where(flat.block.tokens[:, :1] == EMPTY, stored, newest)
             stored.copy_(newest)
 
     def _read_level(self, sequences: Sequences, level: Level) -> None:
         """With a module for each depth, the deeper modules read these nodes too: they will attend to them."""
-        layout = Layout(Block.level(sequences, level.tree, level.nodes, level.wanted))
-        parents, stages = layout.from_grid(level.tree.parents[:, level.nodes]), self._decoder.stages
+        flat = FlatBlock(Block.level(sequences, level.tree, level.nodes, level.wanted))
+        parents, stages = flat.from_grid(level.tree.parents[:, level.nodes]), self._decoder.stages
         for stage in range(level.depth, stages) if stages > 1 else [0]:
-            above = self._states[max(stage - 1, 0)][layout.rows, parents]
-            self._states[stage, : len(sequences), level.nodes] = layout.to_grid(self._run(stage, layout, above))
+            above = self._states[max(stage - 1, 0)][flat.rows, parents]
+            self._states[stage, : len(sequences), level.nodes] = flat.to_grid(self._run(stage, flat, above))
 
-    def _run(self, stage: int, layout: Layout, states: Tensor) -> Tensor:
+    def _run(self, stage: int, flat: FlatBlock, states: Tensor) -> Tensor:
         """[t, H] -> [t, H]"""
-        head, cache = self._decoder, self._caches[stage]
-        cache.reserve(layout.context)
-        attend = CachedAttention(cache, self._reaches[stage], [layout])
-        return head(layout.tokens[None], states[None], layout.positions[None], attend, stage)[0]
+        head, attend = self._decoder, CachedAttention(self._caches[stage], [flat])
+        return head(flat.tokens[None], states[None], flat.positions[None], attend, stage)[0]

@@ -50,7 +50,7 @@ def unroll(head: RecurrentHead, batch: TrainingBatch, passes: int, first: int = 
         if reused:
             related = torch.cat([related, *[rows[:, None] == rows] * index], dim=1)
             key_positions = torch.cat([text + 1, *(rows + later + 2 for later in range(index))])
-        masks = [related & reach.allows(positions[:, None], key_positions) for reach in head.reaches(stage)]
+        masks = [related & span.allows(positions[:, None], key_positions) for span in head.spans(stage)]
         attend = _Attention(masks, earlier)
         states = head(batch.ahead(index + 1)[:, -len(rows) :], states[:, -len(rows) :], positions[None], attend, stage)
         earlier = attend.seen if reused else []
@@ -65,9 +65,7 @@ def fill_blocks(head: DFlashHead, batch: TrainingBatch, rows: Tensor) -> Tensor:
     own_block = (block[:, None] == block).expand(len(rows), -1, -1)
     related = torch.cat([text <= rows[:, block, None], own_block], dim=2)
     key_positions = torch.cat([text.expand(len(rows), -1), positions], dim=1)
-    masks = [
-        (related & reach.allows(positions[..., None], key_positions[:, None]))[:, None] for reach in head.reaches()
-    ]
+    masks = [(related & span.allows(positions[..., None], key_positions[:, None]))[:, None] for span in head.spans()]
     attend = _Attention(masks, list(head.context(batch.features, text[None])))
     states = head(head.blocks(batch.ahead(1).gather(1, rows)).flatten(1), positions, attend)
     return states.unflatten(1, (-1, head.block_size))[:, :, -head.depth :]

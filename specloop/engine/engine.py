@@ -1,64 +1,83 @@
-"""A target, a drafter, a tree shape and a verifier, put together."""
+"""A target, a drafter, a tree shape and a verifier, put together: `add_request`, `step` and `abort`."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import copy
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 import specloop_kernels
-from specloop.core.sampling import Sampling
+from specloop.core.memory import free_memory, require_memory
+from specloop.core.sampling import Sampling, Streams
 from specloop.core.seeding import seeded
-from specloop.core.sequences import Sequences
 from specloop.core.shapes import Chain, TreeShape
 from specloop.core.user_code import blamed_on, is_function
 from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
-from specloop.engine.graphs import CudaRecorder, Recorder
-from specloop.engine.launcher import Launcher
-from specloop.engine.lifecycle import Lifecycle
-from specloop.engine.policies import Governor, Policy
-from specloop.engine.prompts import Prompt, make_requests
-from specloop.engine.request import Output, Request
-from specloop.engine.scheduler import Scheduler
-from specloop.engine.step import Stepper
+from specloop.engine.buffers import Buffers, forget_allocation
+from specloop.engine.graphs import Launcher
+from specloop.engine.policies import Policy
+from specloop.engine.prompts import Prompt, make_request, make_requests
+from specloop.engine.request import Delta, Output, Request, RequestState
+from specloop.engine.scheduler import Limits, Scheduler
+from specloop.engine.step import Scorer
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.stream import Stream
-from specloop.engine.transcript import Transcript
 from specloop.errors import SpecloopError, require_choice, require_instance, require_int
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Match, Verifier
 from specloop.verifiers.function import VerifyFunction
-from specloop_kernels import native
+
+_OPEN_LENGTH = 4096  # what the buffers hold when nothing bounds the requests that may yet arrive
+_KV_SHARE = 0.9  # of the free memory; the rest is for activations
+
+# A part may serve several engines in turn. This holds the target that it was last attached to.
+_attached: Any = WeakIdKeyDictionary()
 
 
 class Run(NamedTuple):
+    """What `Engine.run` returns.
+
+    seconds        by phase; they sum to the wall time.
+    steps          of the whole batch.
+    decode_tokens  emitted by the steps without prefill.
+    """
+
     outputs: list[Output]
-    seconds: dict[str, float]  # by phase; they sum to the wall time
-    steps: int  # of the whole batch
-    decode_tokens: int = 0  # emitted by the steps that read no prompt
+    seconds: dict[str, float]
+    steps: int
+    decode_tokens: int = 0
 
 
-class Engine(Lifecycle):
-    """Decodes speculatively. Without a drafter it decodes plainly, by the same code.
+class Engine:
+    """Decodes speculatively, with continuous batching. Without a drafter it decodes plainly, by the same code.
 
-    drafter          a `Drafter`, or a function `(history, max_tokens) -> guess or guesses`.
+    drafter          a `Drafter`, or a function `(history, max_tokens) -> draft or drafts`.
     tree             the shape to draft; by default `Chain(depth=4)`.
     verifier         a `Verifier`, or a function `(tree, p, q, rng) -> (path, token)`. The default, `Match()`, gives
                      plain decoding's tokens.
     policy           a `Policy` that chooses, at each step, how much of `tree` to draft.
-    batch_size       the most requests in flight. A finished request's slot is refilled at once.
-    max_num_tokens   the token budget of a forward pass. Prompts are cut to fit what the trees leave of it.
+    batch_size       the most requests in flight.
+    max_num_tokens   the most tokens in a forward pass of the target. A tree that exceeds it runs alone.
     max_concurrency  with more requests than this in flight, nothing is drafted.
+    max_length       the most tokens, prompt and output together, of any request; by default the target's context.
+    max_kv_tokens    the most that the lengths of the requests in flight sum to; by default, what memory holds.
     backend          "auto" (Triton on a GPU, else C kernels and torch), "triton" (on a CPU, interpreted) or "torch".
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
 
     `notes` says what ran without a graph or overlap, and why. `startup_seconds` holds what no timing includes.
     """
+
+    _next_index: int
+    _stream: Stream | None
 
     def __init__(
         self,
@@ -71,6 +90,8 @@ class Engine(Lifecycle):
         batch_size: int = 1,
         max_num_tokens: int = 1024,
         max_concurrency: int | None = None,
+        max_length: int | None = None,
+        max_kv_tokens: int | None = None,
         backend: str = "auto",
         graphs: bool | Literal["auto"] = "auto",
         overlap: bool | Literal["auto"] = "auto",
@@ -78,13 +99,15 @@ class Engine(Lifecycle):
         require_instance("target", target, Target, "wrap a model as specloop.Target(model)")
         require_int("engine.batch_size", batch_size, 1)
         require_int("engine.max_num_tokens", max_num_tokens, 1)
-        if max_concurrency is not None:
-            require_int("engine.max_concurrency", max_concurrency, 0)
+        self.max_concurrency, self.max_length, self.max_kv_tokens = max_concurrency, max_length, max_kv_tokens
+        for key, least in (("max_concurrency", 0), ("max_length", 2), ("max_kv_tokens", 2)):
+            if getattr(self, key) is not None:
+                require_int(f"engine.{key}", getattr(self, key), least)
         require_choice("engine.backend", backend, ["auto", "triton", "torch"])
         if isinstance(drafter, PreTrainedModel | Target):
             raise SpecloopError("a model drafts through a DraftModel: pass drafter=specloop.DraftModel(model)")
-        self.target, self.policy = target, policy
-        super().__init__(_as_part(drafter, Drafter, FunctionDrafter))
+        self.target, self.policy, self.batch_size, self.max_num_tokens = target, policy, batch_size, max_num_tokens
+        self.drafter: Drafter | None = _as_part(drafter, Drafter, FunctionDrafter)
         self.tree = Chain() if tree is None else tree
         self.verifier: Verifier = _as_part(Match() if verifier is None else verifier, Verifier, FunctionVerifier)
         require_instance("tree", self.tree, TreeShape, "use Chain(depth=...) or StaticTree(choices)")
@@ -95,68 +118,243 @@ class Engine(Lifecycle):
             require_instance("policy", policy, Policy, "use Adaptive(), for example")
             with blamed_on(f"policy {type(policy).__name__}"):
                 policy.attach(self.tree)
-        self.batch_size, self.max_num_tokens, self.max_concurrency = batch_size, max_num_tokens, max_concurrency
         try:
             self.backend = specloop_kernels.resolve_backend(backend, target.device)
         except (ImportError, RuntimeError, ValueError) as error:
             raise SpecloopError(f"engine.backend: {error}") from error
-        self.requested_backend = backend  # for a copy of this engine: `backend` would lose the C kernels
-        self._static = target.device.type != "cpu"
-        self.graphs, self.overlap = _switch("graphs", graphs, self._static), _switch("overlap", overlap, self._static)
-        if self.graphs and not self._static:
+        self.static = target.device.type != "cpu"  # whether shapes are padded, and no value is read on the host
+        self.graphs, self.overlap = _switch("graphs", graphs, self.static), _switch("overlap", overlap, self.static)
+        if self.graphs and not self.static:
             raise SpecloopError("engine.graphs needs a CUDA device, and the target is on a CPU; use auto")
-        self._recorder: Callable[[torch.device], Recorder] | None = CudaRecorder if self.graphs else None
-        self.notes: list[str] = []
+        self.scorer: Scorer | None = None  # what stands in for the target's forward pass
+        self.requested_backend = backend  # `backend` does not say whether the C kernels serve
+        self._buffers = Buffers()
+        self._warm = self._asleep = self._closed = False
+        self._begin_empty()
         with ExitStack() as on_error:
             on_error.callback(self._tell_drafter, "close")
             self._attach(again=True)
             on_error.pop_all()
 
+    def add_request(
+        self,
+        prompt: Prompt | Request,
+        *,
+        max_new_tokens: int = 128,
+        sampling: Sampling | None = None,
+        repeat: int = 0,
+        trace: bool = False,
+    ) -> int:
+        """Queue a request, between any two steps, and return the index that its deltas will carry.
+
+        A prompt is a string (continued as it is), a chat (role/content messages, put through the chat template), token
+        ids, or one of `make_requests`' results, which has its own settings. Requests with the same prompt, seed and
+        `repeat` get the same noise. `trace` keeps each step's tree.
+        """
+        self._prepare()
+        index, request, arrived = self._next_index, prompt, None
+        if not isinstance(request, Request):
+            require_int("repeat", repeat, 0)
+            options: dict[str, Any] = dict(max_new_tokens=max_new_tokens, sampling=sampling or Sampling())
+            request = make_request(self.target, request, source="prompt", id=index, streams=Streams(repeat), **options)
+            request = replace(request, trace=trace)
+            arrived = 0.0 if self._stopwatch is None else self._stopwatch.now()
+        self._check(request)
+        state = RequestState(index, request, self.target, (self.scorer or self.target).eos_ids, arrived)
+        self._unfinished[index], self._next_index = state, index + 1
+        self._waiting.append(state)
+        return index
+
+    @torch.inference_mode()
+    def step(self) -> list[Delta]:
+        """Run one step of the batch, and return a delta for each request that it added to.
+
+        With overlap, those are the deltas of the step before. An error cancels every request.
+        """
+        if not self._unfinished:
+            return []
+        try:
+            deltas = [state.delta() for state in dict.fromkeys(self._ready_scheduler().step())]
+        except BaseException:
+            self._abandon()
+            raise
+        for delta in deltas:
+            if delta.output is not None:
+                del self._unfinished[delta.index]
+        if not self._unfinished:
+            self._become_idle()
+        return deltas
+
+    @torch.inference_mode()
+    def abort(self, index: int) -> Output | None:
+        """Cancel a request and free its room. Returns its output so far, or None if it had already ended."""
+        if isinstance(index, bool) or not isinstance(index, int) or not 0 <= index < self._next_index:
+            raise SpecloopError(f"there is no request {index!r} to abort; this engine has had {self._next_index}")
+        if (state := self._unfinished.pop(index, None)) is None:
+            return None
+        state.cancel()
+        try:
+            if self._scheduler is not None and state in self._scheduler.running.values():
+                self._scheduler.release_finished()
+            else:
+                self._waiting.remove(state)
+        except BaseException:
+            self._abandon()
+            raise
+        if not self._unfinished:
+            self._become_idle()
+        return state.output
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether any request is running or waiting."""
+        return bool(self._unfinished)
+
+    def output(self, index: int) -> Output:
+        """An unfinished request's output, which later steps add to. Its `text` is set when it ends."""
+        if index not in self._unfinished:
+            raise SpecloopError(f"request {index!r} is not running or waiting; a request's last delta has its output")
+        return self._unfinished[index].output
+
     def generate(
         self,
         prompts: Sequence[Prompt],
         *,
-        max_new_tokens: int = 128,
+        max_new_tokens: int | Sequence[int] = 128,
         sampling: Sampling | Sequence[Sampling] | None = None,
         trace: bool = False,
     ) -> list[Output]:
-        """One output for each prompt, in order.
+        """One output for each prompt, in order. Prompts are as for `add_request`, and repeats of one are numbered.
 
-        A prompt is a string (continued as it is), a chat (role/content messages, put through the chat template) or
-        token ids. `sampling` is one setting for all, or one for each; the default is greedy. `trace` keeps the trees.
+        `max_new_tokens` and `sampling` are one setting for all, or one for each. The default is greedy.
         """
-        requests = [replace(request, trace=trace) for request in self._requests(prompts, max_new_tokens, sampling)]
-        return self._run(requests).outputs if requests else []
+        requests = self.make_requests(prompts, max_new_tokens=max_new_tokens, sampling=sampling, trace=trace)
+        return self.run(requests).outputs
 
     def stream(
         self,
         prompts: Sequence[Prompt],
         *,
-        max_new_tokens: int = 128,
+        max_new_tokens: int | Sequence[int] = 128,
         sampling: Sampling | Sequence[Sampling] | None = None,
     ) -> Stream:
         """As `generate`, but yields each step's tokens. The engine's next call closes it."""
-        requests = self._requests(prompts, max_new_tokens, sampling)
-        self._make_ready(requests)
-        transcripts = Transcript.of(requests, self.target)
-
-        @torch.inference_mode()
-        def steps() -> Generator[list[Transcript], None, None]:
-            if requests:
-                with self._scheduling(requests, Stopwatch(self.target.device)) as scheduler:
-                    yield from scheduler.advance(transcripts)
-
-        self._stream = Stream(transcripts, steps())
+        requests = self.make_requests(prompts, max_new_tokens=max_new_tokens, sampling=sampling)
+        self._stream = Stream(self, self._add_all(requests))
         return self._stream
+
+    def make_requests(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int | Sequence[int] = 128,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        trace: bool = False,
+    ) -> list[Request]:
+        """`generate`'s arguments, checked and tokenised, so that a timed `run` need not do that."""
+        return [replace(each, trace=trace) for each in make_requests(self.target, prompts, max_new_tokens, sampling)]
+
+    def run(self, requests: Sequence[Request]) -> Run:
+        """Decode these requests to their ends, and time all of it but the start-up."""
+        outputs = [self.output(index) for index in self._add_all(requests)]
+        self._totals = Run([], {}, 0)
+        try:
+            while self.has_unfinished_requests():
+                self.step()
+        except KeyboardInterrupt:  # between two steps
+            self._abandon()
+            raise
+        return self._totals._replace(outputs=outputs)
 
     def warm_up(self) -> None:
         """Decode a few tokens now, so that the first real call finds its kernels compiled."""
-        self.generate([[0]] * self.batch_size, max_new_tokens=self.tree.depth + 4)
+        most = min(self.max_length or _OPEN_LENGTH, self.max_kv_tokens or _OPEN_LENGTH) - 1
+        self.generate([[0]] * self.batch_size, max_new_tokens=min(self.tree.depth + 4, most))
+
+    def variant(self, **changes: Any) -> Self:
+        """Another engine with the same parts and settings, but for these attributes. It has its own buffers.
+
+        With the same tree, the parts that both have are not attached again, so a drafter keeps what it remembers.
+        """
+        if unknown := [name for name in changes if name.startswith("_") or name not in vars(self)]:
+            raise SpecloopError(f"an engine has no setting {unknown[0]!r}")
+        if changes.get("drafter", self.drafter) is not None:
+            self._prepare()
+        twin = copy.copy(self)
+        vars(twin).update(changes)
+        twin._begin_variant(self.tree, self.policy)
+        return twin
+
+    def release_graphs(self) -> None:
+        """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
+        self._require_idle("release_graphs or sleep")
+        self._buffers.free()
+        self._tell_drafter("release_graphs")
+
+    def sleep(self) -> None:
+        """Free every cache and graph, the drafter's too. The weights stay, and the next call wakes the engine."""
+        if not self._asleep and not self._closed:
+            self._require_idle("sleep")
+            self._asleep = True
+            self._release_then("sleep")
+
+    def wake(self) -> None:
+        """Undo `sleep` now, and not at the next call."""
+        if self._asleep and not self._closed:
+            self._tell_drafter("wake")
+            self._asleep = False
+
+    def close(self) -> None:
+        """End the engine, its requests and its drafter. The target stays usable, and a second call does nothing."""
+        if not self._closed:
+            self._closed = True
+            with ExitStack() as stack:
+                stack.callback(self._release_then, "close")
+                for index in list(self._unfinished):
+                    self.abort(index)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    # Before a request
+
+    def _begin_empty(self) -> None:
+        self.notes: list[str] = []
+        self.startup_seconds = {"drafter": 0.0, "graphs": 0.0}
+        self._unfinished: dict[int, RequestState] = {}
+        self._waiting: deque[RequestState] = deque()
+        self._next_index, self._totals = 0, Run([], {}, 0)
+        self._all_known = False  # whether no more requests will come until these have ended
+        self._stream = None
+        self._stopwatch: Stopwatch | None = None  # it runs while there are requests
+        self._scheduler: Scheduler | None = None
+
+    def _begin_variant(self, tree: TreeShape, policy: Policy | None) -> None:
+        """With the original's tree and policy."""
+        self._begin_empty()
+        self._buffers = Buffers(self._buffers.capture)
+        if self.policy is not None and self.policy is not policy:
+            self.policy.attach(self.tree)
+        self._attach(again=self.tree is not tree)
+
+    def _prepare(self) -> None:
+        if self._closed:
+            raise SpecloopError("this engine is closed; build a new one")
+        self._close_stream()
+        if not self._unfinished:
+            self.wake()
+            self._attach(again=False)
+            if self.drafter is not None and not self._warm:
+                with self._as_startup():
+                    self._tell_drafter("warm_up")
+                self._warm = True
 
     def _attach(self, *, again: bool) -> None:
         """A part may have served another target since, as in an audit. Seeded, so that new layers repeat."""
         for role, part in (("verifier", self.verifier), ("drafter", self.drafter)):
-            if part is not None and (again or vars(part).get("_attached_to") is not self.target):
+            if part is not None and (again or part not in _attached or _attached[part]() is not self.target):
                 with (
                     self._as_startup() if part is self.drafter else nullcontext(),
                     blamed_on(f"{role} {part.name}"),
@@ -164,70 +362,144 @@ class Engine(Lifecycle):
                     torch.inference_mode(False),
                 ):
                     part.attach(self.target, self.tree)
-                vars(part)["_attached_to"] = self.target
+                _attached[part] = weakref.ref(self.target)
 
-    def _make_ready(self, requests: Sequence[Request]) -> None:
-        self._begin_call()
-        self._attach(again=False)
-        for request in requests:
-            self.verifier.check_sampling(request.sampling)
-        self._warm_drafter()
+    def _check(self, request: Request) -> None:
+        self.verifier.check_sampling(request.sampling)
+        prompt, new = len(request.prompt_ids), request.limit - len(request.prompt_ids)
+        what = f"request {request.id}, with {prompt} prompt tokens and {new} new ones,"
+        for key in ("max_length", "max_kv_tokens"):
+            if (most := getattr(self, key)) is not None and request.limit > most:
+                raise SpecloopError(f"{what} passes engine.{key}={most}; raise that, or lower max_new_tokens")
+        self._require_memory(request.limit * self.target.kv_bytes_per_token, f"the KV cache of {what}")
 
-    def _requests(
-        self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling | Sequence[Sampling] | None
-    ) -> list[Request]:
-        return make_requests(self.target, prompts, max_new_tokens, sampling)
+    def _require_memory(self, size: int, what: str) -> None:
+        held = 0 if self._buffers.launcher is None else self._buffers.launcher.pool_bytes
+        require_memory(size, self.target.device, what, "lower max_new_tokens", held=held)
+
+    def _add_all(self, requests: Sequence[Request]) -> list[int]:
+        """All or none, in order of arrival, with buffers of just their size."""
+        self._require_idle("generate, stream or run")
+        self._prepare()
+        indices = {}
+        with ExitStack() as on_error:
+            on_error.callback(self._abandon)
+            for place in sorted(range(len(requests)), key=lambda place: requests[place].arrival or 0):
+                indices[place] = self.add_request(requests[place])
+            on_error.pop_all()
+        self._all_known = bool(requests)
+        return [indices[place] for place in range(len(requests))]
+
+    def _require_idle(self, call: str) -> None:
+        self._close_stream()
+        if self._unfinished:
+            raise SpecloopError(
+                f"{len(self._unfinished)} requests of add_request are unfinished; step to their ends, or abort them, "
+                f"before {call}"
+            )
+
+    def _close_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+    # Before a step
+
+    def _ready_scheduler(self) -> Scheduler:
+        """A drafter sizes its buffers in `allocate`. So a request that outgrows them waits until none is in flight."""
+        scheduler, buffers = self._scheduler, self._buffers
+        if scheduler is not None and (scheduler.running or buffers.serve(self, 1, self._waiting[0].request.limit)):
+            if self.drafter is not None and not buffers.have_drafter:
+                raise SpecloopError(f"drafter {self.drafter.name} was taken by another engine during this call")
+            return scheduler
+        del scheduler
+        self._retire_scheduler()
+        stopwatch = self._stopwatch = self._stopwatch or Stopwatch(self.target.device)
+        slots, length = self.batch_size, max(state.request.limit for state in self._waiting)
+        if self._all_known:
+            slots = min(slots, len(self._waiting))
+        else:
+            length = self.max_length or max(_OPEN_LENGTH, 1 << (length - 1).bit_length())
+        if not buffers.serve(self, slots, min(length, self.target.context_limit)):
+            with stopwatch.paused() if self.graphs else nullcontext():
+                buffers.make(self, slots, length, stopwatch)
+        launcher = buffers.launcher
+        assert launcher is not None
+        launcher.stepper.stopwatch = stopwatch
+        parts = {"drafter": self.drafter, "verifier": self.verifier}
+        on_host = [f"The {role} {part.name}" for role, part in parts.items() if part is not None and part.on_host]
+        self._note(*(f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap))
+        kv_tokens = self.max_kv_tokens or self._kv_tokens_in_memory(launcher)
+        limits = Limits(self.batch_size, self.max_concurrency, kv_tokens, by_memory=self.max_kv_tokens is None)
+        overlap = self.overlap and not on_host
+        self._scheduler = Scheduler(launcher, self._waiting, limits, clock=self._clock(stopwatch), overlap=overlap)
+        return self._scheduler
+
+    def _kv_tokens_in_memory(self, launcher: Launcher) -> int:
+        room = int(_KV_SHARE * free_memory(self.target.device)) + launcher.pool_bytes
+        trees = len(launcher.stepper.sequences) * launcher.stepper.shape.nodes
+        return max(room // max(launcher.token_bytes, 1) - trees, 0)
+
+    def _clock(self, stopwatch: Stopwatch) -> Callable[[], float]:
+        """The one by which requests arrive."""
+        return stopwatch.now
+
+    # After the last request
+
+    def _retire_scheduler(self) -> None:
+        scheduler, self._scheduler = self._scheduler, None
+        if scheduler is not None:
+            _, _, steps, tokens = self._totals
+            self._totals = Run([], {}, steps + scheduler.steps, tokens + scheduler.decode_tokens)
+            self._note(*scheduler.launcher.notes(self.overlap))
+
+    def _become_idle(self) -> None:
+        self._retire_scheduler()
+        stopwatch, self._stopwatch, self._all_known = self._stopwatch, None, False
+        if stopwatch is not None:
+            self._totals = self._totals._replace(seconds=stopwatch.stop())
+            self.startup_seconds["graphs"] += stopwatch.paused_seconds
+        if not self.graphs:
+            self._buffers.free()
 
     @torch.inference_mode()
-    def _run(self, requests: Sequence[Request]) -> Run:
-        """Decode, and time all of it but the start-up."""
-        self._make_ready(requests)
-        stopwatch = Stopwatch(self.target.device)
-        with self._scheduling(requests, stopwatch) as scheduler:
-            outputs = scheduler.run(requests)
-        return Run(outputs, stopwatch.stop(), scheduler.steps, scheduler.decode_tokens)
+    def _abandon(self) -> None:
+        """After an error, when a step may be half done."""
+        for state in self._unfinished.values():
+            state.cancel()
+        self._unfinished.clear()
+        self._waiting.clear()
+        started = self._stopwatch is not None
+        try:
+            if self._scheduler is not None:
+                self._scheduler.release_finished()
+        finally:
+            self._become_idle()
+            if started:
+                self._buffers.free()
+
+    def _release_then(self, hook: str) -> None:
+        try:
+            self.release_graphs()
+        finally:
+            if self.drafter is not None:
+                forget_allocation(self.drafter)
+            self._tell_drafter(hook)
+            torch.cuda.empty_cache()  # nothing, where CUDA is not in use
+
+    def _note(self, *notes: str) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
+
+    def _tell_drafter(self, hook: str) -> None:
+        if self.drafter is not None:
+            with blamed_on(f"drafter {self.drafter.name}"):
+                getattr(self.drafter, hook)()
 
     @contextmanager
-    def _scheduling(self, requests: Sequence[Request], stopwatch: Stopwatch) -> Iterator[Scheduler]:
-        launcher = self._launcher(requests, stopwatch)
-        governor = Governor(self.tree, self.policy, self.max_concurrency, self.batch_size, self.max_num_tokens)
-        parts = {"drafter": self.drafter, "verifier": self.verifier}
-        on_host = [f"The {role} {part.name}" for role, part in parts.items() if part and part.on_host]
-        notes = [f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap]
-        if (self.overlap or self.graphs) and any(request.sampling.guide for request in requests):
-            notes.append("A grammar runs on the host, so its steps did not overlap, and a graph held the target alone.")
-        overlap = self.overlap and not on_host
-        try:
-            yield Scheduler(launcher, max_num_tokens=self.max_num_tokens, governor=governor, overlap=overlap)
-        except (Exception, KeyboardInterrupt):
-            self._workspace.release()  # a step may be half done
-            raise
-        finally:
-            self.startup_seconds["graphs"] += stopwatch.paused_seconds
-            self.notes += [note for note in (*notes, *launcher.notes()) if note not in self.notes]
-
-    def _launcher(self, requests: Sequence[Request], stopwatch: Stopwatch) -> Launcher:
-        def new_stepper(slots: int, length: int) -> Stepper:
-            sequences = self._new_sequences(slots, min(length, self.target.context_limit))
-            return Stepper(self.target, self.drafter, self.tree, self.verifier, sequences, stopwatch)
-
-        size = min(self.batch_size, len(requests)), max(request.limit for request in requests)
-        if self._recorder is None:
-            return Launcher(new_stepper(*size))
-        recorder, parts = partial(self._recorder, self.target.device), (self.drafter, self.tree, self.verifier)
-        return self._workspace.launcher(new_stepper, recorder, *size, stopwatch, parts)
-
-    def _new_sequences(self, slots: int, max_length: int) -> Sequences:
-        in_c = self.requested_backend == "auto" and not self._static and native.available()
-        return Sequences(
-            slots=slots,
-            max_length=max_length,
-            eos_ids=self.target.eos_ids,
-            device=self.target.device,
-            backend=self.backend,
-            static=self._static,
-            kernels="native" if in_c else self.backend,
-        )
+    def _as_startup(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.startup_seconds["drafter"] += time.perf_counter() - started
 
 
 def _switch(name: str, value: object, on_gpu: bool) -> bool:

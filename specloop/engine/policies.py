@@ -1,18 +1,23 @@
 """Deciding, step by step, how much to draft."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from specloop.core.shapes import TreeShape
+from torch import Tensor
+
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, TreeShape
 from specloop.core.user_code import blamed_on
 from specloop.errors import SpecloopError, require_int, require_number
 
 
 class StepReport(NamedTuple):
-    """One step of the whole batch, summed over its requests. `seconds` is None if it also read prompts."""
+    """One step of the whole batch, summed over its requests. `seconds` is None if it held any prefill."""
 
     shape: TreeShape | None
     batch_size: int
@@ -25,10 +30,12 @@ class StepReport(NamedTuple):
 class Policy(ABC):
     """Under a lossless verifier a policy changes the speed alone.
 
-    timed  whether its choices depend on a clock, so that they differ from run to run.
+    timed       whether its choices depend on a clock, so that they differ from run to run.
+    capturable  whether a CUDA graph may hold `allot`: it runs the same ops at every step, and reads no device value.
     """
 
     timed: bool = False
+    capturable: bool = False
 
     def attach(self, shape: TreeShape) -> None:
         """An engine is being built, and `shape` is the most that it can draft. `shape.within` gives less."""
@@ -37,6 +44,10 @@ class Policy(ABC):
     @abstractmethod
     def choose(self, batch_size: int) -> TreeShape | None:
         """The shape for a step in which this many requests decode, or None to draft nothing."""
+
+    def allot(self, sequences: Sequences, budget: Budget) -> Budget:
+        """Each row's share of the chosen shape, set on the device: `replace(budget, depth=..., nodes=...)`."""
+        return budget
 
     def observe(self, report: StepReport) -> None:
         """A step has been read. With overlap, the next one has been chosen already."""
@@ -100,6 +111,89 @@ class AcceptanceGate(Policy):
                 self._rest = self.retry_after or float("inf")
 
 
+_SIZES = (2, 3, 4, 6, 8, 16, 32, 64, 128)
+# A rate is trusted to within this share of itself after one step, and to 1/√n of that after n.
+_DOUBT = 1.0
+_PLAIN_DOUBT = 0.25  # a plain step always yields one token, so only its time is in doubt
+# After a pause a drafter catches up, which is on no step's clock. So a pause lasts long enough to make that negligible.
+_PAUSE = 16
+# A step counts as at most this many times the size's mean, or one stall would bar a size for thousands of steps.
+_STALL = 2.0
+
+
+@dataclass
+class _Record:
+    """Sums over the steps with one shape, in which older steps count for less."""
+
+    steps: float = 0.0
+    tokens: float = 0.0  # for each request
+    seconds: float = 0.0
+    tries: int = 0
+
+
+class Adaptive(Policy):
+    """Chooses among no draft, the engine's tree and smaller ones, by measured tokens/s.
+
+    It takes the size whose rate could be highest, given how little it has been tried (a discounted upper confidence
+    bound, Garivier and Moulines). So a size that is a little slower is tried often, and one that is much slower seldom.
+    Measurements fade over about `memory` steps, and each power of two of the batch size has its own.
+    """
+
+    timed = True
+
+    def __init__(self, *, memory: int = 2000) -> None:
+        require_int("policy.memory", memory, 10)
+        self.memory = memory
+
+    def attach(self, shape: TreeShape) -> None:
+        smaller = [shape.within(nodes=nodes) for nodes in _SIZES if nodes < shape.nodes]
+        self._shapes: list[TreeShape | None] = [None, *smaller, shape]
+        self._records: dict[int, list[_Record]] = {}
+        self._paused_for = 0
+
+    def choose(self, batch_size: int) -> TreeShape | None:
+        if self._paused_for:
+            self._paused_for -= 1
+            return None
+        bounds, least_yield = [], 1.0
+        for shape, record in zip(self._shapes, self._records_at(batch_size), strict=True):
+            if record.tries < 2 or not record.seconds:
+                return shape
+            # A larger tree holds the smaller ones, so a few unlucky steps cannot put its yield below theirs.
+            tokens = max(record.tokens, least_yield * record.steps)
+            least_yield += (tokens / record.steps - least_yield) * record.steps / (record.steps + 10)
+            doubt = _PLAIN_DOUBT if shape is None else _DOUBT
+            bounds.append(tokens / record.seconds * (1 + doubt / math.sqrt(record.steps)))
+        best = self._shapes[bounds.index(max(bounds))]
+        self._paused_for = _PAUSE - 1 if best is None else 0
+        return best
+
+    def observe(self, report: StepReport) -> None:
+        if report.seconds is None:
+            return
+        kept = 1 - 1 / self.memory
+        for shape, record in zip(self._shapes, self._records_at(report.batch_size), strict=True):
+            record.steps, record.tokens, record.seconds = (
+                record.steps * kept,
+                record.tokens * kept,
+                record.seconds * kept,
+            )
+            if shape is report.shape:
+                mean = record.seconds / record.steps if record.seconds else report.seconds
+                if record.tries == 1:  # the first may have been the stall
+                    record.seconds = record.steps * min(mean, _STALL * report.seconds)
+                record.tries += 1
+                record.steps += 1
+                record.tokens += report.emitted / report.batch_size
+                record.seconds += min(report.seconds, _STALL * mean)
+
+    def _records_at(self, batch_size: int) -> list[_Record]:
+        bucket = (batch_size - 1).bit_length()
+        if bucket not in self._records:
+            self._records[bucket] = [_Record() for _ in self._shapes]
+        return self._records[bucket]
+
+
 def concurrency_allows(
     max_concurrency: int | None, *, requests: int, batch_size: int, max_num_tokens: int, nodes: int
 ) -> bool:
@@ -107,28 +201,40 @@ def concurrency_allows(
     return max_concurrency is None or 0 < min(requests, batch_size, max_num_tokens // nodes) <= max_concurrency
 
 
-class Governor:
-    """An engine's gate and then its policy, whose answers it checks."""
+def choose_shape(policy: Policy, batch_size: int, most: TreeShape) -> TreeShape | None:
+    with _blamed(policy):
+        shape = policy.choose(batch_size)
+    if shape is not None and not (isinstance(shape, TreeShape) and shape.fits_in(most)):
+        name = type(policy).__name__
+        raise SpecloopError(f"policy {name} chose {shape!r}; it must choose None or a shape within {most!r}")
+    return shape
 
-    def __init__(
-        self, shape: TreeShape, policy: Policy | None, max_concurrency: int | None, batch_size: int, max_num_tokens: int
-    ) -> None:
-        self._shape, self._policy, self._max_concurrency = shape, policy, max_concurrency
-        self._limits = dict(batch_size=batch_size, max_num_tokens=max_num_tokens, nodes=shape.nodes)
-        self._name = f"policy {type(policy).__name__}"
 
-    def choose(self, requests: int, decoding: int) -> TreeShape | None:
-        if not concurrency_allows(self._max_concurrency, requests=requests, **self._limits):
-            return None
-        if self._policy is None:
-            return self._shape
-        with blamed_on(self._name):
-            shape = self._policy.choose(decoding)
-        if shape is not None and not (isinstance(shape, TreeShape) and shape.fits_in(self._shape)):
-            raise SpecloopError(f"{self._name} chose {shape!r}; it must choose None or a shape within {self._shape!r}")
-        return shape
+def allots(policy: Policy) -> bool:
+    return type(policy).allot is not Policy.allot
 
-    def observe(self, report: StepReport) -> None:
-        if self._policy is not None:
-            with blamed_on(self._name):
-                self._policy.observe(report)
+
+def allot(policy: Policy, sequences: Sequences, budget: Budget) -> Budget:
+    """The policy's budget, within the engine's."""
+    with _blamed(policy):
+        found: Any = policy.allot(sequences, budget)
+    like = budget.depth
+    if not isinstance(found, Budget) or not all(
+        isinstance(each, Tensor) and (each.shape, each.dtype, each.device) == (like.shape, like.dtype, like.device)
+        for each in (found.depth, like if found.nodes is None else found.nodes)
+    ):
+        raise SpecloopError(
+            f"policy {type(policy).__name__} must allot a Budget, as `replace(budget, depth=..., nodes=...)` "
+            f"gives, with int64 tensors of shape [{len(like)}] on {like.device}"
+        )
+    nodes = None if found.nodes is None else found.nodes.clamp(min=1)
+    return replace(budget, depth=found.depth.clamp(min=0).minimum(like), nodes=nodes)
+
+
+def report_step(policy: Policy, report: StepReport) -> None:
+    with _blamed(policy):
+        policy.observe(report)
+
+
+def _blamed(policy: Policy) -> blamed_on:
+    return blamed_on(f"policy {type(policy).__name__}")

@@ -18,23 +18,29 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 def make_requests(
-    target: Target, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling | Sequence[Sampling] | None
+    target: Target,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int | Sequence[int],
+    sampling: Sampling | Sequence[Sampling] | None,
 ) -> list[Request]:
     """The requests of one call."""
     if isinstance(prompts, str | Mapping):
         raise SpecloopError("prompts must be a list; for a single prompt, pass [prompt]")
-    require_int("max_new_tokens", max_new_tokens, 1)
-    prompts = list(prompts)
-    settings = sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
-    if len(settings) != len(prompts):
-        raise SpecloopError(f"sampling has {len(settings)} entries for {len(prompts)} prompts")
-    for setting in settings:
-        require_instance("sampling", setting, Sampling, "use Sampling(temperature=...)")
-    request = partial(make_request, target, max_new_tokens=max_new_tokens, streams=Streams())
+    prompts, streams = list(prompts), Streams()
+    limits = _one_each("max_new_tokens", max_new_tokens, len(prompts))
+    settings = _one_each("sampling", Sampling() if sampling is None else sampling, len(prompts))
+    request = partial(make_request, target, streams=streams)
     return [
-        request(prompt, source=f"prompt {index}", id=index, sampling=settings[index])
+        request(prompt, source=f"prompt {index}", id=index, max_new_tokens=limits[index], sampling=settings[index])
         for index, prompt in enumerate(prompts)
     ]
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value] * count
+    if len(values) != count:
+        raise SpecloopError(f"{name} has {len(values)} entries for {count} prompts")
+    return values
 
 
 def make_request(
@@ -49,6 +55,8 @@ def make_request(
     streams: Streams,
 ) -> Request:
     """`source` names the prompt in errors."""
+    require_int("max_new_tokens", max_new_tokens, 1)
+    require_instance("sampling", sampling, Sampling, "use Sampling(temperature=...)")
     try:
         prompt_ids = encode(target, prompt)
         limit = _length_limit(target, prompt_ids, max_new_tokens)
@@ -71,7 +79,7 @@ def _length_limit(target: Target, prompt_ids: list[int], max_new_tokens: int) ->
             f"its {len(prompt_ids)} tokens leave no room in the context of {target.name}, "
             f"which is {target.context_limit}"
         )
-    limit = min(len(prompt_ids) + max_new_tokens, target.context_limit)
+    limit = min(len(prompt_ids) + int(max_new_tokens), target.context_limit)
     if target.exact_length and limit > target.exact_length[0]:
         length, cause = target.exact_length
         raise SpecloopError(

@@ -1,13 +1,19 @@
-"""One request as the host sees it: what was asked, and what came back."""
+"""One request as the host sees it: what was asked, how far it has come, and what came back."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from specloop.core.sampling import Sampling
+from specloop.engine.detokenizer import AnswerText
+from specloop.engine.results import RowResult
+from specloop.guided import GrammarState, start_grammar
+from specloop.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A prompt that is checked and tokenised, with its settings. `Engine.make_requests` gives them."""
+
     id: str | int
     category: str
     prompt_ids: list[int]
@@ -23,15 +29,16 @@ class Output:
     """One request's result. The `*_per_step` lists have an entry for each verification step.
 
     token_ids          the new tokens, a final EOS included.
-    emitted_per_step   tokens kept. It sums to `len(token_ids) - 1`, because the prompt pass gives the first.
+    emitted_per_step   tokens kept. It sums to `len(token_ids) - 1`, because prefill gives the first.
     accepted_per_step  draft tokens among them.
     proposed_per_step  draft tokens that the target scored.
-    tried_per_step     depths at which a draft token was on trial: the accepted ones, and the next if one was refused.
+    tried_per_step     depths at which a draft token was on trial: the accepted ones, and the next if one was rejected.
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
 
-    `time_to_first_token` runs from the request's arrival, which is when it got a slot unless an arrival rate is set.
-    `time_per_token` is the mean over the later tokens. Both are in seconds, and None without such a token.
+    `time_to_first_token` (TTFT) runs from the request's arrival: its `add_request`, its time under an arrival rate, or
+    else when it got a slot. `time_per_token` (TPOT) is the mean over the later tokens. Both are in seconds, and None
+    without such a token.
     """
 
     id: str | int
@@ -48,3 +55,107 @@ class Output:
     trees: list[dict[str, list[int]]] | None = field(default=None, repr=False)
     time_to_first_token: float | None = field(default=None, compare=False)
     time_per_token: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """What one step added to the request at `index`. A request's deltas join to its output's tokens and text.
+
+    The text waits for the rest of a split character, and for whatever could be the beginning of a stop string.
+    `output` is set in the last delta of a request that was not cancelled.
+    """
+
+    index: int
+    token_ids: list[int]
+    text: str
+    output: Output | None
+
+
+class RequestState:
+    """An unfinished request, with what only the host can follow: its text, its stop strings and its grammar."""
+
+    def __init__(
+        self, index: int, request: Request, target: Target, eos_ids: tuple[int, ...], arrived: float | None
+    ) -> None:
+        self.output = Output(id=request.id, category=request.category, prompt_ids=request.prompt_ids)
+        self.output.trees = [] if request.trace else None
+        self.index, self.request, self._target, self._eos_ids = index, request, target, eos_ids
+        self.finished = False
+        self.in_flight = 0  # its steps that are launched and not yet read
+        self.grammar: GrammarState | None = None
+        self._arrived, self._first_token_at = request.arrival if arrived is None else arrived, 0.0
+        self._sent, tokenizer = 0, target.tokenizer
+        self._text = None if tokenizer is None else AnswerText(tokenizer, request.prompt_ids, request.sampling.stop)
+
+    @property
+    def length(self) -> int:
+        return len(self.output.prompt_ids) + len(self.output.token_ids)
+
+    @property
+    def may_go_on(self) -> bool:
+        """Each step in flight gives at least one token, so the length limit can be foreseen. An EOS cannot."""
+        return not self.finished and self.length + self.in_flight < self.request.limit
+
+    def admit(self, now: float) -> None:
+        self._arrived = now if self._arrived is None else self._arrived
+        self.grammar = start_grammar(self._target, self.request.sampling)
+
+    def record(self, result: RowResult, now: float) -> int:
+        """Take one verdict, and count the tokens kept. Those after a stop string go, and their share of the counts."""
+        self.in_flight -= 1
+        output = self.output
+        before = len(output.token_ids)
+        stopped, forbidden = False, None
+        for token in result.emitted:
+            if self.grammar:
+                if not self.grammar.allows(token):
+                    forbidden = token
+                    break
+                self.grammar = self.grammar.after(token)
+            output.token_ids.append(token)
+            if stopped := (self._text is not None and self._text.add(token)) or token in self._eos_ids:
+                break
+        emitted = len(output.token_ids) - before
+        if before and emitted:  # prefill is no step
+            output.emitted_per_step.append(emitted)
+            output.accepted_per_step.append(min(result.accepted, emitted))
+            output.tried_per_step.append(min(result.tried, emitted))
+            output.proposed_per_step.append(result.proposed)
+            if output.trees is not None:
+                output.trees.append(result.tree(emitted))
+            output.time_per_token = (now - self._first_token_at) / (len(output.token_ids) - 1)
+        elif emitted:
+            self._first_token_at, output.time_to_first_token = now, now - (self._arrived or 0)
+        if stopped:
+            self.finished, output.finish_reason = True, "stop"
+        elif not result.active or forbidden is not None:
+            self.finished = True
+            if self.length < self.request.limit:
+                self.fail(self._failure(forbidden))
+        return emitted
+
+    def fail(self, cause: str) -> None:
+        self.finished, self.output.finish_reason, self.output.error = True, "error", cause
+
+    def cancel(self) -> None:
+        if not self.finished:
+            self.finished, self.output.finish_reason = True, "cancelled"
+        self.delta()
+
+    def delta(self) -> Delta:
+        """What is new since the last one. A finished request's completes its output's text."""
+        output, text = self.output, ""
+        token_ids, self._sent = output.token_ids[self._sent :], len(output.token_ids)
+        if self._text is not None:
+            text = self._text.take(final=self.finished)
+            if self.finished:
+                output.text, self._text = self._text.taken, None
+        return Delta(index=self.index, token_ids=token_ids, text=text, output=output if self.finished else None)
+
+    def _failure(self, forbidden: int | None) -> str:
+        place = f"new token {len(self.output.token_ids)}"
+        if self.grammar and self.grammar.error:
+            return f"the grammar allows nothing as {place}: {self.grammar.error}"
+        if forbidden is not None:
+            return f"the verifier chose id {forbidden} as {place}, which the grammar forbids"
+        return f"the logits for {place} hold NaN or +inf, or allow no token"

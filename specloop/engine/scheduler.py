@@ -1,195 +1,250 @@
-"""The host's work: keep the slots full, plan each step, and read its result."""
+"""The host's work: continuous batching. It admits requests, plans each step, and reads its result."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
+from heapq import nlargest
 from typing import NamedTuple
 
-from specloop.core.shapes import TreeShape
-from specloop.engine import screening
-from specloop.engine.launcher import Launcher
-from specloop.engine.policies import Governor, StepReport
-from specloop.engine.prefill import Piece, next_pieces
-from specloop.engine.request import Output, Request
-from specloop.engine.stopwatch import profiled
-from specloop.engine.tally import Receipt, RowResult
-from specloop.engine.transcript import Transcript
-from specloop.errors import SpecloopError
+from torch import Tensor
 
-# Trees that leave prompts less than this share of the token budget wait while the prompts are read.
-_LEAST_PROMPT_SHARE = 1 / 4
+from specloop.core.shapes import TreeShape
+from specloop.engine import validation
+from specloop.engine.graphs import Launcher
+from specloop.engine.policies import StepReport, choose_shape, concurrency_allows, report_step
+from specloop.engine.request import RequestState
+from specloop.engine.results import RowResult, StepResult
+from specloop.engine.stopwatch import profiled
+from specloop.target import Block
+
+# Trees that would leave prefill less than this share of the token budget wait for it.
+_LEAST_PREFILL_SHARE = 1 / 4
+# A pool that grows under running requests is copied, and graphs are captured again. So it grows by at least this much.
+_GROWTH = 1.5
+
+
+class Limits(NamedTuple):
+    """kv_tokens  the most that the running requests' lengths may sum to.
+    by_memory  whether that is all the memory there is, so that a pool which grows must fit beside its old self.
+    """
+
+    batch_size: int
+    max_concurrency: int | None
+    kv_tokens: int
+    by_memory: bool
 
 
 class _Launched(NamedTuple):
-    """The transcripts are those at the launch: by the time of the result, a row may have passed to another."""
+    """The requests are those at the launch: by the time of the result, a row may have passed to another."""
 
-    receipt: Receipt
-    decoding: dict[int, Transcript]
-    starting: dict[int, Transcript]
+    result: StepResult
+    decoding: dict[int, RequestState]
+    starting: dict[int, RequestState]
     shape: TreeShape | None
-    mixed: bool
+    has_prefill: bool
     seconds: Callable[[], float]  # its own: with overlap, the time until it is read holds the next step's launch
 
 
 class Scheduler:
-    """With `overlap`, step n + 1 is launched before step n is read, so the host's view is one step old.
+    """Serves `waiting` in order, on one set of buffers.
 
+    With `overlap`, step n + 1 is launched before step n is read, so the host's view is one step old.
+
+    clock          seconds since the engine became busy, against which a request's `arrival` is read.
     steps          of the whole batch, but for those that only finished requests took part in.
-    decode_tokens  emitted by the steps that read no prompt.
+    decode_tokens  emitted by the steps without prefill.
     """
 
     def __init__(
         self,
         launcher: Launcher,
+        waiting: deque[RequestState],
+        limits: Limits,
         *,
-        max_num_tokens: int,
-        governor: Governor | None = None,
-        overlap: bool = False,
+        clock: Callable[[], float],
+        overlap: bool,
     ) -> None:
-        self._launcher, self._stepper = launcher, launcher.stepper
+        self.launcher, self._stepper = launcher, launcher.stepper
         self._sequences, self._stopwatch = self._stepper.sequences, self._stepper.stopwatch
-        self._max_num_tokens, self._governor, self._overlap = max_num_tokens, governor, overlap
+        self._waiting, self._limits, self._clock, self._overlap = waiting, limits, clock, overlap
         self.steps = self.decode_tokens = 0
-        self._waiting: deque[Transcript] = deque()
-        self._running: dict[int, Transcript] = {}
+        self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
         self._in_flight: deque[_Launched] = deque()
 
-    def run(self, requests: Sequence[Request]) -> list[Output]:
-        transcripts = Transcript.of(requests, self._stepper.target)
-        for _ in self.advance(transcripts):
-            pass
-        return [transcript.output for transcript in transcripts]
+    def step(self) -> list[RequestState]:
+        """Returns the requests that it added to or ended."""
+        updated = self._admit()
+        launched = self._launch()
+        if not launched and not self._in_flight:
+            self._await_arrival()
+        ahead = launched and self._overlap and not self._stepper.grammars
+        while len(self._in_flight) > ahead:
+            updated += self._read(self._in_flight.popleft())
+        self.release_finished()
+        return updated
 
-    def advance(self, transcripts: Sequence[Transcript]) -> Iterator[list[Transcript]]:
-        """Decode to the end, yielding after each step the transcripts that it added to."""
-        self._waiting = deque(sorted(transcripts, key=lambda transcript: transcript.request.arrival or 0))
-        try:
-            while self._waiting or self._running:
-                self._admit()
-                launched = self._launch()
-                if not launched and not self._in_flight:
-                    self._await_arrival()
-                ahead = launched and self._overlap and not self._stepper.grammars
-                while len(self._in_flight) > ahead:
-                    yield self._read(self._in_flight.popleft())
-                self._release([row for row, transcript in self._running.items() if transcript.finished])
-        finally:
-            for transcript in transcripts:
-                transcript.cancel()
-            self._release(list(self._running))
+    def release_finished(self) -> None:
+        ended = [row for row, state in self.running.items() if state.finished]
+        for row in ended:
+            self._stepper.grammars.pop(row, None)
+            self._unread.pop(row, None)
+            del self.running[row]
+            self._stepper.tell_drafter("end_request", self._sequences, row)
+        if ended:
+            self._sequences.release(ended)
 
-    def _admit(self) -> None:
-        free = (row for row in range(len(self._sequences)) if row not in self._running)
-        admitted, now = {}, self._stopwatch.now()
-        while self._waiting:
-            if self._waiting[0].finished:  # cancelled
-                self._waiting.popleft()
-            elif (self._waiting[0].request.arrival or 0) <= now and (row := next(free, None)) is not None:
-                admitted[row] = self._waiting.popleft()
-            else:
+    def _admit(self) -> list[RequestState]:
+        """Returns those that can never fit, which have failed."""
+        sequences, waiting = self._sequences, self._waiting
+        if not waiting or len(self.running) == len(sequences):
+            return []
+        free = (row for row in range(len(sequences)) if row not in self.running)
+        tokens = sum(state.request.limit for state in self.running.values())
+        now = self._clock() if waiting[-1].request.arrival else self._stopwatch.now()
+        admitted, failed, most = dict[int, RequestState](), [], self._most_tokens()
+        while waiting and (request := waiting[0].request).limit <= sequences.max_length:
+            if request.limit > self._limits.kv_tokens:
+                failed.append(waiting.popleft())
+                failed[-1].fail(
+                    f"its {request.limit} tokens do not fit in memory, which holds the target's and the drafter's KV "
+                    f"cache for {self._limits.kv_tokens}"
+                )
+            elif (request.arrival or 0) > now or tokens + request.limit > most or (row := next(free, None)) is None:
                 break
+            else:
+                admitted[row], tokens = waiting.popleft(), tokens + request.limit
         if admitted:
-            requests = [transcript.request for transcript in admitted.values()]
-            self._sequences.admit(
-                list(admitted),
-                [request.prompt_ids for request in requests],
-                limits=[request.limit for request in requests],
-                samplings=[request.sampling for request in requests],
-                streams=[request.stream for request in requests],
-            )
-        for row, transcript in admitted.items():
-            transcript.admit(now)
-            self._running[row], self._unread[row] = transcript, range(transcript.length)
-            if transcript.grammar:
-                self._stepper.grammars[row] = transcript.grammar
+            self._start(admitted, tokens, most, now)
+        return failed
+
+    def _most_tokens(self) -> int:
+        held, (*_, kv_tokens, by_memory) = self.launcher.pool_tokens, self._limits
+        return max(held, kv_tokens - held) if by_memory and self.running else kv_tokens
+
+    def _start(self, admitted: dict[int, RequestState], tokens: int, most: int, now: float) -> None:
+        if tokens > self.launcher.pool_tokens:
+            known = [*self.running.values(), *admitted.values(), *self._waiting]
+            peak = sum(nlargest(len(self._sequences), (state.request.limit for state in known)))
+            self.launcher.resize_pools(max(peak, int(_GROWTH * self.launcher.pool_tokens)), most)
+        requests = [state.request for state in admitted.values()]
+        self._sequences.admit(
+            list(admitted),
+            [request.prompt_ids for request in requests],
+            limits=[request.limit for request in requests],
+            samplings=[request.sampling for request in requests],
+            streams=[request.stream for request in requests],
+        )
+        for row, state in admitted.items():
+            state.admit(now)
+            self.running[row], self._unread[row] = state, range(state.length)
+            if state.grammar:
+                self._stepper.grammars[row] = state.grammar
             self._stepper.tell_drafter("start_request", self._sequences, row)
 
     def _await_arrival(self) -> None:
-        if self._waiting and not self._running:
+        if self._waiting and not self.running and (arrival := self._waiting[0].request.arrival):
             with self._stopwatch.phase("idle"):
-                time.sleep(max(0.0, (self._waiting[0].request.arrival or 0) - self._stopwatch.now()))
+                time.sleep(max(0.0, arrival - self._clock()))
 
     def _launch(self) -> bool:
-        decoding, shape, pieces = self._plan()
-        if not decoding and not pieces:
+        decoding, shape, chunks = self._plan()
+        if not decoding and not chunks:
             return False
-        if self._stepper.drafter and not self._stepper.has_drafter:
-            raise SpecloopError(f"drafter {self._stepper.drafter.name} was taken by another engine during this call")
         most = self._stepper.shape.depth + 1
-        longest = max(transcript.length + transcript.in_flight * most for transcript in self._running.values())
+        longest = max(state.length + state.in_flight * most for state in self.running.values())
         self._sequences.longest = min(longest, self._sequences.max_length)
         if decoding:
-            self._launcher.ready_drafter(shape)
+            self.launcher.ready_drafter(shape)
         end_lap = self._stopwatch.lap()
         with profiled("step"):
-            tallies = self._launcher.launch(shape, max(decoding, default=-1) + 1, pieces)
-        seconds, starting = end_lap(), self._mark_read(pieces)
-        for transcript in (*decoding.values(), *starting.values()):
-            transcript.in_flight += 1
-        receipt = Receipt(tallies, self._stepper.target.device)
-        self._in_flight.append(_Launched(receipt, decoding, starting, shape, bool(pieces), seconds))
+            tables = self.launcher.launch(shape, sorted(decoding), chunks)
+        seconds, starting = end_lap(), self._mark_prefilled(chunks)
+        for state in (*decoding.values(), *starting.values()):
+            state.in_flight += 1
+        result = StepResult(tables, self._sequences.tokens.device)
+        self._in_flight.append(_Launched(result, decoding, starting, shape, bool(chunks), seconds))
         return True
 
-    def _plan(self) -> tuple[dict[int, Transcript], TreeShape | None, list[Piece]]:
-        decoding = {row: each for row, each in self._running.items() if row not in self._unread and each.may_go_on}
-        if self._in_flight and not self._sequences.static and not self._sequences.active.any():
-            decoding = {}  # where reads are free, a surplus step is not
-        shape = self._stepper.shape if decoding and self._stepper.drafter else None
-        if shape and self._governor:
-            shape = self._governor.choose(len(self._running), len(decoding))
-        room = self._max_num_tokens - len(decoding) * (shape.nodes if shape else 1)
-        if self._unread and room < self._max_num_tokens * _LEAST_PROMPT_SHARE:
-            return {}, None, next_pieces(self._unread, self._max_num_tokens)
-        return decoding, shape, next_pieces(self._unread, room)
+    def _plan(self) -> tuple[dict[int, RequestState], TreeShape | None, list[Block]]:
+        decoding = {row: state for row, state in self.running.items() if row not in self._unread and state.may_go_on}
+        if self._in_flight and not self._sequences.static:
+            active = self._sequences.active.tolist()  # on a CPU, checking is cheaper than running one extra step
+            decoding = {row: state for row, state in decoding.items() if active[row]}
+        shape = self._shape_for(len(decoding)) if decoding and self._stepper.drafter is not None else None
+        if not self._unread:
+            return decoding, shape, []
+        budget = self._stepper.max_num_tokens
+        room = budget - len(decoding) * (shape.nodes if shape else 1)
+        if room < budget * _LEAST_PREFILL_SHARE:
+            decoding, shape, room = {}, None, budget
+        return decoding, shape, prefill_chunks(self._sequences.tokens, self._unread, room)
 
-    def _mark_read(self, pieces: Sequence[Piece]) -> dict[int, Transcript]:
-        """Returns the requests whose prompts these pieces complete."""
+    def _shape_for(self, decoding: int) -> TreeShape | None:
+        stepper, limits = self._stepper, self._limits
+        if limits.max_concurrency is not None and not concurrency_allows(
+            limits.max_concurrency,
+            requests=len(self.running),
+            batch_size=limits.batch_size,
+            max_num_tokens=stepper.max_num_tokens,
+            nodes=stepper.shape.nodes,
+        ):
+            return None
+        return stepper.shape if stepper.policy is None else choose_shape(stepper.policy, decoding, stepper.shape)
+
+    def _mark_prefilled(self, chunks: list[Block]) -> dict[int, RequestState]:
+        """Returns the requests whose prompts these chunks complete."""
         completed = {}
-        for rows, span, last in pieces:
-            for row in range(rows.start, rows.stop):
-                self._unread[row] = range(span.stop, self._unread[row].stop)
-                if last:
+        for chunk in chunks:
+            for row in range(chunk.rows.start, chunk.rows.stop):
+                self._unread[row] = range(chunk.span.stop, self._unread[row].stop)
+                if chunk.ends_prompt:
                     del self._unread[row]
-                    completed[row] = self._running[row]
+                    completed[row] = self.running[row]
         return completed
 
-    def _read(self, step: _Launched) -> list[Transcript]:
+    def _read(self, step: _Launched) -> list[RequestState]:
         with profiled("read"):
-            decoded, started = step.receipt.wait()
+            decoded, started = step.result.wait()
             now = self._stopwatch.now()
-            decoding = {row: each for row, each in step.decoding.items() if not each.finished}
-            starting = {row: each for row, each in step.starting.items() if not each.finished}
-            counts = [self._record(row, each, decoded[row], now) for row, each in decoding.items()]
-            for row, each in starting.items():
-                self._record(row, each, started[row], now)
+            decoding = {row: state for row, state in step.decoding.items() if not state.finished}
+            starting = {row: state for row, state in step.starting.items() if not state.finished}
+            counts = [self._record(row, state, decoded[row], now) for row, state in decoding.items()]
+            for row, state in starting.items():
+                self._record(row, state, started[row], now)
         if counts:
             emitted, accepted, proposed = map(sum, zip(*counts, strict=True))
             self.steps += 1
-            self.decode_tokens += 0 if step.mixed else emitted
-            if self._governor:
-                seconds = None if step.mixed else step.seconds()
-                self._governor.observe(StepReport(step.shape, len(counts), emitted, accepted, proposed, seconds))
+            self.decode_tokens += 0 if step.has_prefill else emitted
+            if (policy := self._stepper.policy) is not None:
+                seconds = None if step.has_prefill else step.seconds()
+                report_step(policy, StepReport(step.shape, len(counts), emitted, accepted, proposed, seconds))
         return [*decoding.values(), *starting.values()]
 
-    def _record(self, row: int, transcript: Transcript, values: list[int], now: float) -> tuple[int, int, int]:
+    def _record(self, row: int, state: RequestState, values: list[int], now: float) -> tuple[int, int, int]:
         """Returns the tokens emitted, accepted and proposed."""
         stepper, result = self._stepper, RowResult(values)
-        if result.flaw >= 0 and stepper.drafter:
-            raise screening.describe_flaw(
-                result.tokens, result.parents, row, result.flaw, stepper.target.vocab_size, stepper.drafter.name
+        if result.flaw >= 0 and stepper.drafter is not None:
+            raise validation.describe_flaw(
+                result.tokens, result.parents, row, result.flaw, stepper.vocab_size, stepper.drafter.name
             )
-        emitted = transcript.record(result, now)
-        if transcript.grammar:
-            stepper.grammars[row] = transcript.grammar
+        emitted = state.record(result, now)
+        if state.grammar:
+            stepper.grammars[row] = state.grammar
         return emitted, min(result.accepted, emitted), result.proposed
 
-    def _release(self, rows: list[int]) -> None:
-        for row in rows:
-            self._stepper.grammars.pop(row, None)
-            self._unread.pop(row, None)
-            if self._running.pop(row).output.finish_reason in ("error", "cancelled"):
-                self._stepper.cache.clear(row)  # masked NaN would still spread to the slot's next request
-            self._stepper.tell_drafter("end_request", self._sequences, row)
-        if rows:
-            self._sequences.release(rows)
+
+def prefill_chunks(tokens: Tensor, unread: Mapping[int, range], room: int) -> list[Block]:
+    """At most `room` of the rows' unread positions, first come first. Neighbours with the same span share a chunk."""
+    runs: list[tuple[int, int, range, bool]] = []  # first and end row, positions, and whether they end the prompt
+    for row, positions in unread.items():
+        if room == 0:
+            break
+        taken = positions[:room]
+        joins = runs and runs[-1][1:] == (row, taken, taken == positions)
+        runs.append((runs.pop()[0] if joins else row, row + 1, taken, taken == positions))
+        room -= len(taken)
+    return [
+        Block.prompt(tokens[first:end, span.start : span.stop], row=first, start=span.start, score_last=last)
+        for first, end, span, last in runs
+    ]

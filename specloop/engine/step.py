@@ -3,24 +3,38 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
-from specloop.core.tree import EMPTY, DraftTree
+from specloop.core.tree import EMPTY
 from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
-from specloop.engine import screening
-from specloop.engine.prefill import Piece
-from specloop.engine.screening import Screened
+from specloop.engine import validation
+from specloop.engine.policies import Policy, allot, allots
+from specloop.engine.results import StepTables, tabulate
 from specloop.engine.stopwatch import Stopwatch
-from specloop.engine.tally import Tallies, tally
+from specloop.engine.validation import CheckedDraft
 from specloop.guided import GrammarState, mask_logits
-from specloop.target import Block, Target, TargetOutput
+from specloop.target import Block, ModelState, TargetOutput
 from specloop.verifiers import Match, Verifier
+
+Forward = Callable[[list[Block]], list[TargetOutput]]
+
+
+class Scorer(Protocol):
+    """What a step needs of the target. Replay and planning put something else in its place."""
+
+    vocab_size: int
+    eos_ids: tuple[int, ...]
+
+    def new_state(self, sequences: Sequences, *, margin: int) -> ModelState: ...
+
+    def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]: ...
 
 
 class Stepper:
@@ -28,114 +42,157 @@ class Stepper:
 
     def __init__(
         self,
-        target: Target,
+        target: Scorer,
+        sequences: Sequences,
+        stopwatch: Stopwatch,
+        *,
         drafter: Drafter | None,
         shape: TreeShape,
         verifier: Verifier,
-        sequences: Sequences,
-        stopwatch: Stopwatch,
+        policy: Policy | None = None,
+        max_num_tokens: int = 1024,
     ) -> None:
-        self.target, self.drafter, self.shape, self.verifier = target, drafter, shape, verifier
-        self.sequences, self.stopwatch = sequences, stopwatch
+        self.drafter, self.shape, self.verifier, self.policy = drafter, shape, verifier, policy
+        self.sequences, self.stopwatch, self.max_num_tokens = sequences, stopwatch, max_num_tokens
+        self.vocab_size = target.vocab_size
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
-        self._mask = partial(mask_logits, self.grammars, target.vocab_size)
-        self._undrafted = Screened.of_roots(sequences.lengths)
-        positions = sequences.max_length + (shape.nodes if drafter else 1)
-        self.cache = target.new_cache(slots=len(sequences), positions=positions)
-        self.cache.backend = sequences.backend
-        self.forward = partial(target.forward, self.cache, taps=drafter.taps if drafter else ())
+        self.state = sequences.target_state = target.new_state(sequences, margin=1 if drafter is None else shape.nodes)
+        self.forward: Forward = partial(target.forward, self.state, taps=() if drafter is None else drafter.taps)
+        self._undrafted = CheckedDraft.of_roots(sequences.lengths)
+        self._gives_logits = drafter is not None and drafter.reads_logits
         self.tell_drafter("allocate", sequences, shape)
-        if drafter:
-            vars(drafter)["_allocated_for"] = sequences
 
     def step(
         self,
         sequences: Sequences,
         shape: TreeShape | None,
-        pieces: Sequence[Piece] = (),
-        forward: Callable[[list[Block]], list[TargetOutput]] | None = None,
-    ) -> Tallies:
-        """Draft `shape` (None drafts nothing), and score the trees and any pieces of prompts in one forward pass."""
-        with self.stopwatch.phase("draft"):
-            draft, starts = self._draft(sequences, shape)
-        with self.stopwatch.phase("verify"):
-            tree = draft.tree
-            trees = Block.after(sequences, tree.tokens, starts, draft.depths, draft.visible)
-            output, *prompts = (forward or self.forward)([trees, *self._blocks(pieces)])
-            verdict = self._verify(sequences, output.logits, tree, draft.depths)
-        with self.stopwatch.phase("commit"):
-            kept = sequences.commit(verdict)
-            self.cache.keep_path(starts, kept, sequences.kernels)
-            table = tally(draft, verdict, kept, sequences)
-        with self.stopwatch.phase("draft"):
-            self.tell_drafter("observe", sequences, output, kept)
-        return Tallies(table, self._start(pieces, prompts))
+        rows: Sequence[int],
+        chunks: Sequence[Block] = (),
+        forward: Forward | None = None,
+    ) -> StepTables:
+        """Draft `shape` (None drafts nothing), and verify the trees of the decoding `rows`, which rise.
 
-    def read_prompts(self, pieces: Sequence[Piece]) -> Tallies:
+        That is one forward pass, with any prefill chunks in it, unless it would exceed `max_num_tokens`.
+        """
+        with self.stopwatch.phase("draft"):
+            drafts = self._propose(sequences, shape)
+        tables, observed, prefilled = [], [], list[TargetOutput]()
+        for start, stop, riders in self._passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
+            batch, draft = sequences.of_rows(start, stop), drafts.of_rows(start, stop)
+            with self.stopwatch.phase("verify"):
+                trees = Block.after(batch, draft.tree.tokens, draft.starts, draft.depths, draft.visible)
+                output, *prefilled = (forward or self.forward)([trees, *riders])
+                verdict = self._verify(batch, output.logits, draft)
+            with self.stopwatch.phase("commit"):
+                kept = batch.commit(verdict)
+                self.state.keep_path(draft.starts, kept, batch.kernels, start)
+                tables.append((start, tabulate(draft, verdict, kept, batch)))
+            if self.drafter is not None:
+                observed.append((start, *self._for_drafter(output, batch is sequences), *kept))
+        if self.drafter is not None:
+            with self.stopwatch.phase("draft"):
+                logits, features, path, emitted, count = _joined(observed, len(sequences))
+                self.tell_drafter("observe", sequences, TargetOutput(logits, features), Verdict(path, emitted, count))
+        return StepTables(tables, self._start(chunks, prefilled) if prefilled else self.prefill(chunks).started)
+
+    def prefill(self, chunks: Sequence[Block]) -> StepTables:
         """A step without trees."""
-        return Tallies(None, self._start(pieces, self.forward(self._blocks(pieces))))
-
-    @property
-    def has_drafter(self) -> bool:
-        """Whether the drafter's buffers are still the ones that it made for this stepper."""
-        return self.drafter is not None and vars(self.drafter).get("_allocated_for") is self.sequences
+        return StepTables([], self._start(chunks, self.forward(list(chunks))) if chunks else [])
 
     def tell_drafter(self, hook: str, *arguments: object) -> None:
-        if self.drafter:
+        if self.drafter is not None:
             with blamed_on(f"drafter {self.drafter.name}"):
                 getattr(self.drafter, hook)(*arguments)
 
-    def _draft(self, sequences: Sequences, shape: TreeShape | None) -> tuple[Screened, Tensor]:
-        """The trees, and the positions [B] of their roots."""
+    def _propose(self, sequences: Sequences, shape: TreeShape | None) -> CheckedDraft:
         drafter = self.drafter
         if drafter is None or shape is None:
-            roots, starts, _ = sequences.bounds()
-            return self._undrafted.rooted_at(roots), starts
+            return self._undrafted.rooted_at(*sequences.bounds()[:2])
         roots, starts, room = sequences.bounds(shape.depth, drafter.context_limit)
-        budget = self._budget(drafter, shape, room)
-        with blamed_on(f"drafter {drafter.name}"):
-            draft = drafter.propose(sequences, budget)
-        draft = screening.check_layout(draft, roots, self.target.vocab_size, drafter.name)
-        if shape.pruned and draft.proposal is not None:  # whatever the drafter believes of its samples
-            draft = replace(draft, proposal=replace(draft.proposal, drawn="pruned"))
-        return screening.screen(draft, roots, room, self.target.vocab_size, sequences.kernels), starts
-
-    def _budget(self, drafter: Drafter, shape: TreeShape, room: Tensor) -> Budget:
         # Pruning biases sampled children, so draft greedily: every verifier is exact on deterministic drafts.
         draw = "greedy" if shape.pruned and self.verifier.wants == "sampled" else self.verifier.wants
-        constrain = (drafter.guided_decoder or self._mask) if self.grammars else None
-        return Budget(shape, room, draw, constrain)
+        mask = partial(mask_logits, self.grammars, self.vocab_size) if self.grammars else None
+        asked = granted = Budget(shape, room, draw, mask and (drafter.guided_decoder or mask))
+        if self.policy is not None and allots(self.policy):
+            granted = allot(self.policy, sequences, asked)
+            # A row that is granted nothing is still asked for a token, so that the drafter's cache keeps up with it.
+            asked = replace(granted, depth=granted.depth.clamp(min=1).minimum(room))
+        with blamed_on(f"drafter {drafter.name}"):
+            tree = drafter.propose(sequences, asked)
+        tree = validation.check_layout(tree, roots, self.vocab_size, drafter.name)
+        if shape.pruned and tree.proposal is not None:  # whatever the drafter believes of its samples
+            tree = replace(tree, proposal=replace(tree.proposal, drawn="pruned"))
+        return validation.check_draft(tree, roots, starts, granted, self.vocab_size, sequences.kernels)
 
-    def _verify(self, sequences: Sequences, logits: Tensor, tree: DraftTree, depths: Tensor) -> Verdict:
+    def _passes(
+        self, sequences: Sequences, rows: Sequence[int], nodes: int, chunks: Sequence[Block]
+    ) -> list[tuple[int, int, Sequence[Block]]]:
+        """The first and the end row of each forward pass, and the prefill chunks that ride in it."""
+        most = max(self.max_num_tokens // nodes, 1)
+        if len(sequences) <= most and not sequences.static and (self._gives_logits or not self.verifier.capturable):
+            spans = [[0, len(sequences)]]  # a user's part may go by the row's number
+        else:
+            spans = []
+            for row in rows:
+                if spans and row < spans[-1][0] + most:
+                    spans[-1][1] = row + 1
+                else:
+                    spans.append([row, row + 1])
+        *others, (start, stop) = spans
+        if chunks:
+            trees = stop - start if sequences.static else sum(row >= start for row in rows)
+            fit = trees * nodes + sum(chunk.tokens.numel() for chunk in chunks) <= self.max_num_tokens
+            chunks = chunks if fit else ()
+        return [*((first, end, ()) for first, end in others), (start, stop, chunks)]
+
+    def _verify(self, sequences: Sequences, logits: Tensor, draft: CheckedDraft) -> Verdict:
+        tree, first = draft.tree, sequences.first_row
         logits = sequences.penalise(logits, tree)
         if self.grammars:
-            logits = self._mask(logits, tree)
+            states = {row - first: state for row, state in self.grammars.items() if 0 <= row - first < len(sequences)}
+            logits = mask_logits(states, self.vocab_size, logits, tree)
         with blamed_on(f"verifier {self.verifier.name}"):
-            result = self.verifier(logits, tree, sequences, depths)
+            result = self.verifier(logits, tree, sequences, draft.depths)
         if type(self.verifier).__call__ is Match.__call__:  # its kernels cannot give a malformed verdict
             return result
-        return screening.check_verdict(result, tree, self.target.vocab_size, self.verifier.name, sequences.static)
+        return validation.check_verdict(result, tree, self.vocab_size, self.verifier.name, sequences.static)
 
-    def _blocks(self, pieces: Sequence[Piece]) -> list[Block]:
-        return [
-            Block.prompt(self.sequences.tokens[rows, span], row=rows.start, start=span.start, score_last=last)
-            for rows, span, last in pieces
-        ]
+    def _for_drafter(self, output: TargetOutput, whole: bool) -> TargetOutput:
+        """The logits of several passes are kept only if the drafter reads them."""
+        return output if whole or self._gives_logits else TargetOutput(output.logits.new_empty(0), output.features)
 
-    def _start(self, pieces: Sequence[Piece], outputs: Sequence[TargetOutput]) -> Tensor | None:
-        """Show the drafter the pieces, and commit the first token of each prompt that they complete."""
-        sequences, ends = self.sequences, []
-        for (rows, span, last), output in zip(pieces, outputs, strict=True):
-            self.tell_drafter("observe_prompt", sequences, rows, span, output.features)
-            if last:
-                ends.append((rows, span, output.logits))
+    def _start(self, chunks: Sequence[Block], outputs: Sequence[TargetOutput]) -> list[tuple[int, Tensor]]:
+        """Show the drafter the prefill chunks, and commit the first token of each prompt that they complete."""
+        ends = []
+        for chunk, output in zip(chunks, outputs, strict=True):
+            self.tell_drafter("observe_prompt", self.sequences, chunk.rows, chunk.span, output.features)
+            if chunk.ends_prompt:
+                ends.append((chunk, output.logits))
         if not ends:
-            return None
-        roots = torch.full_like(sequences.lengths, EMPTY)
-        logits = ends[0][2].new_zeros(len(sequences), 1, self.target.vocab_size)
-        for rows, span, scores in ends:
-            logits[rows], roots[rows] = scores, sequences.tokens[rows, span.stop - 1]
-        sequences.active |= roots != EMPTY
-        draft = self._undrafted.rooted_at(roots)
-        verdict = self._verify(sequences, logits, draft.tree, draft.depths)
-        return tally(draft, verdict, sequences.commit(verdict), sequences)
+            return []
+        start, stop = min(chunk.first_row for chunk, _ in ends), max(chunk.rows.stop for chunk, _ in ends)
+        batch = self.sequences.of_rows(start, stop) if self.verifier.capturable else self.sequences
+        roots, logits = torch.full_like(batch.lengths, EMPTY), ends[0][1].new_zeros(len(batch), 1, self.vocab_size)
+        for chunk, scores in ends:
+            rows = slice(chunk.rows.start - batch.first_row, chunk.rows.stop - batch.first_row)
+            logits[rows], roots[rows] = scores, chunk.tokens[:, -1]
+        batch.active |= roots != EMPTY
+        draft = self._undrafted.rooted_at(roots, batch.lengths - 1)
+        verdict = self._verify(batch, logits, draft)
+        return [(batch.first_row, tabulate(draft, verdict, batch.commit(verdict), batch))]
+
+
+def _joined(passes: Sequence[tuple[Any, ...]], rows: int) -> Sequence[Any]:
+    """Each pass's first row, logits, features and verdict -> those of the whole batch, idle where no pass was."""
+    starts, *columns = zip(*passes, strict=True)
+    if len(passes) == 1 and columns[-1][0].shape[0] == rows:
+        return passes[0][1:]
+    joined = []
+    for parts, fill in zip(columns, (0, 0, EMPTY, EMPTY, 0), strict=True):
+        whole = parts[0]
+        if whole is not None and whole.numel():
+            whole = whole.new_full((rows, *whole.shape[1:]), fill)
+            for start, part in zip(starts, parts, strict=True):
+                whole.narrow(0, start, part.shape[0]).copy_(part)
+        joined.append(whole)
+    return joined

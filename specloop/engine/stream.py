@@ -1,34 +1,22 @@
 """Tokens as they come."""
 
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
 
-from specloop.engine.request import Output
-from specloop.engine.transcript import Transcript
+from specloop.engine.request import Delta
 from specloop.errors import SpecloopError
 
-
-@dataclass(frozen=True, kw_only=True)
-class Delta:
-    """What one step added to the request at `index`. A request's deltas join to its output's tokens and text.
-
-    The text waits for the rest of a split character, and for whatever could be the beginning of a stop string.
-    `output` is set in the last delta of a request that was not cancelled.
-    """
-
-    index: int
-    token_ids: list[int]
-    text: str
-    output: Output | None
+if TYPE_CHECKING:
+    from specloop.engine.engine import Engine
 
 
 class Stream(Iterator[Delta]):
     """Decoding goes on only while it is iterated. `outputs` holds each request's result so far, in order."""
 
-    def __init__(self, transcripts: Sequence[Transcript], steps: Generator[list[Transcript], None, None]) -> None:
-        self.outputs = [transcript.output for transcript in transcripts]
-        self._transcripts, self._steps = transcripts, steps
+    def __init__(self, engine: "Engine", indices: Sequence[int]) -> None:
+        self.outputs = [engine.output(index) for index in indices]
+        self._engine, self._indices, self._closed = engine, indices, False
         self._deltas = self._follow()
 
     def __next__(self) -> Delta:
@@ -36,15 +24,15 @@ class Stream(Iterator[Delta]):
 
     def cancel(self, index: int) -> None:
         """End one request, running or waiting, with `finish_reason` "cancelled". It keeps the tokens that it has."""
-        if not isinstance(index, int) or not 0 <= index < len(self._transcripts):
-            raise SpecloopError(f"there is no request {index!r} to cancel; this stream has {len(self._transcripts)}")
-        self._transcripts[index].cancel()
+        if not isinstance(index, int) or not 0 <= index < len(self._indices):
+            raise SpecloopError(f"there is no request {index!r} to cancel; this stream has {len(self._indices)}")
+        self._engine.abort(self._indices[index])
 
     def close(self) -> None:
         """Cancel every request that is unfinished."""
-        self._steps.close()
-        for transcript in self._transcripts:
-            transcript.cancel()
+        self._closed = True
+        for index in self._indices:
+            self._engine.abort(index)
 
     def __enter__(self) -> Self:
         return self
@@ -53,10 +41,8 @@ class Stream(Iterator[Delta]):
         self.close()
 
     def _follow(self) -> Iterator[Delta]:
-        sent = [(0, 0)] * len(self._transcripts)  # tokens and characters
-        for transcripts in self._steps:
-            for transcript in transcripts:
-                index, output, text = transcript.index, transcript.output, transcript.settled_text()
-                (tokens, characters), sent[index] = sent[index], (len(output.token_ids), len(text))
-                last = output if transcript.finished and output.finish_reason != "cancelled" else None
-                yield Delta(index=index, token_ids=output.token_ids[tokens:], text=text[characters:], output=last)
+        places = {index: place for place, index in enumerate(self._indices)}
+        while places and not self._closed and self._engine.has_unfinished_requests():
+            for delta in self._engine.step():
+                yield replace(delta, index=places[delta.index])
+        self._closed = True

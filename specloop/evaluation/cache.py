@@ -40,7 +40,7 @@ class RolloutCache:
         key = self._key((asked, self._vocabulary, plain.batch_size, backend), store.answers)
         with store.making(key):
             if not store.has(store.answers(key)):
-                text = json.dumps(list(map(_stored, plain._run(requests).outputs)))
+                text = json.dumps(list(map(_stored, plain.run(requests).outputs)))
                 store.write(store.answers(key), json=torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
             rows = json.loads(store.read(store.answers(key))["json"].numpy().tobytes())
         return [_restored(request, row) for request, row in zip(requests, rows, strict=True)]

@@ -64,8 +64,10 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
     found = [*evaluation.notes, *engine.notes]
     if target.runner.slowdown:
         found.append(f"The target does not run the fastest way, so a speed-up may differ: {target.execution}.")
-    if drafter is not None and drafter._slowdown:
-        found.append(f"The drafter does not run the fastest way, so the speed-up is understated: {drafter._slowdown}.")
+    if drafter is not None and drafter.execution_note:
+        found.append(
+            f"The drafter does not run the fastest way, so the speed-up is understated: {drafter.execution_note}."
+        )
     if evaluation.fidelity == "lossy":
         found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
     if evaluation.fidelity == "unproven":

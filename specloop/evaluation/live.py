@@ -20,6 +20,7 @@ from specloop.evaluation.rounds import Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, traced
 from specloop.evaluation.sharing import one_each
 from specloop.evaluation.trust import may_remember, require_whole
+from specloop.verifiers import Match
 
 if TYPE_CHECKING:
     from specloop.evaluation.rollout import Rollout
@@ -49,8 +50,7 @@ class LiveEvaluation:
         engine.verifier.check_sampling(sampling)
         self.engine, self.fidelity, self.copies = engine, fidelity_of(engine.verifier), copies
         self.schedule = Schedule(engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling)
-        shared = ("batch_size", "max_num_tokens", "backend", "graphs", "overlap")
-        self.baseline = type(engine)(engine.target, **{name: getattr(engine, name) for name in shared})
+        self.baseline = engine.variant(drafter=None, verifier=Match(), policy=None, max_concurrency=None)
         self.notes: list[str] = []
         self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
         if arrival_rate:
@@ -93,7 +93,7 @@ class LiveEvaluation:
     def _warm_up(self) -> None:
         for engine in [self.engine] if self._rollout else [self.engine, self.baseline]:
             for requests in self.schedule.warm_ups(engine.batch_size):
-                if engine._run(requests).steps:
+                if engine.run(requests).steps:
                     break
         if self.engine.policy is not None:
             self.engine.policy.attach(self.engine.tree)  # it must not judge the drafter by that text
@@ -107,7 +107,7 @@ class LiveEvaluation:
                 (engine, arriving(requests, self._arrival_rate, self.schedule.sampling.seed))
                 for engine, requests in work
             ]
-        runs = {engine: engine._run(requests) for engine, requests in work}
+        runs = {engine: engine.run(requests) for engine, requests in work}
         ours, plain = runs[self.engine], runs.get(self.baseline)
         baselines = self._rollout._answers_to(questions) if self._rollout else runs[self.baseline].outputs
         return Round(list(map(self._turn, questions, ours.outputs, baselines)), ours, plain)

@@ -18,7 +18,7 @@ def write_trace(engine: Engine, requests: Sequence[Request], path: Path | None) 
     requests = [replace(each, limit=min(each.limit, len(each.prompt_ids) + _MOST_NEW_TOKENS)) for each in requests]
     devices = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (engine.target.device.type == "cuda")]
     with profile(activities=devices) as profiler:
-        engine._run(requests)
+        engine.run(requests)
     if path is not None:
         with replacing(path) as scratch:
             profiler.export_chrome_trace(str(scratch))

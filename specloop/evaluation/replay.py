@@ -8,7 +8,7 @@ of accepted nodes alone.
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple, cast
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,16 +17,13 @@ import specloop_kernels
 from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
-from specloop.drafters import Drafter
-from specloop.engine import Engine, Output
-from specloop.engine.launcher import Launcher
-from specloop.engine.request import Request
-from specloop.engine.scheduler import Scheduler
-from specloop.engine.step import Stepper
-from specloop.engine.stopwatch import Stopwatch
+from specloop.engine import Engine, Output, Request
+from specloop.errors import SpecloopError
 from specloop.evaluation.trust import Watched, needs_watching
-from specloop.target import Block, KVCache, Target, TargetOutput
+from specloop.target import Block, ModelState, Target, TargetOutput
 from specloop.verifiers import Match
+
+_NO_STATE = "a rollout lacks the target's KV cache, which this drafter reads; use eval.mode=live"
 
 
 class Recording(NamedTuple):
@@ -49,55 +46,62 @@ def replay(engine: Engine, recordings: Sequence[Recording], *, batch_size: int |
     """The outputs, with their counts, that the engine would give under `Match` for the recorded requests."""
     if not recordings:
         return []
-    target, requests = engine.target, [recording.request for recording in recordings]
-    engine._make_ready([])
-    slots = min(batch_size or engine.batch_size, len(requests))
-    sequences = engine._new_sequences(slots, max(request.limit for request in requests))
-    playback = _Playback(target, sequences, recordings)
-    drafter = engine.drafter
+    playback, drafter = _Playback(engine.target, recordings), engine.drafter
     if drafter is not None and needs_watching(drafter):
-        vars(drafter)["_allocated_for"] = sequences  # the stepper marks only the watch
-        drafter = cast(Drafter, Watched(drafter, target.vocab_size, target.dtype))
-    stepper = Stepper(cast(Target, playback), drafter, engine.tree, playback, sequences, Stopwatch(target.device))
-    outputs = Scheduler(Launcher(stepper), max_num_tokens=engine.max_num_tokens).run(requests)
+        drafter = Watched(drafter, engine.target.vocab_size, engine.target.dtype)
+    player = engine.variant(
+        scorer=playback,
+        verifier=playback,
+        drafter=drafter,
+        batch_size=batch_size or engine.batch_size,
+        **dict.fromkeys(("policy", "max_concurrency", "max_kv_tokens")),
+        **dict.fromkeys(("graphs", "overlap"), False),
+    )
+    outputs = player.run([recording.request for recording in recordings]).outputs
     return [replace(output, time_to_first_token=None, time_per_token=None) for output in outputs]
 
 
-class _NoCache:
-    def keep_path(self, *_arguments: object) -> None: ...
+class _NoState(ModelState):
+    pools = ()
 
-    def clear(self, row: int) -> None: ...
+    def __init__(self) -> None: ...
+
+    def __getitem__(self, layer: int) -> NoReturn:
+        raise SpecloopError(_NO_STATE)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise SpecloopError(_NO_STATE)
 
 
 class _Playback(Match):
     """Stands in for both the target and the verifier."""
 
-    def __init__(self, target: Target, sequences: Sequences, recordings: Sequence[Recording]) -> None:
-        self._target, self._sequences = target, sequences
-        self._streams = sequences.lengths.new_tensor([recording.request.stream for recording in recordings])
-        self._bounds = sequences.lengths.new_tensor([0, *accumulate(len(each.features) for each in recordings)])
+    capturable = True
+
+    def __init__(self, target: Target, recordings: Sequence[Recording]) -> None:
+        self.vocab_size, self.eos_ids, self._dtype = target.vocab_size, target.eos_ids, target.dtype
+        self._streams = torch.tensor([recording.request.stream for recording in recordings], device=target.device)
+        self._bounds = self._streams.new_tensor([0, *accumulate(len(each.features) for each in recordings)])
         self._following = torch.cat([recording.tokens[1:] for recording in recordings]).to(target.device)
         self._features = torch.cat([recording.features for recording in recordings]).to(target.device)
         # Nothing reads the logits' values, but penalties and grammars index them by token.
         indexed = any(each.request.sampling.penalises or each.request.sampling.guide for each in recordings)
         self._width = target.vocab_size if indexed else 1
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._target, name)
+    def new_state(self, sequences: Sequences, *, margin: int) -> ModelState:
+        self._sequences = sequences
+        return _NoState()
 
-    def new_cache(self, *, slots: int, positions: int) -> KVCache:
-        return cast(KVCache, _NoCache())
-
-    def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
+    def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
         outputs = []
         for block in blocks:
-            features = self._features[self._entries(block.positions, block.first_row)].to(self._target.dtype)
+            features = self._features[self._entries(block.positions, block.first_row)].to(self._dtype)
             logits = features.new_zeros(*(block.tokens if block.scored is None else block.scored).shape, self._width)
             outputs.append(TargetOutput(logits, features if taps else None))
         return outputs
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
-        choices = self._following[self._entries(sequences.lengths[:, None] - 1 + depths, 0)]
+        choices = self._following[self._entries(sequences.lengths[:, None] - 1 + depths, sequences.first_row)]
         return Verdict(*specloop_kernels.walk_tree(choices, tree.tokens, tree.parents, backend=sequences.backend))
 
     def _entries(self, positions: Tensor, first_row: int) -> Tensor:

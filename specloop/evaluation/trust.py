@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from specloop.core.sequences import Sequences
 from specloop.core.verdict import Verdict
 from specloop.drafters import MTP, DFlash, Drafter, DraftModel, Eagle3, FunctionDrafter, NGram
+from specloop.drafters.base import WrappedDrafter
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.target import Target, TargetOutput
@@ -46,14 +47,18 @@ def may_remember(drafter: Drafter | None) -> bool:
     """Whether one request's drafts may depend on other requests. Even a plain function can keep state."""
     if drafter is None:
         return False
+    if isinstance(drafter, WrappedDrafter):
+        return may_remember(drafter.inner)
     return type(drafter) not in _KNOWN if drafter.remembers is None else drafter.remembers
 
 
 def needs_watching(drafter: Drafter) -> bool:
+    if isinstance(drafter, WrappedDrafter):
+        return needs_watching(drafter.inner)
     return type(drafter) not in (*_KNOWN, FunctionDrafter) and type(drafter).observe is not Drafter.observe
 
 
-class Watched:
+class Watched(WrappedDrafter):
     """A drafter that gets NaN for all that a rollout lacks: logits, and the features of nodes that were not kept.
 
     Arithmetic passes NaN on, and a tree is integers. So a draft can depend on what is missing only through an op that
@@ -61,11 +66,8 @@ class Watched:
     """
 
     def __init__(self, drafter: Drafter, vocab_size: int, dtype: torch.dtype) -> None:
-        self._drafter, self._vocab_size, self._dtype = drafter, vocab_size, dtype
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._drafter, name)
-        return self._watching(member) if name in ("propose", "catch_up", "end_request") else member
+        super().__init__(drafter)
+        self._vocab_size, self._dtype, self.reads_logits = vocab_size, dtype, False
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
         rows, nodes = verdict.path.shape
@@ -74,22 +76,21 @@ class Watched:
         if features is not None:
             kept = torch.zeros_like(verdict.path, dtype=torch.bool).scatter_(1, verdict.path.clamp(min=0), True)
             features = features.masked_fill(~kept[..., None], torch.nan)
-        self._watching(self._drafter.observe)(sequences, TargetOutput(logits, features), verdict)
+        self.call("observe", sequences, TargetOutput(logits, features), verdict)
 
-    def _watching(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*arguments: Any) -> Any:
-            with _NanWatch() as watch:
-                try:
-                    return hook(*arguments)
-                finally:  # also if the NaN made it raise
-                    if watch.culprit:
-                        raise SpecloopError(
-                            f"replay cannot score drafter {self._drafter.name}: its `{watch.culprit}` reads the "
-                            "target's logits or the features of rejected nodes, which a rollout lacks (or a NaN of "
-                            "its own); use eval.mode=live"
-                        )
-
-        return watched
+    def call(self, hook: str, *arguments: object) -> Any:
+        if hook not in ("propose", "observe", "catch_up", "end_request"):
+            return super().call(hook, *arguments)
+        with _NanWatch() as watch:
+            try:
+                return super().call(hook, *arguments)
+            finally:  # also if the NaN made it raise
+                if watch.culprit:
+                    raise SpecloopError(
+                        f"replay cannot score drafter {self.name}: its `{watch.culprit}` reads the target's logits or "
+                        "the features of rejected nodes, which a rollout lacks (or a NaN of its own); "
+                        "use eval.mode=live"
+                    )
 
 
 class _NanWatch(TorchFunctionMode):

@@ -5,18 +5,19 @@ that clean up are the exception: they also run when the other ranks are gone, or
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, TreeShape
+from specloop.core.shapes import Budget, Expand, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
-from specloop.engine import screening
-from specloop.engine.policies import Governor, StepReport
+from specloop.engine import policies, validation
+from specloop.engine.policies import Policy, StepReport
 from specloop.evaluation.trust import may_remember
 from specloop.parallel.replica import Replica
 from specloop.verifiers import Verifier
@@ -71,7 +72,7 @@ def _unanswered(hook: str) -> Callable[..., None]:
 
 
 class RelayedDrafter(Relay, Drafter):
-    _role, _declared = "drafter", ("taps", "context_limit", "backlog")
+    _role, _declared = "drafter", ("taps", "context_limit", "backlog", "reads_logits")
     on_host = True
 
     attach = _answered("attach")
@@ -97,11 +98,11 @@ class RelayedDrafter(Relay, Drafter):
 
         def work() -> list[Any]:
             roots, size = sequences.roots, self._vocab_size
-            own.append(tree := screening.check_layout(self.part.propose(sequences, budget), roots, size, self.name))
+            own.append(tree := validation.check_layout(self.part.propose(sequences, budget), roots, size, self.name))
             tokens, parents = tree.tokens.tolist(), tree.parents.tolist()
-            if flaws := screening._find_flaws(tree, roots, size).nonzero().tolist():
+            if flaws := validation.flawed_nodes(tree, roots, size).nonzero().tolist():
                 row, node = flaws[0]
-                raise screening.describe_flaw(tokens[row], parents[row], row, node, size, self.name)
+                raise validation.describe_flaw(tokens[row], parents[row], row, node, size, self.name)
             return [tokens, parents]
 
         tokens, parents = self._decide(work)
@@ -126,27 +127,57 @@ class RelayedVerifier(Relay, Verifier):
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         def work() -> list[Any]:
             result = self.part(logits, tree, sequences, depths)
-            verdict = screening.check_verdict(result, tree, self._vocab_size, self.name, sequences.static)
+            verdict = validation.check_verdict(result, tree, self._vocab_size, self.name, sequences.static)
             return [field.tolist() for field in verdict]
 
         return Verdict(*map(tree.tokens.new_tensor, self._decide(work)))
 
 
-class RelayedGovernor(Governor):
-    """A policy may go by a clock, so the leader's choice is every rank's. The others need only its size."""
+class _Outline(TreeShape):
+    """The sizes of a shape, which is all that a follower needs."""
 
-    def __init__(self, governor: Governor, replica: Replica) -> None:
-        self._governor, self._replica = governor, replica
+    def __init__(self, shape: TreeShape) -> None:
+        self.nodes, self.depth, self.width = shape.nodes, shape.depth, shape.width
+        self.scratch_nodes, self.pruned = shape.scratch_nodes, shape.pruned
 
-    def choose(self, requests: int, decoding: int) -> TreeShape | None:
+    def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
+        raise NotImplementedError("only the leader drafts")
+
+
+class RelayedPolicy(Policy):
+    """A policy may go by a clock, so the leader's choice is every rank's."""
+
+    def __init__(self, part: Policy, shape: TreeShape, replica: Replica) -> None:
+        self.part, self.shape, self.timed, self._decide = part, shape, part.timed, partial(replica.decide, "the policy")
+
+    @staticmethod
+    def of(part: Policy, shape: TreeShape, replica: Replica) -> "RelayedPolicy":
+        allots = replica.decide("the policy", partial(policies.allots, part))
+        return (_AllottingPolicy if allots else RelayedPolicy)(part, shape, replica)
+
+    def attach(self, shape: TreeShape) -> None:
+        self.shape = shape
+        self.part.attach(shape)
+
+    def choose(self, batch_size: int) -> TreeShape | None:
         own: list[TreeShape | None] = []
 
-        def work() -> object:
-            own.append(shape := self._governor.choose(requests, decoding))
-            return shape and SimpleNamespace(nodes=shape.nodes, depth=shape.depth, pruned=shape.pruned)
+        def work() -> TreeShape | None:
+            own.append(shape := policies.choose_shape(self.part, batch_size, self.shape))
+            return shape and _Outline(shape)
 
-        outline = self._replica.decide("the policy", work)
-        return own[0] if own else cast(TreeShape | None, outline)
+        outline = self._decide(work)
+        return own[0] if own else outline
 
     def observe(self, report: StepReport) -> None:
-        self._replica.decide("the policy", lambda: self._governor.observe(report))
+        self._decide(partial(policies.report_step, self.part, report))
+
+
+class _AllottingPolicy(RelayedPolicy):
+    def allot(self, sequences: Sequences, budget: Budget) -> Budget:
+        def work() -> list[Any]:
+            found = policies.allot(self.part, sequences, budget)
+            return [found.depth.tolist(), None if found.nodes is None else found.nodes.tolist()]
+
+        depth, nodes = self._decide(work)
+        return replace(budget, depth=budget.depth.new_tensor(depth), nodes=nodes and budget.depth.new_tensor(nodes))

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from specloop.errors import SpecloopError
 from specloop.parallel import shards, stage
 from specloop.parallel.replica import Replica
-from specloop.target import Block, KVCache, Target, TargetOutput, survey
+from specloop.target import Block, ModelState, Target, TargetOutput, survey
 from specloop.target.loading import load_model, load_skeleton, load_tokenizer, loaded_commit
 
 
@@ -59,11 +59,11 @@ class SplitTarget(Target):
             table.fetch = cache(partial(_read_embedding, read))
         return target
 
-    def new_cache(self, *, slots: int, positions: int) -> KVCache:
-        return self.replica.together("the KV cache", partial(super().new_cache, slots=slots, positions=positions))
+    def new_cache(self, **sizes: Any) -> ModelState:
+        return self.replica.together("the KV cache", partial(super().new_cache, **sizes))
 
     def forward(
-        self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = (), *, share: bool = True
+        self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = (), *, share: bool = True
     ) -> list[TargetOutput]:
         """Without `share` the outputs stay with the leader. The rest get placeholders of the same shapes and types."""
         if self._handover:

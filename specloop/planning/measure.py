@@ -8,16 +8,16 @@ from typing import Any
 
 from specloop.core.dynamic_tree import DynamicTree
 from specloop.core.sampling import Sampling
-from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget, Chain, TreeShape
-from specloop.core.tree import MAX_NODES, DraftTree
+from specloop.core.shapes import Chain, TreeShape
+from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine
 from specloop.errors import SpecloopError, require_int
 from specloop.evaluation.conditions import environment
 from specloop.planning.costs import CostModel
-from specloop.planning.timing import Filler, Told, medians_in_turns, now, random_prompts, skipping_prompts, stepping
+from specloop.planning.timing import Endless, Filler, Timed, Told, medians_in_turns, now, random_prompts, stepping
 from specloop.planning.trees import comb
-from specloop.planning.work import drafter_of, patched
+from specloop.planning.work import drafter_of
+from specloop.verifiers import Match
 
 _DEPTH, _WIDTH = 4, 4  # of the trees that the drafter is timed on
 _PADDED_NODES = 32  # of a tree that is empty but for its root: enough for the slots' cost to show
@@ -68,13 +68,11 @@ def measure_costs(
     lengths = [length for length in _PROMPT_LENGTHS if length < longest - 1] + [longest - 1]
 
     free = Sampling(temperature=sampling.temperature, **{key: getattr(sampling, key) for key in _SAMPLING_KEYS})
-    with patched(target, eos_ids=()):
-        prompt = _time_prompts(engine, free, lengths)
-        with skipping_prompts(target):
-            cells = [[_time_steps(engine, free, b, c, limit, counts, repeats) for c in contexts] for b in sizes]
+    prompt = _time_prompts(engine, free, lengths)
+    cells = [[_time_steps(engine, free, b, c, limit, counts, repeats) for c in contexts] for b in sizes]
     return CostModel(
         conditions=conditions(engine, sampling),
-        padded=engine._static,
+        padded=engine.static,
         capturable=drafter.capturable,
         dynamic=engine.tree.pruned,
         batch_sizes=sizes,
@@ -104,30 +102,23 @@ def require_sizes(name: str, sizes: object, minimum: int) -> None:
         raise SpecloopError(f"{name} must be a list of one or more integers of at least {minimum}, got {sizes!r}")
 
 
-def _like(engine: Engine, rows: int, **parts: Any) -> Engine:
+def _like(engine: Engine, rows: int, *, skips_prefill: bool = True, **parts: Any) -> Engine:
     """Without overlap, so that a step's time is its own."""
-    options: dict[str, Any] = dict(max_num_tokens=engine.max_num_tokens, backend=engine.requested_backend)
-    twin = Engine(engine.target, batch_size=rows, overlap=False, **options, **parts)
-    twin.graphs, twin._static, twin._recorder = engine.graphs, engine._static, engine._recorder
-    return twin
+    unset = dict.fromkeys(("drafter", "policy", "max_concurrency", "max_length", "max_kv_tokens"))
+    scorer = Endless(engine.target, skips_prefill=skips_prefill)
+    return engine.variant(batch_size=rows, overlap=False, scorer=scorer, verifier=Match(), **unset | parts)
 
 
 def _time_prompts(engine: Engine, sampling: Sampling, lengths: Sequence[int]) -> list[list[float]]:
-    drafter, clock, reading = drafter_of(engine), partial(now, engine.target.device), list[float]()
-    observe_prompt, alone = drafter.observe_prompt, _like(engine, 1, drafter=drafter, tree=engine.tree)
-
-    def timed(*arguments: Any) -> None:
-        started = clock()
-        observe_prompt(*arguments)
-        reading.append(clock() - started)
+    drafter = Timed(drafter_of(engine), engine.target.device)
+    alone = _like(engine, 1, skips_prefill=False, drafter=drafter)
 
     def seconds(length: int) -> tuple[float, float]:
-        reading.clear()
-        requests = alone._requests(random_prompts(engine.target, 1, length), 1, sampling)
-        return sum(alone._run(requests).seconds.values()) - sum(reading), sum(reading)
+        drafter.prefill_seconds = 0.0
+        requests = alone.make_requests(random_prompts(engine.target, 1, length), max_new_tokens=1, sampling=sampling)
+        return sum(alone.run(requests).seconds.values()) - drafter.prefill_seconds, drafter.prefill_seconds
 
-    with patched(drafter, observe_prompt=timed):
-        samples = [[seconds(length) for _ in range(3 if length <= 256 else 1)] for length in lengths]
+    samples = [[seconds(length) for _ in range(3 if length <= 256 else 1)] for length in lengths]
     return [list(map(median, zip(*each, strict=True))) for each in samples]
 
 
@@ -135,19 +126,15 @@ def _time_steps(
     engine: Engine, sampling: Sampling, rows: int, context: int, limit: int, counts: Sequence[int], repeats: int
 ) -> dict[str, Any]:
     """One entry of each of the model's tables."""
-    drafter, filler, depth = drafter_of(engine), Filler(), deepest_chain(engine, _DEPTH)
+    drafter, filler, depth = Timed(drafter_of(engine), engine.target.device), Filler(), deepest_chain(engine, _DEPTH)
     shapes: dict[str, TreeShape] = {"first": Chain(1), "chain": Chain(depth), "wide": comb(depth, _WIDTH)}
     if engine.tree.pruned:  # with room for every candidate, so that no level is cut short
         shapes["dynamic"] = DynamicTree(nodes=shapes["wide"].nodes, depth=depth, top_k=2)
     widest = comb(depth, _WIDTH)
     widest.pruned = engine.tree.pruned
-    sizes = [(count, count) for count in counts] + [(_PADDED_NODES, 1)] * (not engine._static)
+    sizes = [(count, count) for count in counts] + [(_PADDED_NODES, 1)] * (not engine.static)
     stars = {nodes: Filler.shape_for(nodes) for nodes, _ in sizes}
-    filling, drafting, propose = Told(), Told(), drafter.propose
-
-    def propose_in_vain(sequences: Sequences, budget: Budget) -> DraftTree:
-        propose(sequences, budget)
-        return DraftTree.from_roots(sequences.roots)
+    filling, drafting = Told(), Told()
 
     def fill(nodes: int, live: int) -> None:
         filler.nodes, filler.live, filling.shape = nodes, live, stars[nodes]
@@ -158,7 +145,6 @@ def _time_steps(
         drafted()
 
     with ExitStack() as stack:
-        stack.enter_context(patched(drafter, propose=propose_in_vain))
 
         def start(kinds: int, **parts: Any) -> Callable[[], None]:
             """The timed steps lie evenly around `context`. A random child is accepted now and then."""

@@ -8,17 +8,18 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from specloop.core.sampling import Sampling
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, StaticTree, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.drafters import Drafter
+from specloop.drafters.base import WrappedDrafter
 from specloop.engine import Engine
 from specloop.engine.policies import Policy
 from specloop.errors import SpecloopError
-from specloop.planning.work import patched
-from specloop.target import Block, KVCache, Target, TargetOutput
+from specloop.target import Block, ModelState, Target, TargetOutput
 
 Key = TypeVar("Key")
 
@@ -88,27 +89,56 @@ def random_prompts(target: Target, rows: int, length: int) -> list[list[int]]:
     return [rng.choices(range(target.vocab_size), k=length) for _ in range(rows)]
 
 
-@contextmanager
-def skipping_prompts(target: Target) -> Iterator[None]:
-    """The target computes only the last token of each piece of a prompt. A step takes as long over the zeros left."""
-    forward = target.forward
+class Endless:
+    """The target without an EOS. With `skips_prefill` it computes only the last token of each prefill chunk: a step
+    takes as long over the zeros that are left.
+    """
 
-    def shortened(cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
-        outputs = forward(cache, list(map(_last_token, blocks)), taps)
+    eos_ids: tuple[int, ...] = ()
+
+    def __init__(self, target: Target, *, skips_prefill: bool) -> None:
+        self._target, self._skips, self.vocab_size = target, skips_prefill, target.vocab_size
+
+    def new_state(self, sequences: Sequences, *, margin: int) -> ModelState:
+        return self._target.new_state(sequences, margin=margin)
+
+    def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
+        if not self._skips or not blocks[-1].is_prompt:
+            return self._target.forward(cache, blocks, taps)
+        outputs = self._target.forward(cache, list(map(_last_token, blocks)), taps)
         return [
             TargetOutput(logits, None if features is None else features.expand(*block.tokens.shape, -1))
             for block, (logits, features) in zip(blocks, outputs, strict=True)
         ]
 
-    with patched(target, forward=shortened):
-        yield
+
+class Timed(WrappedDrafter):
+    """`prefill_seconds` sums its time over prompts. Its drafts are made and thrown away, so the target's share of a
+    step is that of one node.
+    """
+
+    def __init__(self, inner: Drafter, device: torch.device) -> None:
+        super().__init__(inner)
+        self._device, self.prefill_seconds = device, 0.0
+
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        self.inner.attach(target, shape)
+
+    def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
+        started = now(self._device)
+        super().observe_prompt(sequences, rows, span, features)
+        self.prefill_seconds += now(self._device) - started
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        super().propose(sequences, budget)
+        return DraftTree.from_roots(sequences.roots)
 
 
 def _last_token(block: Block) -> Block:
-    if block.scored is None or block.context is None:
+    if not block.is_prompt:
         return block
-    scored = bool(block.scored.shape[1])
-    return Block.prompt(block.tokens[:, -1:], row=block.first_row, start=block.context - 1, score_last=scored)
+    last = block.span.stop - 1
+    return Block.prompt(block.tokens[:, -1:], row=block.first_row, start=last, score_last=block.ends_prompt)
 
 
 @contextmanager
@@ -118,7 +148,7 @@ def stepping(engine: Engine, length: int, max_new_tokens: int, sampling: Samplin
     with engine.stream(prompts, max_new_tokens=max_new_tokens, sampling=sampling) as stream:
 
         def step() -> None:
-            if any(transcript.finished for transcript in next(stream._steps)):
+            if any(delta.output is not None for delta in engine.step()):
                 error = next(filter(None, (output.error for output in stream.outputs)), "it ran out of context")
                 raise SpecloopError(f"a request ended while steps were being timed: {error}")
 

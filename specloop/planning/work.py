@@ -1,8 +1,6 @@
 """What each step of each request asks of the target and of the drafter, from a replay."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +11,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Expand, StaticTree, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.drafters import Drafter
+from specloop.drafters.base import WrappedDrafter
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
 from specloop.evaluation.rollout import Rollout
@@ -50,38 +49,33 @@ def drafter_of(engine: Engine) -> Drafter:
     return engine.drafter
 
 
-@contextmanager
-def patched(part: object, **members: object) -> Iterator[None]:
-    """A proxy would hide the part's type, by which a replay decides what it may assume."""
-    own = {name: vars(part)[name] for name in members if name in vars(part)}
-    vars(part).update(members)
-    try:
-        yield
-    finally:
-        for name in members:
-            del vars(part)[name]
-        vars(part).update(own)
+class _Counted(WrappedDrafter):
+    """`drafts` has the width, levels and expanded nodes of each draft, by the request's stream and length."""
 
+    def __init__(self, inner: Drafter) -> None:
+        super().__init__(inner)
+        self._shapes: dict[int, tuple[TreeShape, list[Tensor]]] = {}
+        self.drafts, self.on_host = dict[tuple[int, int], tuple[int, ...]](), True
 
-def replay_work(engine: Engine, rollout: Rollout) -> list[Work]:
-    """In the order in which a live evaluation asks."""
-    drafter, drafts = drafter_of(engine), dict[tuple[int, int], tuple[int, ...]]()
-    propose = drafter.propose
-
-    def counted(sequences: Sequences, budget: Budget) -> DraftTree:
-        shape, grown = _counting(budget.shape)
-        tree = propose(sequences, replace(budget, shape=shape))
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        if id(budget.shape) not in self._shapes:
+            self._shapes[id(budget.shape)] = _counting(budget.shape)
+        shape, grown = self._shapes[id(budget.shape)]
+        grown.clear()
+        tree = super().propose(sequences, replace(budget, shape=shape))
         growth = [full_growth(shape)] * len(sequences)  # for a drafter that does not go level by level
         if grown:
             growth = [(sum(map(bool, counts)), sum(counts)) for counts in torch.stack(grown, dim=1).tolist()]
         places = list(zip(sequences.params.stream.tolist(), sequences.lengths.tolist(), strict=True))
         for row in sequences.active.nonzero()[:, 0].tolist():
-            drafts[places[row]] = tree.tokens.shape[1], *growth[row]
+            self.drafts[places[row]] = tree.tokens.shape[1], *growth[row]
         return tree
 
-    with patched(drafter, propose=counted, on_host=True):
-        outputs = rollout.replay(engine)
 
+def replay_work(engine: Engine, rollout: Rollout) -> list[Work]:
+    """In the order in which a live evaluation asks."""
+    counted = _Counted(drafter_of(engine))
+    outputs, drafts = rollout.replay(engine.variant(drafter=counted)), counted.drafts
     answers = dict(zip(sorted(question.place for question in rollout._questions), outputs, strict=True))
     works = []
     for place, request in rollout._questions:
@@ -97,14 +91,15 @@ def _counting(shape: TreeShape) -> tuple[TreeShape, list[Tensor]]:
     """The same shape, and a list that gains, for each level it grows, the nodes of each row that got children."""
     grown: list[Tensor] = []
 
-    def grow(sequences: Sequences, expand: Expand) -> DraftTree:
-        def counted(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:
-            children, scores = expand(tree, nodes, depth)
-            grown.append((children[..., 0] != EMPTY).sum(1))
-            return children, scores
+    class Counting(type(shape)):  # type: ignore[misc]  # drafters go by a shape's type
+        def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
+            def counted(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:
+                children, scores = expand(tree, nodes, depth)
+                grown.append((children[..., 0] != EMPTY).sum(1))
+                return children, scores
 
-        return shape.grow(sequences, counted)
+            return shape.grow(sequences, counted)
 
     twin = copy.copy(shape)
-    vars(twin)["grow"] = grow
+    twin.__class__ = Counting
     return twin, grown

@@ -2,8 +2,20 @@
 
 from specloop.target.attention import CachedAttention
 from specloop.target.block import Block
-from specloop.target.cache import KVCache, LayerShape
-from specloop.target.layout import Layout, Reach
+from specloop.target.flat_block import FlatBlock
+from specloop.target.kv_cache import AttentionSpan, KVCache, KVSpec
+from specloop.target.state import ModelState, StatePool
 from specloop.target.target import Target, TargetOutput
 
-__all__ = ["Block", "CachedAttention", "KVCache", "LayerShape", "Layout", "Reach", "Target", "TargetOutput"]
+__all__ = [
+    "AttentionSpan",
+    "Block",
+    "CachedAttention",
+    "FlatBlock",
+    "KVCache",
+    "KVSpec",
+    "ModelState",
+    "StatePool",
+    "Target",
+    "TargetOutput",
+]

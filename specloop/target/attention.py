@@ -1,6 +1,6 @@
 """The attention function that transformers calls in place of its own. It owns the KV cache and the tree mask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from specloop.errors import SpecloopError
-from specloop.target.cache import KVCache
+from specloop.target.flat_block import FlatBlock
 from specloop.target.kernel_attention import KernelAttention
-from specloop.target.layout import Layout, Reach
+from specloop.target.kv_cache import KVCache, KVLayer
 
 IMPLEMENTATION = "specloop"
 
@@ -25,19 +25,25 @@ def attention(
     attend = options.pop("specloop", None)
     if attend is None:
         raise SpecloopError(f"{type(module).__name__} is not given the keywords of the model's forward pass")
-    return attend(query, key, value, attention_mask, **options), None
+    return attend(query, key, value, attention_mask, module=module, **options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)
 
 
 class CachedAttention:
-    """Serves the layers of one forward pass, in the order in which they call."""
+    """Serves the layers of one forward pass. It finds a layer's state by the layer's index, so a pass may skip some.
 
-    def __init__(self, cache: KVCache, reaches: Sequence[Reach], layouts: Sequence[Layout]) -> None:
-        self.cache, self.reaches, self.layouts = cache, reaches, layouts
-        self._layers = enumerate(reaches)
+    A module that knows no index gets the next state in order.
+    """
+
+    def __init__(self, cache: KVCache, flats: Sequence[FlatBlock]) -> None:
+        for flat in flats:
+            flat.fit(cache)
+        self.cache, self.flats = cache, flats
+        self._calls: dict[int | None, Iterator[KVLayer]] = {}
         self._kernels: KernelAttention | None = None
+        self._runs: list[FlatBlock] | None = None
 
     def __call__(
         self,
@@ -46,49 +52,55 @@ class CachedAttention:
         value: Tensor,
         _mask: None,
         *,
+        module: nn.Module | None = None,
+        call: int | None = None,
         scaling: float | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
         **_ignored: Any,
     ) -> Tensor:
-        index, reach = next(self._layers)
-        cached = self.cache.layer(index)
+        """A lowered pass has no modules, and names the `call`."""
+        cache, layer = self.cache, self._state_of(module) if call is None else self.cache.calls[call]
         _, heads, total, key_size = query.shape
         _, kv_heads, _, value_size = value.shape
-        group, dtype = heads // kv_heads, cached.dtype
+        group, dtype, span = heads // kv_heads, layer.pool.dtype, layer.spec.span
         scale = key_size**-0.5 if scaling is None else scaling
         if not query.dtype == key.dtype == value.dtype == dtype:
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        if self.cache.backend == "triton" and KernelAttention.serves(self.layouts, cached.device, key_size, value_size):
-            self._kernels = self._kernels or KernelAttention(self.cache, self.layouts)
-            pool = self.cache.pool(index)
-            return self._kernels(query, key, value, pool, reach, scale=scale, softcap=softcap, sinks=s_aux)
+        if cache.backend == "triton" and KernelAttention.serves(self.flats, query.device, key_size, value_size):
+            self._kernels = self._kernels or KernelAttention(cache, self.flats)
+            return self._kernels(query, key, value, layer.pool, span, scale=scale, softcap=softcap, sinks=s_aux)
 
-        outputs, first = [], 0
-        for layout in self.layouts:
-            queries, keys, values = query, key, value
-            if layout.count < total:
-                queries, keys, values = (x.narrow(2, first, layout.count) for x in (query, key, value))
-            first += layout.count
-            new = torch.cat([keys, values], dim=-1)
-            rows = cached if layout.slots.stop - layout.slots.start == cached.shape[0] else cached[layout.slots]
-            if line := layout.is_line:
-                rows.index_copy_(2, layout.cache_entries, new)
-            else:
-                cached[layout.cache_slots, :, layout.cache_entries] = new[0].transpose(0, 1)
-                queries = layout.to_rectangle(queries[0].transpose(0, 1)).transpose(1, 2)
-            keys, values = rows.narrow(2, 0, layout.context).split_with_sizes([key_size, value_size], -1)
+        if self._runs is None:
+            self._runs = [run for flat in self.flats for run in flat.by_context()]
+        outputs, first, every_new = [], 0, torch.cat([key[0], value[0]], dim=-1)
+        for flat in self._runs:
+            queries, new = query, every_new
+            if flat.count < total:
+                queries, new = query.narrow(2, first, flat.count), new.narrow(1, first, flat.count)
+            first += flat.count
+            keys, values = flat.exchange(cache, layer, new)
+            if not (line := flat.is_line):
+                queries = flat.to_rectangle(queries[0].transpose(0, 1)).transpose(1, 2)
             height, _, width, _ = queries.shape
             # The query heads of a group become extra query rows, so K and V are read once and never repeated.
-            folded, bias = queries.reshape(height, kv_heads, group * width, key_size), layout.bias(reach, group, dtype)
+            folded, bias = queries.reshape(height, kv_heads, group * width, key_size), flat.bias(span, group, dtype)
             if softcap is None and s_aux is None:
                 with without_cudnn(folded):
                     output = scaled_dot_product_attention(folded, keys, values, attn_mask=bias, scale=scale)
             else:
                 output = _explicit_attention(folded, keys, values, bias, scale, softcap, s_aux)
             output = output.reshape(height, heads, width, value_size).transpose(1, 2)
-            outputs.append(output if line else layout.from_rectangle(output)[None])
+            outputs.append(output if line else flat.from_rectangle(output)[None])
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def _state_of(self, module: nn.Module | None) -> KVLayer:
+        """A layer may attend more than once."""
+        index, known = getattr(module, "layer_idx", None), self.cache.calls_of_layer
+        index = index if index in known else None
+        if index not in self._calls:
+            self._calls[index] = iter(self.cache.calls if index is None else known[index])
+        return next(self._calls[index])
 
 
 def without_cudnn(queries: Tensor) -> AbstractContextManager[object]:

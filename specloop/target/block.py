@@ -1,7 +1,7 @@
-"""The unit of work in a forward pass: a piece of a prompt, or a batch of trees."""
+"""The unit of work in a forward pass: a prefill chunk, or a batch of trees."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class Block:
     ) -> Self:
         """A block for every row of `sequences`, with the context and the back end that they call for."""
         context = cls.context_for(sequences, depths.shape[1])
-        return cls(tokens, starts, depths, visible, context, scored, backend=sequences.backend)
+        return cls(tokens, starts, depths, visible, context, scored, sequences.first_row, backend=sequences.backend)
 
     @classmethod
     def level(cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor) -> Self:
@@ -105,6 +105,28 @@ class Block:
         if sequences.backend == "triton":  # its attention reads the lengths on the device, so one graph serves them all
             return sequences.max_length + nodes
         return min(-(-sequences.longest // CONTEXT_BUCKET) * CONTEXT_BUCKET, sequences.max_length) + nodes
+
+    def of_rows(self, start: int, stop: int) -> Self:
+        """The same block for some of its rows."""
+        tensors = {name: getattr(self, name) for name in ("tokens", "starts", "depths", "visible", "scored")}
+        cut: dict[str, Any] = {name: tensor[start:stop] for name, tensor in tensors.items() if tensor is not None}
+        return replace(self, first_row=self.first_row + start, **cut)
+
+    @property
+    def rows(self) -> slice:
+        """Its slots."""
+        return slice(self.first_row, self.first_row + self.tokens.shape[0])
+
+    @property
+    def span(self) -> slice:
+        """A prefill chunk's positions."""
+        assert self.context is not None
+        return slice(self.context - self.tokens.shape[1], self.context)
+
+    @property
+    def ends_prompt(self) -> bool:
+        """Whether a prefill chunk's last token is scored."""
+        return self.scored is not None and self.scored.shape[1] > 0
 
     @property
     def first_node(self) -> int:

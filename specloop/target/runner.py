@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from specloop.errors import SpecloopError
 from specloop.target.attention import CachedAttention
 from specloop.target.compiling import as_one_op, compile_layers
+from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.packed import pack_weights
@@ -23,14 +24,15 @@ class Runner:
 
     kind      "fused" (the kernels), "traced" (the same graph on torch's ops), "modules" or "compiled".
     slowdown  why it is not the fastest way, unless that was asked for.
-    sdpa_only whether Triton's attention failed the check at load.
     matmuls   None if the model is not to be lowered, and so neither are its draft heads.
     """
 
-    def __init__(self, model: PreTrainedModel, taps: Taps, *, matmul: str, compile: bool, owns: bool) -> None:
-        self._model, self._taps, self._setting = model, taps, matmul
+    def __init__(
+        self, model: PreTrainedModel, taps: Taps, specs: Sequence[KVSpec], *, matmul: str, compile: bool, owns: bool
+    ) -> None:
+        self._model, self._taps, self._specs, self._setting = model, taps, specs, matmul
         self._lowered: Lowered | None = None
-        self.sdpa_only = False
+        self._sdpa_only = False
         self.kind, self.slowdown = "compiled" if compile else "modules", ""
         self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
         self.matmuls: Matmuls | None = None
@@ -63,7 +65,9 @@ class Runner:
         self.matmuls = matmuls
         everything = partial(self._by_modules, self._taps.all)
         try:
-            self._lowered = lower(model, everything, self._example, matmuls, model.dtype, positions=1)
+            self._lowered = lower(
+                model, everything, self._example, matmuls, model.dtype, positions=1, specs=self._specs
+            )
         except Untraceable as reason:
             self._run_modules(str(reason))
         else:
@@ -80,12 +84,16 @@ class Runner:
         reason = self.slowdown or (self._model.dtype == torch.float64 and self.kind == "modules" and "it is in float64")
         return f"{text}, because {reason}" if reason else text
 
+    def attention_backend(self, wanted: str) -> str:
+        """`wanted`, unless Triton's attention failed the check at load."""
+        return "torch" if self._sdpa_only else resolve_backend(wanted, self._model.device)
+
     def fall_back(self, reason: str) -> bool:
         """Take the next slower way, if there is one."""
         if self._lowered is not None:
             self._run_modules(f"its {self.kind} pass failed the check at load: {reason}")
-        elif resolve_backend("auto", self._model.device) == "triton" and not self.sdpa_only:
-            self.sdpa_only, self.slowdown = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
+        elif resolve_backend("auto", self._model.device) == "triton" and not self._sdpa_only:
+            self._sdpa_only, self.slowdown = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
         else:
             return False
         return True
@@ -100,8 +108,6 @@ class Runner:
         """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden]."""
         self._taps.check(taps)
         inputs, cache = (tokens[None], positions[None], scored), attend.cache
-        if self.sdpa_only:
-            cache.backend = "torch"
         if self._lowered:
             self._lowered.reserve(cache.positions)
             logits, *states = self._lowered.function(cache.backend, (0, *(1 + tap for tap in taps)))(*inputs, attend)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,23 +13,24 @@ from transformers.masking_utils import eager_mask
 
 from specloop.errors import SpecloopError
 from specloop.target.attention import attention
-from specloop.target.cache import LayerShape
-from specloop.target.layout import Reach
+from specloop.target.kv_cache import AttentionSpan, KVSpec
 
 _SURVEY, _WIDE_EAGER = "specloop_survey", "specloop_wide_eager"
 _SERVED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def _reach_as_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_ignored: Any) -> Reach:
-    """Stand in for transformers' mask builder, so that each layer is handed its reach where it expects its mask.
+def _span_as_mask(
+    *, mask_function: Callable[..., Tensor], local_size: int | None = None, **_ignored: Any
+) -> AttentionSpan:
+    """Stand in for transformers' mask builder, so that each layer is handed its span where it expects its mask.
 
     Some families state their window only through the mask, and some configs carry a window that the model ignores.
     """
     if local_size is None:
-        return Reach()
+        return AttentionSpan()
     zero = torch.tensor(0)
     sees_previous_chunk = mask_function(zero, zero, zero + local_size, zero + local_size - 1)
-    return Reach(window=local_size) if sees_previous_chunk else Reach(chunk=local_size)
+    return AttentionSpan(window=local_size) if sees_previous_chunk else AttentionSpan(chunk=local_size)
 
 
 def _eager_of(module: nn.Module) -> Callable[..., tuple[Tensor, Any]] | None:
@@ -45,7 +47,7 @@ def _eager_in_fp32(module: nn.Module, query: Tensor, *tensors: Tensor | None, **
 AttentionInterface.register(_WIDE_EAGER, _eager_in_fp32)
 AttentionMaskInterface.register(_WIDE_EAGER, eager_mask)
 AttentionInterface.register(_SURVEY, attention)
-AttentionMaskInterface.register(_SURVEY, _reach_as_mask)
+AttentionMaskInterface.register(_SURVEY, _span_as_mask)
 
 
 @contextmanager
@@ -96,29 +98,34 @@ class ShapeRecorder:
     """Stands in for attention, and notes each call's KV shape."""
 
     def __init__(self) -> None:
-        self.shapes: list[LayerShape] = []
+        self.shapes: list[KVSpec] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, _mask: object, **_options: Any) -> Tensor:
-        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
+        self.shapes.append(KVSpec(key.shape[1], key.shape[3], value.shape[3]))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
 
-def survey_layers(model: PreTrainedModel) -> tuple[list[LayerShape], list[Reach]]:
-    """The KV shape and the reach of each attention call, in order."""
-    recorder, reaches = ShapeRecorder(), []
+def survey_layers(model: PreTrainedModel) -> list[KVSpec]:
+    """Each call of attention, in order."""
+    recorder, specs, given = ShapeRecorder(), list[KVSpec](), list[tuple[Tensor, Tensor, AttentionSpan]]()
 
-    def record(query: Tensor, key: Tensor, value: Tensor, mask: Reach | None, **options: Any) -> Tensor:
-        if not isinstance(mask, Reach | None):
+    def record(query: Tensor, key: Tensor, value: Tensor, mask: AttentionSpan | None, **options: Any) -> Tensor:
+        if not isinstance(mask, AttentionSpan | None):
             raise refusal(model, "it builds an attention mask of its own")
-        reaches.append(mask or Reach(window=options.get("sliding_window")))
-        return recorder(query, key, value, mask)
+        span, output = mask or AttentionSpan(window=options.get("sliding_window")), recorder(query, key, value, mask)
+        same = (call for call, each in enumerate(given) if each[0] is key and each[1] is value and each[2] == span)
+        layer = getattr(options["module"], "layer_idx", None)
+        specs.append(replace(recorder.shapes[-1], span=span, layer=layer, shares=next(same, None)))
+        given.append((key, value, span))
+        return output
 
     tokens = torch.zeros((1, 2), dtype=torch.int64, device=model.device)
     with attending_by(model, _SURVEY):
         model(input_ids=tokens, use_cache=False, specloop=record)
-    if not reaches:
+    if not specs:
         raise refusal(model, "its attention bypasses transformers' AttentionInterface")
-    return recorder.shapes, reaches
+    numbered = all(isinstance(spec.layer, int) for spec in specs)
+    return specs if numbered else [replace(spec, layer=None) for spec in specs]
 
 
 def exact_length(config: PreTrainedConfig) -> tuple[int, str] | None:

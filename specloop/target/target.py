@@ -12,19 +12,20 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
 from specloop.errors import SpecloopError, require_flag
 from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
-from specloop.target.cache import KVCache
 from specloop.target.experts import ExpertsSwitch
-from specloop.target.layout import Layout
+from specloop.target.flat_block import FlatBlock
+from specloop.target.kv_cache import KVCache, token_bytes
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
 from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
 from specloop.target.runner import Runner
+from specloop.target.state import ModelState
 from specloop.target.taps import Taps
-from specloop_kernels import resolve_backend
 
 _READ_CHUNK = 1024
 
@@ -83,10 +84,13 @@ class Target:
         self._feature_sizes: dict[int, int] = {}
         try:
             with torch.inference_mode():
-                self._layers, self._reaches = survey.survey_layers(self._model)
+                self._specs = survey.survey_layers(self._model)
+                self.kv_bytes_per_token = token_bytes(self._specs, self.dtype)
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
-                self.runner = Runner(self._model, self._taps, matmul=matmul, compile=compile, owns=self._owns_model)
+                self.runner = Runner(
+                    self._model, self._taps, self._specs, matmul=matmul, compile=compile, owns=self._owns_model
+                )
                 self._check_probe(expected)
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
@@ -145,32 +149,45 @@ class Target:
             self._tokenizer, self._tokenizer_source = load_tokenizer(source, trust_remote_code=False), ""
         return self._tokenizer
 
-    def new_cache(self, *, slots: int, positions: int) -> KVCache:
-        cache = KVCache(self._layers, slots=slots, positions=positions, dtype=self.dtype, device=self.device)
-        cache.backend = resolve_backend("auto", self.device)
-        return cache
+    def new_state(self, sequences: Sequences, *, margin: int) -> ModelState:
+        """State that follows `sequences`: each request gets room for its own length and `margin` nodes after it."""
+        state = self._new_state(len(sequences), sequences.max_length, margin, sequences.backend)
+        sequences.pools += state.pools
+        return state
 
-    def forward(self, cache: KVCache, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
+    def new_cache(self, *, slots: int, positions: int, backend: str = "auto") -> ModelState:
+        """State for `forward` outside an engine, with room for `positions` tokens in every slot."""
+        state = self._new_state(slots, positions, 0, backend)
+        for pool in state.pools:
+            pool.resize(slots * positions)
+            for row in range(slots):
+                pool.open(row, positions)
+        return state
+
+    def _new_state(self, slots: int, max_length: int, margin: int, backend: str) -> ModelState:
+        sizes, backend = dict(slots=slots, max_length=max_length, margin=margin), self.runner.attention_backend(backend)
+        return ModelState(KVCache(self._specs, **sizes, dtype=self.dtype, device=self.device, backend=backend))
+
+    def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
         """Score the blocks in one flat pass, and leave their keys and values in the cache."""
-        layouts = [Layout(block) for block in blocks]
-        counts, scored = [layout.count for layout in layouts], [layout.scored_tokens() for layout in layouts]
-        cache.reserve(max(layout.context for layout in layouts))
-        inputs = layouts[0].tokens, layouts[0].positions, scored[0]
-        if len(layouts) > 1:
+        flats = [FlatBlock(block) for block in blocks]
+        counts, scored = [flat.count for flat in flats], [flat.scored_tokens() for flat in flats]
+        inputs = flats[0].tokens, flats[0].positions, scored[0]
+        if len(flats) > 1:
             inputs = (
-                torch.cat([layout.tokens for layout in layouts]),
-                torch.cat([layout.positions for layout in layouts]),
+                torch.cat([flat.tokens for flat in flats]),
+                torch.cat([flat.positions for flat in flats]),
                 torch.cat([own + first for own, first in zip(scored, accumulate([0, *counts]), strict=False)]),
             )
         with self._experts.for_pass(sum(counts), prefill=any(block.is_prompt for block in blocks)):
-            logits, states = self.runner(*inputs, CachedAttention(cache, self._reaches, layouts), taps)
-        if len(layouts) == 1:
-            return [TargetOutput(layouts[0].to_scored(logits), None if states is None else layouts[0].to_grid(states))]
+            logits, states = self.runner(*inputs, CachedAttention(cache.kv, flats), taps)
+        if len(flats) == 1:
+            return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
         parts = logits.split([len(tokens) for tokens in scored])
         features = None if states is None else states.split(counts)
         return [
-            TargetOutput(layout.to_scored(parts[index]), layout.to_grid(features[index]) if features else None)
-            for index, layout in enumerate(layouts)
+            TargetOutput(flat.to_scored(parts[index]), flat.to_grid(features[index]) if features else None)
+            for index, flat in enumerate(flats)
         ]
 
     @torch.inference_mode()
@@ -182,8 +199,8 @@ class Target:
                 f"a text of {len(tokens)} tokens passes the {length} at which {cause} changes {self.name}"
             )
         cache, outputs = self.new_cache(slots=1, positions=len(tokens)), []
-        for index, piece in enumerate(tokens.to(self.device).split(_READ_CHUNK)):
-            block = Block.prompt(piece[None], row=0, start=index * _READ_CHUNK, score_last=True)
+        for index, chunk in enumerate(tokens.to(self.device).split(_READ_CHUNK)):
+            block = Block.prompt(chunk[None], row=0, start=index * _READ_CHUNK, score_last=True)
             outputs += self.forward(cache, [block], taps)
         features = [output.features for output in outputs if output.features is not None]
         return TargetOutput(outputs[-1].logits, torch.cat(features, dim=1) if features else None)

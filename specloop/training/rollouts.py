@@ -140,7 +140,7 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
         max_num_tokens=engine.max_num_tokens,
         backend=engine.requested_backend,
     )
-    outputs = recording._run(shard.requests).outputs
+    outputs = recording.run(shard.requests).outputs
     for output in outputs:
         if output.error:
             raise SpecloopError(f"the target failed on training prompt {output.id}: {output.error}")

@@ -46,5 +46,4 @@ def require_memory(target: Target, taps: Sequence[int], *, slots: int, positions
 
 
 def _kv_bytes(target: Target) -> int:
-    cache = target.new_cache(slots=1, positions=1)
-    return cache.layer(0).untyped_storage().nbytes()
+    return target.kv_bytes_per_token

@@ -32,7 +32,7 @@ def test_latency_is_over_requests_at_an_arrival_rate(run):
 
 
 def test_arrivals_are_a_seeded_poisson_process():
-    requests = Engine(Target.from_pretrained("tiny"))._requests([[1]] * 4000, 1, None)
+    requests = Engine(Target.from_pretrained("tiny")).make_requests([[1]] * 4000, max_new_tokens=1)
     times = [request.arrival for request in arriving(requests, 8, seed=1)]
     gaps = [later - earlier for earlier, later in pairwise(times)]
     assert fmean(gaps) == pytest.approx(1 / 8, rel=0.05) and median(gaps) == pytest.approx(0.693 / 8, rel=0.08)

@@ -19,7 +19,7 @@ def steps(folder):
 @pytest.fixture
 def calls(monkeypatch):
     """The name of each target loaded, and for each decode whether it had a drafter."""
-    seen, load, decode = [], Target.__init__, Engine._run
+    seen, load, decode = [], Target.__init__, Engine.run
     monkeypatch.setattr(cli_engine, "_kept", [])
     monkeypatch.setattr(Target, "__init__", lambda *args, **options: seen.append("load") or load(*args, **options))
     monkeypatch.setattr(

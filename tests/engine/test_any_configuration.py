@@ -143,7 +143,9 @@ def check_configuration(monkeypatch, seed, backend):
 
     monkeypatch.setattr(target, "eos_ids", tuple(rng.sample(range(VOCAB), rng.choice([0, 0, 0, 1, 2]))))
     requests = []
-    for request, output in zip(plain._requests(prompts, new_tokens, samplings), texts, strict=True):
+    for request, output in zip(
+        plain.make_requests(prompts, max_new_tokens=new_tokens, sampling=samplings), texts, strict=True
+    ):
         stop = output.text[rng.randint(2, 8) :][: rng.randint(1, 4)] if rng.random() < 0.3 else ""
         limit = max(request.limit - rng.choice([0, 0, 3]), len(request.prompt_ids) + 1)
         requests.append(replace(request, sampling=replace(request.sampling, stop=stop or ()), limit=limit, trace=True))
@@ -153,7 +155,7 @@ def check_configuration(monkeypatch, seed, backend):
     schedule = dict(batch_size=rng.randint(1, 4), max_num_tokens=rng.choice(budgets), overlap=rng.random() < 0.5)
     print(family, name, parts, gates, mode, schedule, f"EOS {target.eos_ids}", *requests, sep="\n")
     engine = MODES[mode](Engine(target, backend=backend, **parts, **gates, **schedule))
-    run = engine._run(requests)
+    run = engine.run(requests)
 
     if not any("expert" in key for key in FAMILIES[family]):  # in float64, routing to experts reads the device
         assert not any("cannot be captured" in note for note in engine.notes)
@@ -167,7 +169,7 @@ def check_configuration(monkeypatch, seed, backend):
     assert max(steps) <= run.steps <= sum(steps) <= run.steps * engine.batch_size
     assert run.decode_tokens <= sum(sum(output.emitted_per_step) for output in run.outputs)
     if not gates:  # then the drafts do not depend on the schedule either, and a drafter's slips show in them
-        assert run.outputs == Engine(target, **parts)._run(requests).outputs
+        assert run.outputs == Engine(target, **parts).run(requests).outputs
 
 
 @pytest.mark.parametrize("seed", [*range(66), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(66, 198))])

@@ -36,5 +36,5 @@ def test_c_decodes_as_torch_does(parts, top_p):
 
 def test_only_auto_with_free_shapes_asks_for_c():
     engines = Engine(tiny_target()), Engine(tiny_target(), backend="torch"), static(Engine(tiny_target()))
-    sequences = [engine._new_sequences(1, 4) for engine in engines]
+    sequences = [engine._buffers.make(engine, 1, 4, None).stepper.sequences for engine in engines]
     assert [(each.backend, each.kernels) for each in sequences] == [("torch", "native"), *[("torch", "torch")] * 2]

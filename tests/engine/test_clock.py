@@ -48,9 +48,9 @@ def test_compiling_a_kernel_is_start_up(clock, monkeypatch):
 def test_a_policy_is_told_each_steps_own_time(clock, monkeypatch, overlap):
     step, policy = Stepper.step, Scripted([2, 0, 0])
 
-    def costly(self, sequences, shape, pieces=(), **options):
-        clock.now += 30 if pieces else 5 if shape else 1
-        return step(self, sequences, shape, pieces, **options)
+    def costly(self, sequences, shape, rows, chunks=(), **options):
+        clock.now += 30 if chunks else 5 if shape else 1
+        return step(self, sequences, shape, rows, chunks, **options)
 
     monkeypatch.setattr(Stepper, "step", costly)
     engine = static(Engine(target(), drafter=NGram(), policy=policy, batch_size=2, overlap=overlap))

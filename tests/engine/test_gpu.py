@@ -7,7 +7,7 @@ import torch
 
 import specloop
 from specloop import Engine, Sampling
-from specloop.engine.graphs import CudaRecorder, Graphs
+from specloop.engine.graphs import CudaCapture, Graphs
 from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
@@ -43,8 +43,8 @@ def test_greedy_equals_generate(family):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_sampled_output_differs_from_plain_only_at_near_ties(family, dtype):
     engine = engine_on_gpu(as_loaded(family, dtype))
-    requests = engine._requests(PROMPTS, 30, Sampling(temperature=0.8, top_p=0.9))
-    plain, outputs = Engine(engine.target)._run(requests).outputs, engine._run(requests).outputs
+    requests = engine.make_requests(PROMPTS, max_new_tokens=30, sampling=Sampling(temperature=0.8, top_p=0.9))
+    plain, outputs = Engine(engine.target).run(requests).outputs, engine.run(requests).outputs
     for request, expected, output in zip(requests, plain, outputs, strict=True):
         divergence = find_divergence(engine.target, request, output.token_ids, expected.token_ids)
         assert divergence is None or divergence.kind != "fault"
@@ -95,7 +95,7 @@ def test_routed_experts_run_in_the_graph(family, dtype):
 
 
 def test_an_invalidated_capture_leaves_the_device_usable():
-    recorder, x = CudaRecorder(torch.device("cuda")), torch.ones(4, device="cuda")
+    recorder, x = CudaCapture(torch.device("cuda")), torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError, match="captur"):
         recorder.record(lambda: (x + 1, torch.cuda.is_current_stream_capturing() and x.sum().item()))
     replay, doubled = recorder.record(lambda: 2 * x)

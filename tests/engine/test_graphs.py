@@ -8,7 +8,7 @@ import torch
 
 import specloop
 from specloop import Chain, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
-from specloop.engine.graphs import CudaRecorder, Graphs
+from specloop.engine.graphs import CudaCapture, Graphs
 from specloop.engine.step import Stepper
 from tests.engine.parts import DRAFTERS, Scripted, prompts, target
 from tests.graphs import Tape, graphed
@@ -77,7 +77,7 @@ def test_changed_weights_or_another_engine_make_the_graphs_stale():
 def test_sleep_frees_the_caches():
     engine = graphed(Engine(target(), drafter=DRAFTERS["eagle3"]()))
     before = engine.generate(prompts([5]), max_new_tokens=5)
-    held = [weakref.ref(engine._workspace._kept.stepper.cache), weakref.ref(engine.drafter._caches[0])]
+    held = [weakref.ref(engine._buffers.launcher.stepper.state.kv), weakref.ref(engine.drafter._caches[0])]
     engine.sleep()
     assert [reference() for reference in held] == [None, None]
     assert engine.generate(prompts([5]), max_new_tokens=5) == before
@@ -171,7 +171,7 @@ def test_a_failed_capture_closes_its_pool_and_is_not_reused(monkeypatch, left_op
     cuda.graph_pool_handle.side_effect = ["first", "second"]
     bindings._cuda_endAllocateToPool.side_effect = None if left_open else RuntimeError("not recording")
     monkeypatch.setattr("specloop.engine.graphs.torch", mock.Mock(cuda=cuda, _C=bindings))
-    recorder = CudaRecorder(torch.device("cpu"))
+    recorder = CudaCapture(torch.device("cpu"))
     with pytest.raises(RuntimeError, match="invalidated"):
         recorder.record(mock.Mock(side_effect=[None, RuntimeError("invalidated")]))
     recorder.record(lambda: None)

@@ -7,7 +7,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specloop import Chain, Eagle3, Engine, Sampling, Target
-from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
 from specloop_kernels import runtime
 from specloop_kernels.backend import HAS_TRITON
@@ -38,13 +37,14 @@ class DeviceOps(TorchDispatchMode):
 @torch.no_grad()  # inference mode would show composite ops, such as `contiguous`, in place of the copies that they make
 def ops_of_a_step(target, rows, **parts):
     engine = static(Engine(target, backend="triton", **parts))
-    sequences = engine._new_sequences(rows, 32)
+    launcher = engine._buffers.make(engine, rows, 32, Stopwatch(target.device))
+    launcher.resize_pools(rows * 32, rows * 32)
+    stepper, sequences = launcher.stepper, launcher.stepper.sequences
     sequences.admit(range(rows), [[1]] * rows, limits=[32] * rows, samplings=[Sampling()] * rows, streams=range(rows))
-    stepper = Stepper(target, engine.drafter, engine.tree, engine.verifier, sequences, Stopwatch(target.device))
     with pytest.MonkeyPatch.context() as patch, DeviceOps(patch) as ops:
         for _ in range(2):  # the first fills tables
             ops.counts.clear()
-            stepper.step(sequences, engine.tree)
+            stepper.step(sequences, engine.tree, range(rows))
     return ops.counts
 
 

@@ -57,9 +57,12 @@ def test_a_drafter_resumes_with_the_drafts_of_a_fresh_prompt_pass(name, mode):
 )
 def test_a_policy_changes_the_drafts_and_not_the_tokens(options):
     engine = Engine(target(), drafter=DRAFTERS["eagle3"](), batch_size=3, overlap=True, **options)
-    requests = [engine._requests([p], n, SAMPLED)[0] for p, n in zip(prompts([2, 3, 4]), [4, 9, 24], strict=True)]
-    outputs = engine._run(requests).outputs
-    assert tokens_of(outputs) == tokens_of(Engine(target())._run(requests).outputs)
+    requests = [
+        engine.make_requests([p], max_new_tokens=n, sampling=SAMPLED)[0]
+        for p, n in zip(prompts([2, 3, 4]), [4, 9, 24], strict=True)
+    ]
+    outputs = engine.run(requests).outputs
+    assert tokens_of(outputs) == tokens_of(Engine(target()).run(requests).outputs)
     assert min(proposed := outputs[2].proposed_per_step[:-1]) == 0 < max(proposed)
 
 

@@ -156,7 +156,7 @@ def test_a_failure_on_either_side_is_counted():
 
 def test_plain_against_itself_reads_one_on_a_machine_that_warms_up_and_drifts(monkeypatch):
     """A simulated clock: each engine's first call compiles, and every call is slower than the one before."""
-    calls, run = [], Engine._run
+    calls, run = [], Engine.run
 
     def run_on_simulated_clock(engine, requests):
         cost = (1 + len(calls)) + (0 if engine in calls else 1000)

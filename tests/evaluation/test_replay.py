@@ -8,7 +8,7 @@ import torch
 import specloop
 from specloop import Chain, DraftTree, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
 from specloop.data import Prompt
-from specloop.engine.adaptive import Adaptive
+from specloop.engine.policies import Adaptive
 from specloop.evaluation import Rollout
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation

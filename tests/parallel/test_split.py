@@ -112,7 +112,7 @@ def decode(parallel, folder, cases):
     found["greedy"] = generate(target, Sampling(), **CASES["eagle3 tree"]())
     found["static"] = generate(target, mode=static, **CASES["mtp chain"]())
     found["likelihoods"] = log_likelihoods(target, PROMPTS[0], PROMPTS[1:])
-    found["cache"] = tuple(target.new_cache(slots=1, positions=3).store.shape[:2])  # layers, KV heads
+    found["cache"] = tuple(target.new_cache(slots=1, positions=3).kv.store.shape[:2])  # layers, KV heads
     found["weights"] = {name: weight.numel() for name, weight in target.model.named_parameters()}
 
     tied = parallel.load_target(folder / "tied", dtype="float64")
@@ -128,8 +128,8 @@ def decode(parallel, folder, cases):
         found["read"] = target.read(torch.tensor(PROMPTS[0]), TAPS)  # between two steps
         found["stream"] = [(delta.index, delta.token_ids) for delta in stream]
         engine.sleep()
-        requests = engine._requests(PROMPTS, 4, SAMPLED)
-        late = engine._run([replace(request, arrival=0.02 * index) for index, request in enumerate(requests)])
+        requests = engine.make_requests(PROMPTS, max_new_tokens=4, sampling=SAMPLED)
+        late = engine.run([replace(request, arrival=0.02 * index) for index, request in enumerate(requests)])
         found["arrivals"] = record(late.outputs)
     found["drafter"] = sum(weight.numel() for weight in drafter.parameters()), engine.drafter.taps
     return found

@@ -102,8 +102,8 @@ def test_in_bfloat16_outputs_part_only_at_ties(sampling):
     model = tiny_model(dtype=torch.bfloat16)
     target = Target(model)
     engine = Engine(target, drafter=DraftModel(perturbed(model)), tree=StaticTree(), batch_size=6)
-    requests = engine._requests(random_prompts([2, 3, 5, 8, 13, 21]), 16, sampling)
-    plain, outputs = Engine(target)._run(requests).outputs, engine._run(requests).outputs
+    requests = engine.make_requests(random_prompts([2, 3, 5, 8, 13, 21]), max_new_tokens=16, sampling=sampling)
+    plain, outputs = Engine(target).run(requests).outputs, engine.run(requests).outputs
     for request, expected, output in zip(requests, plain, outputs, strict=True):
         divergence = find_divergence(target, request, output.token_ids, expected.token_ids)
         assert (divergence is None) == (output.token_ids == expected.token_ids)

@@ -60,7 +60,7 @@ def bill(engine, monkeypatch):
         patch.setattr(model, "forward", charged)
 
     def scored(block):
-        return (block.tokens >= 0) | engine._static
+        return (block.tokens >= 0) | engine.static
 
     def target_pass(blocks):
         total = torch.tensor(PASS, dtype=torch.float64)

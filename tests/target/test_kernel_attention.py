@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import specloop
-from specloop.target import Block, CachedAttention, KVCache, LayerShape, Layout, Reach
+from specloop.target import Block, CachedAttention, FlatBlock, KVCache, KVSpec
 from specloop.target.kernel_attention import KernelAttention
 from specloop_kernels import attention_plan, runtime
 from specloop_kernels.backend import HAS_TRITON
-from tests.models import random_prompts, static, tiny_target, tokens_of
+from tests.models import open_cache, random_prompts, static, tiny_target, tokens_of
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 
@@ -104,11 +104,10 @@ def test_a_chunk_may_continue_another_of_the_same_pass(use_kernel):
 
 
 def test_a_layer_adds_no_device_op_to_its_launches(monkeypatch):
-    cache = KVCache([LayerShape(2, 8, 8)] * 2, slots=6, positions=16, dtype=torch.float32, device=torch.device("cpu"))
-    cache.backend = "triton"
+    cache = open_cache([KVSpec(2, 8, 8)] * 2, slots=6, positions=16, backend="triton")
     blocks = [Block.text(torch.tensor([[1, 2, -1], [-1, -1, -1]]), torch.tensor([3, 0]), context=16)]
     blocks += [Block.prompt(torch.ones(1, row).long(), row=row, start=1, score_last=True) for row in range(2, 6)]
-    attend = CachedAttention(cache, [Reach()] * 2, [Layout(block) for block in blocks])
+    attend = CachedAttention(cache, [FlatBlock(block) for block in blocks])
     merged = torch.zeros(1, 20, 8, 8).transpose(1, 2).split([4, 2, 2], dim=1)
     ops = []
 
@@ -128,7 +127,7 @@ def test_a_layer_adds_no_device_op_to_its_launches(monkeypatch):
 
 def test_what_is_served(monkeypatch):
     def serves(block, size=64, device="cpu"):
-        return KernelAttention.serves([Layout(block)], torch.device(device), size, 64)
+        return KernelAttention.serves([FlatBlock(block)], torch.device(device), size, 64)
 
     tokens, starts = torch.ones(1, 257).long(), torch.tensor([3])
     prompt = Block.prompt(tokens, row=0, start=3, score_last=True)

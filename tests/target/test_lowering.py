@@ -1,6 +1,7 @@
 """The lowered pass against transformers' own modules, on each of its back ends, and what it must leave alone."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -8,12 +9,12 @@ import torch
 from torch import nn
 
 import specloop
-from specloop.target import Block, CachedAttention, KVCache, Layout, matmul, runner
+from specloop.target import Block, CachedAttention, FlatBlock, matmul, runner
 from specloop.target.lowering import Untraceable, lower
 from specloop.target.lowering.tracing import TOKENS, name_of
 from specloop_kernels import native
 from specloop_kernels.backend import HAS_TRITON
-from tests.models import FAMILIES, perturbed, random_prompts, reference, static, tiny_model, tokens_of
+from tests.models import FAMILIES, open_cache, perturbed, random_prompts, reference, static, tiny_model, tokens_of
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="this machine has no native kernels")
 
@@ -50,8 +51,7 @@ def as_on_a_gpu(monkeypatch):
 def check_mixed_blocks(target, backend="torch", oracle=None, tolerance=2e-4):
     """A prompt chunk, a tree and a lone root, with every tap, against transformers."""
     first, second = (torch.tensor([text]) for text in TEXTS)
-    cache, taps = target.new_cache(slots=2, positions=32), [2, 0, 1]
-    cache.backend = backend
+    cache, taps = target.new_cache(slots=2, positions=32, backend=backend), [2, 0, 1]
     target.forward(cache, [Block.prompt(first[:, :20], row=0, start=0, score_last=False)])
     tree = specloop.DraftTree(torch.tensor([[TEXTS[0][20], 5, TEXTS[0][21], -1]]), torch.tensor([[-1, 0, 0, -1]]))
     blocks = [
@@ -276,10 +276,11 @@ def test_a_lowered_head_equals_its_modules(kind):
 
     def run(head):
         blocks = kind is specloop.DFlash
-        shapes = [specloop.target.LayerShape(2, 8, 8)] * 2 if blocks else head.layer_shapes()
-        cache = KVCache(shapes, slots=1, positions=8, dtype=torch.float32, device=tokens.device)
-        layout = Layout(Block.text(tokens, torch.tensor([1])))
-        attend = CachedAttention(cache, head.reaches() if blocks else head.reaches(0), [layout])
+        shapes = [specloop.target.KVSpec(2, 8, 8)] * 2 if blocks else head.layer_shapes()
+        spans = head.spans() if blocks else head.spans(0)
+        specs = [replace(shape, span=span) for shape, span in zip(shapes, spans, strict=True)]
+        flat = FlatBlock(Block.text(tokens, torch.tensor([1])))
+        attend = CachedAttention(open_cache(specs, slots=1, positions=8), [flat])
         states = [] if blocks else [head.fuse(features[:1])]
         context = list(head.context(features, torch.cat([tokens, 2 * tokens]))) if blocks else []
         return head.logits(head(tokens, *states, 2 * tokens, attend)), context
@@ -297,4 +298,4 @@ def test_a_drafter_that_is_not_lowered_says_so(monkeypatch):
     for drafter, said in [(specloop.DraftModel(model), "is hooked"), (specloop.MTP(load_format="dummy"), "is a test")]:
         (output,) = specloop.Engine(fused("llama"), drafter=drafter).generate(TEXTS[1:], max_new_tokens=6)
         assert output.token_ids == reference(model, TEXTS[1], 6)
-        assert drafter._slowdown.startswith("modules, because") and said in drafter._slowdown
+        assert drafter.execution_note.startswith("modules, because") and said in drafter.execution_note

@@ -159,8 +159,10 @@ def test_replay_equals_live_decoding_step_for_step_with_no_target_forward(monkey
     model.generation_config.eos_token_id = 2
     target, drafter = Target(model), make()
     engine = mode(Engine(target, drafter=drafter, tree=shape, batch_size=3, max_num_tokens=5))
-    requests = engine._requests(random_prompts([1, 7, 3, 4, 2, 9, 5], vocab=6), 12, Sampling(temperature=temperature))
-    live, recordings = engine._run(requests).outputs, []
+    requests = engine.make_requests(
+        random_prompts([1, 7, 3, 4, 2, 9, 5], vocab=6), max_new_tokens=12, sampling=Sampling(temperature=temperature)
+    )
+    live, recordings = engine.run(requests).outputs, []
     for request, output in zip(requests, live, strict=True):
         tokens = torch.tensor(request.prompt_ids + output.token_ids)
         states = model(tokens[None, :-1], output_hidden_states=True).hidden_states

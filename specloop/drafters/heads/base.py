@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from specloop.core.vocabulary import DraftVocabulary
-from specloop.target import LayerShape, Reach, Target
+from specloop.target import AttentionSpan, KVSpec, Target
 from specloop.target.attention import IMPLEMENTATION
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls
@@ -187,14 +187,14 @@ class RecurrentHead(Head):
         return features
 
     @abstractmethod
-    def reaches(self, stage: int) -> list[Reach]:
+    def spans(self, stage: int) -> list[AttentionSpan]:
         """One for each layer of the stage."""
 
     @abstractmethod
     def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
         """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
 
-    def layer_shapes(self) -> list[LayerShape]:
+    def layer_shapes(self) -> list[KVSpec]:
         """Of one stage's cache."""
         recorder, zero = ShapeRecorder(), self.embed_tokens.weight.new_zeros(1, 1, self.config.hidden_size)
         type(self).forward(self, zero[..., 0].long(), zero, zero[..., 0].long(), recorder)

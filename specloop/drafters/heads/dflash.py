@@ -15,7 +15,7 @@ from transformers.models.qwen3.modeling_qwen3 import (
 )
 
 from specloop.drafters.heads.base import Attend, Head, Lower, layer_windows
-from specloop.target import Reach
+from specloop.target import AttentionSpan
 
 
 class DFlashHead(Head):
@@ -51,9 +51,9 @@ class DFlashHead(Head):
         """The draft tokens in a block: they come from its last `depth` rows."""
         return self.block_size - (not self.from_anchor)
 
-    def reaches(self) -> list[Reach]:
+    def spans(self) -> list[AttentionSpan]:
         windows = layer_windows(self.config)
-        return [Reach(window=window, causal=self.causal_windows and window is not None) for window in windows]
+        return [AttentionSpan(window=window, causal=self.causal_windows and window is not None) for window in windows]
 
     def blocks(self, anchors: Tensor) -> Tensor:
         """[...] -> [..., block_size]"""

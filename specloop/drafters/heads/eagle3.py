@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from specloop.drafters.heads.base import Attend, Lower, RecurrentHead, layer_windows
-from specloop.target import Reach
+from specloop.target import AttentionSpan
 
 LAYER_KINDS: dict[str, Any] = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
 _SELF_ATTENTION_GAIN = 1.6
@@ -74,8 +74,8 @@ class Eagle3Head(RecurrentHead):
         fuse = lower(self.fuse, sum(self.tap_sizes))
         return {**super()._lowered_methods(lower), "fuse": lambda features: fuse(features)[0]}
 
-    def reaches(self, stage: int) -> list[Reach]:
-        return [Reach(window=window, first=1) for window in layer_windows(self.config)]
+    def spans(self, stage: int) -> list[AttentionSpan]:
+        return [AttentionSpan(window=window, first=1) for window in layer_windows(self.config)]
 
     def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
         context = dict(position_embeddings=self.rotary_emb(states, positions), attention_mask=None, specloop=attend)

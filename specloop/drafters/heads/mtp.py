@@ -11,7 +11,7 @@ from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeDecoderLayer, 
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
 from specloop.drafters.heads.base import Attend, RecurrentHead
-from specloop.target import Reach
+from specloop.target import AttentionSpan
 
 BLOCK_KINDS: dict[str, tuple[Any, Any]] = {
     "deepseek_v3": (DeepseekV3DecoderLayer, DeepseekV3RotaryEmbedding),
@@ -52,8 +52,8 @@ class MTPHead(RecurrentHead):
     def output_norms(self) -> list[nn.Module]:
         return [module.get_submodule("post_norm") for module in self.layers]
 
-    def reaches(self, stage: int) -> list[Reach]:
-        return [Reach(first=stage + 1)]
+    def spans(self, stage: int) -> list[AttentionSpan]:
+        return [AttentionSpan(first=stage + 1)]
 
     def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
         rotation = self.rotary_emb(states, positions)

@@ -9,8 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from specloop.target.attention import CachedAttention
 from specloop.target.block import Block
-from specloop.target.cache import KVCache
-from specloop.target.layout import Layout, Reach
+from specloop.target.flat_block import FlatBlock
+from specloop.target.kv_cache import KVCache, KVSpec, planes_of
 from specloop.target.lowering.ops import WITH_BACKEND, multiply
 from specloop.target.lowering.programs import gather_programs
 from specloop.target.lowering.rewrites import drop_dead_nodes, fuse
@@ -29,7 +29,8 @@ Function = Callable[..., Sequence[Tensor]]
 class Lowered:
     """`opaque` has the modules that it calls whole, each with the reason."""
 
-    def __init__(self, trace: Trace, tables: Sequence[Turns], native: bool) -> None:
+    def __init__(self, trace: Trace, tables: Sequence[Turns], planes: Sequence[int], native: bool) -> None:
+        self._planes = planes
         self._trace, self._tables, self._native, self.opaque = trace, tables, native, trace.opaque
         self._functions: dict[object, Function] = {}
 
@@ -47,7 +48,7 @@ class Lowered:
         if (backend, outputs) not in self._functions:
             trace = _copy(self._trace, outputs)
             if self._native and backend == "torch":
-                gather_programs(trace)
+                gather_programs(trace, self._planes)
             _mark_dead_residuals(trace.graph)
             for node in trace.graph.nodes:
                 if node.target in WITH_BACKEND:
@@ -66,30 +67,33 @@ def lower(
     *,
     positions: int | None = None,
     attends: bool = True,
+    specs: Sequence[KVSpec] | None = None,
 ) -> Lowered:
     """Trace `function`, which runs `module`, and rewrite it into fused ops.
 
     example    its tensor arguments for t tokens. If it `attends`, a `CachedAttention` follows them.
     positions  which argument holds the positions, [1, t], if one does.
+    specs      its calls of attention, if more is known of them than their shapes.
 
     Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
     """
     arguments, layers = list(example(TOKENS)), ShapeRecorder()
     trace, device = record(module, function, [*arguments, *[layers] * attends]), arguments[0].device
-    backend = resolve_backend("auto", device)
+    backend, calls = resolve_backend("auto", device), specs or layers.shapes
 
     def attention(count: int, backend: str) -> list[CachedAttention]:
         if not attends:
             return []
-        cache = KVCache(layers.shapes, slots=1, positions=count, dtype=dtype, device=device)
-        cache.backend, tokens = backend, torch.zeros((1, count), dtype=torch.int64, device=device)
-        block = Block.text(tokens, tokens[:, 0], context=count)
-        return [CachedAttention(cache, [Reach()] * len(layers.shapes), [Layout(block)])]
+        cache = KVCache(calls, slots=1, max_length=count, margin=count, dtype=dtype, device=device, backend=backend)
+        cache.resize(count)
+        cache.open(0, count)
+        tokens = torch.zeros((1, count), dtype=torch.int64, device=device)
+        return [CachedAttention(cache, [FlatBlock(Block.text(tokens, tokens[:, 0], context=count))])]
 
     try:
         tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], device)
         fuse(trace, matmuls)
-        lowered = Lowered(trace, tables, matmuls.native)
+        lowered = Lowered(trace, tables, planes_of(calls), matmuls.native)
         found = [lowered.function(backend)(*example(count), *attention(count, backend)) for count in _CHECKED_COUNTS]
     except Exception as error:  # a size that equals TOKENS can raise anything, and so can a compiler
         raise Untraceable(f"its trace does not fit other counts of tokens ({type(error).__name__}: {error})") from error

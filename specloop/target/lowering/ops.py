@@ -25,9 +25,8 @@ def multiply(x: Tensor, matmul: Matmul, *, residual: Tensor | None = None, overw
     return matmul(x).add_(residual)
 
 
-def attend(attention: Attend, layer: int, queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
-    """`attention` counts its calls, so only a native program needs `layer`."""
-    return attention(*(x.transpose(0, 1)[None] for x in (queries, keys, values)), None, **options)[0]
+def attend(attention: Attend, call: int, queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
+    return attention(*(x.transpose(0, 1)[None] for x in (queries, keys, values)), None, call=call, **options)[0]
 
 
 def join(x: Tensor, y: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """For a CPU: each run of fused ops becomes one native program, so that no Python runs between them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from specloop_kernels.native.batch import Batch, Nodes
 from specloop_kernels.native.program import Operand, Program
 
 
-def gather_programs(trace: Trace) -> None:
-    """A torch call ends a run only if it reads a value of that run. Otherwise it goes before it."""
+def gather_programs(trace: Trace, planes: Sequence[int]) -> None:
+    """A torch call ends a run only if it reads a value of that run. Otherwise it goes before it.
+
+    `planes` has each attention call's place in the KV pool.
+    """
     last = [trace.graph.output_node()]
     for node in list(reversed(trace.graph.nodes)):  # a tap is only returned, so its views need not end a run
         if name_of(node) in VIEWS and node.users.keys() <= set(last):
@@ -29,21 +32,21 @@ def gather_programs(trace: Trace) -> None:
         if is_fused(node) or (node.target is columns and node.args[0] in run):
             run[node] = None
         elif run and (node.op == "output" or run.keys() & node.all_input_nodes):
-            _Builder(trace, run).replace(before=node)
+            _Builder(trace, run, planes).replace(before=node)
             run = {}
 
 
 def _batch_of(attention: CachedAttention) -> Batch:
     cache, blocks = attention.cache, []
-    for layout in attention.layouts:
-        block = layout.block
-        blocks.append(Nodes(layout.cells, block.tokens, block.starts, block.depths, block.visible, block.first_row))
-    return Batch(cache.store, cache.offsets, cache.positions, attention.reaches, blocks)
+    for flat in attention.flats:
+        block = flat.block
+        blocks.append(Nodes(flat.cells, block.tokens, block.starts, block.depths, block.visible, block.first_row))
+    return Batch(cache.store, cache.offsets, cache.positions, cache.spans, blocks)
 
 
 class _Builder:
-    def __init__(self, trace: Trace, inside: dict[Node, None]) -> None:
-        self._trace, self._inside, self._program = trace, inside, Program()
+    def __init__(self, trace: Trace, inside: dict[Node, None], planes: Sequence[int]) -> None:
+        self._trace, self._inside, self._planes, self._program = trace, inside, planes, Program()
         self._operands: dict[Node, Operand] = {}
         self._inputs: list[Node] = []
 
@@ -94,10 +97,14 @@ class _Builder:
         if node.target is multiply:
             self._add_matmul(node, node.args[0] in folded)
         elif node.target is attend:
-            (layer, *tensors), options = self._resolved(node.args[1:]), self._resolved(node.kwargs)
+            (call, *tensors), options = self._resolved(node.args[1:]), self._resolved(node.kwargs)
             sinks: Tensor | None = options["s_aux"]
             self._operands[node] = program.attend(
-                layer, *tensors, scale=options["scaling"], softcap=options["softcap"], sinks=_in_fp32(sinks)
+                self._planes[call],
+                *tensors,
+                scale=options["scaling"],
+                softcap=options["softcap"],
+                sinks=_in_fp32(sinks),
             )
         else:
             methods: dict[Any, Callable[..., Operand]] = {

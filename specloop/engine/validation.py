@@ -1,51 +1,65 @@
 """Keeping a malformed draft from the target, and a malformed verdict from the text, without a read on the host."""
 
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from specloop.core.shapes import Budget
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
 from specloop_kernels.screening import find_flaws, screen_tree
 
 
-class Screened(NamedTuple):
-    """A tree that is safe to score, with its `DraftTree.ancestry`.
+class CheckedDraft(NamedTuple):
+    """A tree that is safe to score, with its roots' positions [B] and its `DraftTree.ancestry`.
 
-    flaw   [B]: each row's first node that breaks a tree's rules, or -1.
-    draft  the drafter's own tree, which the host is shown for a flawed row.
+    flaw      [B]: each row's first node that breaks a tree's rules, or -1.
+    proposed  the drafter's own tree, which the host is shown for a flawed row.
     """
 
     tree: DraftTree
+    starts: Tensor
     depths: Tensor
     visible: Tensor
     flaw: Tensor
-    draft: DraftTree
+    proposed: DraftTree
 
     @classmethod
     def of_roots(cls, roots: Tensor) -> Self:
+        """For `rooted_at`."""
         tree = DraftTree.from_roots(roots)
         depths = torch.zeros_like(tree.tokens)
-        return cls(tree, depths, (depths == 0)[..., None], tree.parents[:, 0], tree)
+        return cls(tree, depths[:, 0], depths, (depths == 0)[..., None], tree.parents[:, 0], tree)
 
-    def rooted_at(self, roots: Tensor) -> "Screened":
-        """`of_roots` without a launch, from its result for at least as many other roots."""
-        parts = self.tree.parents, self.depths, self.visible, self.flaw
-        parents, depths, visible, flaw = (
-            parts if roots.shape == self.flaw.shape else (part[: len(roots)] for part in parts)
-        )
-        tree = DraftTree(roots.view(-1, 1), parents)
-        return Screened(tree, depths, visible, flaw, tree)
+    def rooted_at(self, roots: Tensor, starts: Tensor) -> "CheckedDraft":
+        """The trees of one node, without a launch, from `of_roots` for at least as many rows."""
+        some = self.of_rows(0, roots.shape[0])
+        tree = DraftTree(roots.view(-1, 1), some.tree.parents)
+        return CheckedDraft(tree, starts, some.depths, some.visible, some.flaw, tree)
+
+    def of_rows(self, start: int, stop: int) -> "CheckedDraft":
+        if stop - start == self.flaw.shape[0]:
+            return self
+        rows, proposal = slice(start, stop), self.tree.proposal
+        tree = DraftTree(self.tree.tokens[rows], self.tree.parents[rows], proposal and proposal.of_rows(start, stop))
+        proposed = DraftTree(self.proposed.tokens[rows], self.proposed.parents[rows])
+        return CheckedDraft(tree, self.starts[rows], self.depths[rows], self.visible[rows], self.flaw[rows], proposed)
 
 
-def screen(draft: DraftTree, roots: Tensor, depth: Tensor, vocab_size: int, backend: str) -> Screened:
-    """Drop the drafts of idle and flawed rows, and the nodes that are deeper than each row's `depth`."""
-    tokens, parents, depths, visible, flaw = screen_tree(
-        draft.tokens, draft.parents, roots, depth, vocab_size, covered=_covered(draft, vocab_size), backend=backend
-    )
-    return Screened(DraftTree(tokens, parents, draft.proposal), depths, visible, flaw, draft)
+def check_draft(
+    draft: DraftTree, roots: Tensor, starts: Tensor, budget: Budget, vocab_size: int, backend: str
+) -> CheckedDraft:
+    """Drop the drafts of idle and flawed rows, and the nodes that are past each row's budget."""
+    screen = partial(screen_tree, roots=roots, room=budget.depth, vocab_size=vocab_size, backend=backend)
+    tokens, parents, depths, visible, flaw = screen(draft.tokens, draft.parents, covered=_covered(draft, vocab_size))
+    if budget.nodes is not None:  # parents come first, so any first nodes are a tree
+        tree = DraftTree(tokens, parents)
+        tree = tree.keep(tree.live.cumsum(1) <= budget.nodes[:, None])
+        tokens, parents, depths, visible, _ = screen(tree.tokens, tree.parents)
+    return CheckedDraft(DraftTree(tokens, parents, draft.proposal), starts, depths, visible, flaw, draft)
 
 
 def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> DraftTree:
@@ -75,7 +89,7 @@ def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> 
     return tree
 
 
-def _find_flaws(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
+def flawed_nodes(tree: DraftTree, roots: Tensor, vocab_size: int) -> Tensor:
     """[B, N] bool: the nodes that break a tree's rules. Idle rows have none."""
     return find_flaws(tree.tokens, tree.parents, roots, vocab_size, _covered(tree, vocab_size))
 

@@ -4,40 +4,21 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from specloop.core.tree import EMPTY, MAX_NODES
 from specloop.target.block import Block
+from specloop.target.kv_cache import SPARE_ENTRY, ZERO_ENTRY, AttentionSpan, KVCache, KVLayer
 from specloop_kernels.flatten import flatten_block, flatten_tokens
 
-
-class Reach(NamedTuple):
-    """How far back one layer attends: a sliding window, a chunk, or (both None) all the way.
-
-    For draft heads: no row before position `first` exists, and `causal` hides the later tokens of a block.
-    """
-
-    window: int | None = None
-    chunk: int | None = None
-    first: int = 0
-    causal: bool = False
-
-    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Whether a token at each position of `queries` reaches one at `keys`. It always reaches itself."""
-        allowed = (keys >= self.first) | (keys == queries)
-        if self.window is not None:
-            allowed &= queries - keys < self.window
-        if self.chunk is not None:
-            allowed &= queries // self.chunk == keys // self.chunk
-        if self.causal:
-            allowed &= keys <= queries
-        return allowed
+# Rows share one of SDPA's rectangles while it holds at most this many times their own entries, and these more.
+_MOST_PADDING, _FREE_PADDING = 1.25, 1024
 
 
-class Layout:
+class FlatBlock:
     """Maps a block's [b, n] grid to t flat tokens and back.
 
     With static shapes every slot is computed. Otherwise (on a CPU, where reads are free and padding is not) only the
@@ -46,19 +27,22 @@ class Layout:
     tokens, positions  [t] int64; both are 0 for a skipped token.
     cells              [t] int64, rising: row * n + column of each flat token.
     context            an upper bound on the cache entries that any token sees.
+    live_rows, width   the rows and the columns of the attended rectangle.
     """
 
     def __init__(self, block: Block) -> None:
         self.block = block
-        self._biases: dict[tuple[Reach, int], Tensor] = {}
+        self._biases: dict[tuple[AttentionSpan, int], Tensor] = {}
         self._start: int | None = None  # of the only row, where the host may know it
         self._kept: list[int] | None = None  # `cells`, if a token is left out
         self._masks: list[Tensor] = []
+        self._ends: dict[int, int] = {}  # the entries that each live row uses, where the host knows
+        self._entries: tuple[Tensor, Tensor] | None = None
         if block.context is None:
             self._trim()
             return
-        height, self._width = block.tokens.shape
-        self.count, self.context, self._span = height * self._width, block.context, slice(0, height)
+        height, self.width = block.tokens.shape
+        self.count, self.context, self.live_rows = height * self.width, block.context, slice(0, height)
         if block.backend == "triton" and block.depths.shape[1] <= MAX_NODES:
             parts = flatten_block(block.tokens, block.starts, block.depths, block.visible, backend="triton")
             flat, self._masks = parts[:3], list(parts[3:])
@@ -79,9 +63,10 @@ class Layout:
         ]
         tokens, positions, cells, rows, columns = zip(*live, strict=True) if live else [()] * 5
         self.tokens, self.positions, self.cells, self.rows = map(self._tensor, (tokens, positions, cells, rows))
-        self.count, self._width = len(live), max(columns, default=-1) + 1
-        self._span = slice(rows[0], rows[-1] + 1) if live else slice(0, 1)
-        self.context = max(starts[self._span]) + first + self._width
+        self.count, self.width = len(live), max(columns, default=-1) + 1
+        self.live_rows = slice(rows[0], rows[-1] + 1) if live else slice(0, 1)
+        self._ends = {row: starts[row] + first + self.width for row in rows}
+        self.context = max(self._ends.values(), default=starts[0] + first)
         self._start = starts[0] if height == 1 and self.is_line else None
         self._kept = list(cells) if self.count < height * width else None
 
@@ -107,11 +92,20 @@ class Layout:
 
     def _tree_masks(self) -> list[Tensor]:
         if not self._masks:
-            block, rows, new, nodes = self.block, self._span, self._width, self.block.first_node + self._width
+            block, rows, new, nodes = self.block, self.live_rows, self.width, self.block.first_node + self.width
             tree = block.depths[rows, :nodes], block.visible[rows, :new, :nodes]
             masks = flatten_block(block.tokens[rows, :new], block.starts[rows], *tree, backend="torch")[3:]
             self._masks = [mask.contiguous() for mask in masks]
         return self._masks
+
+    def fit(self, cache: KVCache) -> None:
+        """Widen the cache if the block would pass the end of a row's entries."""
+        block = self.block
+        if block.context is not None and not block.is_prompt:
+            return cache.widen(block.depths.shape[1])
+        ends = dict.fromkeys(range(len(block.tokens)), self.context) if block.is_prompt else self._ends
+        excess = max((end - len(cache.runs[block.first_row + row]) for row, end in ends.items()), default=0)
+        return cache.widen(cache.margin + excess)
 
     def from_grid(self, grid: Tensor) -> Tensor:
         """[b, n, ...] -> [t, ...]"""
@@ -153,21 +147,38 @@ class Layout:
     @property
     def is_line(self) -> bool:
         """Whether the flat tokens are the attended rectangle's only row."""
-        return self._span.stop - self._span.start == 1 and self.count == self._width
+        return self.live_rows.stop - self.live_rows.start == 1 and self.count == self.width
 
     @property
     def slots(self) -> slice:
-        return slice(self.block.first_row + self._span.start, self.block.first_row + self._span.stop)
+        return slice(self.block.first_row + self.live_rows.start, self.block.first_row + self.live_rows.stop)
 
-    @cached_property
-    def cache_slots(self) -> Tensor:
-        return self.block.first_row + self.rows
+    def by_context(self) -> list["FlatBlock"]:
+        """The same flat tokens, in runs of rows with like contexts, so that short rows are not padded to a long one."""
+        cuts, longest, total = [self.live_rows.start], 0, 0
+        for row, end in self._ends.items():
+            if total and (row + 1 - cuts[-1]) * max(longest, end) > _MOST_PADDING * (total + end) + _FREE_PADDING:
+                cuts.append(row)
+                longest = total = 0
+            longest, total = max(longest, end), total + end
+        if len(cuts) == 1:
+            return [self]
+        return [FlatBlock(self.block.of_rows(*ends)) for ends in pairwise([*cuts, self.live_rows.stop])]
 
-    @cached_property
-    def cache_entries(self) -> Tensor:
-        if self._start is not None:
-            return self.cells + (self._start + self.block.first_node)
-        return self.block.starts[self.rows] + self.block.first_node + self._columns
+    def exchange(self, cache: KVCache, layer: KVLayer, new: Tensor) -> Sequence[Tensor]:
+        """Write the tokens' keys and values, [KV heads, t, C], and give the rectangle's, [rows, heads, context, D]."""
+        block, sizes = self.block, [layer.spec.key_size, layer.spec.value_size]
+        if self.count and self.is_line and (block.context is None or block.is_prompt):  # no graph: a view will do
+            run = layer.pool.narrow(1, cache.runs[self.slots.start].start, self.context)
+            run.narrow(1, self.context - self.count, self.count).copy_(new)
+            return run[None].split_with_sizes(sizes, -1)
+        if self._entries is None:
+            order = torch.arange(max(self.context, block.depths.shape[1]), device=new.device)[None]
+            nodes = block.starts[:, None] + order[:, block.first_node : block.depths.shape[1]]
+            written = layer.entries(block.rows, nodes, SPARE_ENTRY).where(block.tokens != EMPTY, SPARE_ENTRY)
+            self._entries = self.from_grid(written), layer.entries(self.slots, order[:, : self.context], ZERO_ENTRY)
+        layer.pool.index_copy_(1, self._entries[0], new)
+        return layer.gather(self._entries[1])
 
     @cached_property
     def _columns(self) -> Tensor:
@@ -176,49 +187,49 @@ class Layout:
     @cached_property
     def _in_rectangle(self) -> Tensor | None:
         """Each token's cell of the rectangle, if they do not fill it."""
-        if self.count == (self._span.stop - self._span.start) * self._width:
+        if self.count == (self.live_rows.stop - self.live_rows.start) * self.width:
             return None
-        return (self.rows - self._span.start) * self._width + self._columns
+        return (self.rows - self.live_rows.start) * self.width + self._columns
 
     def to_rectangle(self, flat: Tensor) -> Tensor:
         """[t, ...] -> [rows, columns, ...] of the attended rectangle."""
-        height = self._span.stop - self._span.start
+        height = self.live_rows.stop - self.live_rows.start
         if self._in_rectangle is not None:
-            flat = flat.new_zeros(height * self._width, *flat.shape[1:]).index_copy_(0, self._in_rectangle, flat)
-        return flat.unflatten(0, (height, self._width))
+            flat = flat.new_zeros(height * self.width, *flat.shape[1:]).index_copy_(0, self._in_rectangle, flat)
+        return flat.unflatten(0, (height, self.width))
 
     def from_rectangle(self, rectangle: Tensor) -> Tensor:
         flat = rectangle.flatten(0, 1)
         return flat if self._in_rectangle is None else flat.index_select(0, self._in_rectangle)
 
-    def bias(self, reach: Reach, group: int, dtype: torch.dtype) -> Tensor:
+    def bias(self, span: AttentionSpan, group: int, dtype: torch.dtype) -> Tensor:
         """The additive mask [rows, 1, group * columns, context]: the tokens' rows, once for each head of a group."""
-        bias = self._biases.get((reach, group))
+        bias = self._biases.get((span, group))
         if bias is None:
             start = self._start
-            if start is not None and start >= reach.first and reach == Reach(first=reach.first):
+            if start is not None and start >= span.first and span == AttentionSpan(first=span.first):
                 bias = self.block.visible.new_zeros(1, group, self.count, self.context, dtype=dtype)
                 bias[..., start:].masked_fill_(~self.block.visible[:, : self.count, : self.context - start], -torch.inf)
-                if reach.first:
-                    bias[..., : reach.first] = -torch.inf
+                if span.first:
+                    bias[..., : span.first] = -torch.inf
             else:
-                visible = self._visible(reach)[:, None].expand(-1, group, -1, -1)
+                visible = self._visible(span)[:, None].expand(-1, group, -1, -1)
                 bias = visible.new_zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            bias = self._biases[reach, group] = bias.flatten(1, 2)[:, None]
+            bias = self._biases[span, group] = bias.flatten(1, 2)[:, None]
         return bias
 
-    def _visible(self, reach: Reach) -> Tensor:
-        block, width = self.block, self._width
-        starts, depths = block.starts[self._span, None], block.depths[self._span]
+    def _visible(self, span: AttentionSpan) -> Tensor:
+        block, width = self.block, self.width
+        starts, depths = block.starts[self.live_rows, None], block.depths[self.live_rows]
         entries = torch.arange(self.context, device=starts.device)
         node = entries - starts  # [rows, context]; negative within the text
         in_text, in_tree = node < 0, (node >= 0) & (node < depths.shape[1])
         node = node.clamp(0, depths.shape[1] - 1)
-        related = block.visible[self._span, :width].gather(2, node[:, None].expand(-1, width, -1))
+        related = block.visible[self.live_rows, :width].gather(2, node[:, None].expand(-1, width, -1))
         visible = in_text[:, None] | (in_tree[:, None] & related)
-        if reach == Reach():
+        if span == AttentionSpan():
             return visible
         # Distance goes by position, and a node's position is not its cache entry.
         keys = torch.where(in_text, entries, starts + depths.gather(1, node))[:, None, :]
         queries = (starts + depths[:, block.first_node : block.first_node + width])[:, :, None]
-        return visible & reach.allows(queries, keys)
+        return visible & span.allows(queries, keys)

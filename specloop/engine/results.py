@@ -1,6 +1,5 @@
 """All that the host needs of a step, packed so that one copy brings it over."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -9,20 +8,22 @@ from torch import Tensor
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
-from specloop.engine.screening import Screened
+from specloop.engine.validation import CheckedDraft
 from specloop_kernels.tally import COUNTS, tally_step
 
-
-class Tallies(NamedTuple):
-    """A table from `tally` for the rows that decoded, and one for those whose prompt has just ended."""
-
-    decoded: Tensor | None
-    started: Tensor | None
+Rows = dict[int, list[int]]
 
 
-def tally(draft: Screened, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
+class StepTables(NamedTuple):
+    """For each pass, its first row and its table: of the rows that decoded, and of those whose prefill has ended."""
+
+    decoded: list[tuple[int, Tensor]]
+    started: list[tuple[int, Tensor]]
+
+
+def tabulate(draft: CheckedDraft, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
     """[B, 6 + 4 N] int64; `RowResult` reads a row."""
-    trees = draft.tree.tokens, draft.tree.parents, draft.draft.tokens, draft.draft.parents, draft.flaw
+    trees = draft.tree.tokens, draft.tree.parents, draft.proposed.tokens, draft.proposed.parents, draft.flaw
     return tally_step(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.kernels)
 
 
@@ -54,22 +55,25 @@ class RowResult:
         }
 
 
-class Receipt:
-    """Tallies on their way to the host. The copy is queued at once: the next step may overwrite a graph's output."""
+class StepResult:
+    """Tables on their way to the host. The copy is queued at once: the next step may overwrite a graph's output."""
 
-    def __init__(self, tallies: Tallies, device: torch.device) -> None:
-        self._rows = _rows(tallies) if device.type != "cuda" else None
+    def __init__(self, tables: StepTables, device: torch.device) -> None:
+        self._rows = _rows(tables) if device.type != "cuda" else None
         if self._rows is None:
-            self._tables = [None if table is None else table.to("cpu", non_blocking=True) for table in tallies]
-            self._arrived = torch.cuda.current_stream(device).record_event()
+            copies = ([(row, table.to("cpu", non_blocking=True)) for row, table in passes] for passes in tables)
+            self._tables, self._arrived = StepTables(*copies), torch.cuda.current_stream(device).record_event()
 
-    def wait(self) -> list[list[list[int]]]:
-        """The rows of both tables. It waits for this step alone, not for any launched since."""
+    def wait(self) -> list[Rows]:
+        """The rows that decoded, and those that started. It waits for this step alone, not for any launched since."""
         if self._rows is None:
             self._arrived.synchronize()
             self._rows = _rows(self._tables)
         return self._rows
 
 
-def _rows(tables: Iterable[Tensor | None]) -> list[list[list[int]]]:
-    return [[] if table is None else table.tolist() for table in tables]
+def _rows(tables: StepTables) -> list[Rows]:
+    return [
+        {row: values for first, table in passes for row, values in enumerate(table.tolist(), first)}
+        for passes in tables
+    ]

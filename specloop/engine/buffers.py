@@ -1,0 +1,108 @@
+"""An engine's buffers and graphs: when they are made, and whether they still serve."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from specloop.core.sequences import Sequences
+from specloop.drafters.base import Drafter, WrappedDrafter
+from specloop.engine.graphs import CudaCapture, GraphCapture, Launcher
+from specloop.engine.step import Stepper
+from specloop.engine.stopwatch import Stopwatch
+from specloop_kernels import native
+
+if TYPE_CHECKING:
+    from specloop.engine.engine import Engine
+
+_LENGTH_STEP = 512  # buffers that graphs hold grow by this many positions, so that few calls have to capture again
+
+# A drafter may serve several engines in turn. This holds the `Sequences` that its buffers were last made for.
+_allocated: Any = WeakIdKeyDictionary()
+
+
+class Buffers:
+    """Graphs hold the buffers' addresses, so with graphs both outlive a call."""
+
+    def __init__(self, capture: Callable[[torch.device], GraphCapture] = CudaCapture) -> None:
+        self.capture = capture
+        self.launcher: Launcher | None = None
+        self._parts: tuple[object, ...] = ()
+        self._revision: object = None
+
+    def serve(self, engine: "Engine", slots: int, length: int) -> bool:
+        """The drafter may have been trained since, or have served another engine."""
+        if self.launcher is None or self._parts != _parts_of(engine) or not self.have_drafter:
+            return False
+        sequences = self.launcher.stepper.sequences
+        return slots <= len(sequences) and length <= sequences.max_length and self._revision == _revision_of(engine)
+
+    @property
+    def have_drafter(self) -> bool:
+        """Whether the drafter's buffers are still the ones that it made for these."""
+        assert self.launcher is not None
+        drafter, sequences = self.launcher.stepper.drafter, self.launcher.stepper.sequences
+        return drafter is None or _allocated.get(_innermost(drafter), type(None))() is sequences
+
+    def make(self, engine: "Engine", slots: int, length: int, stopwatch: Stopwatch) -> Launcher:
+        target, drafter = engine.target, engine.drafter
+        if engine.graphs:
+            if self.launcher is not None and self._parts == _parts_of(engine):
+                slots = max(slots, len(self.launcher.stepper.sequences))
+                length = max(length, self.launcher.stepper.sequences.max_length)
+            length = -(-length // _LENGTH_STEP) * _LENGTH_STEP
+        self.free()
+        scorer = engine.scorer or target
+        in_c = engine.requested_backend == "auto" and not engine.static and native.available()
+        sequences = Sequences(
+            slots=slots,
+            max_length=min(length, target.context_limit),
+            eos_ids=scorer.eos_ids,
+            device=target.device,
+            backend=engine.backend,
+            static=engine.static,
+            kernels="native" if in_c else engine.backend,
+        )
+        if drafter is not None:
+            _allocated[_innermost(drafter)] = weakref.ref(sequences)
+        stepper = Stepper(
+            scorer,
+            sequences,
+            stopwatch,
+            drafter=drafter,
+            shape=engine.tree,
+            verifier=engine.verifier,
+            policy=engine.policy,
+            max_num_tokens=engine.max_num_tokens,
+        )
+        self.launcher = Launcher(stepper, partial(self.capture, target.device) if engine.graphs else None)
+        self._parts, self._revision = _parts_of(engine), _revision_of(engine)
+        return self.launcher
+
+    def free(self) -> None:
+        had_graphs, self.launcher = self.launcher is not None and self.launcher.has_graphs, None
+        if had_graphs:
+            gc.collect()  # the graphs refer back to their launcher
+
+
+def forget_allocation(drafter: Drafter) -> None:
+    """The drafter has given up its buffers."""
+    _allocated.pop(_innermost(drafter), None)
+
+
+def _parts_of(engine: "Engine") -> tuple[object, ...]:
+    """By identity. The launcher keeps them alive."""
+    parts = (engine.drafter, engine.tree, engine.verifier, engine.policy, engine.scorer)
+    return *map(id, parts), engine.max_num_tokens, engine.graphs
+
+
+def _revision_of(engine: "Engine") -> object:
+    return None if engine.drafter is None else engine.drafter.weights_revision()
+
+
+def _innermost(drafter: Drafter) -> Drafter:
+    return _innermost(drafter.inner) if isinstance(drafter, WrappedDrafter) else drafter

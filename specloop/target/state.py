@@ -1,0 +1,65 @@
+"""What a model's layers remember of each request: a pool for each kind of state, and each layer's by its index."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from specloop.core.verdict import Verdict
+from specloop.errors import SpecloopError
+
+if TYPE_CHECKING:
+    from specloop.target.kv_cache import KVCache
+
+
+class StatePool(ABC):
+    """One kind of state, for every layer that has it and every row of the batch, so that one launch serves them all.
+
+    A forward pass scores a tree without changing what is committed, and `keep_path` then commits one path of it.
+
+    layers       each layer's state, by the layer's index.
+    token_bytes  what one more token of one request takes.
+    generation   grows on each reallocation. Compare this, not an address: a freed address can be reused.
+    """
+
+    layers: Mapping[int, Any]
+    token_bytes = 0
+    generation = 0
+
+    @abstractmethod
+    def open(self, row: int, length: int) -> None:
+        """Give the row an empty state, for a request of at most `length` tokens."""
+
+    def close(self, row: int) -> None:
+        """The row's request has ended."""
+
+    def resize(self, tokens: int) -> None:
+        """Make room for requests whose lengths sum to `tokens`. The open rows keep their state."""
+
+    @abstractmethod
+    def keep_path(self, starts: Tensor, verdict: Verdict, backend: str, first_row: int = 0) -> None:
+        """Commit the accepted nodes of the trees just scored, rooted at `starts` [b], in the rows from `first_row`."""
+
+
+class ModelState:
+    """All of one model's pools. `state[index]` is that layer's state: for attention, a `KVLayer`."""
+
+    def __init__(self, kv: "KVCache", *others: StatePool) -> None:
+        self.kv, self.pools = kv, (kv, *others)
+
+    def __getitem__(self, layer: int) -> Any:
+        for pool in self.pools:
+            if layer in pool.layers:
+                return pool.layers[layer]
+        known = sorted({index for pool in self.pools for index in pool.layers})
+        raise SpecloopError(f"layer {layer!r} keeps no state; these do: {', '.join(map(str, known))}")
+
+    @property
+    def backend(self) -> str:
+        """Of the attention over it."""
+        return self.kv.backend
+
+    def keep_path(self, starts: Tensor, verdict: Verdict, backend: str, first_row: int = 0) -> None:
+        for pool in self.pools:
+            pool.keep_path(starts, verdict, backend, first_row)
