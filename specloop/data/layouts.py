@@ -10,7 +10,7 @@ from specloop.data import limits
 from specloop.data.fields import as_fields, as_list, as_object, as_text, field_name, filled, parsed
 from specloop.data.messages import REASONING_FIELDS, to_message, to_messages
 from specloop.data.prompt import Message, Prompt
-from specloop.errors import SpecloopError, require_int
+from specloop.errors import SpecloopError, require_flag, require_int
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 _TEXT_FIELDS = ("instruction", "prompt", "question", "problem", "query")
@@ -223,9 +223,10 @@ def _integers(fields: dict[str, Any], name: str) -> list[int]:
 
 
 def _template_kwargs(fields: dict[str, Any]) -> dict[str, Any]:
-    kwargs = {name: parsed(fields[name]) for name in filled(fields, "enable_thinking", "reasoning_effort")}
-    if isinstance(flag := kwargs.get("enable_thinking"), str):  # A spreadsheet writes TRUE, and pandas True.
-        kwargs["enable_thinking"] = parsed(flag.lower())
+    kwargs = {name: parsed(fields[name]) for name in filled(fields, "reasoning_effort")}
+    for name in filled(fields, "enable_thinking"):
+        kwargs[name] = parsed(str(fields[name]).lower())  # A spreadsheet writes FALSE, and pandas False.
+        require_flag(name, kwargs[name])
     if filled(fields, "tools") and (tools := as_list(fields["tools"], "tools")):
         kwargs["tools"] = [tool if callable(tool) else as_object(tool, "a tool") for tool in tools]
     if filled(fields, "documents") and isinstance(documents := parsed(fields["documents"]), list):

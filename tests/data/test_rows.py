@@ -122,6 +122,7 @@ def test_prompts_hash_and_compare_without_their_source():
         ({"messages": [ASK], "tools": "add"}, "tools must be a JSON list"),
         ({"messages": [ASK, {**REPLY, "tool_calls": [{}]}, AGAIN]}, "a tool call's name must be text"),
         ({"prompt": "a", "chat_template_kwargs": [1]}, "chat_template_kwargs must be a JSON object"),
+        ({"prompt": "a", "enable_thinking": "no"}, "enable_thinking must be true or false"),
         ({"prompt": "a", "max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1"),
         ({"input_ids": [1, 2], "loss_mask": [1]}, "loss_mask has 1 entries for 2 tokens"),
         ({"input_ids": [1, 2], "loss_mask": [0, 2]}, "loss_mask must hold only 0 and 1"),
