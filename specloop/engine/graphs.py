@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from specloop.compat.torch import clear_cublas_workspaces, close_graph_pool
 from specloop.core.shapes import TreeShape
 from specloop.core.tree import EMPTY
 from specloop.engine.policies import allots
@@ -178,9 +179,8 @@ class CudaCapture:
     def _recover(self) -> None:
         """When CUDA invalidates a capture, torch may skip its own clean-up. Later captures take a new pool."""
         spoilt, self._pool = self._pool, torch.cuda.graph_pool_handle()
-        with suppress(RuntimeError):  # the first call raises if torch did close the pool
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), spoilt)
-            torch._C._cuda_releasePool(torch.cuda.current_device(), spoilt)
+        with suppress(RuntimeError):
+            close_graph_pool(spoilt)
         # The random generator may still believe that it is being captured, until some capture ends well.
         with (
             suppress(RuntimeError),
@@ -193,11 +193,11 @@ class CudaCapture:
 @contextmanager
 def _own_workspace() -> Iterator[None]:
     """cuBLAS's must lie in the pool: torch frees a stream's with any graph of that stream, and streams are reused."""
-    torch._C._cuda_clearCublasWorkspaces()
+    clear_cublas_workspaces()
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
 
 
 @contextmanager

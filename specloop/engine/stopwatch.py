@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from specloop.compat.torch import is_profiling
 from specloop_kernels import runtime
 
 PHASES = ("prompt", "draft", "verify", "commit", "graph", "idle")
@@ -35,6 +36,24 @@ class Stopwatch:
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         return _Phase(self, name)
+
+    def begin(self, name: str) -> float | torch.cuda.Event | None:
+        """When the phase began, for `end`; None within another."""
+        if self._phase is not None:
+            return None
+        self._phase, self._compiled = name, runtime.compile_seconds
+        return time.perf_counter() if self._stream is None else self._mark()
+
+    def end(self, name: str, began: float | torch.cuda.Event, *, failed: bool) -> None:
+        self._phase = None
+        if failed:
+            return
+        self._pause_for(runtime.compile_seconds - self._compiled, name)
+        if isinstance(began, float):
+            self._seconds[name] += time.perf_counter() - began
+        else:
+            self._events.append((name, began, self._mark()))
+            self._collect()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -95,29 +114,17 @@ class _Phase:
 
     def __init__(self, watch: Stopwatch, name: str) -> None:
         self._watch, self._name, self._range = watch, name, profiled(name)
-        self._started: float | torch.cuda.Event | None = None
 
     def __enter__(self) -> None:
-        watch = self._watch
         self._range.__enter__()
-        if watch._phase is None:
-            watch._phase, watch._compiled = self._name, runtime.compile_seconds
-            self._started = time.perf_counter() if watch._stream is None else watch._mark()
+        self._began = self._watch.begin(self._name)
 
     def __exit__(self, kind: type[BaseException] | None, *_error: object) -> None:
-        watch, name, started = self._watch, self._name, self._started
-        if started is not None:
-            watch._phase = None
-        if started is not None and kind is None:
-            watch._pause_for(runtime.compile_seconds - watch._compiled, name)
-            if isinstance(started, float):
-                watch._seconds[name] += time.perf_counter() - started
-            else:
-                watch._events.append((name, started, watch._mark()))
-                watch._collect()
+        if self._began is not None:
+            self._watch.end(self._name, self._began, failed=kind is not None)
         self._range.__exit__(None, None, None)
 
 
 def profiled(name: str) -> AbstractContextManager[object]:
     """A named range in a profiler's trace, and next to nothing without a profiler."""
-    return torch.profiler.record_function(f"specloop/{name}") if torch.autograd._profiler_enabled() else _UNPROFILED
+    return torch.profiler.record_function(f"specloop/{name}") if is_profiling() else _UNPROFILED

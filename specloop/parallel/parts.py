@@ -41,9 +41,10 @@ class Relay:
 
     def synchronise(self) -> None:
         """Learn what the part declares, which attaching it or loading a checkpoint may change."""
-        vars(self).update(self._decide(lambda: {name: getattr(self.part, name) for name in self._declared}))
+        for name, value in self.decide(lambda: {name: getattr(self.part, name) for name in self._declared}).items():
+            setattr(self, name, value)
 
-    def _decide(self, work: Callable[[], Any]) -> Any:
+    def decide(self, work: Callable[[], Any]) -> Any:
         def report_or_work() -> Any:
             error, self._unreported = self._unreported, None
             if error:
@@ -58,7 +59,7 @@ def _answered(hook: str) -> Callable[..., None]:
         def work() -> None:
             getattr(relay.part, hook)(*arguments)
 
-        relay._decide(work)
+        relay.decide(work)
 
     return call
 
@@ -89,7 +90,7 @@ class RelayedDrafter(Relay, Drafter):
 
     def synchronise(self) -> None:
         super().synchronise()
-        self.remembers = self._decide(lambda: may_remember(self.part))
+        self.remembers = self.decide(lambda: may_remember(self.part))
         self.guided_decoder = getattr(self.part, "guided_decoder", None)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
@@ -105,7 +106,7 @@ class RelayedDrafter(Relay, Drafter):
                 raise validation.describe_flaw(tokens[row], parents[row], row, node, size, self.name)
             return [tokens, parents]
 
-        tokens, parents = self._decide(work)
+        tokens, parents = self.decide(work)
         return own[0] if own else DraftTree(sequences.tokens.new_tensor(tokens), sequences.tokens.new_tensor(parents))
 
     def end_request(self, sequences: Sequences, row: int) -> None:
@@ -130,7 +131,7 @@ class RelayedVerifier(Relay, Verifier):
             verdict = validation.check_verdict(result, tree, self._vocab_size, self.name, sequences.static)
             return [field.tolist() for field in verdict]
 
-        return Verdict(*map(tree.tokens.new_tensor, self._decide(work)))
+        return Verdict(*map(tree.tokens.new_tensor, self.decide(work)))
 
 
 class _Outline(TreeShape):

@@ -170,7 +170,8 @@ def test_a_failed_capture_closes_its_pool_and_is_not_reused(monkeypatch, left_op
     cuda, bindings = mock.MagicMock(), mock.Mock()
     cuda.graph_pool_handle.side_effect = ["first", "second"]
     bindings._cuda_endAllocateToPool.side_effect = None if left_open else RuntimeError("not recording")
-    monkeypatch.setattr("specloop.engine.graphs.torch", mock.Mock(cuda=cuda, _C=bindings))
+    for module in ("specloop.engine.graphs", "specloop.compat.torch"):
+        monkeypatch.setattr(f"{module}.torch", mock.Mock(cuda=cuda, _C=bindings))
     recorder = CudaCapture(torch.device("cpu"))
     with pytest.raises(RuntimeError, match="invalidated"):
         recorder.record(mock.Mock(side_effect=[None, RuntimeError("invalidated")]))
