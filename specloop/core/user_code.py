@@ -1,32 +1,23 @@
-"""A researcher's code: loading it with its own helper modules, naming its line when it fails, and hashing it."""
+"""Loading a researcher's code with its own helper modules, and naming its line when it fails."""
 
-import argparse
-import ast
 import builtins
-import dataclasses
-import dis
-import enum
 import functools
 import hashlib
 import importlib.util
-import inspect
-import numbers
-import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from specloop.errors import SpecloopError
 
 # Never a user's code, even in a checkout. `transformers_modules` holds the remote code of models.
-_FRAMEWORK = ("specloop", "specloop_kernels", "torch", "transformers", "transformers_modules", "triton")
+FRAMEWORK = ("specloop", "specloop_kernels", "torch", "transformers", "transformers_modules", "triton")
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
-_CONSTANTS = (type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, PurePath, re.Pattern)
 
 _folders: dict[Path, "_Folder"] = {}
 
@@ -77,14 +68,11 @@ class blamed_on:
 
 def _location(error: Exception) -> str:
     """The innermost frame outside specloop, Python and installed libraries."""
-    libraries = (str(Path(__file__).parents[1]), str(Path(traceback.__file__).parent), "<frozen")
+    libraries = (str(Path(__file__).parents[1]), str(_STANDARD_LIBRARY), "<frozen")
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename:
             return f" ({frame.filename}, line {frame.lineno})"
     return ""
-
-
-# Loading
 
 
 @contextmanager
@@ -231,247 +219,21 @@ def _unload(package: str) -> dict[str, ModuleType]:
 
 def _import_root(spec: ModuleSpec | None) -> Path | None:
     """The folder that holds a top-level module or package."""
-    places = list(spec.submodule_search_locations or [spec.origin] * spec.has_location) if spec else []
-    return Path(str(places[0])).parent.resolve() if places else None
+    if spec is None or not (spec.submodule_search_locations or spec.has_location):
+        return None
+    return Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).parent.resolve()
 
 
 def _is_library(spec: ModuleSpec) -> bool:
     root = _import_root(spec)
-    return root is None or spec.name in _FRAMEWORK or _is_installed(root)
+    return root is None or spec.name in FRAMEWORK or is_installed(root)
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     return path.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
-# Hashing
-
-
-def code_digest(obj: object) -> str | None:
-    """A hash of the user's code behind a function, a class or an instance, or None if that code cannot be known.
-
-    It covers the object's file and the user modules that it imports, also inside functions. It also covers the
-    functions, classes and constants that the object reaches in memory, as those may differ from the files. In a
-    notebook there is nothing else, so every global that it reaches counts, and one that cannot be hashed gives None.
-
-    An instance counts as its class and the functions and classes among its attributes; its other state does not count.
-    Libraries count by name alone. Moving the files changes nothing.
-    """
-    hasher = _CodeHasher()
-    try:
-        if isinstance(obj, type | functools.partial) or inspect.isroutine(obj) or not hasattr(obj, "__dict__"):
-            hasher.add(obj if callable(obj) else type(obj))
-        else:
-            code = (type, FunctionType, functools.partial)
-            hasher.add((type(obj), {name: value for name, value in vars(obj).items() if isinstance(value, code)}))
-    except (_Unhashable, OSError, RecursionError):
-        return None
-    return hasher.hexdigest()
-
-
-class _Unhashable(Exception): ...
-
-
-class _CodeHasher:
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no id is reused
-        self._files: dict[Path, bytes] = {}
-
-    def hexdigest(self) -> str:
-        self._write(sorted(self._files.values()))
-        return self._hash.hexdigest()[:24]
-
-    def add(self, value: Any) -> None:
-        import numpy
-        import torch  # here, so that --help does not wait for it
-
-        if isinstance(value, (*_CONSTANTS, torch.dtype, torch.device)):
-            return self._write(value)
-        if isinstance(value, list | tuple | set | frozenset | Mapping):
-            items = value.items() if isinstance(value, Mapping) else value
-            self._write(type(value).__name__, len(value))
-            for item in sorted(items, key=repr) if isinstance(value, set | frozenset) else items:
-                self.add(item)
-            return None
-        if id(value) in self._seen:
-            return self._write("again", self._seen[id(value)][0])
-        self._seen[id(value)] = len(self._seen), value
-        if isinstance(value, torch.Tensor):
-            self._write(value.dtype, value.shape)
-            self._hash.update(value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().data)
-        elif isinstance(value, numpy.ndarray):
-            self.add((value.shape, value.tolist() if value.dtype.hasobject else (str(value.dtype), value.tobytes())))
-        elif isinstance(value, CodeType):
-            self.add((value.co_code, value.co_names, value.co_varnames, value.co_consts))
-        elif isinstance(value, ModuleType):
-            if not self._add_source(vars(value)):
-                self._write(value.__name__)
-        elif isinstance(value, type):
-            self._add_class(value)
-        elif isinstance(value, FunctionType):
-            self._add_function(value)
-        elif isinstance(value, MethodType):
-            self.add((value.__func__, type(value.__self__)))
-        elif isinstance(value, functools.partial):
-            self.add((value.func, value.args, value.keywords))
-        elif isinstance(value, property):
-            self.add((value.fget, value.fset))
-        elif wrapped := _wrapped(value):
-            self.add(wrapped)
-        elif inspect.isroutine(value) or isinstance(value, numpy.ufunc):
-            self._write(getattr(value, "__name__", None))
-        elif type(value).__module__ in ("typing", "dataclasses", "logging"):  # markers and loggers compute nothing
-            pass
-        elif hasattr(value, "__dict__") and (
-            isinstance(value, torch.nn.Module | SimpleNamespace | argparse.Namespace)
-            or dataclasses.is_dataclass(value)
-            or _is_users(_namespace_of(type(value)))
-        ):
-            self.add((type(value), vars(value)))
-        else:
-            raise _Unhashable
-        return None
-
-    def _add_class(self, kind: type) -> None:
-        self._write(kind.__qualname__)
-        if self._add_source(namespace := _namespace_of(kind)):
-            self.add(kind.__bases__)
-            for name, member in vars(kind).items():
-                if _is_code(member) or not (name.startswith(("__", "_abc_")) or inspect.isdatadescriptor(member)):
-                    self._add_global(name, member, namespace)
-
-    def _add_function(self, function: FunctionType) -> None:
-        namespace = function.__globals__
-        if not self._add_source(namespace):
-            self._write(function.__qualname__)
-            return self.add(_wrapped(function))  # a library's decorator may hold a user's function
-        self.add((function.__code__, function.__defaults__, function.__kwdefaults__))
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # an empty cell
-                self.add(cell.cell_contents)
-        instructions = list(_instructions(function.__code__))
-        read, written, attributes, imported = (
-            {each.argval for each in instructions if each.opname in opnames}
-            for opnames in (
-                ("LOAD_GLOBAL", "LOAD_NAME"),
-                ("STORE_GLOBAL",),
-                ("LOAD_ATTR", "LOAD_METHOD"),
-                ("IMPORT_NAME",),
-            )
-        )
-        for name in sorted((read - written) & namespace.keys()):
-            self._add_global(name, value := namespace[name], namespace)
-            if isinstance(value, ModuleType) and _is_users(vars(value)):
-                for attribute in sorted(attributes & vars(value).keys()):
-                    self._add_global(attribute, vars(value)[attribute], vars(value))
-        if not _has_source(namespace):
-            for name in filter(None, imported):
-                self._add_import(name, _user_path(), whole_package=True)
-        return None
-
-    def _add_global(self, name: str, value: object, namespace: Mapping[str, Any]) -> None:
-        """A module's source stands for its mutable globals, which are often caches. A script's is the last resort."""
-        if name.startswith("__") and not _is_code(value):
-            return
-        if _has_source(namespace) and not (_is_code(value) or isinstance(value, (*_CONSTANTS, ModuleType))):
-            return
-        self._write(name)
-        try:
-            self.add(value)
-        except _Unhashable:
-            if not (file := Path(namespace.get("__file__") or "")).is_file():
-                raise
-            self._add_file(file)
-
-    def _add_source(self, namespace: Mapping[str, Any]) -> bool:
-        """Whether these are the globals of a user's module."""
-        if (users := _is_users(namespace)) and _has_source(namespace):
-            self._add_file(Path(namespace["__file__"]))
-        return users
-
-    def _add_file(self, file: Path) -> None:
-        if (file := file.resolve()) in self._files:
-            return
-        self._files[file] = hashlib.sha256(source := file.read_bytes()).digest()
-        try:
-            nodes = list(ast.walk(ast.parse(source)))
-        except (SyntaxError, ValueError):  # compiled code, or a helper that is never imported
-            return
-        root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-        roots = [root, file.parent, *_user_path()]
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._add_import(alias.name, roots)
-            elif isinstance(node, ast.ImportFrom):
-                for alias in node.names:
-                    name = ".".join(filter(None, (node.module, alias.name)))
-                    self._add_import(name, list(file.parents)[node.level - 1 : node.level] if node.level else roots)
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-                if node.args and isinstance(named := node.args[0], ast.Constant):
-                    self._add_import(str(named.value), roots)
-                else:  # it could be any of them
-                    for neighbour in [*file.parent.glob("*.py"), *file.parent.glob("*/*.py")]:
-                        self._add_file(neighbour)
-
-    def _add_import(self, name: str, roots: Sequence[Path], *, whole_package: bool = False) -> None:
-        """Without importing it: an import inside a function may not have run yet."""
-        parts = name.split(".")
-        for root in () if parts[0] in _FRAMEWORK else roots:
-            stems = [root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
-            files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
-            for file in [*files, *(stems[-1].glob("*.py") if whole_package else ())]:
-                self._add_file(file)
-            if files:
-                return
-
-    def _write(self, *values: object) -> None:
-        self._hash.update(repr(values).encode())
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-def _wrapped(value: object) -> object:
-    """The function inside a decorator, a Triton kernel or a `cached_property`."""
-    if type(value).__module__.startswith("triton."):
-        return getattr(value, "fn", None)
-    if isinstance(value, functools.cached_property):
-        return value.func
-    return getattr(value, "__wrapped__", None) if callable(value) or isinstance(value, classmethod) else None
-
-
-def _is_code(value: object) -> bool:
-    return isinstance(value, type | FunctionType | functools.partial | property) or _wrapped(value) is not None
-
-
-def _namespace_of(kind: type) -> Mapping[str, Any]:
-    """The globals of its methods, since `sys.modules` may by now hold another module of that name."""
-    for member in vars(kind).values():
-        function = member.fget if isinstance(member, property) else _wrapped(member) or member
-        if isinstance(function, FunctionType) and function.__globals__.get("__name__") == kind.__module__:
-            return function.__globals__
-    return vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {"__name__": "__main__"}
-
-
-def _is_users(namespace: Mapping[str, Any]) -> bool:
-    package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
-    if package in _FRAMEWORK:
-        return False
-    return not _is_installed(Path(file)) if file else package not in sys.stdlib_module_names - {"__main__"}
-
-
-def _has_source(namespace: Mapping[str, Any]) -> bool:
-    """A script counts as a notebook does, so that an edit to what it does after training changes nothing."""
-    return bool(namespace.get("__file__")) and namespace.get("__name__") != "__main__"
-
-
-def _user_path() -> list[Path]:
+def user_path() -> list[Path]:
     """The entries of `sys.path` that hold no installed library, less those that `load_function` added."""
     entries = [Path(entry).resolve() for entry in sys.path]
-    return [path for path in entries if not _is_installed(path) and (path not in _folders or path == Path.cwd())]
+    return [path for path in entries if not is_installed(path) and (path not in _folders or path == Path.cwd())]

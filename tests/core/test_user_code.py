@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from specloop import NGram
-from specloop.core.user_code import code_digest, isolated_imports, load_function
+from specloop.core.code_identity import code_digest
+from specloop.core.user_code import isolated_imports, load_function
 
 # How a file reaches the value in its helper, and the files that hold it.
 LAYOUTS = {
