@@ -10,7 +10,7 @@ from itertools import cycle
 import numpy as np
 
 from specloop import BlockVerification, Chain, Match, Rejection, StaticTree, Traversal, audit_verifier
-from specloop.audit.law import next_token_tables, sequence_law
+from specloop.audit.exact import next_token_tables, sequence_probabilities
 from specloop.audit.run import DEFAULT_LENGTH, DEFAULT_SAMPLES, DEFAULT_SAMPLING
 from specloop.audit.statistics import SequenceTest
 
@@ -32,7 +32,7 @@ def real_audits(runs: int, samples: int) -> list[float]:
 
 
 def exact_draws(runs: int) -> list[float]:
-    law = sequence_law(next_token_tables(DEFAULT_SAMPLING, DEFAULT_LENGTH))
+    law = sequence_probabilities(next_token_tables(DEFAULT_SAMPLING, DEFAULT_LENGTH))
     test, rng = SequenceTest(law, DEFAULT_SAMPLES), np.random.default_rng(0)
     sizes = [min(_DRAWS_AT_ONCE, runs - done) for done in range(0, runs, _DRAWS_AT_ONCE)]
     return [p for size in sizes for p in test.p_value(rng.multinomial(DEFAULT_SAMPLES, law.ravel(), size))]

@@ -132,15 +132,11 @@ LIBRARY_FAULTS = {
     ("engine/transcript.py", "engine/test_decoding.py -k 'eos or Stop'"): [
         ("drafts past the end count as accepted", "append(min(result.accepted, emitted))", "append(result.accepted)"),
     ],
-    ("evaluation/counts.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
+    ("evaluation/metrics.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
         ("equal failures count as identical", ' and output.finish_reason != "error"', ""),
-    ],
-    ("evaluation/summary.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
         ("the length counts the prompt's token", "ratio(counts.emitted,", "ratio(counts.new_tokens,"),
         ("the interval is another rate's", "(c.accepted, c.proposed)", "(c.accepted, c.emitted)"),
         ("the mean batch size counts tokens", "ratio(counts.steps, batch_steps)", "ratio(counts.emitted, batch_steps)"),
-    ],
-    ("evaluation/speed.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
         ("the speedup's interval is inverted", 'units(whole, "", "baseline_")', 'units(whole, "baseline_", "")'),
     ],
 }

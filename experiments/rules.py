@@ -33,10 +33,10 @@ from specloop import (
 )
 from specloop.data import load_prompts
 from specloop.drafters import Drafter
-from specloop.evaluation.fidelity import fidelity_of
 from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.live import Turn
-from specloop.evaluation.summary import quality, quality_intervals
+from specloop.evaluation.lossless import fidelity_of
+from specloop.evaluation.metrics import quality, quality_intervals
 
 RULES = {
     "match": Match(),

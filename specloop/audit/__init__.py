@@ -4,13 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from specloop.audit.models import draft_model
-    from specloop.audit.report import AuditReport
-    from specloop.audit.run import audit_verifier
+    from specloop.audit.exact import draft_model
+    from specloop.audit.run import AuditReport, audit_verifier
 
 __all__ = ["AuditReport", "audit_verifier", "draft_model"]
 
-_HOMES = {"AuditReport": "report", "audit_verifier": "run", "draft_model": "models"}
+_HOMES = {"AuditReport": "run", "audit_verifier": "run", "draft_model": "exact"}
 
 
 def __getattr__(name: str) -> Any:

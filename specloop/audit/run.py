@@ -1,17 +1,24 @@
-"""Decode one prompt many times, and compare the outputs with the exact law."""
+"""Decode one prompt many times, and compare the outputs with the exact distribution."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from specloop.audit.law import next_token_tables, sequence_law
-from specloop.audit.models import PROMPT, draft_model, target_model
-from specloop.audit.optimum import FirstBranches, chain_optimum
-from specloop.audit.report import AuditReport
-from specloop.audit.statistics import SequenceTest
+from specloop.audit.exact import (
+    PROMPT,
+    VOCAB_SIZE,
+    Table,
+    chain_optimum,
+    draft_model,
+    next_token_tables,
+    sequence_probabilities,
+    target_model,
+)
+from specloop.audit.statistics import POWER, SequenceTest
 from specloop.core.sampling import Sampling
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
@@ -23,7 +30,7 @@ from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Verifier
-from specloop.verifiers.function import VerifyFunction
+from specloop.verifiers.function import VerifyFunction, draft_probabilities
 from specloop.verifiers.rejection import most_siblings
 
 # A rule that ignores either setting is caught, and top-p puts zeros in both p and q.
@@ -34,6 +41,64 @@ DEFAULT_LENGTH = 6
 _MAX_LENGTH = 9
 _MIN_SAMPLES = 100
 _NODES_PER_PASS = 16_384
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditReport:
+    """True if the run was lossless, so `assert audit_verifier(...)` is a test. `print` gives the whole report.
+
+    lossless           whether `p_value` is at least `alpha`.
+    p_value            the chance that a lossless rule strays this far; 0 if any sample is impossible.
+    impossible         samples that the target cannot produce.
+    total_variation    between the samples and the exact law of whole sequences.
+    sampling_floor     the mean of that for a perfect sampler.
+    detectable_bias    the total variation, with rare sequences pooled, that this run flags 95% of the time.
+    most_distorted     the sequence whose count, `observed`, is the least likely beside `expected`.
+    acceptance_length  tokens emitted by a request's first step, on average; `acceptance_error` is its standard error.
+    chain_optimum      the most that any lossless rule could average there, given only each draft's first branch.
+    tried              draft tokens that were accepted, or were the first refused in their step.
+    notes              what this run did not cover.
+    """
+
+    setting: str
+    samples: int
+    length: int
+    alpha: float
+    lossless: bool
+    p_value: float
+    impossible: int
+    total_variation: float
+    sampling_floor: float
+    detectable_bias: float
+    most_distorted: tuple[int, ...]
+    observed: int
+    expected: float
+    acceptance_length: float
+    acceptance_error: float
+    chain_optimum: float
+    tried: int
+    notes: tuple[str, ...]
+
+    @property
+    def verdict(self) -> str:
+        return "lossless" if self.lossless else "biased"
+
+    def __bool__(self) -> bool:
+        return self.lossless
+
+    def __str__(self) -> str:
+        cause = f"{self.impossible:,} sequences were impossible" if self.impossible else f"fails below {self.alpha:g}"
+        rows = [
+            ("run", f"{self.samples:,} sequences of {self.length} tokens, {self.tried:,} draft tokens tried"),
+            ("p-value", f"{self.p_value:.2g} ({cause})"),
+            ("total variation", f"{self.total_variation:.4f} (sampling alone gives {self.sampling_floor:.4f})"),
+            ("detectable bias", f"{self.detectable_bias:.4f} in total variation, with {POWER:.0%} power"),
+            ("most distorted", f"{list(self.most_distorted)}: seen {self.observed:,}, expected {self.expected:,.1f}"),
+            ("acceptance length", f"{self.acceptance_length:.3f} +/- {self.acceptance_error:.3f} (standard error)"),
+            ("chain optimum", f"{self.chain_optimum:.3f}"),
+            *(("note", note) for note in self.notes),
+        ]
+        return "\n".join([f"{self.verdict}: {self.setting}", *(f"  {label:<19}{text}" for label, text in rows)])
 
 
 def audit_verifier(
@@ -74,12 +139,12 @@ def audit_verifier(
     )
     # The prompt pass gives the first token, and a step ends with one of the target's.
     length = length or min(max(DEFAULT_LENGTH, engine.tree.depth + 2), _MAX_LENGTH)
-    engine.verifier = watched = _Watched(engine.verifier, depth=length - 2)
+    engine.verifier = recorder = _DraftRecorder(engine.verifier, depth=length - 2)
     outputs = _decode(engine, samples, length, sampling)
     tried = _require_evidence(outputs, engine)
 
     tables = next_token_tables(sampling, length)
-    law = sequence_law(tables)
+    law = sequence_probabilities(tables)
     drawn = np.ravel_multi_index(tuple(np.array([output.token_ids for output in outputs]).T), law.shape)
     counts = np.bincount(drawn, minlength=law.size)
     test = SequenceTest(law, samples)
@@ -102,18 +167,48 @@ def audit_verifier(
         expected=float(samples * law.flat[worst]),
         acceptance_length=float(first_steps.mean()),
         acceptance_error=float(first_steps.std(ddof=1) / math.sqrt(samples)),
-        chain_optimum=chain_optimum(tables, watched.first_branches.tables()),
+        chain_optimum=chain_optimum(tables, recorder.first_branches.tables()),
         tried=tried,
-        notes=tuple(_gaps(watched, engine.tree, int(np.count_nonzero(law)), biased=p_value < alpha)),
+        notes=tuple(_gaps(recorder, engine.tree, int(np.count_nonzero(law)), biased=p_value < alpha)),
     )
 
 
-class _Watched(Verifier):
+class _FirstBranches:
+    """The law of the first branch of each request's first draft, taken from the run so that it suits any drafter.
+
+    Each draft adds the q that it was drawn from, so the law is exact wherever the drafter states its q or is certain.
+    """
+
+    def __init__(self, depth: int) -> None:
+        shapes = [[VOCAB_SIZE] * (level + 1) for level in range(depth)]
+        self._visits = [np.zeros(shape) for shape in shapes]
+        self._mass = [np.zeros([*shape, VOCAB_SIZE]) for shape in shapes]
+
+    def add(self, tree: DraftTree, sequences: Sequences) -> None:
+        first = tree.live[:, 0] & (sequences.lengths == sequences.prompt_lengths + 1)
+        if not first.any():
+            return
+        q = draft_probabilities(tree, sequences, VOCAB_SIZE, torch.float64).cpu().numpy()
+        tokens, parents = tree.tokens.cpu().numpy(), tree.parents.cpu().numpy()
+        rows = first.cpu().numpy().nonzero()[0]
+        nodes, texts = np.zeros_like(rows), tokens[rows, :1]
+        for visits, mass in zip(self._visits, self._mass, strict=True):
+            np.add.at(visits, tuple(texts.T), 1)
+            children = parents[rows] == nodes[:, None]
+            rows, nodes, texts = (part[children.any(1)] for part in (rows, children.argmax(1), texts))
+            np.add.at(mass, tuple(texts.T), q[rows, nodes])
+            texts = np.column_stack([texts, tokens[rows, nodes]])
+
+    def tables(self) -> list[Table]:
+        return [mass / visits.clip(min=1)[..., None] for visits, mass in zip(self._visits, self._mass, strict=True)]
+
+
+class _DraftRecorder(Verifier):
     """A verifier, and a record of the drafts that it is given."""
 
     def __init__(self, verifier: Verifier, *, depth: int) -> None:
         self._verifier, self.wants = verifier, verifier.wants
-        self.first_branches = FirstBranches(depth)
+        self.first_branches = _FirstBranches(depth)
         self.deepest, self.most_siblings, self.saw_samples = 0, 0, False
         self.takes_q = isinstance(verifier, FunctionVerifier)
 
@@ -164,14 +259,14 @@ def _describe(engine: Engine, sampling: Sampling) -> str:
     return ", ".join([f"{engine.verifier.name} with {engine.drafter.name} on {engine.tree!r}", *settings])
 
 
-def _gaps(watched: _Watched, shape: TreeShape, possible: int, *, biased: bool) -> Iterator[str]:
-    if biased and watched.takes_q:
+def _gaps(recorder: _DraftRecorder, shape: TreeShape, possible: int, *, biased: bool) -> Iterator[str]:
+    if biased and recorder.takes_q:
         yield "a rule judges child c, with token x, by p[tree.parents[c], x] against q[c, x], the child's own row of q"
-    if watched.wants == "sampled" and not watched.saw_samples:
+    if recorder.wants == "sampled" and not recorder.saw_samples:
         yield "no draft was sampled, so the use of q is untested"
     if possible == 1:
         yield "these settings allow one sequence only, so sampling is untested"
-    if watched.most_siblings < 2:
+    if recorder.most_siblings < 2:
         yield "no draft branched, so siblings are untested"
-    if watched.deepest < shape.depth:
-        yield f"drafts reached depth {watched.deepest} of the tree's {shape.depth}"
+    if recorder.deepest < shape.depth:
+        yield f"drafts reached depth {recorder.deepest} of the tree's {shape.depth}"

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, special, stats
 
-from specloop.audit.law import Table
+from specloop.audit.exact import Table
 
 POWER = 0.95
 _SMALLEST_CELL = 10  # expected draws; below it a G statistic is not chi-square enough at the levels used here

@@ -20,14 +20,13 @@ from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.evaluation import conditions
-from specloop.evaluation.journal import Journal
+from specloop.evaluation.conditions import write_trace
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.profiling import write_trace
+from specloop.evaluation.metrics import summarise
+from specloop.evaluation.replay_guards import require_replayable
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
-from specloop.evaluation.rounds import Round, Turn, in_input_order
+from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
-from specloop.evaluation.summary import summarise
-from specloop.evaluation.trust import require_replayable
 from specloop.parallel import Parallel
 from specloop.parallel.parts import Relay
 from specloop.reporting.files import RunFolder

@@ -1,23 +1,29 @@
-"""What a reader needs in order to trust or repeat a run: the machine, and anything that qualifies the figures."""
+"""What a reader needs in order to trust or repeat a run: the machine, a profile, and what qualifies the figures."""
 
 import os
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from specloop import __version__
 from specloop.data import Prompt
 from specloop.engine import Engine
+from specloop.engine.request import Request
 from specloop.evaluation.live import LiveEvaluation
+from specloop.evaluation.replay_guards import may_remember
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Turn
-from specloop.evaluation.trust import may_remember
+from specloop.storage import replacing
 from specloop.store import digest
+
+_PROFILED_TOKENS = 24  # a step adds about a megabyte to the trace
 
 
 def environment(engine: Engine) -> dict[str, Any]:
@@ -118,3 +124,14 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
         proposed = [count for turn in turns for count in turn.output.proposed_per_step]
         found.append(f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft.")
     return found
+
+
+def write_trace(engine: Engine, requests: Sequence[Request], path: Path | None) -> None:
+    """A profiler's trace, apart from the timed rounds. A rank that writes nothing has no path, and only decodes."""
+    requests = [replace(each, limit=min(each.limit, len(each.prompt_ids) + _PROFILED_TOKENS)) for each in requests]
+    devices = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (engine.target.device.type == "cuda")]
+    with profile(activities=devices) as profiler:
+        engine.run(requests)
+    if path is not None:
+        with replacing(path) as scratch:
+            profiler.export_chrome_trace(str(scratch))

@@ -10,16 +10,12 @@ from specloop.core.sampling import Sampling
 from specloop.data import Prompt
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
-from specloop.evaluation.divergence import find_divergence
-from specloop.evaluation.fidelity import fidelity_of
-from specloop.evaluation.journal import Journal
-from specloop.evaluation.latency import arriving
 from specloop.evaluation.likelihood import log_likelihoods
+from specloop.evaluation.lossless import fidelity_of, find_divergence
 from specloop.evaluation.replay import Recording, replay
-from specloop.evaluation.rounds import Round, Turn
-from specloop.evaluation.schedule import Question, Schedule, traced
-from specloop.evaluation.sharing import one_each
-from specloop.evaluation.trust import may_remember, require_whole
+from specloop.evaluation.replay_guards import may_remember, require_whole
+from specloop.evaluation.rounds import Journal, Round, Turn
+from specloop.evaluation.schedule import Question, Schedule, arriving, one_each, traced
 from specloop.verifiers import Match
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.engine import Engine, Output, Request
 from specloop.errors import SpecloopError
-from specloop.evaluation.trust import Watched, needs_watching
+from specloop.evaluation.replay_guards import NanGuard, needs_nan_guard
 from specloop.target import Block, ModelState, Target, TargetOutput
 from specloop.verifiers import Match
 
@@ -47,8 +47,8 @@ def replay(engine: Engine, recordings: Sequence[Recording], *, batch_size: int |
     if not recordings:
         return []
     playback, drafter = _Playback(engine.target, recordings), engine.drafter
-    if drafter is not None and needs_watching(drafter):
-        drafter = Watched(drafter, engine.target.vocab_size, engine.target.dtype)
+    if drafter is not None and needs_nan_guard(drafter):
+        drafter = NanGuard(drafter, engine.target.vocab_size, engine.target.dtype)
     player = engine.variant(
         scorer=playback,
         verifier=playback,

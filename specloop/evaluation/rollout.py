@@ -14,12 +14,11 @@ from specloop.core.sampling import Sampling
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
 from specloop.evaluation.cache import RolloutCache
+from specloop.evaluation.metrics import summarise
 from specloop.evaluation.replay import replay
+from specloop.evaluation.replay_guards import may_remember, require_replayable, require_whole
 from specloop.evaluation.rounds import Round, Turn, in_input_order
-from specloop.evaluation.schedule import Question, Schedule, traced
-from specloop.evaluation.sharing import one_each
-from specloop.evaluation.summary import summarise
-from specloop.evaluation.trust import may_remember, require_replayable, require_whole
+from specloop.evaluation.schedule import Question, Schedule, one_each, traced
 from specloop.target import Target
 
 # Bounds on one replayed batch, for the memory of its features and of a drafter's logits.

@@ -1,12 +1,21 @@
-"""What an evaluation yields."""
+"""What an evaluation yields, and the journal from which an interrupted one resumes."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import json
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from specloop.engine import Output
 from specloop.engine.engine import Run
-from specloop.evaluation.divergence import Divergence
-from specloop.evaluation.fidelity import Fidelity
+from specloop.errors import SpecloopError
+from specloop.evaluation.lossless import Divergence, Fidelity
+from specloop.evaluation.schedule import Question
+from specloop.storage import replacing
+
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -34,3 +43,72 @@ class Round:
 
 def in_input_order(rounds: Iterable[Round]) -> list[Turn]:
     return sorted((turn for round in rounds for turn in round.turns), key=lambda turn: (turn.prompt_index, turn.number))
+
+
+class Journal:
+    """Finished rounds on disk. Each line is a CRC-32 and a JSON object: a header first, then one for each round.
+
+    `job` is a hash of all that shapes the rounds. Another job's journal is replaced. Where ranks hold copies of one
+    journal, `writes` is true on one alone.
+    """
+
+    def __init__(self, path: Path, job: str) -> None:
+        self.path, self.writes = path, True
+        # What follows the last line break was being written when the process died.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        header = self._parse(lines[0], 1) if lines else {"format": _FORMAT, "job": job}
+        if header["format"] != _FORMAT:
+            raise self._refusal(f"has format {header['format']}, and this release of specloop reads format {_FORMAT}")
+        self.replaced = header["job"] != job
+        lines = [] if self.replaced else lines[1:]
+        self.finished = [_round(self._parse(line, number)) for number, line in enumerate(lines, start=2)]
+        with replacing(path) as scratch:
+            scratch.write_bytes(_line({"format": _FORMAT, "job": job}) + b"".join(line + b"\n" for line in lines))
+
+    def recall(self, number: int, questions: Sequence[Question]) -> Round:
+        round = self.finished[number]
+        held = [((turn.prompt_index, turn.number), turn.output.prompt_ids) for turn in round.turns]
+        if held != [(place, request.prompt_ids) for place, request in questions]:
+            raise self._refusal(f"holds other requests at line {number + 2} than this job asks")
+        return round
+
+    def add(self, round: Round) -> None:
+        if not self.writes:
+            return
+        entry = {"turns": list(map(asdict, round.turns))}
+        for side in ("speculative", "baseline"):
+            run = getattr(round, side)
+            entry[side] = run and run._replace(outputs=[])._asdict()  # the turns hold the outputs
+        try:
+            with self.path.open("ab") as file:
+                file.write(_line(entry))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise SpecloopError(f"cannot write {self.path}: {error}; the rounds before this one are kept") from error
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+        checksum, _, text = line.partition(b" ")
+        if checksum != b"%08x" % zlib.crc32(text) or not text:
+            raise self._refusal(f"is damaged at line {number}")
+        return json.loads(text)
+
+    def _refusal(self, fault: str) -> SpecloopError:
+        return SpecloopError(f"{self.path} {fault}; delete it to start the evaluation afresh")
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    text = json.dumps(entry).encode()
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def _round(entry: dict[str, Any]) -> Round:
+    turns = []
+    for row in entry["turns"]:
+        outputs = {side: Output(**row[side]) for side in ("output", "baseline")}
+        turns.append(Turn(**{**row, **outputs, "divergence": row["divergence"] and Divergence(**row["divergence"])}))
+    ours, plain = (
+        entry[side] and Run(**{**entry[side], "outputs": [getattr(turn, field) for turn in turns]})
+        for side, field in (("speculative", "output"), ("baseline", "baseline"))
+    )
+    return Round(turns, ours, plain)

@@ -1,10 +1,13 @@
-"""Which requests are asked, and in what order. Live decoding and replay share it, so that they ask the same."""
+"""Which requests are asked, in what order, when and by which rank. Live decoding and replay share it."""
 
+import random
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar, cast
 
+from specloop.core.ranks import Ranks
 from specloop.core.sampling import Sampling, Streams
 from specloop.data import Prompt
 from specloop.engine.prompts import make_request
@@ -14,9 +17,12 @@ from specloop.evaluation.conversation import Conversation
 from specloop.target import Target
 
 # Enough requests that slots refill, few enough that the machine's drift hits both sides alike.
-_REQUESTS_PER_SLOT = 4
+REQUESTS_PER_SLOT = 4
 _WARM_UP_TOKENS = 12
 _WARM_UP_ATTEMPTS = 4
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 
 class Question(NamedTuple):
@@ -54,7 +60,7 @@ class Schedule:
 
     def waves(self, batch_size: int, width: int, *, whole: bool = False) -> Iterator[list[list[Question]]]:
         """The same rounds, up to `width` at a time. One that an open answer might add to waits for the next wave."""
-        size = len(self.prompts) if whole else 1 if batch_size == 1 else _REQUESTS_PER_SLOT * batch_size
+        size = len(self.prompts) if whole else 1 if batch_size == 1 else REQUESTS_PER_SLOT * batch_size
         while self._waiting:
             wave: list[list[Question]] = []
             while self._waiting and len(wave) < width:
@@ -109,3 +115,16 @@ class Schedule:
 def traced(questions: Sequence[Question], count: int) -> list[Request]:
     """Their requests; those of the first `count` prompts keep their trees."""
     return [replace(request, trace=True) if index < count else request for (index, _), request in questions]
+
+
+def arriving(requests: Sequence[Request], rate: float, seed: int) -> list[Request]:
+    """A Poisson process of `rate` requests a second, whose first comes at once."""
+    draw = random.Random(seed)
+    times = accumulate((draw.expovariate(rate) for _ in requests[1:]), initial=0.0)
+    return [replace(request, arrival=time) for request, time in zip(requests, times, strict=True)]
+
+
+def one_each(copies: Ranks, work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """Each copy of the target does at most one task, and all get every result, in the tasks' order."""
+    results = copies.each(lambda: work(tasks[copies.rank]) if copies.rank < len(tasks) else None)
+    return cast(list[Result], results[: len(tasks)])

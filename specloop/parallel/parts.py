@@ -18,7 +18,7 @@ from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import policies, validation
 from specloop.engine.policies import Policy, StepReport
-from specloop.evaluation.trust import may_remember
+from specloop.evaluation.replay_guards import may_remember
 from specloop.parallel.replica import Replica
 from specloop.verifiers import Verifier
 

@@ -9,8 +9,8 @@ from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int
+from specloop.evaluation.replay_guards import may_remember, require_replayable
 from specloop.evaluation.rollout import Rollout
-from specloop.evaluation.trust import may_remember, require_replayable
 from specloop.planning.costs import CostModel
 from specloop.planning.measure import conditions, deepest_chain, measure_costs, require_sizes
 from specloop.planning.prediction import Prediction, price

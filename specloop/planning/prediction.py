@@ -8,7 +8,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from specloop.core.shapes import TreeShape
-from specloop.evaluation.schedule import _REQUESTS_PER_SLOT
+from specloop.evaluation.schedule import REQUESTS_PER_SLOT
 from specloop.planning.costs import CostModel
 from specloop.planning.work import Step, Work, full_growth
 
@@ -27,7 +27,7 @@ class Prediction:
 
 def price(costs: CostModel, works: Sequence[Work], shape: TreeShape, batch_size: int) -> Prediction:
     """As a live evaluation would decode them: in rounds of a few requests a slot. Too few are repeated to fill one."""
-    size = 1 if batch_size == 1 else _REQUESTS_PER_SLOT * batch_size
+    size = 1 if batch_size == 1 else REQUESTS_PER_SLOT * batch_size
     asked = list(islice(cycle(works), max(len(works), size)))
     rounds = [asked[start : start + size] for start in range(0, len(asked), size)]
     ours = sum(seconds(costs, round, shape, batch_size) for round in rounds)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from specloop.errors import SpecloopError
-from specloop.evaluation.pieces import readable
 from specloop.evaluation.rounds import Turn
+from specloop.reporting.token_text import text_fields
 from specloop.storage import remove_leftovers, replacing
 
 FORMAT = 1
@@ -20,7 +20,7 @@ def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     if row["trees"] is None:
         del row["trees"]
     if tokenizer is not None:
-        row |= readable(turn.output, tokenizer)
+        row |= text_fields(turn.output, tokenizer)
     if turn.output.token_ids != turn.baseline.token_ids:
         row["baseline_token_ids"] = turn.baseline.token_ids
     for key, value in (

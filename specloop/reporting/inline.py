@@ -36,7 +36,7 @@ def show(outputs: "Output | Iterable[Output]", tokenizer: Any) -> Shown:
     `tokenizer` is the target's; the `Target` or the `Engine` will do too.
     """
     from specloop.engine import Output  # torch, which readers of finished runs do without
-    from specloop.evaluation.pieces import readable
+    from specloop.reporting.token_text import text_fields
 
     listed = list(outputs) if isinstance(outputs, Iterable) else [outputs]
     if not listed or not all(isinstance(output, Output) for output in listed):
@@ -46,4 +46,4 @@ def show(outputs: "Output | Iterable[Output]", tokenizer: Any) -> Shown:
             tokenizer = getattr(tokenizer, holder, tokenizer)
     if not hasattr(tokenizer, "decode"):
         raise SpecloopError("show needs the target's tokenizer, or a Target or an Engine that has one")
-    return Shown([Row.model_validate(asdict(output) | readable(output, tokenizer)) for output in listed])
+    return Shown([Row.model_validate(asdict(output) | text_fields(output, tokenizer)) for output in listed])

@@ -24,7 +24,7 @@ from specloop.training.settings import TrainingData
 Item = TypeVar("Item", Request, Text)
 
 # Enough requests that slots refill, and few enough tokens that a shard's features fit in memory.
-_REQUESTS_PER_SLOT, _SHARD_TOKENS = 2, 2**16
+REQUESTS_PER_SLOT, _SHARD_TOKENS = 2, 2**16
 
 
 class Shard:
@@ -52,7 +52,7 @@ def _cut(items: Sequence[Item], length: Callable[[Item], int], batch_size: int) 
     groups: list[list[Item]] = []
     for item in items:
         count = len(groups[-1]) if groups else 0
-        if not groups or count >= _REQUESTS_PER_SLOT * batch_size or count * length(item) >= _SHARD_TOKENS:
+        if not groups or count >= REQUESTS_PER_SLOT * batch_size or count * length(item) >= _SHARD_TOKENS:
             groups.append([])
         groups[-1].append(item)
     return groups

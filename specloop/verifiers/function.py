@@ -1,4 +1,4 @@
-"""A user's Python function or Triton kernel as a verifier."""
+"""A user's Python function or Triton kernel as a verifier. Only these are given p and q in full."""
 
 import reprlib
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
@@ -18,10 +19,12 @@ from specloop.core.user_code import function_name, load_function
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
 from specloop.verifiers.base import Verifier
-from specloop.verifiers.kernel import check_kernel, is_kernel, run_kernel
-from specloop.verifiers.probabilities import draft_probabilities, target_probabilities
+from specloop_kernels import runtime
 
 Probabilities = NDArray[np.float64]
+
+_POINTERS = ("tokens", "parents", "p", "q", "seeds", "last", "token")
+_CONSTANTS = ("ROWS", "N", "V")
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class FunctionVerifier(Verifier):
         streams, steps = sequences.params.stream.tolist(), sequences.steps.tolist()
         last, token = np.zeros((2, len(sequences)), dtype=np.int64)
         for row, (tokens, parents) in enumerate(zip(tree.tokens.tolist(), tree.parents.tolist(), strict=True)):
-            if slots := [slot for slot, guess in enumerate(tokens) if guess != EMPTY]:
+            if slots := [slot for slot, draft in enumerate(tokens) if draft != EMPTY]:
                 links = [EMPTY] + [slots.index(parents[slot]) for slot in slots[1:]]
                 view = RequestTree([tokens[slot] for slot in slots], list(links))
                 rng = np.random.default_rng([streams[row] % 2**64, steps[row]])
@@ -134,3 +137,72 @@ def _verdict(tree: DraftTree, last: Tensor, token: Tensor, broken: Tensor, backe
     fails = broken.gather(1, path)
     kept = (depth < length) & (fails.cumsum(1) == fails)
     return Verdict(torch.where(kept, path, EMPTY), torch.where(kept & ~fails, emitted, EMPTY), kept.sum(1))
+
+
+def target_probabilities(logits: Tensor, sequences: Sequences, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """p [B, N, V] after each node, and [B, N] bool: the nodes whose logits allow no token. Those get a uniform p."""
+    scores = logits.to(dtype)
+    broken = ~scores.amax(2).isfinite()
+    if (thresholds := sequences.thresholds(logits)) is not None:
+        scores = scores.masked_fill(scores < thresholds[..., None], -torch.inf)
+    scores = scores.masked_fill(broken[..., None], 0)
+    temperature = sequences.params.temperature.to(dtype)[:, None, None]
+    sampled = (scores / torch.where(temperature > 0, temperature, 1)).softmax(2)
+    return torch.where(temperature > 0, sampled, _one_hot(scores.argmax(2), logits.shape[2], dtype)), broken
+
+
+def draft_probabilities(tree: DraftTree, sequences: Sequences, vocab_size: int, dtype: torch.dtype) -> Tensor:
+    """q [B, N, V]: what each node's own token was drawn from, given its earlier siblings. One-hot if it was chosen."""
+    tokens, nodes = tree.tokens.clamp(min=0), tree.tokens.shape[1]
+    certain = _one_hot(tokens, vocab_size, dtype)
+    if tree.proposal is None or not tree.proposal.sampled:
+        return certain
+    logits = tree.proposal.over_target(nodes, vocab_size)
+    scores = logits.gather(1, tree.parents.clamp(min=0)[..., None].expand_as(logits)).to(dtype)
+    if not tree.proposal.replacement:
+        earlier_siblings = (tree.parents[:, :, None] == tree.parents[:, None, :]).tril(-1).to(dtype)
+        taken = torch.zeros_like(scores).scatter_add_(2, tokens[:, None].expand(-1, nodes, -1), earlier_siblings)
+        scores = scores.masked_fill(taken > 0, -torch.inf)
+    drawn = (tree.parents >= 0) & (sequences.params.temperature > 0)[:, None]
+    return torch.where(drawn[..., None], scores.softmax(2), certain)
+
+
+def _one_hot(tokens: Tensor, vocab_size: int, dtype: torch.dtype) -> Tensor:
+    return (tokens[..., None] == torch.arange(vocab_size, device=tokens.device)).to(dtype)
+
+
+def is_kernel(function: object) -> bool:
+    return type(function).__module__.startswith("triton.")
+
+
+def check_kernel(kernel: Any) -> None:
+    if is_kernel(inner := kernel.fn):
+        while is_kernel(inner):
+            inner = inner.fn
+        raise SpecloopError(
+            f"verifier kernel {inner.__name__} is wrapped in @triton.autotune or @triton.heuristics; keep only "
+            f"@triton.jit: the engine sets {', '.join(_CONSTANTS)} itself, and tuning cannot run inside a CUDA graph"
+        )
+    names = list(kernel.arg_names)
+    if len(names) != len(_POINTERS + _CONSTANTS) or set(names[len(_POINTERS) :]) != set(_CONSTANTS):
+        raise SpecloopError(
+            f"verifier kernel {kernel.fn.__name__} takes ({', '.join(names)}); expected ({', '.join(_POINTERS)}) and "
+            f"then the tl.constexpr arguments {', '.join(_CONSTANTS)}"
+        )
+
+
+def run_kernel(kernel: Any, tree: DraftTree, p: Tensor, q: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+    """Each row's last accepted node and next token, [B]. Rows and vocabulary are padded so that it needs no masks."""
+    batch, nodes, vocab_size = p.shape
+    width = runtime.next_power_of_2(vocab_size)
+    # The interpreter pays for each program, so there one program takes as many requests as it can hold.
+    room = runtime.INTERPRETER_BLOCK // width if runtime.is_interpreted(p.device) else 1
+    rows = min(runtime.next_power_of_2(batch), max(room, 1))
+    programs = runtime.cdiv(batch, rows)
+    padded = torch.arange(programs * rows, device=p.device).clamp(max=batch - 1)
+    p, q = (pad(table, (0, width - vocab_size)) for table in (p, q))
+    seeds = sequences.params.stream + sequences.steps
+    last, token = torch.full_like(padded, EMPTY), torch.full_like(padded, EMPTY)
+    inputs = [tensor[padded].contiguous() for tensor in (tree.tokens, tree.parents, p, q, seeds)]
+    runtime.launch(kernel, (programs,), *inputs, last, token, ROWS=rows, N=nodes, V=width)
+    return last[:batch], token[:batch]

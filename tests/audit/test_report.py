@@ -15,15 +15,14 @@ from specloop import (
     Verifier,
     audit_verifier,
 )
-from specloop.audit.law import next_token_tables, sequence_law
-from specloop.audit.models import PROMPT, target_model
+from specloop.audit.exact import PROMPT, next_token_tables, sequence_probabilities, target_model
 from specloop.audit.run import DEFAULT_SAMPLING
 from tests.audit.drafters import BIGRAMS, Bigram
 
 
 def test_the_law_is_that_of_transformers_own_sampling():
     settings = dict(temperature=0.7, top_k=3, top_p=0.9, min_p=0.1, repetition_penalty=1.3)
-    law = sequence_law(next_token_tables(Sampling(**settings), 4))
+    law = sequence_probabilities(next_token_tables(Sampling(**settings), 4))
     model = target_model()
     model.set_attn_implementation("eager")
     torch.manual_seed(0)

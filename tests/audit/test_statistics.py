@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from specloop.audit.law import next_token_tables, sequence_law
+from specloop.audit.exact import next_token_tables, sequence_probabilities
 from specloop.audit.run import DEFAULT_SAMPLING
 from specloop.audit.statistics import POWER, SequenceTest
 
 
 @pytest.fixture(scope="module")
 def law():
-    return sequence_law(next_token_tables(DEFAULT_SAMPLING, 5))
+    return sequence_probabilities(next_token_tables(DEFAULT_SAMPLING, 5))
 
 
 def draws(law, samples, runs):

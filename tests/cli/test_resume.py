@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 
-from specloop.evaluation import journal
+from specloop.evaluation import rounds
 from specloop.reporting import WandbLogger
 from tests.cli.conftest import QUICK
 
@@ -75,13 +75,13 @@ def test_damage_is_named(refusal, interrupted):
 
 
 def test_a_full_disk(run, refusal, stop, monkeypatch):
-    def line(entry, whole=journal._line):
+    def line(entry, whole=rounds._line):
         if "turns" in entry and entry["turns"][0]["prompt_index"] == 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return whole(entry)
 
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "_line", line)
+        patch.setattr(rounds, "_line", line)
         assert "No space left" in refusal(*JOB, name="job")
     assert carried_on(run(*JOB, name="job"), 2)
 

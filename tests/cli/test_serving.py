@@ -7,7 +7,7 @@ from statistics import fmean, median
 import pytest
 
 from specloop import Engine, Target
-from specloop.evaluation.latency import arriving
+from specloop.evaluation.schedule import arriving
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from specloop import (
     Sampling,
     SpecloopError,
 )
-from specloop.evaluation.fidelity import fidelity_of
+from specloop.evaluation.lossless import fidelity_of
 from tests.audit.drafters import Bigram
 from tests.models import VOCAB, static, tiny_target
 

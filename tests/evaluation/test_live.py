@@ -10,7 +10,7 @@ from specloop import Engine, NGram, Rejection, Relaxed, Sampling, SpecloopError,
 from specloop.data import Prompt
 from specloop.evaluation.conditions import notes
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.summary import in_input_order
+from specloop.evaluation.metrics import in_input_order
 
 PROMPTS = [
     Prompt("a", "chat", ("One?", "Two?", "Three?"), context=({"role": "system", "content": "Be brief."},)),

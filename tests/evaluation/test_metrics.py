@@ -11,7 +11,7 @@ from specloop.data import Prompt
 from specloop.engine import Output
 from specloop.engine.engine import Run
 from specloop.evaluation.live import LiveEvaluation, Round, Turn
-from specloop.evaluation.summary import summarise
+from specloop.evaluation.metrics import summarise
 from tests.models import random_prompts, reference, right_up_to, scripted, tiny_model, tiny_target, wrong
 
 PROMPT = random_prompts([6], seed=8)[0]  # its first 8 new tokens differ, so any of them can be made the EOS

@@ -11,9 +11,9 @@ from specloop.data import Prompt
 from specloop.engine.policies import Adaptive
 from specloop.evaluation import Rollout
 from specloop.evaluation.live import LiveEvaluation
+from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import in_input_order
-from specloop.evaluation.summary import summarise
 from tests.models import perturbed, random_prompts, reference, right_up_to, scripted, tiny_model, tiny_target
 
 VOCAB = 7  # so small that random heads guess right

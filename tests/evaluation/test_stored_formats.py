@@ -10,8 +10,8 @@ import pytest
 
 import specloop
 from specloop.evaluation import Rollout
-from specloop.evaluation.journal import Journal
-from specloop.evaluation.summary import summarise
+from specloop.evaluation.metrics import summarise
+from specloop.evaluation.rounds import Journal
 from specloop.planning import CostModel
 from specloop.store import Store
 

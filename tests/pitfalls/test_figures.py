@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from specloop.engine.engine import Run
+from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Round, Turn
-from specloop.evaluation.summary import summarise
 from tests.evaluation.test_metrics import made_up
 
 

@@ -6,7 +6,7 @@ from specloop import Engine, NGram, Relaxed, Sampling, Target
 from specloop.data import Prompt
 from specloop.evaluation import conditions
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.summary import in_input_order, summarise
+from specloop.evaluation.metrics import in_input_order, summarise
 from tests.reporting.offline import wandb_runs  # noqa: F401
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from specloop.engine import Output
 
 
-def readable(output: Output, tokenizer: Any) -> dict[str, Any]:
+def text_fields(output: Output, tokenizer: Any) -> dict[str, Any]:
     """The fields of outputs.jsonl that need the tokenizer."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    fields = {"prompt": decode(output.prompt_ids), "pieces": pieces(output.token_ids, output.text, tokenizer)}
+    fields = {"prompt": decode(output.prompt_ids), "pieces": token_texts(output.token_ids, output.text, tokenizer)}
     if (trees := output.trees) is not None:
         # After another token, because SentencePiece drops the space that begins a text.
         lead = tokenizer.encode("a", add_special_tokens=False)
@@ -21,7 +21,7 @@ def readable(output: Output, tokenizer: Any) -> dict[str, Any]:
     return fields
 
 
-def pieces(token_ids: Sequence[int], text: str, tokenizer: Any) -> list[str]:
+def token_texts(token_ids: Sequence[int], text: str, tokenizer: Any) -> list[str]:
     """`text` cut into one piece for each token. A character belongs to the token that completes it."""
     decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     ends = [0]

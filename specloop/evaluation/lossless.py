@@ -19,6 +19,19 @@ from specloop.core.tree import DraftTree
 from specloop.engine.request import Request
 from specloop.guided import mask_logits, start_grammar
 from specloop.target import Target
+from specloop.verifiers import Verifier
+
+Fidelity = Literal["identical", "lossless", "unproven", "lossy"]
+
+
+def fidelity_of(verifier: Verifier) -> Fidelity:
+    """What the verifier declares: plain decoding's tokens, its distribution, nothing, or another distribution."""
+    if verifier.lossless is False:
+        return "lossy"
+    if verifier.identical:
+        return "identical"
+    return "lossless" if verifier.lossless else "unproven"
+
 
 # As a share of the largest logit's size. transformers does norms in fp32 even for a float64 model.
 RELATIVE_TOLERANCE = {torch.float64: 1e-6, torch.float32: 3e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from specloop.compat.torch import tree_leaves
 from specloop.core.sequences import Sequences
 from specloop.core.verdict import Verdict
 from specloop.drafters import MTP, DFlash, Drafter, DraftModel, Eagle3, FunctionDrafter, NGram
@@ -52,13 +52,13 @@ def may_remember(drafter: Drafter | None) -> bool:
     return type(drafter) not in _KNOWN if drafter.remembers is None else drafter.remembers
 
 
-def needs_watching(drafter: Drafter) -> bool:
+def needs_nan_guard(drafter: Drafter) -> bool:
     if isinstance(drafter, WrappedDrafter):
-        return needs_watching(drafter.inner)
+        return needs_nan_guard(drafter.inner)
     return type(drafter) not in (*_KNOWN, FunctionDrafter) and type(drafter).observe is not Drafter.observe
 
 
-class Watched(WrappedDrafter):
+class NanGuard(WrappedDrafter):
     """A drafter that gets NaN for all that a rollout lacks: logits, and the features of nodes that were not kept.
 
     Arithmetic passes NaN on, and a tree is integers. So a draft can depend on what is missing only through an op that

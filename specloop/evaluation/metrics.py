@@ -1,0 +1,233 @@
+"""From rounds to the figures of `results.json`. docs/metrics.md defines each."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
+from itertools import zip_longest
+from operator import truediv
+from typing import Any
+
+import numpy as np
+
+from specloop.engine.engine import Run
+from specloop.evaluation.intervals import (
+    difference_of_rates_interval,
+    jackknife_interval,
+    rate_interval,
+    ratio,
+    ratio_of_rates_interval,
+)
+from specloop.evaluation.rounds import Round, Turn, in_input_order
+
+_PREFIXES = {"speculative": "", "baseline": "baseline_"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """The integers behind every rate. Counts are summed; rates are never averaged."""
+
+    turns: int = 0
+    identical_turns: int = 0
+    failed_turns: int = 0  # on either side
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    baseline_new_tokens: int = 0
+    baseline_steps: int = 0
+    steps: int = 0
+    emitted: int = 0  # by those steps: the new tokens less each turn's first
+    proposed: int = 0
+    accepted: int = 0
+    accepted_by_depth: tuple[int, ...] = ()  # entry d - 1: the steps that accepted a draft token at depth d
+    tried_by_depth: tuple[int, ...] = ()  # entry d - 1: the steps that had one on trial there
+
+    @classmethod
+    def of(cls, turns: Iterable[Turn]) -> "Counts":
+        return sum(map(cls._of_turn, turns), cls())
+
+    @classmethod
+    def _of_turn(cls, turn: Turn) -> "Counts":
+        output = turn.output
+        depth = max(output.tried_per_step, default=0)
+        return cls(
+            turns=1,
+            identical_turns=int(output.token_ids == turn.baseline.token_ids and output.finish_reason != "error"),
+            failed_turns=int("error" in (output.finish_reason, turn.baseline.finish_reason)),
+            prompt_tokens=len(output.prompt_ids),
+            new_tokens=len(output.token_ids),
+            baseline_new_tokens=len(turn.baseline.token_ids),
+            baseline_steps=len(turn.baseline.emitted_per_step),
+            steps=len(output.emitted_per_step),
+            emitted=sum(output.emitted_per_step),
+            proposed=sum(output.proposed_per_step),
+            accepted=sum(output.accepted_per_step),
+            accepted_by_depth=_reaching(output.accepted_per_step, depth),
+            tried_by_depth=_reaching(output.tried_per_step, depth),
+        )
+
+    def __add__(self, other: "Counts") -> "Counts":
+        sums: dict[str, Any] = {}
+        for field in fields(self):
+            a, b = getattr(self, field.name), getattr(other, field.name)
+            sums[field.name] = tuple(map(sum, zip_longest(a, b, fillvalue=0))) if isinstance(a, tuple) else a + b
+        return Counts(**sums)
+
+
+def _reaching(depths: Sequence[int], deepest: int) -> tuple[int, ...]:
+    return tuple(sum(depth >= level for depth in depths) for level in range(1, deepest + 1))
+
+
+def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
+    turns = in_input_order(rounds)
+    counts, replayed = Counts.of(turns), rounds[0].speculative is None
+    # A replay's tokens are the rollout's by construction, which shows nothing.
+    unchecked = {"identical_fraction": None} if replayed else {}
+    batch_steps = None if replayed else sum(round.speculative.steps for round in rounds if round.speculative)
+    return {
+        "mode": "replay" if replayed else "live",
+        "fidelity": turns[0].fidelity,
+        "metrics": {
+            **quality(turns),
+            **unchecked,
+            **_speeds(rounds),
+            **_latencies(rounds),
+            "mean_batch_size": ratio(counts.steps, batch_steps),
+        },
+        "intervals": {**quality_intervals(turns), **_speed_intervals(rounds)},
+        "counts": {**asdict(counts), "batch_steps": batch_steps},
+        "log_likelihood_sums": dict(zip(("speculative", "baseline"), _likelihood_sums(turns), strict=True)),
+        "by_depth": [
+            {"depth": index + 1, "rate": ratio(accepted, counts.steps), "conditional_rate": ratio(accepted, tried)}
+            for index, (accepted, tried) in enumerate(zip(counts.accepted_by_depth, counts.tried_by_depth, strict=True))
+        ],
+        "by_category": {
+            category: {
+                **quality(members),
+                **unchecked,
+                "intervals": quality_intervals(members),
+                "counts": asdict(Counts.of(members)),
+            }
+            for category, members in _grouped(turns, lambda turn: turn.output.category).items()
+        },
+        "seconds": _seconds(rounds),
+        "rounds": _rows(rounds),
+        "divergences": [
+            {"id": turn.output.id, "turn": turn.number, **asdict(turn.divergence)} for turn in turns if turn.divergence
+        ],
+    }
+
+
+def quality(turns: Sequence[Turn]) -> dict[str, float | None]:
+    """The figures that need no clock."""
+    counts = Counts.of(turns)
+    total, baseline_total = _likelihood_sums(turns)
+    ours, plain = ratio(total, counts.new_tokens), ratio(baseline_total, counts.baseline_new_tokens)
+    return {
+        "acceptance_length": ratio(counts.emitted, counts.steps),
+        "acceptance_rate": ratio(counts.accepted, counts.proposed),
+        "identical_fraction": ratio(counts.identical_turns, counts.turns) if turns[0].fidelity == "identical" else None,
+        "log_likelihood": ours,
+        "baseline_log_likelihood": plain,
+        "log_likelihood_difference": None if ours is None or plain is None else ours - plain,
+    }
+
+
+def quality_intervals(turns: Sequence[Turn]) -> dict[str, list[float] | None]:
+    """The unit is the prompt: its steps, and its turns, are not independent of one another."""
+    groups = _grouped(turns, lambda turn: turn.prompt_index).values()
+    prompts = [Counts.of(members) for members in groups]
+    scored = [
+        (ours, counts.new_tokens, plain, counts.baseline_new_tokens)
+        for counts, (ours, plain) in zip(prompts, map(_likelihood_sums, groups), strict=True)
+        if ours is not None and plain is not None
+    ]
+    return {
+        "acceptance_length": jackknife_interval([(c.emitted, c.steps) for c in prompts], truediv, lowest=1),
+        "acceptance_rate": jackknife_interval([(c.accepted, c.proposed) for c in prompts], truediv, highest=1),
+        "log_likelihood_difference": difference_of_rates_interval(scored if len(scored) == len(prompts) else []),
+    }
+
+
+def _likelihood_sums(turns: Sequence[Turn]) -> tuple[float | None, float | None]:
+    return _sum([turn.log_likelihood for turn in turns]), _sum([turn.baseline_log_likelihood for turn in turns])
+
+
+def _sum(values: Sequence[float | None]) -> float | None:
+    total = sum(math.nan if value is None else value for value in values)
+    return total if math.isfinite(total) else None
+
+
+def _grouped(turns: Sequence[Turn], key: Callable[[Turn], Hashable]) -> dict[Hashable, list[Turn]]:
+    groups = defaultdict(list)
+    for turn in turns:
+        groups[key(turn)].append(turn)
+    return groups
+
+
+def _speeds(rounds: Sequence[Round]) -> dict[str, float | None]:
+    """None for a side that was not timed."""
+    table = _rows(rounds)
+    found: dict[str, float | None] = {}
+    for kind, tokens in (("", "new_tokens"), ("decode_", "emitted")):
+        for prefix in _PREFIXES.values():
+            count, spent = (sum(row.get(prefix + key, 0) for row in table) for key in (tokens, f"{kind}seconds"))
+            found[f"{prefix}{kind}tokens_per_second"] = ratio(count, spent)
+        found[f"{kind}speedup"] = ratio(found[f"{kind}tokens_per_second"], found[f"baseline_{kind}tokens_per_second"])
+    return found
+
+
+def _speed_intervals(rounds: Sequence[Round]) -> dict[str, list[float] | None]:
+    """The unit is the round, which keeps each timing paired with its baseline's."""
+    table = _rows(rounds)
+
+    def units(names: Sequence[str], *prefixes: str) -> list[list[float]]:
+        keys = [prefix + name for prefix in prefixes for name in names]
+        return [[row[key] for key in keys] for row in table if set(keys) <= set(row)]
+
+    whole, decode = ("new_tokens", "seconds"), ("emitted", "decode_seconds")
+    return {
+        "tokens_per_second": rate_interval(units(whole, "")),
+        "baseline_tokens_per_second": rate_interval(units(whole, "baseline_")),
+        "speedup": ratio_of_rates_interval(units(whole, "", "baseline_")),
+        "decode_speedup": ratio_of_rates_interval(units(decode, "", "baseline_")),
+    }
+
+
+def _rows(rounds: Sequence[Round]) -> list[dict[str, float]]:
+    return [row for row in map(_row, rounds) if row]
+
+
+def _seconds(rounds: Sequence[Round]) -> dict[str, dict[str, float]]:
+    """By side and phase."""
+    sides: dict[str, Counter[str]] = defaultdict(Counter)
+    for round in rounds:
+        for side, run in _timed(round):
+            sides[side].update(run.seconds)
+    return {side: {**phases, "total": sum(phases.values())} for side, phases in sides.items()}
+
+
+def _row(round: Round) -> dict[str, float]:
+    row: dict[str, float] = {}
+    for side, run in _timed(round):
+        prefix = _PREFIXES[side]
+        row[f"{prefix}new_tokens"] = sum(len(output.token_ids) for output in run.outputs)
+        row[f"{prefix}seconds"] = sum(run.seconds.values())
+        row[f"{prefix}emitted"] = run.decode_tokens  # a step with a prefill chunk is timed as "prompt"
+        row[f"{prefix}decode_seconds"] = row[f"{prefix}seconds"] - run.seconds["prompt"] - run.seconds.get("idle", 0)
+    return row
+
+
+def _timed(round: Round) -> Iterator[tuple[str, Run]]:
+    return ((side, run) for side in _PREFIXES if (run := getattr(round, side)) is not None)
+
+
+def _latencies(rounds: Sequence[Round]) -> dict[str, float | None]:
+    """TTFT and TPOT over requests; None for a side that was not timed."""
+    figures: dict[str, float | None] = {}
+    for side, prefix in _PREFIXES.items():
+        outputs = [output for round in rounds if (run := getattr(round, side)) for output in run.outputs]
+        for name in ("time_to_first_token", "time_per_token"):
+            times = [time for output in outputs if (time := getattr(output, name)) is not None]
+            for label, percent in (("median", 50), ("p99", 99)):
+                figures[f"{prefix}{name}_{label}"] = float(np.percentile(times, percent)) if times else None
+    return figures
