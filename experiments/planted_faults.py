@@ -123,8 +123,12 @@ LIBRARY_FAULTS = {
     ("engine/launcher.py", "drafters/test_catching_up.py -k eagle3"): [
         ("a full backlog is not read", " or self._missed == stepper.drafter.backlog", ""),
     ],
-    ("drafters/backlog.py", "drafters/test_catching_up.py -k eagle3"): [
-        ("the backlog is one short", "self.size = self.step + STEPS", "self.size = self.step + STEPS - 1"),
+    ("drafters/learned.py", "drafters/test_catching_up.py -k eagle3"): [
+        (
+            "the backlog is one short",
+            "self.size = self.step + BACKLOG_STEPS",
+            "self.size = self.step + BACKLOG_STEPS - 1",
+        ),
     ],
     ("drafters/draft_model.py", "drafters/test_catching_up.py -k draft_model"): [
         ("a draft model catches up by one chunk", "min(missed + self._step, sequences.longest)", "1"),

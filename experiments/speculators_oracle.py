@@ -78,8 +78,10 @@ def randomise(module: nn.Module, seed: str, frozen: bool = False) -> None:
 def export_ours() -> None:
     from specloop import Target
     from specloop.core.vocabulary import DraftVocabulary
-    from specloop.drafters import checkpoints
-    from specloop.drafters.heads import DFlashHead, Eagle3Head, Eagle3Variant
+    from specloop.drafters.dflash.checkpoint import save_dflash
+    from specloop.drafters.dflash.head import DFlashHead
+    from specloop.drafters.eagle3.checkpoint import save_eagle3
+    from specloop.drafters.eagle3.head import Eagle3Head, Eagle3Variant
 
     model = AutoModelForCausalLM.from_config(layer_config("llama", num_hidden_layers=8))
     randomise(model, "target")
@@ -101,7 +103,7 @@ def export_ours() -> None:
             vocabulary = DraftVocabulary.of(torch.tensor(case["kept"]), VOCAB) if "kept" in case else None
             randomise(head.set_tables(target, vocabulary=vocabulary), f"ours.{name}")
             for layout in ["specforge", "speculators"] if name == "classic" else ["speculators"]:
-                save = getattr(checkpoints, f"save_{drafter}")
+                save = save_eagle3 if drafter == "eagle3" else save_dflash
                 save(head, Path("ours", f"{drafter}.{name}.{layout}"), target, layout=layout)
 
 

@@ -1,6 +1,6 @@
 """Ways of guessing what the target will say."""
 
-from specloop.drafters.base import Drafter
+from specloop.drafters.base import Drafter, TrainableDrafter
 from specloop.drafters.dflash import DFlash
 from specloop.drafters.draft_model import DraftModel
 from specloop.drafters.eagle3 import Eagle3
@@ -8,7 +8,6 @@ from specloop.drafters.function import FunctionDrafter
 from specloop.drafters.mtp import MTP
 from specloop.drafters.ngram import NGram
 from specloop.drafters.picking import Level, draft_tree
-from specloop.drafters.trainable import TrainableDrafter
 
 __all__ = [
     "MTP",

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Generic, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from specloop.core.batch import Statistics
 from specloop.core.sequences import Sequences
@@ -16,18 +17,46 @@ from specloop.core.shapes import TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
-from specloop.drafters import backlog
+from specloop.drafters.base import TrainableDrafter
 from specloop.drafters.checkpoints.files import require_replaceable
-from specloop.drafters.heads import Head
-from specloop.drafters.trainable import TrainableDrafter
+from specloop.drafters.head import Head
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 from specloop.target import AttentionSpan, KVCache, KVSpec, Target, TargetOutput
+from specloop_kernels.ring import store_path
 
 H = TypeVar("H", bound=Head)
 Source = str | os.PathLike[str]
 
 # On a CPU, the whole of a large `lm_head` would cost more than the rest of a head.
 _CPU_VOCAB_SIZE, _GPU_VOCAB_SIZE = 8192, 32000
+# A head that is not drafting reads the text once in this many steps, which costs about as much as one draft level.
+BACKLOG_STEPS = 32
+
+
+class Backlog:
+    """A ring for each row, indexed by position. `step` is the most positions that one step adds."""
+
+    def __init__(self, sequences: Sequences, shape: TreeShape, *, width: int, dtype: torch.dtype) -> None:
+        self.step = shape.depth + 1
+        self.size = self.step + BACKLOG_STEPS
+        # One more entry takes the writes of padding.
+        self._features = sequences.tokens.new_zeros((len(sequences), self.size + 1, width), dtype=dtype)
+
+    def clear(self, row: int) -> None:
+        self._features[row] = 0
+
+    def add(self, sequences: Sequences, features: Tensor, verdict: Verdict) -> None:
+        """Keep the features [b, N, width] of a committed step's path."""
+        ring, path = self._features[: len(sequences)], (verdict.path, verdict.count, sequences.lengths)
+        store_path(ring, features, *path, most=self.step, backend=sequences.kernels)
+
+    def at(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """Two tensors that broadcast to [...] -> [..., width]. A position that was not added holds stale values."""
+        return self._features[rows, positions % self.size]
+
+    def entry(self, rows: slice, position: int) -> Tensor:
+        """[rows, width], to read or write."""
+        return self._features[rows, position % self.size]
 
 
 class HeadDrafter(TrainableDrafter, Generic[H]):
@@ -39,7 +68,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     """
 
     head: H
-    backlog = backlog.STEPS
+    backlog = BACKLOG_STEPS
     reads_logits = False
     _layout = "auto"
     _allocated: tuple[str, ...] = ("_backlog", "_cached", "_caches", "_states")
@@ -160,9 +189,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             with torch.inference_mode(False), torch.no_grad():
                 self._decoding = versions, self.head.for_decoding(self.target, sequences.backend)
         target, self.execution_note = self.target, self._decoder.slowdown
-        self._backlog = backlog.Backlog(
-            sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype
-        )
+        self._backlog = Backlog(sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype)
         self._cached = torch.zeros_like(sequences.lengths)  # the positions of each row that the head has read
         self._caches: list[KVCache] = []
 

@@ -1,5 +1,8 @@
 """Decoding with, and training, a head that drafts one depth at a time."""
 
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,15 +12,81 @@ from specloop.core.batch import TrainingBatch
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
-from specloop.drafters.heads import RecurrentHead
+from specloop.drafters.head import Attend, Head, KeysAndValues, Lower, TrainingAttention
 from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.picking import Level, draft_tree
-from specloop.drafters.unroll import unroll
 from specloop.errors import require_int
-from specloop.target import Block, CachedAttention, FlatBlock
+from specloop.target import AttentionSpan, Block, CachedAttention, FlatBlock, KVSpec
+from specloop.target.survey import ShapeRecorder
+
+_PASSES = 3
+
+
+class RecurrentHead(Head):
+    """A head that drafts one depth at a time.
+
+    The row at position s joins token s with the state of the row before it, and predicts token s + 1. On committed text
+    that state comes from the target's features; in a draft, it is the head's own output at the parent.
+
+    stages  1 if one module serves every depth; otherwise depth d has module d, which reads module d - 1's states.
+    """
+
+    stages = 1
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """The target's taps, side by side -> a state."""
+        return features
+
+    @abstractmethod
+    def spans(self, stage: int) -> list[AttentionSpan]:
+        """One for each layer of the stage."""
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
+        """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
+
+    def layer_shapes(self) -> list[KVSpec]:
+        """Of one stage's cache."""
+        recorder, zero = ShapeRecorder(), self.embed_tokens.weight.new_zeros(1, 1, self.config.hidden_size)
+        type(self).forward(self, zero[..., 0].long(), zero, zero[..., 0].long(), recorder)
+        return recorder.shapes
+
+    def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
+        arguments = "tokens", self.config.hidden_size, "positions", "attend"
+        stages = [lower(partial(self.forward, stage=stage), *arguments) for stage in range(self.stages)]
+
+        def forward(tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
+            return stages[stage](tokens, states, positions, attend)[0]
+
+        return {**super()._lowered_methods(lower), "forward": forward}
+
+
+def unroll(head: RecurrentHead, batch: TrainingBatch, passes: int, first: int = 0) -> Iterator[Tensor]:
+    """For each depth from 1, the states [B, T - first, H] from which the rows from `first` on draft it.
+
+    A row's earlier drafts are taken to be right. A module for each depth attends causally to its own rows. A reused
+    module attends to the first pass, which stands for committed text, and to the same row of each later pass, which
+    stands for its ancestors in the draft; so those passes can leave out the rows before `first`.
+    """
+    length, reused = batch.tokens.shape[1], head.stages == 1
+    text = torch.arange(length, device=batch.tokens.device)
+    states = head.fuse(batch.features)
+    earlier: list[KeysAndValues] = []
+    for index in range(passes):
+        stage, rows = (0, text[first:]) if reused and index else (index, text)
+        positions, related = rows + index + 1, rows[:, None] >= text
+        key_positions = positions
+        if reused:
+            related = torch.cat([related, *[rows[:, None] == rows] * index], dim=1)
+            key_positions = torch.cat([text + 1, *(rows + later + 2 for later in range(index))])
+        masks = [related & span.allows(positions[:, None], key_positions) for span in head.spans(stage)]
+        attend = TrainingAttention(masks, earlier)
+        states = head(batch.ahead(index + 1)[:, -len(rows) :], states[:, -len(rows) :], positions[None], attend, stage)
+        earlier = attend.seen if reused else []
+        yield states[:, first - length :]
+
 
 R = TypeVar("R", bound=RecurrentHead)
-_PASSES = 3
 
 
 class RecurrentDrafter(HeadDrafter[R]):

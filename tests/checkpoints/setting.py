@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from specloop import MTP, Chain, DFlash, Eagle3, Target
 from specloop.core.batch import TrainingBatch
-from specloop.drafters.unroll import fill_blocks, unroll
+from specloop.drafters.dflash.head import fill_blocks
+from specloop.drafters.recurrent import unroll
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DRAFTERS = {"eagle3": Eagle3, "dflash": DFlash, "mtp": MTP}

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from specloop import Chain, Eagle3, Engine, SpecloopError
 from specloop.core.vocabulary import DraftVocabulary
-from specloop.drafters.heads import Eagle3Variant
+from specloop.drafters.eagle3.head import Eagle3Variant
 from tests.checkpoints.setting import (
     DFLASH,
     DFLASH_SPECULATORS,

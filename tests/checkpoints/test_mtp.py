@@ -12,7 +12,7 @@ from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from specloop import MTP, Chain, Engine, SpecloopError, Target
-from specloop.drafters.checkpoints import has_mtp, load_mtp
+from specloop.drafters.mtp.checkpoint import has_mtp, load_mtp
 from tests.checkpoints.setting import DROP, config_of, edited, serve_as_hub, tensors_of
 from tests.drafters.test_learned import record_drafts
 from tests.models import random_prompts, reference, tiny_model, tiny_target

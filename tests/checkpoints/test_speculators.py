@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from specloop import DFlash, Engine, Sampling, StaticTree
-from specloop.drafters.heads.base import layer_windows
+from specloop.drafters.head import layer_windows
 from tests.checkpoints.setting import (
     FIXTURES,
     TOKENS,

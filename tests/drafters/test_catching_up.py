@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from specloop import Chain, DraftModel, Engine, Relaxed, Sampling
-from specloop.drafters import backlog, draft_model, recurrent
+from specloop.drafters import draft_model, learned, recurrent
 from tests.drafters.test_learned import KINDS, record_drafts, training_logits
 from tests.engine.parts import Scripted
 from tests.models import VOCAB, perturbed, random_prompts, static, tiny_target
 
-PAUSE = 2 * backlog.STEPS + 3
+PAUSE = 2 * learned.BACKLOG_STEPS + 3
 
 
 @pytest.mark.parametrize("mode", [lambda engine: engine, static], ids=["trimmed", "padded"])

@@ -6,7 +6,8 @@ import torch
 from specloop import MTP, Chain, DFlash, DynamicTree, Eagle3, Engine, Sampling, SpecloopError, StaticTree
 from specloop.core.batch import TrainingBatch
 from specloop.drafters import picking
-from specloop.drafters.unroll import fill_blocks, unroll
+from specloop.drafters.dflash.head import fill_blocks
+from specloop.drafters.recurrent import unroll
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, random_prompts, reference, static, tiny_target, tokens_of
 
@@ -71,7 +72,7 @@ def record_drafts(monkeypatch):
 
         return picking.draft_tree(sequences, budget, spy, **options)
 
-    for module in ("recurrent", "dflash"):
+    for module in ("recurrent", "dflash.drafter"):
         monkeypatch.setattr(f"specloop.drafters.{module}.draft_tree", spying)
     return seen
 

@@ -294,7 +294,7 @@ def test_a_drafter_that_is_not_lowered_says_so(monkeypatch):
 
     model = checkpoint_like("llama")
     model.model.layers[0].register_forward_hook(lambda *_: None)
-    monkeypatch.setattr("specloop.drafters.heads.base.lower", refuse)
+    monkeypatch.setattr("specloop.drafters.head.lower", refuse)
     for drafter, said in [(specloop.DraftModel(model), "is hooked"), (specloop.MTP(load_format="dummy"), "is a test")]:
         (output,) = specloop.Engine(fused("llama"), drafter=drafter).generate(TEXTS[1:], max_new_tokens=6)
         assert output.token_ids == reference(model, TEXTS[1], 6)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.checkpoints.files import Config, Tensors, section
-from specloop.drafters.heads import Head
+from specloop.drafters.head import Head
 from specloop.errors import SpecloopError, require_int
 from specloop.target import Target
 

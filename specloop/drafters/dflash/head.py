@@ -14,7 +14,8 @@ from transformers.models.qwen3.modeling_qwen3 import (
     apply_rotary_pos_emb,
 )
 
-from specloop.drafters.heads.base import Attend, Head, Lower, layer_windows
+from specloop.core.batch import TrainingBatch
+from specloop.drafters.head import Attend, Head, Lower, TrainingAttention, layer_windows
 from specloop.target import AttentionSpan
 
 
@@ -87,3 +88,17 @@ class DFlashHead(Head):
             return zip(by_row, by_row, strict=True)
 
         return dict(super()._lowered_methods(lower), forward=lambda *given: forward(*given)[0], context=context)
+
+
+def fill_blocks(head: DFlashHead, batch: TrainingBatch, rows: Tensor) -> Tensor:
+    """The states [B, A, depth, H] of the blocks that `rows` [B, A] would draft, all in one pass."""
+    text = torch.arange(batch.tokens.shape[1], device=rows.device)
+    positions = (rows[..., None] + 1 + torch.arange(head.block_size, device=rows.device)).flatten(1)
+    block = torch.arange(positions.shape[1], device=rows.device) // head.block_size
+    own_block = (block[:, None] == block).expand(len(rows), -1, -1)
+    related = torch.cat([text <= rows[:, block, None], own_block], dim=2)
+    key_positions = torch.cat([text.expand(len(rows), -1), positions], dim=1)
+    masks = [(related & span.allows(positions[..., None], key_positions[:, None]))[:, None] for span in head.spans()]
+    attend = TrainingAttention(masks, list(head.context(batch.features, text[None])))
+    states = head(head.blocks(batch.ahead(1).gather(1, rows)).flatten(1), positions, attend)
+    return states.unflatten(1, (-1, head.block_size))[:, :, -head.depth :]

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from specloop.drafters.checkpoints import layouts, weights
 from specloop.drafters.checkpoints.files import Config, Tensors, opened, section, write
-from specloop.drafters.checkpoints.layers import building, read_layers, write_layers
-from specloop.drafters.heads import MTPHead
-from specloop.drafters.heads.mtp import BLOCK_KINDS
+from specloop.drafters.checkpoints.layouts import building, read_layers, write_layers
+from specloop.drafters.mtp.head import BLOCK_KINDS, MTPHead
 from specloop.errors import SpecloopError, require_int
 from specloop.target import Target
 
@@ -44,7 +43,7 @@ def load_mtp(
             raise SpecloopError("it has the speculators layout; only DeepSeek's is supported for MTP")
         layers = read_layers(config, BLOCK_KINDS)
         layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target)
-        layouts.tap_sizes(config, layers, target, [first])
+        layouts.checked_tap_sizes(config, layers, target, [first])
         stored: int = config.get(_COUNTS[0]) or config.get(_COUNTS[1]) or 0
         require_int(f"its {_COUNTS[0]}", stored, 1)
         if (count := modules or stored) > stored:

@@ -6,9 +6,10 @@ import torch
 from transformers import LlamaConfig
 
 from specloop.core.shapes import TreeShape
-from specloop.drafters import checkpoints
-from specloop.drafters.heads import MTPHead, sizing
+from specloop.drafters.head import layer_sizes
 from specloop.drafters.learned import Source
+from specloop.drafters.mtp.checkpoint import has_mtp, load_mtp, save_mtp
+from specloop.drafters.mtp.head import MTPHead
 from specloop.drafters.recurrent import RecurrentDrafter
 from specloop.errors import SpecloopError, require_int
 from specloop.target import Target
@@ -47,18 +48,18 @@ class MTP(RecurrentDrafter[MTPHead]):
         self._module_count = modules
 
     def _source(self, target: Target) -> str | None:
-        if self._checkpoint is None and not self._dummy and checkpoints.has_mtp(target):
+        if self._checkpoint is None and not self._dummy and has_mtp(target):
             return target.name
         return self._checkpoint
 
     def _fresh(self, target: Target) -> MTPHead:
         config = target.held_model.config
         if config.model_type not in ("deepseek_v3", "glm4_moe"):
-            config = LlamaConfig(**sizing.layer_sizes(target, layers=1))
+            config = LlamaConfig(**layer_sizes(target, layers=1))
         return MTPHead(config, tap=target.layer_count, modules=self._module_count or 1)
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> MTPHead:
-        return checkpoints.load_mtp(source, target, revision=revision, dummy=dummy, modules=self._module_count)
+        return load_mtp(source, target, revision=revision, dummy=dummy, modules=self._module_count)
 
     def _check_shape(self, shape: TreeShape) -> None:
         modules = self.head.stages
@@ -71,4 +72,4 @@ class MTP(RecurrentDrafter[MTPHead]):
             )
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        checkpoints.save_mtp(self.head, Path(folder), self.target, dtype=dtype)
+        save_mtp(self.head, Path(folder), self.target, dtype=dtype)

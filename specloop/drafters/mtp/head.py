@@ -10,7 +10,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Decod
 from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeDecoderLayer, Glm4MoeRotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
-from specloop.drafters.heads.base import Attend, RecurrentHead
+from specloop.drafters.head import Attend
+from specloop.drafters.recurrent import RecurrentHead
 from specloop.target import AttentionSpan
 
 BLOCK_KINDS: dict[str, tuple[Any, Any]] = {

@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig
 
-from specloop.drafters import checkpoints
-from specloop.drafters.heads import Eagle3Head, Eagle3Variant, sizing
+from specloop.drafters.checkpoints.layouts import LAYOUTS
+from specloop.drafters.eagle3.checkpoint import load_eagle3, save_eagle3
+from specloop.drafters.eagle3.head import Eagle3Head, Eagle3Variant
+from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
 from specloop.drafters.learned import Source
 from specloop.drafters.recurrent import RecurrentDrafter
 from specloop.errors import require_choice
@@ -44,18 +46,18 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
             passes=passes,
             decay=decay,
         )
-        require_choice("drafter.layout", layout, checkpoints.LAYOUTS)
+        require_choice("drafter.layout", layout, LAYOUTS)
         self._taps, self._layout = taps, layout
 
     def _fresh(self, target: Target) -> Eagle3Head:
-        taps = sizing.default_taps(target) if self._taps is None else self._taps
-        config = LlamaConfig(**sizing.layer_sizes(target, layers=1))
+        taps = default_taps(target) if self._taps is None else self._taps
+        config = LlamaConfig(**layer_sizes(target, layers=1))
         if config.hidden_size <= _NARROW:  # all that the head learns of a token passes through its values
             config.num_key_value_heads = config.num_attention_heads
-        return Eagle3Head(config, taps=taps, tap_sizes=sizing.tap_sizes(target, taps), variant=Eagle3Variant())
+        return Eagle3Head(config, taps=taps, tap_sizes=tap_sizes(target, taps), variant=Eagle3Variant())
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> Eagle3Head:
-        return checkpoints.load_eagle3(source, target, revision=revision, dummy=dummy, taps=self._taps)
+        return load_eagle3(source, target, revision=revision, dummy=dummy, taps=self._taps)
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        checkpoints.save_eagle3(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+        save_eagle3(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)

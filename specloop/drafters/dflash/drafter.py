@@ -11,11 +11,12 @@ from specloop.core.batch import TrainingBatch
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
-from specloop.drafters import checkpoints
-from specloop.drafters.heads import DFlashHead, sizing
+from specloop.drafters.checkpoints.layouts import LAYOUTS
+from specloop.drafters.dflash.checkpoint import load_dflash, save_dflash
+from specloop.drafters.dflash.head import DFlashHead, fill_blocks
+from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
 from specloop.drafters.learned import HeadDrafter, Source
 from specloop.drafters.picking import Level, draft_tree
-from specloop.drafters.unroll import fill_blocks
 from specloop.errors import SpecloopError, require_choice, require_int
 from specloop.target import Block, CachedAttention, FlatBlock, KVSpec, Target
 
@@ -58,23 +59,23 @@ class DFlash(HeadDrafter[DFlashHead]):
         for key, value, least in [("layers", layers, 1), ("block_size", block_size, 2), ("anchors", anchors, 1)]:
             if value is not None:
                 require_int(f"drafter.{key}", value, least)
-        require_choice("drafter.layout", layout, checkpoints.LAYOUTS)
+        require_choice("drafter.layout", layout, LAYOUTS)
         self._taps, self._layers, self._block_size = taps, layers, block_size
         self._anchors, self._layout = anchors, layout
 
     def _fresh(self, target: Target) -> DFlashHead:
-        taps = sizing.default_taps(target) if self._taps is None else self._taps
+        taps = default_taps(target) if self._taps is None else self._taps
         mask = getattr(target.tokenizer, "mask_token_id", None)
         return DFlashHead(
-            Qwen3Config(**sizing.layer_sizes(target, layers=self._layers or _LAYERS)),
+            Qwen3Config(**layer_sizes(target, layers=self._layers or _LAYERS)),
             taps=taps,
-            tap_sizes=sizing.tap_sizes(target, taps),
+            tap_sizes=tap_sizes(target, taps),
             block_size=self._block_size or _BLOCK_SIZE,
             mask_token_id=target.vocab_size - 1 if mask is None else mask,  # any rare token serves
         )
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> DFlashHead:
-        head = checkpoints.load_dflash(source, target, revision=revision, dummy=dummy, taps=self._taps)
+        head = load_dflash(source, target, revision=revision, dummy=dummy, taps=self._taps)
         self._require_as_stored("layers", self._layers, len(head.layers))
         self._require_as_stored("block_size", self._block_size, head.block_size)
         return head
@@ -87,7 +88,7 @@ class DFlash(HeadDrafter[DFlashHead]):
             )
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        checkpoints.save_dflash(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+        save_dflash(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}"

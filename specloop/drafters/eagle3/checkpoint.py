@@ -8,11 +8,16 @@ import torch
 
 from specloop.drafters.checkpoints import layouts, weights
 from specloop.drafters.checkpoints.files import Config, opened, section, write
-from specloop.drafters.checkpoints.layers import building, read_layers, refuse_variants, write_layers
-from specloop.drafters.checkpoints.layouts import flag, is_speculators
-from specloop.drafters.heads import Eagle3Head, Eagle3Variant, sizing
-from specloop.drafters.heads.base import layer_windows
-from specloop.drafters.heads.eagle3 import LAYER_KINDS
+from specloop.drafters.checkpoints.layouts import (
+    building,
+    flag,
+    is_speculators,
+    read_layers,
+    refuse_variants,
+    write_layers,
+)
+from specloop.drafters.eagle3.head import LAYER_KINDS, Eagle3Head, Eagle3Variant
+from specloop.drafters.head import default_taps, layer_windows
 from specloop.errors import SpecloopError
 from specloop.target import Target
 
@@ -37,7 +42,7 @@ def load_eagle3(
         layers, variant = read_layers(keys, LAYER_KINDS), _variant(config)
         layouts.check_target(config, layers, target)
         taps = _taps(config, target) if taps is None else taps
-        sizes = layouts.tap_sizes(config, layers, target, taps)
+        sizes = layouts.checked_tap_sizes(config, layers, target, taps)
         with building():
             head = Eagle3Head(layers, taps=taps, tap_sizes=sizes, variant=variant)
         if dummy:
@@ -78,7 +83,7 @@ def _taps(config: Config, target: Target) -> Sequence[int]:
     if taps is None:
         if target.layer_count < 7:
             raise SpecloopError("it states no taps, and the usual ones need a target of 7 layers; set drafter.taps")
-        return sizing.default_taps(target)
+        return default_taps(target)
     # Published heads use the nested key in both conventions. Only a first id of 1 is read alike by everyone.
     if layouts.stated_taps(config, {_IDS: 0}) is None and taps[0] != 2:
         raise SpecloopError(

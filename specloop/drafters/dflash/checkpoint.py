@@ -9,10 +9,16 @@ from transformers import PreTrainedConfig, Qwen3Config
 
 from specloop.drafters.checkpoints import layouts, weights
 from specloop.drafters.checkpoints.files import Config, opened, section, write
-from specloop.drafters.checkpoints.layers import building, read_layers, refuse_variants, write_layers
-from specloop.drafters.checkpoints.layouts import flag, is_speculators
-from specloop.drafters.heads import DFlashHead
-from specloop.drafters.heads.base import layer_windows
+from specloop.drafters.checkpoints.layouts import (
+    building,
+    flag,
+    is_speculators,
+    read_layers,
+    refuse_variants,
+    write_layers,
+)
+from specloop.drafters.dflash.head import DFlashHead
+from specloop.drafters.head import layer_windows
 from specloop.errors import SpecloopError, require_int
 from specloop.target import Target
 
@@ -31,7 +37,7 @@ def load_dflash(
         layers = _as_qwen3(read_layers(keys, ["qwen3", "llama"]))
         layouts.check_target(config, layers, target)
         taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
-        sizes = layouts.tap_sizes(config, layers, target, taps)
+        sizes = layouts.checked_tap_sizes(config, layers, target, taps)
         block = _block(config, layers)
         with building():
             head = DFlashHead(layers, taps=taps, tap_sizes=sizes, **block)

@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
-from specloop.drafters.heads.base import Attend, Lower, RecurrentHead, layer_windows
+from specloop.drafters.head import Attend, Lower, layer_windows
+from specloop.drafters.recurrent import RecurrentHead
 from specloop.target import AttentionSpan
 
 LAYER_KINDS: dict[str, Any] = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}

@@ -1,29 +1,32 @@
 """What the heads share: the token tables at both ends, and the ways in which they are made ready."""
 
 import copy
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig
 
 from specloop.core.vocabulary import DraftVocabulary
-from specloop.target import AttentionSpan, KVSpec, Target
-from specloop.target.attention import IMPLEMENTATION
+from specloop.errors import SpecloopError
+from specloop.target import Target
+from specloop.target.attention import IMPLEMENTATION, without_cudnn
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls
 from specloop.target.packed import pack_weights, sharing_tensors
-from specloop.target.survey import ShapeRecorder, freeze_rope
+from specloop.target.survey import freeze_rope
 
 # (query, key, value [b, heads, t, D], mask, **options) -> [b, t, heads, D], called once by each layer in turn
 Attend = Callable[..., Tensor]
 
 _PACKING_TOLERANCE = 2**-18  # far below the bf16 rounding of a checkpoint, and a draft is only a guess
+_DEFAULT_HEAD_SIZE = 64
 
-
+KeysAndValues = tuple[Tensor, Tensor]
 Lower = Callable[..., Callable[..., Sequence[Tensor]]]  # `Head._lower`, with the matmuls and the back end given
 
 
@@ -171,45 +174,62 @@ class Head(nn.Module, ABC):
         return features if self.feature_scale is None else features * self.feature_scale
 
 
-class RecurrentHead(Head):
-    """A head that drafts one depth at a time.
+class TrainingAttention:
+    """Serves the layers in turn. Each attends to its `earlier` keys and then its own, and `seen` keeps both."""
 
-    The row at position s joins token s with the state of the row before it, and predicts token s + 1. On committed text
-    that state comes from the target's features; in a draft, it is the head's own output at the parent.
+    def __init__(self, masks: Sequence[Tensor], earlier: Sequence[KeysAndValues]) -> None:
+        self._masks, self._earlier = masks, earlier
+        self.seen: list[KeysAndValues] = []
 
-    stages  1 if one module serves every depth; otherwise depth d has module d, which reads module d - 1's states.
-    """
-
-    stages = 1
-
-    def fuse(self, features: Tensor) -> Tensor:
-        """The target's taps, side by side -> a state."""
-        return features
-
-    @abstractmethod
-    def spans(self, stage: int) -> list[AttentionSpan]:
-        """One for each layer of the stage."""
-
-    @abstractmethod
-    def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
-        """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
-
-    def layer_shapes(self) -> list[KVSpec]:
-        """Of one stage's cache."""
-        recorder, zero = ShapeRecorder(), self.embed_tokens.weight.new_zeros(1, 1, self.config.hidden_size)
-        type(self).forward(self, zero[..., 0].long(), zero, zero[..., 0].long(), recorder)
-        return recorder.shapes
-
-    def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
-        arguments = "tokens", self.config.hidden_size, "positions", "attend"
-        stages = [lower(partial(self.forward, stage=stage), *arguments) for stage in range(self.stages)]
-
-        def forward(tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
-            return stages[stage](tokens, states, positions, attend)[0]
-
-        return {**super()._lowered_methods(lower), "forward": forward}
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, _: None, *, scaling: float, **_rest: Any) -> Tensor:
+        layer = len(self.seen)
+        if self._earlier:
+            key, value = (torch.cat(pair, dim=2) for pair in zip(self._earlier[layer], (key, value), strict=True))
+        self.seen.append((key, value))
+        # Repeated, because with a mask a GPU serves grouped heads only by its slowest kernel.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        with without_cudnn(query):
+            return scaled_dot_product_attention(query, key, value, self._masks[layer], scale=scaling).transpose(1, 2)
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def default_taps(target: Target) -> tuple[int, ...]:
+    """Eagle3's low, middle and high states. Below 7 layers those would repeat, so: the first, middle and last."""
+    layers = target.layer_count
+    return (2, layers // 2, layers - 3) if layers >= 7 else (0, layers // 2, layers)
+
+
+def tap_sizes(target: Target, taps: Sequence[int]) -> list[int]:
+    if not isinstance(taps, Sequence) or not taps or not all(type(tap) is int for tap in taps):
+        raise SpecloopError(f"drafter.taps must list indices into the target's hidden_states, got {taps!r}")
+    return [target.feature_size(tap) for tap in taps]
+
+
+def layer_sizes(target: Target, layers: int) -> dict[str, Any]:
+    """Arguments for a Llama or Qwen3 config: the target's own sizes, where its family has them."""
+    config = target.held_model.config.get_text_config()
+    width = target.held_model.get_input_embeddings().get_parameter("weight").shape[1]
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if width % (2 * heads):  # Llama's config wants whole heads, and RoPE wants even ones
+        heads = kv_heads = width // _DEFAULT_HEAD_SIZE if width % _DEFAULT_HEAD_SIZE == 0 else 1
+    rope = getattr(config, "rope_parameters", None) or {}
+    return dict(
+        vocab_size=target.vocab_size,
+        hidden_size=width,
+        intermediate_size=getattr(config, "intermediate_size", None) or 4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=width // heads,
+        rms_norm_eps=getattr(config, "rms_norm_eps", 1e-6),
+        max_position_embeddings=min(target.context_limit, 2**31 - 1),
+        rope_parameters={"rope_type": "default", "rope_theta": float(rope.get("rope_theta", 10000))},
+        tie_word_embeddings=False,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
