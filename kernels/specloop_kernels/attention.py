@@ -46,7 +46,7 @@ def tree_attention(
     `k < first` and k is not q, or if `causal` and `k > q`. Scores are `scale` (by default Dk ** -0.5) times the dot
     product, and then `softcap * tanh(score / softcap)`. `sinks` [H] are scores that take weight and give no value.
 
-    Nothing is used of the entries past the nodes, nor of a node that nobody sees: they may hold NaN.
+    Nothing is used of the entries past the nodes, and a NaN in a node reaches only the nodes that see it.
     """
     check("queries", queries, "BnHD", FLOATS)
     check_heads(queries, keys, values, "cache", cache, rows=(len(queries),))
@@ -210,9 +210,11 @@ def within_span(query_at: Tensor, key_at: Tensor, span: Span) -> Tensor:
 
 
 def attend_visible(queries: Tensor, cache: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
-    """[B, n, H, Dk], [B, G, C, Dk + Dv] and [B, n, C] -> [B, n, H, Dv]. An entry that nobody sees may hold NaN."""
+    """[B, n, H, Dk], [B, G, C, Dk + Dv] and [B, n, C] -> [B, n, H, Dv]. A NaN reaches only those who see it."""
     (scale, softcap, sinks), dtype, groups = scoring, compute_dtype(queries), cache.shape[1]
-    keys, values = cache.to(dtype).where(visible.any(1)[:, None, :, None], 0).tensor_split([queries.shape[3]], dim=3)
+    keys, values = cache.to(dtype).tensor_split([queries.shape[3]], dim=3)
+    finite = values.isfinite().all(3, keepdim=True)
+    keys, values = keys.where(finite, torch.nan), values.where(finite, 0)
     scores = scale * torch.einsum("bnghd,bgcd->bnghc", queries.to(dtype).unflatten(2, (groups, -1)), keys)
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()

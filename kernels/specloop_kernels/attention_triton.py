@@ -185,8 +185,10 @@ def _attention_kernel(
             seen &= at < (own // CHUNK + 1) * CHUNK
         if CAUSAL:
             seen &= at <= own
-        # A weight of 0 does not cancel a stale NaN.
-        node_value = tl.where(tl.max(seen.to(tl.int32), 0)[:, None] > 0, node_value, tl.zeros_like(node_value))
+        # A weight of 0 does not cancel a NaN. So it moves from the value to the key, where the mask does.
+        finite = tl.min((tl.abs(node_value) < float("inf")).to(tl.int32), 1)[:, None] > 0
+        node_key = tl.where(finite, node_key, float("nan")).to(node_key.dtype)
+        node_value = tl.where(finite, node_value, tl.zeros_like(node_value))
         best, total, summed = absorb(best, total, summed, query, node_key, node_value, seen, SCALE, SOFTCAP, UPCAST)
 
     total = tl.where(total > 0, total, 1.0)

@@ -1,5 +1,6 @@
 """The attention function that transformers calls in place of its own. It owns the KV cache and the tree mask."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -79,6 +80,7 @@ class CachedAttention:
             if flat.count < total:
                 queries, new = query.narrow(2, first, flat.count), new.narrow(1, first, flat.count)
             first += flat.count
+            new, broken = _without_nan(flat, new)
             keys, values = flat.exchange(cache, layer, new)
             if not (line := flat.is_line):
                 queries = flat.to_rectangle(queries[0].transpose(0, 1)).transpose(1, 2)
@@ -91,7 +93,8 @@ class CachedAttention:
             else:
                 output = _explicit_attention(folded, keys, values, bias, scale, softcap, s_aux)
             output = output.reshape(height, heads, width, value_size).transpose(1, 2)
-            outputs.append(output if line else flat.from_rectangle(output)[None])
+            output = output if line else flat.from_rectangle(output)[None]
+            outputs.append(output if broken is None else output.masked_fill(broken[:, None, None], torch.nan))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     def _state_of(self, module: nn.Module | None) -> KVLayer:
@@ -101,6 +104,18 @@ class CachedAttention:
         if index not in self._calls:
             self._calls[index] = iter(self.cache.calls if index is None else known[index])
         return next(self._calls[index])
+
+
+def _without_nan(flat: FlatBlock, new: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A tree's keys and values, [KV heads, t, C], made finite; and which tokens' were not, if any might be.
+
+    SDPA's mask does not stop a NaN, so a rejected node's would reach the root. The node's own output carries it on.
+    """
+    block = flat.block
+    if block.is_prompt or block.depths.shape[1] == 1 or (block.context is None and math.isfinite(new.sum())):
+        return new, None
+    finite = new.isfinite()
+    return new.where(finite, 0), ~finite.all((0, 2))
 
 
 def without_cudnn(queries: Tensor) -> AbstractContextManager[object]:

@@ -90,7 +90,7 @@ def agrees(backend, device):
         expected, expected_cache = oracle(*tensors, **options)
         assert output.dtype == cache.dtype
         tolerance = TOLERANCE[output.dtype]
-        torch.testing.assert_close(output.double(), expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(output.double(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
         torch.testing.assert_close(cache, expected_cache, rtol=0, atol=0, equal_nan=True)
 
     return check
@@ -138,6 +138,14 @@ def test_any_relation_over_several_splits(agrees, name):
 @pytest.mark.usefixtures("small_blocks")
 def test_a_group_may_straddle_tiles_of_rows(agrees):
     agrees(case([12], 4, heads=14, groups=2, dtype=torch.float32), sinks=torch.randn(14).half())
+
+
+@pytest.mark.parametrize("tensor", [1, 2], ids=["key", "value"])
+def test_a_nan_reaches_only_the_nodes_that_see_it(agrees, tensor):
+    tensors = case([9], 12, related=torch.eye(12, dtype=torch.bool)[None] | (torch.arange(12) == 0))
+    assert (node := int(tensors[5][0].argmax())) > 0
+    tensors[tensor][0, node] = NAN
+    agrees(tensors)
 
 
 def test_what_nobody_sees_may_be_nan(agrees):
