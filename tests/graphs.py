@@ -1,16 +1,37 @@
-"""A CPU stand-in for CUDA graphs. Like them, it replays recorded ops on the recorded tensors and runs no Python."""
+"""A CPU stand-in for CUDA graphs. Like them, it replays recorded ops and kernel launches on the recorded tensors."""
+
+from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from specloop_kernels import runtime
 from tests.host_reads import HostRead, no_host_reads
+
+
+def launch(*args, interpret=runtime._run_interpreted, **constants):
+    """The interpreter's own reads and copies are no part of a step."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        interpret(*args, **constants)
 
 
 class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.ops = []
+        self._launches = mock.patch.object(runtime, "_run_interpreted", self._launch)
+
+    def __enter__(self):
+        self._launches.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._launches.stop()
+        return super().__exit__(*error)
+
+    def _launch(self, *args, **constants):
+        self.ops.append((launch, args, constants, launch(*args, **constants)))
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -38,7 +59,7 @@ class Tape(TorchDispatchMode):
         return signature
 
 
-class Recorder:
+class TapeCapture:
     def __init__(self, device):
         pass
 
@@ -64,5 +85,5 @@ def address(tensor):
 def graphed(engine):
     """All of the GPU's ways on a CPU: padded shapes, no reads, graphs and overlap."""
     engine.static = engine.graphs = engine.overlap = True
-    engine._buffers.capture = Recorder
+    engine._buffers.capture = TapeCapture
     return engine

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["tree_leaves", "tree_map_only"]
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def version_of(tensor: Tensor) -> int:

@@ -41,7 +41,8 @@ class Relay:
 
     def synchronise(self) -> None:
         """Learn what the part declares, which attaching it or loading a checkpoint may change."""
-        for name, value in self.decide(lambda: {name: getattr(self.part, name) for name in self._declared}).items():
+        declared = self.decide(lambda: {name: getattr(self.part, name) for name in self._declared})
+        for name, value in declared.items():
             setattr(self, name, value)
 
     def decide(self, work: Callable[[], Any]) -> Any:

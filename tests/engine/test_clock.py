@@ -1,6 +1,7 @@
 """What is timed and what is not, on an invented clock."""
 
 from contextlib import nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -21,25 +22,32 @@ def clock(monkeypatch):
     return clock
 
 
+def fill(out):
+    pass
+
+
 def test_compiling_a_kernel_is_start_up(clock, monkeypatch):
-    class Kernel:
-        def __init__(self):
-            self.device_caches = {0: ({},)}
+    """Triton's own launcher and cache of variants, over a driver and a compiler that only move the clock."""
+    compiler = pytest.importorskip("triton.compiler")
+    from triton.backends.compiler import GPUTarget
 
-        def __getitem__(self, grid):
-            clock.now += 1 if grid in self.device_caches[0][0] else 100
-            self.device_caches[0][0][grid] = None
-            return lambda *arguments: None
+    def taking(seconds, result=None):
+        return lambda *_, **__: (setattr(clock, "now", clock.now + seconds), result)[1]
 
+    compiled = SimpleNamespace(run=taking(1), launch_metadata=taking(0), function=None, packed_metadata=None)
+    driver = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda device: 0)
+    driver.get_current_target = lambda: GPUTarget("cuda", 90, 32)
+    monkeypatch.setattr(import_module("triton.runtime.jit"), "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(compiler, "compile", taking(99, compiled))
     monkeypatch.setattr(runtime, "time", clock)
     monkeypatch.setattr(runtime, "compile_seconds", 0.0)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    watch, kernel, tensor = stopwatch.Stopwatch(torch.device("cpu")), Kernel(), torch.zeros(1)
+    watch, kernel = stopwatch.Stopwatch(torch.device("cpu")), runtime.jit(fill)
     with watch.phase("prompt"):
-        runtime._run_compiled(kernel, (1,), tensor)
+        runtime._run_compiled(kernel, (1,), torch.zeros(1))
         with watch.paused():
-            runtime._run_compiled(kernel, (2,), tensor)
-        runtime._run_compiled(kernel, (1,), tensor)
+            runtime._run_compiled(kernel, (1,), torch.zeros(1).half())
+        runtime._run_compiled(kernel, (2,), torch.zeros(1))
     seconds = watch.stop()
     assert (seconds["prompt"], seconds["other"], watch.paused_seconds) == (1, 0, 200)
 

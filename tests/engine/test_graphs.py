@@ -10,6 +10,7 @@ import specloop
 from specloop import Chain, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
 from specloop.engine.graphs import CudaCapture, Graphs
 from specloop.engine.step import Stepper
+from specloop_kernels.backend import HAS_TRITON
 from tests.engine.parts import DRAFTERS, Scripted, prompts, target
 from tests.graphs import Tape, graphed
 from tests.host_reads import no_host_reads
@@ -37,6 +38,20 @@ def test_graphs_give_the_same_trees_as_eager_steps(name, replays):
     assert engine.generate(prompts(), **call) == expected
     assert engine.notes == [] and len(replays) > len(set(replays)) > 1
     assert sum(sum(output.accepted_per_step) for output in expected) > 0
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each != "ngram")) for each in DRAFTERS]
+)
+def test_graphs_replay_kernel_launches(name, replays):
+    """A host value that reaches a kernel as an argument would be stale in a replay."""
+    parts = dict(drafter=DRAFTERS[name](), tree=Chain(depth=2), batch_size=2)
+    text, call = prompts([2, 7, 3]), dict(max_new_tokens=6, sampling=Sampling(temperature=1.5), trace=True)
+    expected = Engine(target(), **parts).generate(text, **call)
+    engine = graphed(Engine(target(), **parts, backend="triton"))
+    outputs = engine.generate(text, **call)
+    assert outputs == expected and engine.notes == [] and len(replays) > len(set(replays))
 
 
 def test_graphs_last_from_call_to_call_and_their_capture_is_not_timed():
