@@ -43,7 +43,7 @@ KERNEL_FAULTS = {
     ],
     ("walk.py", "kernels/test_walk.py"): [
         ("Triton accepts an empty slot", "right = (token >= 0) & ((node", "right = ((node"),
-        ("the twin accepts below a rejection", "(lineage & wrong[:, None]).any(2)", "wrong"),
+        ("the twin accepts below a rejection", "(visible & wrong[:, None]).any(2)", "wrong"),
     ],
     ("choose.py", "kernels/test_choose.py"): [
         ("a tie goes to the later slice", "tl.where(top > best,", "tl.where(top >= best,"),
@@ -75,7 +75,7 @@ KERNEL_FAULTS = {
     ("ring.py", "kernels/test_bookkeeping.py -k path"): [
         ("the twin keeps the first nodes, not the path", "features[rows, path]", "features[:, : path.shape[1]]"),
     ],
-    ("tally.py", "kernels/test_bookkeeping.py -k tally"): [
+    ("step_result.py", "kernels/test_bookkeeping.py -k step_result"): [
         ("the twin counts empty slots as proposed", "(tokens[:, 1:] != -1)", "(tokens[:, 1:] != -2)"),
     ],
     ("drafting.py", "kernels/test_bookkeeping.py -k top_tokens"): [

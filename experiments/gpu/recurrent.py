@@ -8,7 +8,7 @@ import torch
 
 from experiments.gpu.bench import Bench, Section, microseconds, ratio
 from specloop_kernels import convolution, scan
-from specloop_kernels.ancestry import lineage_torch
+from specloop_kernels.ancestry import tree_mask_torch
 
 
 @torch.inference_mode()
@@ -45,7 +45,7 @@ def _calls(bench: Bench, batch: int, tokens: int, prefill: bool) -> dict[str, Ca
             f"prefill_scan({name})": partial(scan.prefill_scan, *scanned, counts, rule=rule)
             for name, rule in rules.items()
         }
-    inputs, visible = windows.new_zeros(1, *x.shape), lineage_torch((order - 1) // 2)
+    inputs, visible = windows.new_zeros(1, *x.shape), tree_mask_torch((order - 1) // 2)
     factors = scan.Factors(*(states.new_zeros(1, *each.shape) for each in scanned[1:4]))
     depth = tokens.bit_length()
     verdict = 2 ** order[:, :depth] - 1, order[:, 0] + depth

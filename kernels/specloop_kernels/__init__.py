@@ -1,7 +1,7 @@
-"""Kernels for speculative decoding. Each op is a Triton kernel and a torch twin behind one signature.
+"""Kernels for speculative decoding. Each op has a Triton kernel and a torch reference behind one signature.
 
 Shapes use B requests, N tree nodes (at most 256), V vocabulary and R rows. Integer tensors are int64. A tree is
-`tokens` and `parents`, both [B, N]: node 0 is the root, parents come before children, an empty slot holds -1 in both,
+`tokens` and `parents`, both [B, N]: node 0 is the root, parents come before children, an empty node holds -1 in both,
 and a request whose root token is -1 is idle. No op reads a tensor's values on the host.
 """
 

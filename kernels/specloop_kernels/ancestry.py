@@ -13,7 +13,7 @@ from .runtime import cdiv, constant, jit, launch, next_power_of_2, tl
 
 # Rounds of pointer doubling that span the deepest tree.
 DOUBLINGS = constant((MAX_NODES - 1).bit_length())
-# The columns of a lineage that one program writes.
+# The columns of a tree mask that one program writes.
 _COLUMNS = 16
 _TILE = constant(_COLUMNS)
 
@@ -35,30 +35,30 @@ def tree_ancestry(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Te
     return depths, ancestors
 
 
-def tree_lineage(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
+def tree_mask(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
     """parents [B, N] -> depths [B, N], and bool [B, N, N] that is true at (i, j) iff j is i or an ancestor of i."""
     check("parents", parents, "BN")
     batch, nodes = parents.shape
     check_nodes(nodes)
     if implementation(backend, parents) == "torch":
-        lineage = lineage_torch(parents)
-        return lineage.sum(2) - 1, lineage
-    parents, outputs = unit_stride(parents), empty_lineage(parents)
+        visible = tree_mask_torch(parents)
+        return visible.sum(2) - 1, visible
+    parents, outputs = unit_stride(parents), empty_tree_mask(parents)
     args = (parents, parents.stride(0), *outputs)
     if backend == "native":
-        native.call("tree_lineage", *args, batch, nodes)
+        native.call("tree_mask", *args, batch, nodes)
     else:
-        launch(_lineage_kernel, lineage_grid(parents), *args, nodes, NODES=node_block(nodes))
+        launch(_tree_mask_kernel, tree_mask_grid(parents), *args, nodes, NODES=node_block(nodes))
     return outputs
 
 
-def empty_lineage(parents: Tensor) -> tuple[Tensor, Tensor]:
+def empty_tree_mask(parents: Tensor) -> tuple[Tensor, Tensor]:
     batch, nodes = parents.shape
     return parents.new_empty(batch, nodes), parents.new_empty((batch, nodes, nodes), dtype=torch.bool)
 
 
-def lineage_grid(parents: Tensor) -> tuple[int, int]:
-    """Of a kernel that calls `store_lineage`."""
+def tree_mask_grid(parents: Tensor) -> tuple[int, int]:
+    """The launch grid of a kernel that calls `store_tree_mask`."""
     return parents.shape[0], cdiv(parents.shape[1], _COLUMNS)
 
 
@@ -67,23 +67,23 @@ def node_block(nodes: int) -> int:
     return next_power_of_2(max(nodes, 32))
 
 
-def lineage_torch(parents: Tensor) -> Tensor:
+def tree_mask_torch(parents: Tensor) -> Tensor:
     """parents [B, N] -> bool [B, N, N], true at [b, i, j] iff j is i or an ancestor of i."""
     batch, nodes = parents.shape
     node = torch.arange(nodes, device=parents.device)
     jump = torch.where(parents < 0, node, parents)[:, :, None].expand(batch, nodes, nodes)
-    lineage = (jump == node) | (node[:, None] == node)
+    visible = (jump == node) | (node[:, None] == node)
     # Pointer doubling: a round adds what the ancestor `jump` knows, and then jumps twice as far.
     for round_ in range(max(nodes - 2, 0).bit_length()):
         if round_:
             jump = jump[:, :, :1].gather(1, jump[:, :, :1]).expand(batch, nodes, nodes)
-        lineage |= lineage.gather(1, jump)
-    return lineage
+        visible |= visible.gather(1, jump)
+    return visible
 
 
 def _ancestry_torch(parents: Tensor) -> tuple[Tensor, Tensor]:
-    lineage = lineage_torch(parents)
-    return lineage.sum(2) - 1, pack_bits(lineage)
+    visible = tree_mask_torch(parents)
+    return visible.sum(2) - 1, pack_bits(visible)
 
 
 def pack_bits(visible: Tensor) -> Tensor:
@@ -106,10 +106,10 @@ def _climb(parent: tl.tensor, bits: tl.tensor, NODES: tl.constexpr) -> tuple[tl.
 
 
 @jit
-def store_lineage(
+def store_tree_mask(
     parent: tl.tensor, depths: tl.tensor, visible: tl.tensor, nodes: tl.tensor, NODES: tl.constexpr
 ) -> tl.tensor:
-    """Store this program's columns of its request's lineage, and return the depths."""
+    """Store this program's columns of its request's tree mask, and return the depths."""
     tile, node, column = tl.program_id(1), tl.arange(0, NODES), tl.arange(0, _TILE)[None, :]
     first = tl.program_id(0).to(tl.int64) * nodes
     depth, bits = _climb(parent, (node // _TILE == tile).to(tl.int32) << (node % _TILE), NODES)
@@ -122,12 +122,12 @@ def store_lineage(
 
 
 @jit
-def _lineage_kernel(
+def _tree_mask_kernel(
     parents: tl.tensor, stride: tl.tensor, depths: tl.tensor, visible: tl.tensor, nodes: tl.tensor, NODES: tl.constexpr
 ) -> None:
     node = tl.arange(0, NODES)
     parent = tl.load(parents + tl.program_id(0).to(tl.int64) * stride + node, mask=node < nodes, other=-1)
-    store_lineage(parent, depths, visible, nodes, NODES)
+    store_tree_mask(parent, depths, visible, nodes, NODES)
 
 
 @jit

@@ -1,4 +1,4 @@
-"""Which of an op's two implementations runs."""
+"""Choosing which of an op's implementations runs."""
 
 from importlib.util import find_spec
 from typing import Literal
@@ -10,8 +10,9 @@ HAS_TRITON = find_spec("triton") is not None
 
 
 def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton", "torch"]:
-    """`auto` is Triton on CUDA, if installed, and torch otherwise. `triton` on a CPU runs Triton's interpreter.
+    """The back end, "triton" or "torch", that a `backend=` argument means on this device.
 
+    `auto` is Triton on CUDA, if installed, and torch otherwise. `triton` on a CPU runs Triton's interpreter.
     `native` asks for an op's C kernel, and is torch for an op that has none.
     """
     if backend not in BACKENDS:

@@ -107,7 +107,7 @@ def split_argmax(
     slice that cannot beat an earlier one.
     """
     batch, nodes, vocab = logits.shape
-    # Registers bound a slice: Philox's state halves it, and so does float64.
+    # Register use limits a slice's size: Philox's state halves it, and so does float64.
     block = block_size(logits.device, vocab, gpu=(16384 if params is None else 8192) // compute_dtype(logits).itemsize)
     rows, slices = shape = batch * nodes, cdiv(vocab, block)
     span = 1 if params is None else min(max(rows * slices // _PROGRAMS, 1), slices)
@@ -196,7 +196,7 @@ def _sample_slice(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The best noised score and its offset, or -inf if it cannot beat `leader`, the score of an earlier token.
 
-    Rounding keeps order, so a bound on the noise is a bound on the score, and skipping never changes the choice.
+    Rounding is monotonic, so a bound on the noise is a bound on the score, and skipping never changes the choice.
     """
     best, offset = tl.full((), float("-inf"), x.dtype), 0
     top = tl.max(x, 0)

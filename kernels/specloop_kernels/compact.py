@@ -1,4 +1,4 @@
-"""Close the gaps that rejected nodes leave in the KV cache."""
+"""KV cache compaction: close the gaps that rejected nodes leave."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""For ops that have all three implementations, and that every step calls."""
+"""Cheap dispatch for the ops that every step calls, which have a Triton, a C and a torch implementation."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def unit_stride(tree: Tensor) -> Tensor:
 
 
 def state_implementation(backend: str, state: Tensor) -> str:
-    """`implementation` for a recurrent state. The kernels keep one in fp32, so float64 takes the twin."""
+    """`implementation` for a recurrent state. The kernels keep one in fp32, so float64 runs in torch."""
     way = implementation(backend, state)
     return way if state.dtype == torch.float32 else "torch"
 

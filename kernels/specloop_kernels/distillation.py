@@ -23,7 +23,7 @@ from .logits import compute_dtype, load_logits
 from .runtime import block_size, cdiv, jit, launch, tl
 
 KINDS = ("soft_ce", "lk_log", "lk_hybrid")
-# Logits that the twin takes at once. On a CPU its work space stays in cache.
+# Logits that the torch reference takes at once, so that on a CPU its workspace stays in cache.
 CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
 _NATIVE_TYPES = {torch.float32: 0, torch.bfloat16: 1}  # as in vectors.h
 

@@ -1,4 +1,4 @@
-"""One level of a draft: the noise for its logits, their best tokens, and the nodes that those become."""
+"""Drafting one level of a tree: Gumbel noise for the logits, their top-k tokens, and the new nodes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def draft_gumbel(
     ids: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """`gumbel_noise`, or its columns `ids` [Vq]. The C kernel makes no others."""
+    """`gumbel_noise`, or its columns `ids` [Vq]. The C kernel computes only those columns."""
     check("streams", streams, "R")
     if ids is not None:
         check("ids", ids, "V", device=streams.device)
@@ -55,9 +55,9 @@ def top_tokens(
 ) -> tuple[Tensor, Tensor]:
     """logits [B, n, V] after the nodes `tokens` [B, n] -> their best tokens and scores, [B, n, width], falling.
 
-    A score is the logit, or with `normalise` the log-probability. `ids` [V] renames the tokens. Both results are
+    A score is the logit, or with `normalise` the log-probability. `ids` [V] maps to target ids. Both results are
     padded, with -1 and -inf. An empty node gets only padding, as do a request that is not `wanted` [B] and a row that
-    holds NaN or +inf. The kernels give a tie to the lower token; the twin does so if `width` is 1.
+    holds NaN or +inf. The kernels give a tie to the lower token; torch does so if `width` is 1.
     """
     check_logits(logits)
     (batch, nodes, vocab), device = logits.shape, logits.device

@@ -1,4 +1,4 @@
-"""What a layer computes between its matmuls: norms, rotations and gated activations, each in one launch.
+"""What a layer computes between its matmuls: norms, RoPE and gated activations, each in one launch.
 
 Activations are [T, H, D], with unit stride in D and any other strides. H is 1 for a whole hidden state. Arithmetic is
 float32, rounded once, into a new contiguous tensor of the input's dtype.
@@ -50,7 +50,7 @@ def normalise(x: Tensor, norm: Norm, *, residual: Tensor | None = None, backend:
 
 
 def rotate(x: Tensor, pairs: Tensor, turns: Tensor, *, norm: Norm | None = None, backend: str = "auto") -> Tensor:
-    """x [T, H, D] -> the sum over j of y[t, h, pairs[j, i]] * turns[t, j, i], where y is x after `norm`, if any.
+    """RoPE: x [T, H, D] -> the sum over j of y[t, h, pairs[j, i]] * turns[t, j, i], where y is x after `norm`, if any.
 
     pairs  [2, D] int32, contiguous, in [0, D): the two inputs of each output
     turns  [T, 2, D] float32, contiguous: their factors

@@ -1,4 +1,4 @@
-"""Rules that accept what matching accepts and more, and so give up the target's distribution."""
+"""Lossy verification: rules that accept more than `verify_match` does, and so change the output's distribution."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def _tolerate_kernel(
     DELTA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each node judges its token by its parent's row."""
+    """One program for each node: whether the rule accepts its token, given its parent's logits."""
     row = tl.program_id(0).to(tl.int64)
     request = row // nodes
     token, parent, temperature = tl.load(tokens + row), tl.load(parents + row), tl.load(temperatures + request)

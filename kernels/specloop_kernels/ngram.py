@@ -1,4 +1,4 @@
-"""Guesses from a request's own history: what followed its suffix before."""
+"""Prompt lookup: drafts from a request's own history, by what followed its suffix before."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def ngram_search(
     pick: str = "earliest",
     backend: str = "auto",
 ) -> Tensor:
-    """history [B, C] and lengths [B] -> guesses [B, matches, depth], padded with -1.
+    """history [B, C] and lengths [B] -> drafts [B, matches, depth], padded with -1.
 
     Every earlier position is scored by how far the text before it matches the suffix, up to `max_ngram` tokens. Those
-    with at least `min_ngram` are ranked by the longer match, then by `pick`. Guess m is the text from the m-th best on,
+    with at least `min_ngram` are ranked by the longer match, then by `pick`. Draft m is the text from the m-th best on,
     cut at `lengths`. History past `lengths` may hold anything.
     """
     check("history", history, "BC")
@@ -56,7 +56,7 @@ def _search_torch(
     device, capacity = history.device, history.shape[1]
     max_ngram = min(max_ngram, capacity)
     lengths = lengths[:, None].clamp(0, capacity)
-    start = torch.arange(capacity, device=device)  # where a guess would begin
+    start = torch.arange(capacity, device=device)  # where a draft would begin
     # before[b, j, s] is the token max_ngram - j places before position s.
     before = torch.nn.functional.pad(history, (max_ngram, 0)).unfold(1, capacity + 1, 1)
     suffix = before.gather(2, lengths[:, None].expand(-1, max_ngram, 1))
@@ -69,18 +69,18 @@ def _search_torch(
         keys = torch.nn.functional.pad(keys, (0, matches - capacity))
     keys, starts = keys.topk(matches)
     source = starts[:, :, None] + torch.arange(depth, device=device)
-    guesses = history.gather(1, source.flatten(1).clamp(max=capacity - 1)).view_as(source)
-    return guesses.where((keys[:, :, None] > 0) & (source < lengths[:, None]), -1)
+    drafts = history.gather(1, source.flatten(1).clamp(max=capacity - 1)).view_as(source)
+    return drafts.where((keys[:, :, None] > 0) & (source < lengths[:, None]), -1)
 
 
 def _search_native(
     history: Tensor, lengths: Tensor, min_ngram: int, max_ngram: int, depth: int, matches: int, latest: bool
 ) -> Tensor:
     batch, capacity = history.shape
-    guesses = history.new_empty(batch, matches, depth)
+    drafts = history.new_empty(batch, matches, depth)
     sizes = batch, capacity, min(min_ngram, capacity), min(max_ngram, capacity), depth, matches
-    native.call("ngram_search", history, history.stride(0), lengths.contiguous(), guesses, *sizes, int(latest))
-    return guesses
+    native.call("ngram_search", history, history.stride(0), lengths.contiguous(), drafts, *sizes, int(latest))
+    return drafts
 
 
 def _search_triton(
@@ -89,12 +89,12 @@ def _search_triton(
     batch, capacity = history.shape
     block = block_size(history.device, capacity, gpu=1024)
     slices = cdiv(capacity, block)
-    keys, guesses = history.new_empty(batch, slices, matches), history.new_empty(batch, matches, depth)
+    keys, drafts = history.new_empty(batch, slices, matches), history.new_empty(batch, matches, depth)
     args = (history, history.stride(0), capacity, lengths.contiguous(), keys, matches)
     launch(_rank_kernel, (batch, slices), *args, min_ngram, max_ngram, LATEST=latest, BLOCK=block, num_warps=8)
     blocks = {"SLICES": next_power_of_2(max(slices, 32)), "DEPTH": next_power_of_2(max(depth, 32))}
-    launch(_guess_kernel, (batch,), *args, slices, guesses, depth, LATEST=latest, **blocks)
-    return guesses
+    launch(_merge_kernel, (batch,), *args, slices, drafts, depth, LATEST=latest, **blocks)
+    return drafts
 
 
 @jit
@@ -142,7 +142,7 @@ def _rank_kernel(
 
 
 @jit
-def _guess_kernel(
+def _merge_kernel(
     history: tl.tensor,
     history_stride: tl.tensor,
     capacity: tl.tensor,
@@ -150,7 +150,7 @@ def _guess_kernel(
     keys: tl.tensor,
     matches: tl.tensor,
     history_slices: tl.tensor,
-    guesses: tl.tensor,
+    drafts: tl.tensor,
     depth: tl.tensor,
     LATEST: tl.constexpr,
     SLICES: tl.constexpr,
@@ -167,8 +167,8 @@ def _guess_kernel(
         best = tl.max(head, 0)
         cursor += ((head == best) & (best > 0)).to(tl.int64)
         source = _preference(best & 0x7FFFFFFF, LATEST) + offset
-        guess = tl.load(
+        draft = tl.load(
             history + request * history_stride + source, mask=source < tl.where(best > 0, length, 0), other=-1
         )
-        tl.store(guesses + (request * matches + rank) * depth + offset, guess, mask=offset < depth)
+        tl.store(drafts + (request * matches + rank) * depth + offset, draft, mask=offset < depth)
         rank += 1

@@ -13,10 +13,10 @@ from .backend import resolve_backend
 from .checks import check
 from .runtime import block_size, cdiv, constant, jit, launch, tl
 
-# Purposes. Matching has 0, and drafters have 1000 to 1999.
+# Purposes keep the uses of one stream independent. Plain sampling and matching have 0, and drafters 1000 to 1999.
 ACCEPT_NOISE, RESIDUAL_NOISE = 1, 2
 
-# Above the noise of the word 0, which is the largest: 33 log(2).
+# An upper bound on the noise. The largest, 33 log(2), comes from the word 0.
 MAX_GUMBEL = constant(22.88)
 
 _ROUNDS = 10

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .ancestry import lineage_torch
+from .ancestry import tree_mask_torch
 from .backend import resolve_backend
 from .checks import check, check_logits, check_tree, check_unit_stride
 from .logits import compute_dtype, divide, load_logits, locate_row
@@ -60,7 +60,7 @@ def _penalties_torch(
     dtype = compute_dtype(logits)
     repetition, presence, frequency = (penalty.to(dtype)[:, None, None] for penalty in penalties)
 
-    def tally(ids: Tensor, counted: Tensor) -> Tensor:
+    def count(ids: Tensor, counted: Tensor) -> Tensor:
         known = ids.clamp(0, vocab - 1)
         counts = logits.new_zeros((*counted.shape[:2], vocab), dtype=dtype)
         return counts.scatter_add_(2, known[:, None].expand_as(counted), (counted & (ids == known)[:, None]).to(dtype))
@@ -68,9 +68,9 @@ def _penalties_torch(
     position = torch.arange(history.shape[1], device=logits.device)
     written = position < lengths[:, None, None]
     in_prompt = position < prompt_lengths[:, None, None]
-    output = tally(tokens[:, 1:], lineage_torch(parents)[:, :, 1:]).add_(tally(history, written & ~in_prompt))
+    output = count(tokens[:, 1:], tree_mask_torch(parents)[:, :, 1:]).add_(count(history, written & ~in_prompt))
     present = output.clamp(max=1)
-    seen = (present + tally(history, written & in_prompt)).bool()
+    seen = (present + count(history, written & in_prompt)).bool()
 
     scores = logits.to(dtype)
     scores = torch.where(scores < 0, scores * repetition, scores / repetition).where(seen, scores)
@@ -92,7 +92,7 @@ def _penalties_triton(
     counts = logits.new_zeros((batch, 2, vocab), dtype=torch.int32)  # in the prompt, and in the output
     block = block_size(logits.device, capacity, gpu=512)
     text = (history, history.stride(0), capacity, lengths.contiguous(), prompt_lengths.contiguous())
-    launch(_tally_kernel, (batch, cdiv(capacity, block)), *text, counts, vocab, BLOCK=block)
+    launch(_count_kernel, (batch, cdiv(capacity, block)), *text, counts, vocab, BLOCK=block)
 
     penalised = logits.new_empty(logits.shape, dtype=compute_dtype(logits))
     block = block_size(logits.device, vocab, gpu=1024)
@@ -103,7 +103,7 @@ def _penalties_triton(
 
 
 @jit
-def _tally_kernel(
+def _count_kernel(
     history: tl.tensor,
     history_stride: tl.tensor,
     capacity: tl.tensor,

@@ -1,4 +1,4 @@
-"""The lossless rules that weigh the target's p against the drafter's q: rejection, block and traversal.
+"""Rejection sampling, block and traversal verification: the lossless rules that use the draft distribution q.
 
 All three are one depth-first search, `visit(root, 1)`:
 
@@ -50,9 +50,9 @@ def verify_rejection(
     steps         [B], a number that the request has not used before: with the stream and position it keys the noise
     thresholds    [B, N] from `truncation_threshold`. None truncates nothing, whatever the filters in `params`
     draft_logits  [B, N, V]: row n is log q, plus any constant, of node n's children. None is a one-hot q, which
-                  suits any tree. A child that its q could not have given is passed over
+                  suits any tree. A child with q = 0 is skipped
     replacement   whether siblings were drawn independently. If not, each q leaves out the earlier siblings
-    depth, width  upper bounds on a path's draft tokens and a node's children. With both, the torch twin loops less
+    depth, width  upper bounds on a path's draft tokens and a node's children. With both, the torch back end is faster
     uniforms      [B, N] in [0, 1), to replace the draw that decides each node. The root's does not matter
 
     A request with temperature 0 gets the verdict of `verify_greedy`.

@@ -1,4 +1,4 @@
-"""Keeping the features of an accepted path, by position, for a draft head."""
+"""A ring buffer of the target's hidden states along the accepted path, for a draft head to read."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
-"""The search of `rejection` for a whole batch at once: weigh every node, then find where the search would stop."""
+"""The search of rejection.py, vectorised: compute every node's weight, then find where the search would stop."""
 
 import torch
 from torch import Tensor
 
-from .ancestry import lineage_torch
+from .ancestry import tree_mask_torch
 from .choose import choose_torch, max_torch
 from .noise import ACCEPT_NOISE, RESIDUAL_NOISE, noise_torch, philox_torch, uniform_torch
 from .sampling import SamplingParams
@@ -39,7 +39,7 @@ def search_torch(
     rounding = uniforms if rule == "rejection" else None
     weights = _weigh_torch(residuals, draft_logits, tokens, parents, tried, most, replacement, rounding)
     # The search finishes at the first such node in post-order: always enter the first subtree that holds one.
-    promising = (lineage_torch(parents) & (uniforms < weights)[:, :, None]).any(1)
+    promising = (tree_mask_torch(parents) & (uniforms < weights)[:, :, None]).any(1)
     sampled = params.temperature[:, None] > 0
     argmax = choose_torch(logits, None, None, None)
     right = _first_siblings(promising, parents).where(sampled, matches_torch(argmax, tokens, parents))

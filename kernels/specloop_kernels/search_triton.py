@@ -1,8 +1,8 @@
-"""The search of `rejection`, one program for each request, which passes over a row only where a child fails.
+"""The search of rejection.py, with one program for each request. It reads a row again only when a child is rejected.
 
 No residual is stored. Taking one multiple of q after another from p leaves max(P - c Q, 0), where P and Q are the
 unnormalised p and q: a few numbers for each node. That holds without replacement too, where each q is Q less the
-earlier siblings, because a token that has failed has no residual left. A one-hot q just strikes its token out.
+earlier siblings, because a rejected token has no residual left. A one-hot q just removes its token.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def search_triton(
     rows = (logits, *logits.stride()[:2], draft_logits, *draft_strides, nodes, vocab, summaries, argmax)
     shared = (*rows, *map(contiguous, (tokens, parents, params.temperature, thresholds)))
     block = block_size(logits.device, vocab, gpu=8192 // dtype.itemsize)
-    # Without maxnreg the assembler spills to raise occupancy, which so few programs cannot use.
+    # Without maxnreg, ptxas spills to raise occupancy, which so few programs cannot use.
     sizes = {"NODES": node_block(nodes), "BLOCK": block, "num_warps": 8, "maxnreg": 255}
     launch(_summarise_kernel, (batch * nodes,), *shared, **sizes)
     verdict = empty_verdict(tokens)
@@ -167,16 +167,16 @@ def _search_kernel(
                 if RULE == "block":
                     pending &= parent != node
                     x = tl.where((parent == node) & (slot != child), -1, x)
-                guess = _at(x, child)
+                drafted = _at(x, child)
                 target = _target(logits + node.to(tl.int64) * stride_n, summaries, temperature, thresholds, root + node)
-                r_x = _weights(target, guess, vocab)
+                r_x = _weights(target, drafted, vocab)
                 if draft is None:
-                    r_x, q_x = tl.where(_any(spent == guess), 0.0, r_x), tl.full((), 1, dtype)
+                    r_x, q_x = tl.where(_any(spent == drafted), 0.0, r_x), tl.full((), 1, dtype)
                 else:
                     q_row = draft + node.to(tl.int64) * draft_stride_n
-                    z = load_logits(q_row, guess, vocab).to(dtype)
+                    z = load_logits(q_row, drafted, vocab).to(dtype)
                     if not REPLACEMENT:
-                        z = tl.where(_any(spent == guess), float("-inf"), z)
+                        z = tl.where(_any(spent == drafted), float("-inf"), z)
                         if _any(spent >= 0):
                             top, total = _summarise_draft(q_row, spent, vocab, dtype, BLOCK)
                             q_best = tl.where(slot == child, top, q_best)

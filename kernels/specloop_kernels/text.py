@@ -1,4 +1,4 @@
-"""The committed text, [B, C] with `lengths` [B]: where a step starts, what a drafter has not read, and the commit."""
+"""Ops on the committed tokens, [B, C] with `lengths` [B]: a step's bounds, a drafter's uncached tokens, the commit."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def uncached_text(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """At most `width` tokens of each `wanted` request after its first `cached` [B], which advances past them in place.
 
-    Returns tokens [B, width] padded with -1, their starts [B], a chain's `tree_lineage`, and the column [B, 1] of the
+    Returns tokens [B, width] padded with -1, their starts [B], a chain's `tree_mask`, and the column [B, 1] of the
     newest token, or 0. Without `root` the text's last token is held back.
     """
     batch, capacity, device = _check_text(text, lengths)
@@ -244,7 +244,7 @@ def _commit_kernel(
     while index < eos_count:
         last |= token == tl.load(eos_ids + index)
         index += 1
-    # Each end allows so many tokens: a failure those before it, any other itself too.
+    # An EOS or the limit keeps the token that reaches it; a failure keeps only those before it.
     allowed = tl.min(tl.where((k < count) & (last | (token == -1)), k + (token != -1).to(tl.int32), NODES + 1), 0)
     kept = tl.minimum(allowed, count)
 

@@ -16,7 +16,7 @@ from .truncation_split import split_threshold, with_min_p
 
 # Hex digits of the compute dtype that a logit can fill. The search finds one digit in each pass over the row.
 _DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8, torch.float64: 16}
-# The twin sorts rows shorter than this, which are smaller than its histograms.
+# The torch reference sorts rows shorter than this, which are smaller than its histograms.
 _SHORT_ROW = 2048
 _DIGIT_BITS = 11
 
@@ -34,8 +34,8 @@ def truncation_threshold(
     at the threshold are kept, and so is the best token. The threshold is -inf if the request is greedy, if its filters
     are off, or if the row is invalid (any NaN or +inf, or all -inf).
 
-    `use_top_k` or `use_top_p` false turns that filter off for all requests. The torch twin cannot see that nobody
-    uses a filter, and otherwise pays for a search that it throws away.
+    `use_top_k` or `use_top_p` false turns that filter off for all requests. The torch back end cannot see that
+    nobody uses a filter, and otherwise pays for a search that it throws away.
     """
     check_logits(logits)
     check_params(params, logits)
@@ -75,7 +75,7 @@ def _threshold_torch(logits: Tensor, params: SamplingParams, use_top_k: bool, us
 
 def _sorted_search(x: Tensor) -> _Search:
     ranked, order = x.sort(dim=2, descending=True)
-    return lambda weights, goal: ranked.gather(2, _reach(weights.gather(2, order), goal)[0])
+    return lambda weights, goal: ranked.gather(2, _find_crossing(weights.gather(2, order), goal)[0])
 
 
 def _radix_search(x: Tensor) -> _Search:
@@ -88,7 +88,7 @@ def _radix_search(x: Tensor) -> _Search:
         return (bits >> (width - 1)).bitwise_not_().bitwise_and_(torch.iinfo(integer).max).bitwise_xor_(bits)
 
     keys = reorder(x.view(integer))
-    # Fresh memory costs a CPU more than the arithmetic does.
+    # Reuse buffers: on a CPU, allocating costs more than the arithmetic.
     scratch, digits = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.int64)
 
     def search(weights: Tensor, goal: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _radix_search(x: Tensor) -> _Search:
             shift = max(top - _DIGIT_BITS, 0)
             bins = 1 << (top - shift)
             digits.copy_(torch.bitwise_right_shift(keys, shift, out=scratch).bitwise_and_(bins - 1))
-            found, goal = _reach(weights.new_zeros(*x.shape[:2], bins).scatter_add_(2, digits, weights), goal)
+            found, goal = _find_crossing(weights.new_zeros(*x.shape[:2], bins).scatter_add_(2, digits, weights), goal)
             found = found.to(integer)
             key = key | (found << shift)
             if shift:
@@ -107,8 +107,8 @@ def _radix_search(x: Tensor) -> _Search:
     return search
 
 
-def _reach(weights: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
-    """The first entry with weight at which the running sum reaches `goal`, and how much of the goal falls to it."""
+def _find_crossing(weights: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+    """The first entry with weight at which the running sum reaches `goal`, and the part of the goal left for it."""
     totals = torch.nn.functional.pad(weights, (1, 0)).cumsum(2)
     goal = goal.clamp(min=torch.finfo(goal.dtype).tiny).minimum(totals[:, :, -1:])  # rounding may put it out of reach
     index = torch.searchsorted(totals, goal).sub_(1).clamp_(0, weights.shape[2] - 1)

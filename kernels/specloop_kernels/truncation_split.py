@@ -14,7 +14,7 @@ from .logits import is_finite, load_logits, locate_row, nan_to_inf
 from .runtime import cdiv, jit, launch, next_power_of_2, tl
 from .sampling import SamplingParams, floor_temperature
 
-# A token costs a comparison for each bin. Up to this many programs a GPU has them to spare, and launches cost more.
+# More bins mean fewer launches, but a comparison each for every token. Up to this many programs, launches cost more.
 _FEW_PROGRAMS = 512
 
 
@@ -101,7 +101,7 @@ def _search_pass_kernel(
             totals = _add_slices(histograms + half * SLICES * BINS, maxima, best, scale, counted, SLICES, BINS)
             if last % DIGITS == 0:
                 goal = tl.where(counted, top_k.to(tl.float64), top_p * tl.sum(totals, 0))
-            digit, goal = _reach(totals, goal, BINS)
+            digit, goal = _find_crossing(totals, goal, BINS)
             prefix |= digit << (BITS * (DIGITS - 1 - last % DIGITS))
             if search_pass % DIGITS == 0:
                 cutoff = tl.maximum(cutoff, _from_key(prefix, logits.dtype.element_ty))
@@ -169,8 +169,8 @@ def _add_slices(
 
 
 @jit
-def _reach(totals: tl.tensor, goal: tl.tensor, BINS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first bin with weight at which the running sum reaches `goal`, and how much of the goal falls to it."""
+def _find_crossing(totals: tl.tensor, goal: tl.tensor, BINS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first bin with weight at which the running sum reaches `goal`, and the part of the goal left for it."""
     digit = tl.arange(0, BINS)
     last = tl.max(tl.where(totals > 0, digit, 0), 0)  # rounding may put the goal out of reach
     found = tl.min(tl.where((tl.cumsum(totals, 0) >= goal) & (totals > 0), digit, last), 0)

@@ -1,4 +1,4 @@
-"""Verification by matching: choose a token after every node, then follow the children that guessed it."""
+"""Verification by matching: choose a token after every node, then follow the children that drafted it."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def match_triton(
     verdict = empty_verdict(tokens)
     block = node_block(nodes)
     args = (scores, ids, tokens, parents, tolerated, *verdict, nodes, scores.shape[1])
-    # Without maxnreg the assembler spills on sm_120, to raise an occupancy that so few programs cannot use.
+    # Without maxnreg, ptxas spills on sm_120, to raise an occupancy that so few programs cannot use.
     launch(_merge_and_walk_kernel, (batch,), *args, NODES=block, CHUNK=merge_chunk(scores, block), maxnreg=255)
     return verdict
 

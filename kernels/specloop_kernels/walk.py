@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .ancestry import DOUBLINGS, lineage_torch, node_block
+from .ancestry import DOUBLINGS, node_block, tree_mask_torch
 from .backend import resolve_backend
 from .checks import check, check_tree
 from .runtime import jit, launch, tl
@@ -18,8 +18,8 @@ def walk_tree(
 
     A node is accepted if its parent is and its token is its parent's choice. The longest accepted path wins, then the
     lowest last node. `path` holds its nodes, root first, and `emitted` the choice after each: the accepted draft tokens
-    and one more. Both have `count` entries and are padded with -1. An idle request has count 0. If the last node's
-    choice is -1, so is `emitted[count - 1]`: the request has failed.
+    and the bonus token. Both have `count` entries and are padded with -1. An idle request has count 0. If the last
+    node's choice is -1, so is `emitted[count - 1]`: the request has failed.
     """
     check("choices", choices, "BN")
     check_tree(tokens, parents, choices)
@@ -51,9 +51,9 @@ def longest_path_torch(right: Tensor, tokens: Tensor, parents: Tensor) -> tuple[
     nodes = tokens.shape[1]
     node = torch.arange(nodes, device=tokens.device)
     wrong = ((~right | (parents < 0)) & (node > 0)) | (tokens < 0)
-    lineage = lineage_torch(parents)
-    count, last = lineage.sum(2).masked_fill_((lineage & wrong[:, None]).any(2), 0).max(1)
-    on_path = lineage.gather(1, last[:, None, None].expand(-1, 1, nodes)).squeeze(1)
+    visible = tree_mask_torch(parents)
+    count, last = visible.sum(2).masked_fill_((visible & wrong[:, None]).any(2), 0).max(1)
+    on_path = visible.gather(1, last[:, None, None].expand(-1, 1, nodes)).squeeze(1)
     return on_path.argsort(dim=1, descending=True, stable=True).masked_fill_(node >= count[:, None], -1), count
 
 

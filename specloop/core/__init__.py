@@ -1,4 +1,4 @@
-"""The vocabulary that every part shares.
+"""The types that every part shares: trees, sequences, sampling settings and verdicts.
 
 Shapes use one set of letters: B rows (one for each slot of the batch), N tree nodes, V vocabulary.
 """

@@ -11,10 +11,10 @@ from specloop.core.vocabulary import DraftVocabulary
 
 
 class Statistics(NamedTuple):
-    """Of the training answers.
+    """Statistics of the training answers, which `TrainableDrafter.prepare` gets before the first step.
 
-    token_counts  [V] int64.
-    feature_rms   [taps * H]: the size of each channel of the drafter's taps.
+    token_counts  [V] int64: how often each token occurs.
+    feature_rms   [taps * H]: the RMS of each channel of the hidden states that the drafter taps.
     output_rms    [H]: the same for the state that the target's `lm_head` reads.
     """
 
@@ -25,7 +25,9 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """Texts padded on the right. Row t stands for a step whose root is token t + 1, with features known up to t.
+    """A batch of training texts, padded on the right.
+
+    Row t stands for a decoding step whose root is token t + 1, with the target's hidden states known up to t.
 
     tokens      [B, T] int64; padding is 0.
     features    [B, T, taps * H]: the drafter's taps at each token; 0 at the last token and in the padding.

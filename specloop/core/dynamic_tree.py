@@ -11,13 +11,13 @@ from specloop_kernels.logits import compute_dtype
 
 
 class DynamicTree(TreeShape):
-    """A node's score is the draft probability of its path.
+    """EAGLE-2's dynamic draft tree, grown for each request and step. A node's score is its path's draft probability.
 
     On each of `depth` levels the `top_k` best nodes get their `top_k` best children. Of all those, the best `nodes`
     stay, the root included, and a tie goes to the shallower. EAGLE's own `depth` is this one less 1.
 
     A node that scores below `keep_above` is dropped, and one below `expand_above` gets no children. On a CPU, where
-    each node and each level takes time, a step then spends only where the drafter is confident.
+    each node and each level takes time, the tree is then large only where the drafter is confident.
     """
 
     pruned = True

@@ -13,7 +13,7 @@ _CONTROL_GROUP = Path("/sys/fs/cgroup/memory.max")
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. A CPU's allocator grants more than there is, and the kernel then kills the process without a word."""
+    """In bytes. Linux overcommits host memory and then kills the process silently, so check before allocating."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -24,6 +24,6 @@ def free_memory(device: torch.device) -> int:
 
 
 def require_memory(size: int, device: torch.device, what: str, remedy: str, *, held: int = 0) -> None:
-    """`held` bytes are in use now, and would be given up for it."""
+    """Refuse an allocation of `size` bytes that would not fit. `held` bytes would be freed to make room for it."""
     if size > _ALWAYS_FITS and size > (free := free_memory(device) + held):
         raise SpecloopError(f"{what} needs {size / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free; {remedy}")

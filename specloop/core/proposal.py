@@ -12,9 +12,11 @@ _SELECTED = {"top_k": "picked as the top k of q", "pruned": "sampled and then pr
 
 @dataclass(frozen=True)
 class Proposal:
-    """logits  [B, n, Vq]: row i is the unnormalised log of the distribution that node i's children were drawn from,
+    """The draft distribution q that a tree's tokens were sampled from, which rejection sampling needs.
+
+    logits  [B, n, Vq]: row i is the unnormalised log of the distribution that node i's children were drawn from,
             after the drafter's own temperature and truncation. Nodes from n on have no children.
-    drawn   how siblings came from it, in node order: "without_replacement" or "with_replacement". The rules that need
+    drawn   how siblings were drawn, in node order: "without_replacement" or "with_replacement". The rules that need
             true samples refuse the other two, "top_k" and "pruned".
     d2t     [Vq] int64 for a reduced vocabulary: draft id i is target id i + d2t[i]. Else ids from Vq on have q = 0.
     """
@@ -29,25 +31,29 @@ class Proposal:
 
     @property
     def replacement(self) -> bool:
+        """Whether siblings were drawn independently."""
         return self.drawn == "with_replacement"
 
     @property
     def sampled(self) -> bool:
+        """Whether the children are true samples of q, and not selected by score."""
         return self.drawn not in _SELECTED
 
     def require_samples(self, verifier: str) -> None:
+        """Refuse children that were selected by score, which would bias the rule named `verifier`."""
         if not self.sampled:
             raise SpecloopError(
                 f"verifier {verifier} would be biased: the draft's children were {_SELECTED[self.drawn]}, so they do "
                 "not follow the q that it divides by. Return the tree without a proposal, which verifies each child as "
-                "a certain guess and is exact, or use verifier=match"
+                "a deterministic draft and is exact, or use verifier=match"
             )
 
     def of_rows(self, start: int, stop: int) -> "Proposal":
+        """The same proposal, cut to these rows of the batch."""
         return Proposal(self.logits[start:stop], drawn=self.drawn, d2t=self.d2t)
 
     def covers(self, tokens: Tensor, parents: Tensor, vocab_size: int) -> Tensor:
-        """[B, N] bool: the nodes whose parent has a row here, and whose token a column."""
+        """[B, N] bool: the nodes that have a q, since `logits` has a row for the parent and a column for the token."""
         _, scored, size = self.logits.shape
         if self.d2t is None:
             return (parents < scored) & (tokens < size)
@@ -56,7 +62,7 @@ class Proposal:
         return (parents < scored) & known[tokens.clamp(0, vocab_size - 1)]
 
     def over_target(self, nodes: int, vocab_size: int) -> Tensor:
-        """The logits as [B, N, V], by target id."""
+        """The logits as [B, N, V], indexed by the target's token ids and padded with -inf."""
         rows, scored, size = self.logits.shape
         if (scored, size) == (nodes, vocab_size) and self.d2t is None:
             return self.logits

@@ -1,4 +1,4 @@
-"""How one request picks its tokens, and where its noise comes from."""
+"""One request's sampling settings, and the key of its random stream."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ _FIRST_RULE = re.compile(r"(?m)^\s*start\s*:|::=")  # in Lark, or in GBNF
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Settings for one request, applied in transformers' order: penalties, grammar, temperature, top-k, top-p, min-p.
+    """One request's sampling, in transformers' order: penalties, grammar, temperature, top-k, top-p, min-p.
 
     Temperature 0 is greedy. The defaults switch each filter off, and tokens tied at a filter's edge are all kept.
     The repetition penalty is transformers' and counts the prompt; presence and frequency count the output alone.
@@ -82,10 +82,12 @@ class Sampling:
 
     @property
     def truncates(self) -> bool:
+        """Whether it samples with top-k, top-p or min-p."""
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
     def penalises(self) -> bool:
+        """Whether any penalty is on."""
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
 
 
@@ -132,7 +134,7 @@ _GUIDES = {"json_schema": _schema_text, "regex": _regex_text, "grammar": _gramma
 
 
 def noise_stream(seed: int, prompt_ids: Sequence[int], repeat: int) -> int:
-    """A request's noise depends on these alone, not on order, batch size or the other prompts.
+    """The Philox key of a request's noise. It does not depend on order, batch size or the other prompts.
 
     Stored results rely on this hash: never change it.
     """

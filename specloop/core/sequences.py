@@ -25,13 +25,16 @@ class Penalties(NamedTuple):
 
 
 class Sequences:
-    """Preallocated device buffers, one row for each slot of the batch. Plug-ins read them and never write.
+    """The batch's state on the device, with a row for each slot. Drafters, verifiers and policies only read it.
 
     tokens          [B, C] int64: prompt and output so far; entries past `lengths` mean nothing.
     lengths         [B] int64, the root included.
     prompt_lengths  [B] int64.
+    limits          [B] int64: the most tokens of each request, prompt included.
+    max_length      the highest limit that these buffers can hold.
     active          [B] bool: the rows that are decoding. Every other row is idle.
     steps           [B] int64: the verdicts committed for the request so far.
+    static          true on a GPU: shapes may not depend on values, and no value may be read on the host.
     params          each row's sampling settings and noise stream, as the kernels take them.
     backend         the kernels' back end for this run: "torch" or "triton".
     kernels         the same, or "native" where the ops that have a C kernel should use it.
@@ -64,7 +67,7 @@ class Sequences:
         self.max_length, self.first_row = max_length, 0
         self.pools: list[StatePool] = []
         self.backend, self.kernels = backend, kernels or backend
-        self.static = static  # shapes may not depend on values, and no value may be read on the host
+        self.static = static
         self.longest = 1  # the host's upper bound on `lengths`
         self.sampling: dict[int, Sampling] = {}
         # The margin lets a whole padded verdict be written at any length.
@@ -85,11 +88,11 @@ class Sequences:
         return self.tokens.shape[0]
 
     def first(self, rows: int) -> Self:
-        """The same buffers, cut to their first rows."""
+        """A view of the first `rows` rows."""
         return self.of_rows(0, rows)
 
     def of_rows(self, start: int, stop: int) -> Self:
-        """The same buffers, cut to these rows. `traits` still go by the whole batch."""
+        """A view of these rows. Its `traits` are still those of the whole batch."""
         if start == 0 and stop >= len(self):
             return self
         view, rows = copy.copy(self), slice(start, stop)
@@ -104,7 +107,7 @@ class Sequences:
 
     @property
     def traits(self) -> tuple[bool, ...]:
-        """All that the host knows of the requests' sampling, and so all that decides which ops a step runs."""
+        """Which kinds of sampling the batch uses. They decide the ops of a step, so they key its CUDA graph."""
         return self.any_sampled, self.any_truncated, self._any_penalised, self._any_top_k, self._any_top_p
 
     @property
@@ -119,10 +122,12 @@ class Sequences:
 
     @property
     def any_sampled(self) -> bool:
+        """Whether any request has a temperature above 0."""
         return any(sampling.temperature > 0 for sampling in self.sampling.values())
 
     @property
     def any_truncated(self) -> bool:
+        """Whether any request samples with top-k, top-p or min-p."""
         return any(sampling.truncates for sampling in self.sampling.values())
 
     @property
@@ -138,7 +143,7 @@ class Sequences:
         return any(sampling.top_p < 1 for sampling in self.sampling.values())
 
     def history(self, row: int) -> list[int]:
-        """One row's prompt and output so far. This reads the device, so it is for host drafters."""
+        """One row's prompt and output so far. This waits for the device: it is for drafters that are `on_host`."""
         return self.tokens[row, : int(self.lengths[row])].tolist()
 
     def admit(
@@ -150,7 +155,7 @@ class Sequences:
         samplings: Sequence[Sampling],
         streams: Sequence[int],
     ) -> None:
-        """Put requests in free rows, which stay idle until they are prefilled. A limit counts the prompt too."""
+        """For the engine: put requests in free rows, which stay idle until their prefill ends."""
         index = _upload(rows, self.lengths)
         lengths = [len(prompt) for prompt in prompts]
         starts = [row * self.tokens.shape[1] for row in rows]
@@ -175,6 +180,7 @@ class Sequences:
                 pool.open(row, limit)
 
     def release(self, rows: Sequence[int]) -> None:
+        """For the engine: free these rows, and their room in every pool."""
         index = _upload(rows, self.lengths)
         self.active.index_fill_(0, index, False)
         self.lengths.index_fill_(0, index, 1)
@@ -184,7 +190,7 @@ class Sequences:
                 pool.close(row)
 
     def penalise(self, logits: Tensor, tree: DraftTree) -> Tensor:
-        """[B, N, V] with each request's penalties, which at a node count its own ancestors and no other draft token."""
+        """Apply each request's penalties to [B, N, V]. A node counts only the draft tokens on its own path."""
         if not self._any_penalised:
             return logits
         text = (self.tokens[:, : self.max_length if self.static else self.longest], self.lengths, self.prompt_lengths)
@@ -206,7 +212,7 @@ class Sequences:
         )
 
     def commit(self, verdict: Verdict) -> Verdict:
-        """Append the emitted tokens up to an EOS, the length limit or a failure, and return the part that was kept."""
+        """For the engine: append the emitted tokens up to an EOS, the limit or a failure, and return those kept."""
         state = self.tokens, self.lengths, self.limits, self.steps, self.active
         return Verdict(*commit_tokens(*state, self._eos_ids, *verdict, backend=self.kernels))
 

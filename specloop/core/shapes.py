@@ -1,4 +1,4 @@
-"""Tree shapes: which guesses are worth a node."""
+"""Tree shapes: how a step's budget of draft tokens is laid out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class _Tables(NamedTuple):
 
 
 class TreeShape(ABC):
-    """What a step may draft.
+    """The shape of the tree that a step drafts. Subclass it to grow trees by a rule of your own.
 
     nodes, depth, width  the most nodes (with the root), draft tokens on a path, and children of one node.
     scratch_nodes        the most nodes that a drafter is asked to score while the tree grows.
@@ -45,11 +45,11 @@ class TreeShape(ABC):
         """Build a tree level by level from a drafter that can rank the tokens after any node."""
 
     def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "TreeShape":
-        """The likeliest part of this shape that has at most this many nodes and this depth."""
+        """A smaller shape for a policy to choose: the likeliest part with at most this many nodes and this depth."""
         raise SpecloopError(f"{type(self).__name__} has no smaller forms for a policy to choose; give it `within`")
 
     def fits_in(self, other: "TreeShape") -> bool:
-        """Whether buffers and parts that were made for `other` serve this shape."""
+        """Whether this shape is no larger than `other`, so that buffers sized for that can hold it."""
         sizes = ("nodes", "depth", "width", "scratch_nodes")
         return self.pruned <= other.pruned and all(getattr(self, size) <= getattr(other, size) for size in sizes)
 
@@ -100,7 +100,7 @@ class StaticTree(TreeShape):
     def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:
         """Fill the shape from whole continuations, [B, M, at most depth], best first and padded with -1.
 
-        A node's children are the distinct next tokens of the guesses that pass through it, in the guesses' order.
+        A node's children are the distinct next tokens of the continuations that pass through it, in their order.
         """
         rows, count, depth = guesses.shape
         parents, children, _ = self._on(roots.device)
@@ -138,7 +138,7 @@ class StaticTree(TreeShape):
 
 
 class Chain(StaticTree):
-    """The best guess alone, `depth` tokens long."""
+    """A linear draft of `depth` tokens, as in classic speculative decoding."""
 
     def __init__(self, depth: int = 4) -> None:
         require_int("tree.depth", depth, 1)
@@ -163,7 +163,7 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Budget:
-    """How much a drafter may guess in this step, and how.
+    """How much a drafter may draft in this step, and how it should draw its tokens.
 
     shape      the tree to fill.
     depth      [B] int64: the most draft tokens on any path of each row. The engine drops deeper nodes.

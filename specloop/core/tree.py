@@ -1,4 +1,4 @@
-"""The guess that a drafter hands to the target."""
+"""The draft that a drafter hands to the target."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.proposal import Proposal
-from specloop_kernels.ancestry import tree_lineage
+from specloop_kernels.ancestry import tree_mask
 
 MAX_NODES = 256
 EMPTY = -1  # 0 is a real token
@@ -15,11 +15,11 @@ EMPTY = -1  # 0 is a real token
 
 @dataclass(frozen=True)
 class DraftTree:
-    """One tree of guesses for each row. A chain is a tree, and plain decoding is the tree with N = 1.
+    """One tree of draft tokens for each row. A chain is a tree, and plain decoding is the tree with N = 1.
 
-    tokens   [B, N] int64. Node 0 is the root, the last committed token. -1 marks an empty slot, and an idle row's root.
-    parents  [B, N] int64. Parents come before their children. -1 for the root and for empty slots.
-    proposal the distributions that the children were sampled from. None means that they were chosen, not sampled.
+    tokens    [B, N] int64. Node 0 is the root, the last committed token. -1 marks an empty node, and an idle row.
+    parents   [B, N] int64. Parents come before their children. -1 for the root and for empty nodes.
+    proposal  the distributions that the children were sampled from. None for a deterministic draft.
     """
 
     tokens: Tensor
@@ -28,7 +28,7 @@ class DraftTree:
 
     @classmethod
     def from_roots(cls, roots: Tensor) -> Self:
-        """[B] -> the tree that guesses nothing."""
+        """[B] -> the tree of one node, which has no draft tokens."""
         return cls(roots[:, None], torch.full_like(roots[:, None], EMPTY))
 
     @classmethod
@@ -40,17 +40,17 @@ class DraftTree:
 
     @property
     def live(self) -> Tensor:
-        """[B, N] bool: the slots that hold a token."""
+        """[B, N] bool: the nodes that hold a token."""
         return self.tokens != EMPTY
 
     def of_parent(self, values: Tensor) -> Tensor:
-        """[B, N] -> each node's parent's entry. The root and empty slots get the root's."""
+        """[B, N] -> each node's parent's entry. The root and empty nodes get the root's."""
         return values.gather(1, self.parents.clamp(min=0))
 
     def ancestry(self, backend: str = "auto") -> tuple[Tensor, Tensor]:
-        """Depths [B, N], and [B, N, N] bool that is true at (i, j) where j is i or one of its ancestors."""
-        return tree_lineage(self.parents, backend=backend)
+        """Depths [B, N], and the tree attention mask [B, N, N]: true at (i, j) if j is i or one of its ancestors."""
+        return tree_mask(self.parents, backend=backend)
 
     def keep(self, nodes: Tensor) -> "DraftTree":
-        """Empty every slot outside `nodes` [B, N] bool, which must hold the ancestors of each node that it holds."""
+        """Empty every node outside `nodes` [B, N] bool, which must hold the ancestors of each node that it holds."""
         return DraftTree(torch.where(nodes, self.tokens, EMPTY), torch.where(nodes, self.parents, EMPTY), self.proposal)

@@ -35,7 +35,7 @@ class DraftVocabulary:
 
     @classmethod
     def commonest(cls, counts: Tensor, size: int) -> Self:
-        """Ties go to the lower id, which in a BPE vocabulary is the commoner token."""
+        """The `size` most frequent tokens. Ties go to the lower id, which in a BPE vocabulary is the commoner."""
         return cls.of(counts.argsort(descending=True, stable=True)[:size], len(counts))
 
     @property

@@ -9,7 +9,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
 from specloop.engine.validation import CheckedDraft
-from specloop_kernels.tally import COUNTS, tally_step
+from specloop_kernels.step_result import COUNTS, pack_result
 
 Rows = dict[int, list[int]]
 
@@ -24,7 +24,7 @@ class StepTables(NamedTuple):
 def tabulate(draft: CheckedDraft, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
     """[B, 6 + 4 N] int64; `RowResult` reads a row."""
     trees = draft.tree.tokens, draft.tree.parents, draft.proposed.tokens, draft.proposed.parents, draft.flaw
-    return tally_step(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.kernels)
+    return pack_result(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.kernels)
 
 
 class RowResult:

@@ -10,7 +10,7 @@ from specloop.core.shapes import Budget
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
-from specloop_kernels.screening import find_flaws, screen_tree
+from specloop_kernels.validate import find_flaws, validate_tree
 
 
 class CheckedDraft(NamedTuple):
@@ -53,12 +53,12 @@ def check_draft(
     draft: DraftTree, roots: Tensor, starts: Tensor, budget: Budget, vocab_size: int, backend: str
 ) -> CheckedDraft:
     """Drop the drafts of idle and flawed rows, and the nodes that are past each row's budget."""
-    screen = partial(screen_tree, roots=roots, room=budget.depth, vocab_size=vocab_size, backend=backend)
-    tokens, parents, depths, visible, flaw = screen(draft.tokens, draft.parents, covered=_covered(draft, vocab_size))
+    validate = partial(validate_tree, roots=roots, room=budget.depth, vocab_size=vocab_size, backend=backend)
+    tokens, parents, depths, visible, flaw = validate(draft.tokens, draft.parents, covered=_covered(draft, vocab_size))
     if budget.nodes is not None:  # parents come first, so any first nodes are a tree
         tree = DraftTree(tokens, parents)
         tree = tree.keep(tree.live.cumsum(1) <= budget.nodes[:, None])
-        tokens, parents, depths, visible, _ = screen(tree.tokens, tree.parents)
+        tokens, parents, depths, visible, _ = validate(tree.tokens, tree.parents)
     return CheckedDraft(DraftTree(tokens, parents, draft.proposal), starts, depths, visible, flaw, draft)
 
 

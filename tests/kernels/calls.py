@@ -14,9 +14,9 @@ from specloop_kernels import (
     layers,
     ring,
     scan,
-    screening,
-    tally,
+    step_result,
     text,
+    validate,
 )
 from specloop_kernels.attention import pooled_tree_attention
 from specloop_kernels.attention_prefill import prefill_attention
@@ -120,14 +120,16 @@ def bookkeeping_calls(logits, history, parents):
     search = dynamic_tree.new_candidates(lengths, capacity), scores, children, scores[:, :1, None].clone()
     buffer = history.new_zeros(batch, history.shape[1] + nodes)
     return {
-        "tree_lineage": partial(ancestry.tree_lineage, parents),
-        "screen_tree": partial(screening.screen_tree, tokens, parents, lengths, lengths, vocab, covered=tokens == 0),
+        "tree_mask": partial(ancestry.tree_mask, parents),
+        "validate_tree": partial(validate.validate_tree, tokens, parents, lengths, lengths, vocab, covered=tokens == 0),
         "step_bounds": partial(text.step_bounds, history, lengths, lengths, nobody, depth=4),
         "uncached_text": partial(text.uncached_text, history, lengths, lengths - 1, nobody, width=nodes, root=True),
         "commit_tokens": partial(
             text.commit_tokens, buffer, lengths, lengths, lengths - 1, nobody, order[:2], *verdict
         ),
-        "tally_step": partial(tally.tally_step, *(tokens, parents) * 2, lengths, path, lengths, *verdict, nobody),
+        "pack_result": partial(
+            step_result.pack_result, *(tokens, parents) * 2, lengths, path, lengths, *verdict, nobody
+        ),
         "store_path": partial(
             ring.store_path, logits.new_zeros(batch, 3, vocab), logits, path, lengths, lengths + 1, most=1
         ),

@@ -15,9 +15,9 @@ from specloop_kernels import (
     ngram_search,
     prune_tree,
     ring,
-    screening,
-    tally,
+    step_result,
     text,
+    validate,
     verify_greedy,
     verify_match,
 )
@@ -57,7 +57,7 @@ def run(request):
     return call
 
 
-def lineage_of(parents):
+def tree_mask_of(parents):
     paths = [oracles.path_to(node, parents) for node in range(len(parents))]
     return [len(path) - 1 for path in paths], [[node in path for node in range(len(parents))] for path in paths]
 
@@ -67,12 +67,12 @@ def by_request(parts):
 
 
 @pytest.mark.parametrize("nodes", [1, 5, 33, pytest.param(256, marks=pytest.mark.slow)])
-def test_lineage(run, nodes):
+def test_tree_mask(run, nodes):
     _, parents = random_trees(2, nodes, 9)
-    assert by_request(run(ancestry.tree_lineage, strided(parents, 0))) == list(map(lineage_of, parents.tolist()))
+    assert by_request(run(ancestry.tree_mask, strided(parents, 0))) == list(map(tree_mask_of, parents.tolist()))
 
 
-def screened(tokens, parents, root, room, covered, vocab):
+def validated(tokens, parents, root, room, covered, vocab):
     def sound(node, token, parent):
         if node == 0 or token == -1:
             return parent == -1 and (node > 0 or token == root)
@@ -82,13 +82,13 @@ def screened(tokens, parents, root, room, covered, vocab):
     flaw = next((node for node, pair in nodes if root != -1 and not sound(node, *pair)), -1)
     if root == -1 or flaw >= 0:
         tokens, parents = oracles.padded([root], len(nodes)), [-1] * len(nodes)
-    depths, visible = lineage_of(parents)
+    depths, visible = tree_mask_of(parents)
     cut = ([x if depth <= room else -1 for x, depth in zip(xs, depths, strict=True)] for xs in (tokens, parents))
     return *cut, depths, visible, flaw
 
 
 @pytest.mark.parametrize(("batch", "nodes"), [(4, 1), (24, 6), (3, 19)])
-def test_screening(run, batch, nodes):
+def test_validation(run, batch, nodes):
     rng, (tokens, parents) = random.Random(0), random_trees(batch, nodes, 9)
     roots, room, covered = tokens[:, 0].clone(), torch.randint(nodes, (batch,)), torch.rand(batch, nodes) > 0.02
     roots[2::7] = -1
@@ -96,8 +96,8 @@ def test_screening(run, batch, nodes):
         rng.choice([tokens, parents])[row, rng.randrange(nodes)] = rng.choice([-2, -1, 0, 3, 9, 2**32, -(2**40)])
     tokens[1, -1], parents[1, -1], covered[1] = 9, 0, True
     rows = by_request(part.tolist() for part in (tokens, parents, roots, room, covered))
-    found = run(screening.screen_tree, strided(tokens, 0), parents, roots, room, 9, covered=covered)
-    assert by_request(found) == [screened(*row, 9) for row in rows]
+    found = run(validate.validate_tree, strided(tokens, 0), parents, roots, room, 9, covered=covered)
+    assert by_request(found) == [validated(*row, 9) for row in rows]
     assert max(found[-1]) >= 0 > min(found[-1])
 
 
@@ -121,12 +121,12 @@ def test_uncached_text(run, width, root):
     for row, result in enumerate(by_request(found)):
         start = min(before[row], lengths[row] - 1)
         unread = history[row, start : lengths[row] - int(not root)].tolist()[: width * wanted[row]]
-        chain = lineage_of(list(range(-1, width - 1)))
+        chain = tree_mask_of(list(range(-1, width - 1)))
         assert result == (oracles.padded(unread, width), start, *chain, [max(len(unread) - 1, 0)])
         assert cached[row] == before[row] + len(unread)
 
 
-def test_tally(run):
+def test_step_result(run):
     tokens, parents = (
         ints([[7, 1, 2, -1], [8, -1, -1, -1], [5, 4, 3, 2]]),
         ints([[-1, 0, 1, -1], [-1] * 4, [-1, 0, 0, 2]]),
@@ -137,7 +137,7 @@ def test_tally(run):
     )
     kept = kept_path, ints([[1, 6, -1, -1], [9, -1, -1, -1], [3, -1, -1, -1]]), ints([2, 1, 1])
     draft, active = (tokens + 50, parents + 70, ints([-1, 2, -1])), torch.tensor([True, True, False])
-    assert run(tally.tally_step, tokens, parents, *draft, path, ints([2, 1, 3]), *kept, active).tolist() == [
+    assert run(step_result.pack_result, tokens, parents, *draft, path, ints([2, 1, 3]), *kept, active).tolist() == [
         [2, 1, 2, 2, 1, -1, *[1, 6, -1, -1], *[0, 1, -1, -1], *[7, 1, 2, -1], *[-1, 0, 1, -1]],
         [1, 0, 0, 0, 1, 2, *[9, -1, -1, -1], *[0, -1, -1, -1], *[58, 49, 49, 49], *[69] * 4],
         [1, 2, 2, 3, 0, -1, *[3, -1, -1, -1], *[0, -1, -1, -1], *[5, 4, 3, 2], *[-1, 0, 0, 2]],
@@ -162,7 +162,7 @@ def test_a_path_is_stored_by_position(run, dtype):
 def test_flattening(run, nodes, new):
     (tokens, parents), old, starts = random_trees(2, nodes, 9), nodes - new, [11, 4]
     tokens[1, -1] = -1
-    depths, visible = ancestry.tree_lineage(parents, backend="torch")
+    depths, visible = ancestry.tree_mask(parents, backend="torch")
     found = run(flatten.flatten_block, tokens[:, old:], ints(starts), strided(depths, 0), visible[:, old:])
     for row, result in enumerate(by_request(found)):
         levels, words = oracles.ancestry(parents[row].tolist())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specloop_kernels import convolution, native, scan
-from specloop_kernels.ancestry import lineage_torch
+from specloop_kernels.ancestry import tree_mask_torch
 from specloop_kernels.backend import HAS_TRITON
 from tests.kernels.inputs import INF, NAN, ints, random_trees
 
@@ -120,7 +120,7 @@ def trees(batch, nodes):
     """Request 0 is a chain, the last is idle, and the rest have empty slots."""
     tokens, parents = random_trees(batch, nodes, 5)
     tokens[-1] = -1
-    return lineage_torch(parents) & (tokens >= 0)[:, :, None]
+    return tree_mask_torch(parents) & (tokens >= 0)[:, :, None]
 
 
 def assert_scores_every_path(layer, tokens, visible, output, state, tolerance=3e-5):
@@ -179,7 +179,7 @@ def test_prefill_advances_each_row_by_its_own_count(kind, counts, way):
 )
 def test_a_nan_reaches_only_its_descendants(kind, argument, poison, way):
     layer, parents = KINDS[kind](1, **way), ints([[-1, 0, 0, 1, 2, *[0] * 12, 4, 1]])
-    tokens, visible, state = layer.tokens(1, 19), lineage_torch(parents), committed(layer)
+    tokens, visible, state = layer.tokens(1, 19), tree_mask_torch(parents), committed(layer)
     tokens[argument][0, 1] = poison
     output, spoilt = layer.tree(tokens, visible), visible[:, :, 1]
     assert not output[spoilt].isfinite().any()
@@ -223,7 +223,7 @@ def test_16_bit_tokens_keep_an_fp32_state(kind, dtype, way):
 def test_native_values_are_bit_equal_in_a_tree_in_text_and_step_by_step(kind):
     layer = KINDS[kind](1, backend="native", device="cpu")
     tokens, start, path = layer.tokens(1, 6), layer.states.clone(), [0, 2, 3, 5]
-    in_tree = layer.tree(tokens, lineage_torch(ints([[-1, 0, 0, 2, 2, 3]])))[:, path]
+    in_tree = layer.tree(tokens, tree_mask_torch(ints([[-1, 0, 0, 2, 2, 3]])))[:, path]
     layer.commit(ints([path]), ints([4]))
     after = committed(layer)
     layer.states.copy_(start)

@@ -1,7 +1,7 @@
 // Tree attention over the KV pool, for trees and prefill chunks alike.
 //
 // A task is LANES (token, query head) pairs of one request and KV head, a pair in each lane. Sums run over a token's
-// visible keys one by one, in cache order. Ancestors lie there in position order, so a node of a tree gets the very
+// visible keys one by one, in cache order. Ancestors lie there in position order, so a tree's node gets exactly the
 // sums that it would get as the next token of plain decoding.
 #include "program.h"
 

@@ -1,4 +1,4 @@
-// Choosing tokens from float32 logits: a drafter's best few, and the target's choice along a tree.
+// Choosing tokens from float32 logits: a drafter's top-k, and the target's argmax or sample along a tree.
 #include "vectors.h"
 
 enum { MAX_NODES = 256, EMPTY = -1, BLOCK = 128, THREADED_LOGITS = 1 << 18 };
@@ -62,7 +62,7 @@ int64_t top_tokens(const float *logits, int64_t stride_b, int64_t stride_n, cons
   return 0;
 }
 
-// Of positive, normal numbers. With x = 2^e m and m near 1, log m = 2 atanh(s).
+// The logarithm of positive, normal numbers. With x = 2^e m and m near 1, log m = 2 atanh(s).
 INLINE floats logarithm(floats x) {
   ints exponent = ((ints)x - 0x3f3504f3) >> 23;  // the bits of sqrt(1/2)
   floats m = (floats)((words)x - ((words)exponent << 23)), e = __builtin_convertvector(exponent, floats);

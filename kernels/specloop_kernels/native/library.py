@@ -88,7 +88,7 @@ def _fingerprint(command: list[str]) -> str:
 
 def _load(command: list[str], path: Path) -> ctypes.CDLL:
     """Jobs that start together may each build it. A rename publishes it, so none loads half a file."""
-    if not _is_whole(path):
+    if not _is_intact(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent) as scratch:
             built = Path(scratch) / path.name
@@ -103,7 +103,7 @@ def _load(command: list[str], path: Path) -> ctypes.CDLL:
     return library
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     """A library ends with its own hash: loading a truncated one would kill the process."""
     stored = path.read_bytes() if path.exists() else b""
     return hashlib.sha256(stored[:-32]).digest() == stored[-32:]

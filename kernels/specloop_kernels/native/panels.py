@@ -36,7 +36,7 @@ class Panels:
         )
 
     def __deepcopy__(self, _memo: object) -> "Panels":
-        """They never change."""
+        """Panels are immutable, so a copy shares them."""
         return self
 
     def rows(self, ids: Tensor) -> Tensor:

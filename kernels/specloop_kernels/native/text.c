@@ -1,4 +1,4 @@
-// The requests' committed text, [batch, capacity]: what a step reads from it, adds to it and reports of it.
+// Ops on the requests' committed tokens, [batch, capacity]: step bounds, the commit, n-gram search, the step's result.
 #include "vectors.h"
 
 enum { EMPTY = -1, COUNTS = 6, MAX_MATCHES = 64 };
@@ -55,10 +55,10 @@ int64_t commit_tokens(int64_t *text, int64_t *lengths, const int64_t *limits, in
   return 0;
 }
 
-int64_t tally_step(const int64_t *tokens, const int64_t *parents, const int64_t *draft_tokens,
-                   const int64_t *draft_parents, const int64_t *flaws, const int64_t *path, const int64_t *count,
-                   const int64_t *kept_path, const int64_t *kept_emitted, const int64_t *kept_count,
-                   const uint8_t *active, int64_t *table, int64_t batch, int64_t nodes) {
+int64_t pack_result(const int64_t *tokens, const int64_t *parents, const int64_t *draft_tokens,
+                    const int64_t *draft_parents, const int64_t *flaws, const int64_t *path, const int64_t *count,
+                    const int64_t *kept_path, const int64_t *kept_emitted, const int64_t *kept_count,
+                    const uint8_t *active, int64_t *table, int64_t batch, int64_t nodes) {
   for (int64_t b = 0, row = 0; b < batch; b++, row += nodes, table += COUNTS + 4 * nodes) {
     int64_t accepted = MIN(MAX(count[b] - 1, 0), nodes - 1), refused = 0, proposed = 0, flawed = flaws[b] >= 0;
     for (int64_t node = 0; node < nodes; node++) {
@@ -85,7 +85,7 @@ int64_t store_path(char *ring, const char *features, const int64_t *path, const 
   return 0;
 }
 
-int64_t ngram_search(const int64_t *history, int64_t stride, const int64_t *lengths, int64_t *guesses, int64_t batch,
+int64_t ngram_search(const int64_t *history, int64_t stride, const int64_t *lengths, int64_t *drafts, int64_t batch,
                      int64_t capacity, int64_t min_ngram, int64_t max_ngram, int64_t depth, int64_t matches,
                      int64_t latest) {
   if (matches < 1 || matches > MAX_MATCHES) return -1;
@@ -102,7 +102,7 @@ int64_t ngram_search(const int64_t *history, int64_t stride, const int64_t *leng
     }
     for (int64_t rank = 0; rank < matches; rank++)
       for (int64_t k = 0; k < depth; k++)
-        *guesses++ = sizes[rank] && starts[rank] + k < length ? text[starts[rank] + k] : EMPTY;
+        *drafts++ = sizes[rank] && starts[rank] + k < length ? text[starts[rank] + k] : EMPTY;
   }
   return 0;
 }

@@ -1,10 +1,10 @@
-// Draft trees: their lineage, their screening, and how they grow by a level. Arrays are [batch, nodes] unless noted.
+// Draft trees: their masks, their validation, and how they grow by a level. Arrays are [batch, nodes] unless noted.
 #include "vectors.h"
 
 enum { MAX_NODES = 256, EMPTY = -1 };
 
 // One request. A link that does not point to an earlier node counts as none.
-static void trace_lineage(const int64_t *parents, int64_t nodes, int64_t *depths, uint8_t *visible) {
+static void fill_tree_mask(const int64_t *parents, int64_t nodes, int64_t *depths, uint8_t *visible) {
   for (int64_t node = 0; node < nodes; node++) {
     int64_t parent = parents[node], linked = parent >= 0 && parent < node;
     if (linked)
@@ -16,10 +16,10 @@ static void trace_lineage(const int64_t *parents, int64_t nodes, int64_t *depths
   }
 }
 
-int64_t tree_lineage(const int64_t *parents, int64_t stride, int64_t *depths, uint8_t *visible, int64_t batch,
-                     int64_t nodes) {
+int64_t tree_mask(const int64_t *parents, int64_t stride, int64_t *depths, uint8_t *visible, int64_t batch,
+                  int64_t nodes) {
   for (int64_t b = 0; b < batch; b++)
-    trace_lineage(parents + b * stride, nodes, depths + b * nodes, visible + b * nodes * nodes);
+    fill_tree_mask(parents + b * stride, nodes, depths + b * nodes, visible + b * nodes * nodes);
   return 0;
 }
 
@@ -35,9 +35,9 @@ static int64_t first_flaw(const int64_t *tokens, const int64_t *parents, const u
   return EMPTY;
 }
 
-int64_t screen_tree(const int64_t *draft_tokens, const int64_t *draft_parents, const int64_t *roots,
-                    const int64_t *room, const uint8_t *covered, int64_t *tokens, int64_t *parents, int64_t *depths,
-                    uint8_t *visible, int64_t *flaws, int64_t batch, int64_t nodes, int64_t vocab) {
+int64_t validate_tree(const int64_t *draft_tokens, const int64_t *draft_parents, const int64_t *roots,
+                      const int64_t *room, const uint8_t *covered, int64_t *tokens, int64_t *parents, int64_t *depths,
+                      uint8_t *visible, int64_t *flaws, int64_t batch, int64_t nodes, int64_t vocab) {
   for (int64_t b = 0, row = 0; b < batch; b++, row += nodes) {
     flaws[b] = roots[b] == EMPTY ? EMPTY
                                  : first_flaw(draft_tokens + row, draft_parents + row, covered ? covered + row : NULL,
@@ -47,7 +47,7 @@ int64_t screen_tree(const int64_t *draft_tokens, const int64_t *draft_parents, c
       tokens[at] = sound ? draft_tokens[at] : at == row ? roots[b] : EMPTY;
       parents[at] = sound ? draft_parents[at] : EMPTY;
     }
-    trace_lineage(parents + row, nodes, depths + row, visible + row * nodes);
+    fill_tree_mask(parents + row, nodes, depths + row, visible + row * nodes);
     for (int64_t at = row; at < row + nodes; at++)
       if (depths[at] > room[b]) tokens[at] = parents[at] = EMPTY;
   }

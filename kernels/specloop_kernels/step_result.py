@@ -15,7 +15,7 @@ COUNTS = 6
 _COUNTS = constant(COUNTS)
 
 
-def tally_step(
+def pack_result(
     tokens: Tensor,
     parents: Tensor,
     draft_tokens: Tensor,
@@ -30,7 +30,7 @@ def tally_step(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """A screened tree, the draft and its flaws, the verdict, and what `commit_tokens` kept -> [B, 6 + 4 N].
+    """A validated tree, the draft and its flaws, the verdict, and what `commit_tokens` kept -> [B, 6 + 4 N].
 
     A row holds the tokens kept, accepted, tried and proposed, `active` and the flaw. Then come the kept tokens, their
     path, and the tree's tokens and parents, which for a flawed request are the draft's.
@@ -55,14 +55,14 @@ def tally_step(
     inputs = map(Tensor.contiguous, (*trees, path, count, kept_path, kept_emitted, kept_count, active))
     table = tokens.new_empty(batch, COUNTS + 4 * nodes)
     if backend == "native":
-        native.call("tally_step", *inputs, table, batch, nodes)
+        native.call("pack_result", *inputs, table, batch, nodes)
     else:
-        launch(_tally_kernel, (batch,), *inputs, table, nodes, NODES=node_block(nodes))
+        launch(_pack_kernel, (batch,), *inputs, table, nodes, NODES=node_block(nodes))
     return table
 
 
 @jit
-def _tally_kernel(
+def _pack_kernel(
     tokens: tl.tensor,
     parents: tl.tensor,
     draft_tokens: tl.tensor,

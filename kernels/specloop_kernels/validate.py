@@ -1,4 +1,4 @@
-"""Making any draft safe to score."""
+"""Validating a drafter's tree on the device, so that the target never scores a malformed one."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from . import native
-from .ancestry import empty_lineage, lineage_grid, node_block, store_lineage, tree_lineage
+from .ancestry import empty_tree_mask, node_block, store_tree_mask, tree_mask, tree_mask_grid
 from .checks import check, check_nodes
 from .dispatch import implementation
 from .runtime import contiguous, jit, launch, tl
 
 
-def screen_tree(
+def validate_tree(
     tokens: Tensor,
     parents: Tensor,
     roots: Tensor,
@@ -22,10 +22,10 @@ def screen_tree(
     covered: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """A draft [B, N] with any values -> a sound tree's tokens and parents, its `tree_lineage`, and flaws [B].
+    """A draft [B, N] with any values -> a valid tree's tokens and parents, its `tree_mask`, and flaws [B].
 
     A request's flaw is its first node that `find_flaws` marks, or -1. A flawed or idle request keeps only its entry of
-    `roots` [B]. Nodes deeper than `room` [B] are emptied, after the lineage is taken.
+    `roots` [B]. Nodes deeper than `room` [B] are emptied, after the mask is made.
     """
     check("tokens", tokens, "BN")
     shape, device = tokens.shape, tokens.device
@@ -37,13 +37,13 @@ def screen_tree(
     if covered is not None:
         check("covered", covered, shape, torch.bool, device)
     if implementation(backend, tokens) == "torch":
-        return _screen_torch(tokens, parents, roots, room, vocab_size, covered)
+        return _validate_torch(tokens, parents, roots, room, vocab_size, covered)
     inputs = map(contiguous, (tokens, parents, roots, room, covered))
-    outputs = tokens.new_empty(shape), tokens.new_empty(shape), *empty_lineage(tokens), tokens.new_empty(batch)
+    outputs = tokens.new_empty(shape), tokens.new_empty(shape), *empty_tree_mask(tokens), tokens.new_empty(batch)
     if backend == "native":
-        native.call("screen_tree", *inputs, *outputs, batch, nodes, vocab_size)
+        native.call("validate_tree", *inputs, *outputs, batch, nodes, vocab_size)
     else:
-        launch(_screen_kernel, lineage_grid(tokens), *inputs, *outputs, nodes, vocab_size, NODES=node_block(nodes))
+        launch(_validate_kernel, tree_mask_grid(tokens), *inputs, *outputs, nodes, vocab_size, NODES=node_block(nodes))
     return outputs
 
 
@@ -58,20 +58,20 @@ def find_flaws(tokens: Tensor, parents: Tensor, roots: Tensor, vocab_size: int, 
     return ~sound & (roots != -1)[:, None]
 
 
-def _screen_torch(
+def _validate_torch(
     tokens: Tensor, parents: Tensor, roots: Tensor, room: Tensor, vocab_size: int, covered: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     flawed, node = find_flaws(tokens, parents, roots, vocab_size, covered).max(1)
     dropped = (flawed | (roots == -1))[:, None]
     tokens, parents = tokens.masked_fill(dropped, -1), parents.masked_fill(dropped, -1)
     tokens[:, 0] = roots
-    depths, visible = tree_lineage(parents, backend="torch")
+    depths, visible = tree_mask(parents, backend="torch")
     deep = depths > room[:, None]
     return tokens.masked_fill_(deep, -1), parents.masked_fill_(deep, -1), depths, visible, node.where(flawed, -1)
 
 
 @jit
-def _screen_kernel(
+def _validate_kernel(
     draft_tokens: tl.tensor,
     draft_parents: tl.tensor,
     roots: tl.tensor,
@@ -101,7 +101,7 @@ def _screen_kernel(
 
     kept = (flaw == NODES) & (root != -1)
     token, parent = tl.where(node == 0, root, tl.where(kept, token, -1)), tl.where(kept, parent, -1)
-    shallow = store_lineage(parent, depths, visible, nodes, NODES) <= tl.load(room + request)
+    shallow = store_tree_mask(parent, depths, visible, nodes, NODES) <= tl.load(room + request)
     if tl.program_id(1) == 0:
         tl.store(tokens + row, tl.where(shallow, token, -1), mask=inside)
         tl.store(parents + row, tl.where(shallow, parent, -1), mask=inside)
