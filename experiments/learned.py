@@ -17,7 +17,7 @@ from experiments import decodings
 from experiments.common import MODELS, MODELS_HELP, TASKS, print_table, say, spec_bench, with_interval
 from experiments.decodings import PLAIN, WARM_UP, Decoding, by_specloop, in_turns, speedup
 from experiments.presets import HEAD_PRESET, TREE_HELP, parse_tree, preset_tree
-from specloop import MTP, DFlash, DynamicTree, Eagle3, Engine, Output, Sampling, Target, TrainingData
+from specloop import MTP, DFlash, DynamicTree, Eagle3, Engine, Output, Sampling, Target
 from specloop.core.sampling import Streams
 from specloop.data import Prompt
 from specloop.engine.prompts import make_request
@@ -25,9 +25,9 @@ from specloop.engine.request import Request
 from specloop.evaluation.conversation import Conversation
 from specloop.evaluation.intervals import rate_interval
 from specloop.evaluation.replay import Recording, replay
-from specloop.store import Store
-from specloop.training.corpus import Text
-from specloop.training.rollouts import roll_out, shard_requests
+from specloop.rollouts.shards import roll_out, shard_requests
+from specloop.rollouts.store import Store
+from specloop.rollouts.text import Text
 
 SETS = {task: TASKS[task] for task in ("MT-Bench", "math_reasoning")}
 DRAFTERS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
@@ -65,7 +65,7 @@ def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.
 
     def answer(requests: list[Request]) -> list[list[int]]:
         shards = shard_requests(requests, BATCH_SIZE)
-        rolled, _ = roll_out(Engine(target), shards, sorted(taps), TrainingData(batch_size=BATCH_SIZE), store, say)
+        rolled, _ = roll_out(Engine(target), shards, sorted(taps), store, say, batch_size=BATCH_SIZE)
         for shard, group in zip(shards, rolled, strict=True):
             texts.update({each.stream: (each, text) for each, text in zip(shard.requests, group, strict=True)})
         return [texts[each.stream][1].tokens[len(each.prompt_ids) :].tolist() for each in requests]

@@ -24,7 +24,7 @@ from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
 from experiments.step_cost import repeatable_step
 from specloop import DraftModel, Eagle3, Engine, NGram, Sampling, SpecloopError, Target
 from specloop.data import load_prompts
-from specloop.store import digest
+from specloop.storage import digest
 
 _TRIAL_STEPS, _PAIRED_STEPS = 20, 100
 _F32_TRIED_BELOW = 2**29  # bytes of checkpoint; past the caches, twice the bytes to read cannot win

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, that say which format they have, and that show damage."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -15,6 +16,11 @@ from safetensors import SafetensorError, safe_open
 from specloop.errors import SpecloopError
 
 _CHECKSUM, _METADATA = "specloop_crc32", "__metadata__"
+
+
+def digest(*parts: object) -> str:
+    """A short hash of JSON-like values, to name a file or a run by. Stored names depend on its every detail."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:24]
 
 
 @contextmanager

@@ -31,7 +31,8 @@ from specloop.parallel import Parallel
 from specloop.parallel.parts import Relay
 from specloop.reporting.files import RunFolder
 from specloop.reporting.terminal import print_results, with_progress
-from specloop.store import digest, weights_digest
+from specloop.storage import digest
+from specloop.target.fingerprint import weights_digest
 
 _NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
 _MOST_BYTES_READ = 2**20

@@ -13,7 +13,7 @@ from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.evaluation.conditions import fingerprint
 from specloop.parallel import Parallel
-from specloop.store import digest
+from specloop.storage import digest
 from specloop.target import Target
 
 _connected = cache(Parallel)  # the jobs of a sweep share their process groups

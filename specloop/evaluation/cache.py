@@ -15,8 +15,10 @@ from specloop.engine import Engine, Output
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording
-from specloop.store import Store, digest, require_unedited
+from specloop.rollouts.store import Store
+from specloop.storage import digest
 from specloop.target import Target
+from specloop.target.fingerprint import require_unedited
 from specloop_kernels import resolve_backend
 
 # Naming a target's folder takes a pass over its weights, which a sweep should pay for once.

@@ -20,8 +20,7 @@ from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.replay_guards import may_remember
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Turn
-from specloop.storage import replacing
-from specloop.store import digest
+from specloop.storage import digest, replacing
 
 _PROFILED_TOKENS = 24  # a step adds about a megabyte to the trace
 

@@ -39,7 +39,7 @@ def _job(config: dict[str, Any]) -> None:
     from specloop.planning.costs import CostModel
     from specloop.planning.measure import conditions
     from specloop.planning.planner import check_options, plan
-    from specloop.store import digest
+    from specloop.storage import digest
 
     disable_progress_bar()
     engine = assemble(config, parts)

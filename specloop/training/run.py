@@ -22,12 +22,13 @@ from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.replay import Recording, replay
-from specloop.store import Store, digest
-from specloop.training.corpus import Text
-from specloop.training.folder import STATE, alone_in, identity
-from specloop.training.rollouts import roll_out, shard_requests, shard_texts
+from specloop.rollouts.shards import roll_out, shard_requests, shard_texts
+from specloop.rollouts.store import Store
+from specloop.rollouts.text import Text
+from specloop.storage import digest
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, evaluation_notes, gather, read_prompts
+from specloop.training.state import STATE_FILE, identity, lock_folder
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
@@ -77,7 +78,7 @@ def train_on(
         _say(ranks, f"Warning: {note}")
 
     with (
-        alone_in(folder, ranks),
+        lock_folder(folder, ranks),
         seeded(training.seed, engine.target.device),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -104,7 +105,9 @@ def _train(
     recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(engine.tree)}
     ranks.require_same({**recipe, "the drafter's taps": teacher.taps, "the run folder": folder.resolve().name})
     started = time.perf_counter()
-    rolled, cached = roll_out(engine, shards, teacher.taps, data, store, say, ranks=ranks)
+    rolled, cached = roll_out(
+        engine, shards, teacher.taps, store, say, batch_size=data.batch_size, features=data.features, ranks=ranks
+    )
     rollout_seconds = ranks.first(lambda: time.perf_counter() - started)
     answers, texts = (list(chain.from_iterable(part)) for part in (rolled[: len(held_out)], rolled[len(held_out) :]))
     asked = [request for shard in held_out for request in shard.requests]
@@ -115,27 +118,29 @@ def _train(
     trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks)
     fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
     try:
-        progress = trainer.run(folder / STATE, recipe, fresh=fresh)
+        state = trainer.run(folder / STATE_FILE, recipe, fresh=fresh)
     except BaseException:
         drafter.needs_training = fresh
         raise
     with blamed_on(f"drafter {drafter.name}"):
         ranks.first(drafter.save, folder / "drafter")
         ranks.own(drafter.load, folder / "drafter")
-    if trainer.resumed_at == progress.step:
-        sources.notes.append(f"No step was trained: {folder / STATE} holds a finished run, and its weights were used.")
+    if trainer.resumed_at == state.step:
+        sources.notes.append(
+            f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
+        )
     return {
         "texts": len(texts),
         "answer_tokens": sum(int(text.supervised.sum()) for text in texts),
         "held_out_texts": len(answers),
         "shards": len(shards),
         "cached_shards": cached,
-        "steps": progress.step,
-        "best_step": progress.best["step"],
-        ACCEPTANCE: progress.best[ACCEPTANCE],
+        "steps": state.step,
+        "best_step": state.best["step"],
+        ACCEPTANCE: state.best[ACCEPTANCE],
         "precision": "bf16" if trainer.mixed else "full",
-        "seconds": {"rollouts": rollout_seconds, "training": progress.seconds},
-        "history": progress.history,
+        "seconds": {"rollouts": rollout_seconds, "training": state.seconds},
+        "history": state.history,
         "skipped_rows": sources.skipped_rows,
         "notes": sources.notes,
     }

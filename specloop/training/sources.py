@@ -15,9 +15,9 @@ from specloop.data.prompt import BadRows, Prompts
 from specloop.engine.prompts import make_request
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
-from specloop.store import digest
+from specloop.rollouts.text import Text
+from specloop.storage import digest
 from specloop.target import Target
-from specloop.training.corpus import Text
 from specloop.training.settings import TrainingData
 
 

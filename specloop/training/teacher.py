@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from specloop.core.batch import Statistics, TrainingBatch, shifted
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
+from specloop.rollouts.text import Text
 from specloop.target import Target
 from specloop.target.matmul import PACKERS, works_here
-from specloop.training.corpus import Text
 from specloop.training.settings import Training
 from specloop_kernels import distillation_loss, native
 

@@ -1,9 +1,11 @@
 """The training loop. A step depends on the seed and its own number alone, however it is resumed or shared out."""
 
 import math
+import random
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -12,21 +14,22 @@ import torch
 from torch import Tensor
 
 from specloop.core.ranks import Ranks
+from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
-from specloop.store import digest
-from specloop.training.corpus import Text
-from specloop.training.host import attending_by_matmuls, reusing_memory
+from specloop.rollouts.text import Text
+from specloop.storage import digest
+from specloop.training.cpu_tuning import attending_by_matmuls, reusing_memory
 from specloop.training.optimizers import has_fast_bf16
-from specloop.training.plan import plan_epoch, step_seeded
-from specloop.training.progress import Progress
 from specloop.training.settings import Training
+from specloop.training.state import TrainingState
 from specloop.training.teacher import Teacher
 
 ACCEPTANCE = "held_out_acceptance_length"
 _STEPS_PER_LOG = 10
 _SECONDS_PER_SAVE = 60
+_STEPS_SORTED_TOGETHER = 8
 
 
 class Trainer:
@@ -54,56 +57,56 @@ class Trainer:
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._plan = [step for epoch in range(training.epochs) for step in plan_epoch(texts, training, epoch)]
 
-    def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> Progress:
+    def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> TrainingState:
         """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure."""
         recipe = {**recipe, **self._recipe()}
         self._ranks.require_same(recipe)
         self._align()
-        progress, first = self._ranks.own(Progress.resume, path, recipe), self._weights()
-        self._ranks.require_same({"the saved step": progress.step})
-        self.resumed_at = progress.step
+        state, first = self._ranks.own(TrainingState.resume, path, recipe), self._weights()
+        self._ranks.require_same({"the saved step": state.step})
+        self.resumed_at = state.step
         try:
-            if progress.step:
-                self._restore(progress.weights)
-                self._optimizer.load_state_dict(progress.optimizer)
-                self._say(f"Training: resuming at step {progress.step} of {len(self._plan)}")
+            if state.step:
+                self._restore(state.weights)
+                self._optimizer.load_state_dict(state.optimizer)
+                self._say(f"Training: resuming at step {state.step} of {len(self._plan)}")
             elif not fresh:  # training may only make a loaded head worse
-                progress.best, progress.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
-                progress.history.append(progress.best)
+                state.best, state.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
+                state.history.append(state.best)
             with reusing_memory(self._device):
-                self._train(progress, path)
+                self._train(state, path)
         except BaseException:
             self._restore(first)
             raise
-        self._restore(progress.best_weights)
-        return progress
+        self._restore(state.best_weights)
+        return state
 
-    def _train(self, progress: Progress, path: Path) -> None:
+    def _train(self, state: TrainingState, path: Path) -> None:
         steps = len(self._plan)
         checks = self._training.epochs * self._training.validations
         validated = {math.ceil(steps * count / checks) for count in range(1, checks + 1)}
         now = partial(self._ranks.first, time.perf_counter)  # one clock, so that all ranks save at the same step
         losses, saved = [], now()
-        for step in range(progress.step, steps):
+        for step in range(state.step, steps):
             losses.append(self._step(step))
-            progress.step = step + 1
-            if progress.step % _STEPS_PER_LOG and progress.step not in validated:
+            state.step = step + 1
+            if state.step % _STEPS_PER_LOG and state.step not in validated:
                 continue
-            entry, losses = self._entry(progress.step, losses), []
-            if progress.step in validated:
+            entry, losses = self._entry(state.step, losses), []
+            if state.step in validated:
                 self._align()
                 entry[ACCEPTANCE] = self._validate()
-                if entry[ACCEPTANCE] > progress.best.get(ACCEPTANCE, 0):
-                    progress.best, progress.best_weights = entry, self._weights()
-            progress.history.append(entry)
-            if (seconds := now() - saved) > _SECONDS_PER_SAVE or progress.step in validated:
-                progress.seconds, saved = progress.seconds + seconds, saved + seconds
-                self._ranks.first(self._save, progress, path)
-                self._say(_describe(entry, steps, progress.seconds))
+                if entry[ACCEPTANCE] > state.best.get(ACCEPTANCE, 0):
+                    state.best, state.best_weights = entry, self._weights()
+            state.history.append(entry)
+            if (seconds := now() - saved) > _SECONDS_PER_SAVE or state.step in validated:
+                state.seconds, saved = state.seconds + seconds, saved + seconds
+                self._ranks.first(self._save, state, path)
+                self._say(_describe(entry, steps, state.seconds))
 
-    def _save(self, progress: Progress, path: Path) -> None:
-        progress.weights, progress.optimizer = self._weights(), self._optimizer.state_dict()
-        progress.save(path)
+    def _save(self, state: TrainingState, path: Path) -> None:
+        state.weights, state.optimizer = self._weights(), self._optimizer.state_dict()
+        state.save(path)
 
     def _align(self) -> None:
         """Unseeded layers start apart, and running statistics drift apart. The weights that count are rank 0's."""
@@ -194,3 +197,27 @@ def _describe(entry: dict[str, float], steps: int, seconds: float) -> str:
         + (f", accuracy by depth {accuracy}" if accuracy else "")
         + (f", held-out acceptance length {entry[ACCEPTANCE]:.3f}" if ACCEPTANCE in entry else "")
     )
+
+
+def plan_epoch(texts: Sequence[Text], training: Training, epoch: int) -> list[list[Text]]:
+    """The texts of each optimiser step: shuffled, but with similar lengths together, so that little is padding."""
+    rng, size = random.Random(f"{training.seed} epoch {epoch}"), training.batch_size * training.accumulation
+    order, steps = rng.sample(list(texts), len(texts)), []
+    for first in range(0, len(order), size * _STEPS_SORTED_TOGETHER):
+        pool = sorted(order[first : first + size * _STEPS_SORTED_TOGETHER], key=len)
+        steps += [pool[start : start + size] for start in range(0, len(pool), size)]
+    return rng.sample(steps, len(steps))
+
+
+@contextmanager
+def step_seeded(seed: int, step: int, skipped: Sequence[Text], device: torch.device) -> Iterator[None]:
+    """For a rank whose texts follow the `skipped` ones in the step.
+
+    The host's generator passes over a number for each of their `rows(1)`. So a loss that draws one for each such row,
+    as DFlash does for its anchors, gets the same on any number of ranks. A GPU's generator is the rank's own.
+    """
+    stream = random.Random(f"{seed} step {step}").getrandbits(63)
+    with seeded(stream + len(skipped), device):
+        torch.default_generator.manual_seed(stream)
+        torch.rand(sum(int(text.supervised[2:].sum()) for text in skipped))
+        yield

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from specloop import Engine, Target
 from specloop.evaluation import Rollout
-from specloop.store import Store
+from specloop.rollouts.store import Store
 from specloop.target.loading import load_model
 from specloop.target.matmul import works_here
 from specloop.target.tiny import tiny_tokenizer

@@ -13,7 +13,7 @@ from specloop.evaluation import Rollout
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Journal
 from specloop.planning import CostModel
-from specloop.store import Store
+from specloop.rollouts.store import Store
 
 SAMPLES = Path(__file__).parent / "fixtures/format_1"
 PROMPTS = ["one two one two one", "ab ab ab ab"]

@@ -8,8 +8,8 @@ from specloop import MTP, DFlash, Eagle3, Engine, Sampling, Target, Training, Tr
 from specloop.data import Prompt
 from specloop.data.conversation import Conversation
 from specloop.evaluation.live import LiveEvaluation
+from specloop.rollouts.text import Text
 from specloop.target.tiny import tiny_tokenizer
-from specloop.training.corpus import Text
 from specloop.training.sources import gather
 from specloop.training.teacher import Teacher
 from tests.models import tiny_model

@@ -17,8 +17,8 @@ from specloop import SpecloopError, Target
 from specloop.cli import engine as cli_engine
 from specloop.evaluation import Rollout
 from specloop.planning import plan
-from specloop.store import require_unedited, target_digest
 from specloop.target import packed
+from specloop.target.fingerprint import require_unedited, target_digest
 from specloop.target.packed import PackedWeight, pack_weights, unpacked
 from specloop_kernels import native
 from specloop_kernels.native.panels import TYPES

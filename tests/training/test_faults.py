@@ -9,14 +9,16 @@ import torch
 
 from examples.medusa import Medusa
 from specloop import DFlash, SpecloopError
-from specloop.training import progress, recorder, trainer
-from specloop.training.progress import Progress
+from specloop.rollouts.shards import FeatureCapture
+from specloop.training import state as state_file
+from specloop.training import trainer
+from specloop.training.state import TrainingState
 from tests.training.processes import forked, needs_fork, signal_at
 
 # A run syncs 2 shards of 3 taps and their answers, then 2 states, then the export's 2 files.
 SYNCS = 12
 PLACES = {
-    "answering": (recorder.Recorder, "end_request", 7),
+    "answering": (FeatureCapture, "end_request", 7),
     "between the files of a shard": (os, "fsync", 6),
     "learning": (trainer.Trainer, "_backward", 4),
     "saving the state": (os, "fsync", 10),
@@ -122,17 +124,17 @@ def test_a_damaged_export_is_named(train, tmp_path, make):
 
 def test_a_state_of_a_newer_format_is_named(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(progress, "_FORMAT", 2)
-        Progress({}).save(tmp_path / "state")
+        later.setattr(state_file, "_FORMAT", 2)
+        TrainingState({}).save(tmp_path / "state")
     with pytest.raises(SpecloopError, match=r"state has format 2, and this release of specloop reads format 1"):
-        Progress.resume(tmp_path / "state", {})
+        TrainingState.resume(tmp_path / "state", {})
 
 
 def test_no_flipped_bit_of_a_state_passes(tmp_path):
     path = tmp_path / "state"
-    Progress({}, weights={"a": torch.ones(3)}).save(path)
+    TrainingState({}, weights={"a": torch.ones(3)}).save(path)
     content = path.read_bytes()
     for at in range(len(content)):
         path.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :])
         with pytest.raises(SpecloopError, match="state is damaged"):
-            Progress.resume(path, {})
+            TrainingState.resume(path, {})

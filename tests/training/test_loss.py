@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from specloop import MTP, DFlash, Eagle3, Engine, Training
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.recurrent import unroll
-from specloop.training.corpus import Text
+from specloop.rollouts.text import Text
 from specloop.training.teacher import Teacher
 from tests.models import VOCAB, random_prompts, tiny_target
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from examples.medusa import Medusa
 from specloop import MTP, DFlash, Eagle3, SpecloopError
-from specloop.training import rollouts, trainer
+from specloop.rollouts import shards as rollouts
+from specloop.training import trainer
 from tests.models import random_prompts, tiny_target
 from tests.training.processes import needs_fork, on_ranks, signal_at
 

@@ -20,9 +20,9 @@ from specloop import (
     TrainingData,
 )
 from specloop.evaluation.replay import Recording, replay
-from specloop.store import Store
-from specloop.training import rollouts, room
-from specloop.training.rollouts import roll_out, shard_requests
+from specloop.rollouts import shards as rollouts
+from specloop.rollouts.shards import roll_out, shard_requests
+from specloop.rollouts.store import Store
 from specloop.training.sources import gather
 from tests.models import perturbed, random_prompts, reference, static, tiny_model, tiny_target
 
@@ -35,7 +35,15 @@ def roll(tmp_path):
         target, data = target or tiny_target(), TrainingData(**{"max_new_tokens": 6, "batch_size": 2, **options})
         shards = shard_requests(gather(target, prompts, data).requests, 2)
         say = ([] if said is None else said).append
-        rolled, _ = roll_out(Engine(target, max_num_tokens=5), shards, taps, data, Store(tmp_path, target), say)
+        rolled, _ = roll_out(
+            Engine(target, max_num_tokens=5),
+            shards,
+            taps,
+            Store(tmp_path, target),
+            say,
+            batch_size=data.batch_size,
+            features=data.features,
+        )
         return [text for group in rolled for text in group]
 
     return run
@@ -135,11 +143,11 @@ def test_the_disk_need_is_stated_first_and_a_short_disk_is_spared(roll, monkeypa
 def test_memory_is_estimated_before_anything_is_allocated(roll, monkeypatch, answered):
     # One shard of 2 texts of 3 + 6 tokens, in float64: keys and values, 3 taps in flight, and twice on the host.
     need = 2 * 9 * 8 * (2 * 2 * (8 + 8) + 3 * 32 + 2 * 3 * 32)
-    monkeypatch.setattr(room, "free_memory", lambda device: need - 1)
+    monkeypatch.setattr(rollouts, "free_memory", lambda device: need - 1)
     with pytest.raises(SpecloopError, match=r"2 texts of up to 9 tokens .* lower train\.data\.batch_size"):
         roll(prompts=random_prompts([3] * 3))
     assert not answered
-    monkeypatch.setattr(room, "free_memory", lambda device: need)
+    monkeypatch.setattr(rollouts, "free_memory", lambda device: need)
     assert len(roll(prompts=random_prompts([3] * 3))) == 2
 
 

@@ -6,8 +6,8 @@ import torch
 from specloop import Eagle3, SpecloopError, Target, TrainingData
 from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation
+from specloop.rollouts.text import Text
 from specloop.target.tiny import tiny_tokenizer
-from specloop.training.corpus import Text
 from specloop.training.sources import count_overlap, evaluation_notes, gather, read_prompts
 from tests.data.templates import SYSTEM, THINKING, tokenizer_with, user
 from tests.models import tiny_model

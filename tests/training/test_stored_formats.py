@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from specloop import TrainableDrafter
-from specloop.store import Store
+from specloop.rollouts.store import Store
+from specloop.rollouts.text import Text
 from specloop.training import Muon
-from specloop.training.corpus import Text
-from specloop.training.progress import Progress
+from specloop.training.state import TrainingState
 
 SAMPLES = Path(__file__).parent / "fixtures/format_1"
 
@@ -37,7 +37,7 @@ def test_rollouts():
 
 def test_a_training_state_and_its_export():
     path, drafter = SAMPLES / "training_state.pt", Layers()
-    progress = Progress.resume(path, torch.load(path)["recipe"])
+    progress = TrainingState.resume(path, torch.load(path)["recipe"])
     assert (progress.step, progress.best["step"], len(progress.history)) == (4, 2, 2)
     optimizer = Muon(drafter.parameters())
     optimizer.load_state_dict(progress.optimizer)

@@ -1,13 +1,10 @@
 """The rollout cache. A file's name is a hash of all that shaped it, so it is never stale and jobs can share it."""
 
-import hashlib
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -15,47 +12,9 @@ from torch import Tensor
 from specloop.errors import SpecloopError
 from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
 from specloop.target import Target
-from specloop.target.packed import unpacked
+from specloop.target.fingerprint import require_unedited, target_digest
 
 _FORMAT = "1"
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:24]
-
-
-def weights_digest(tensors: Mapping[str, Tensor]) -> str:
-    """Sums of the bits, by row and by column: any ordinary edit shows, at the cost of reading the weights twice."""
-    total = hashlib.sha256()
-    for name, tensor in tensors.items():
-        bits = (
-            torch.atleast_2d(unpacked(tensor).detach())
-            .flatten(0, -2)
-            .contiguous()
-            .view(_INTEGERS[tensor.element_size()])
-        )
-        total.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
-        for rows in bits.split(4096):
-            total.update(torch.cat([rows.sum(0), rows.sum(1)]).cpu().numpy().tobytes())
-    return total.hexdigest()[:24]
-
-
-def require_unedited(target: Target) -> None:
-    """Its answers would be filed under weights that did not give them, for every later job to find."""
-    if target._edited:
-        raise SpecloopError(
-            f"the weights of {target.name} changed after its Target was made; make a new Target, and a new rollout"
-        )
-
-
-def target_digest(target: Target) -> str:
-    """By content, so that a moved folder hits and an edited one misses."""
-    config = target.held_model.config.to_dict()
-    config = {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
-    return digest(
-        config, target.eos_ids, target.device.type, weights_digest(target.held_model.state_dict(keep_vars=True))
-    )
 
 
 class Store:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from specloop.training.host import attending_by_matmuls, reusing_memory
+from specloop.training.cpu_tuning import attending_by_matmuls, reusing_memory
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")

@@ -1,30 +1,37 @@
-"""The target's answers and hidden states, made shard by shard so that an interrupted job loses one at most."""
+"""Rollouts for training, made shard by shard so that an interrupted job loses one at most."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from specloop.core.memory import free_memory
 from specloop.core.ranks import ALONE, Ranks
-from specloop.core.shapes import Chain
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, Chain, TreeShape
+from specloop.core.tree import DraftTree
+from specloop.core.verdict import Verdict
+from specloop.drafters import Drafter
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
-from specloop.store import Store, digest
-from specloop.target import Target
-from specloop.training.corpus import Text, compute_features
-from specloop.training.recorder import Recorder
-from specloop.training.room import feature_bytes, keeps_features, require_memory
-from specloop.training.settings import TrainingData
+from specloop.rollouts.store import Store
+from specloop.rollouts.text import Text, compute_features, storage_dtype
+from specloop.storage import digest
+from specloop.target import Target, TargetOutput
 
 Item = TypeVar("Item", Request, Text)
 
 # Enough requests that slots refill, and few enough tokens that a shard's features fit in memory.
 REQUESTS_PER_SLOT, _SHARD_TOKENS = 2, 2**16
+_USABLE_DISK = 0.8
+_HOST = torch.device("cpu")
 
 
 class Shard:
@@ -62,10 +69,11 @@ def roll_out(
     engine: Engine,
     shards: Sequence[Shard],
     taps: Sequence[int],
-    data: TrainingData,
     store: Store,
     say: Callable[[str], None],
     *,
+    batch_size: int,
+    features: str = "auto",
     ranks: Ranks = ALONE,
 ) -> tuple[list[list[Text]], int]:
     """The texts of each shard, and the number of shards that the cache had whole. Those are not made again.
@@ -76,13 +84,13 @@ def roll_out(
 
     def has_disk() -> bool:
         need = sum(shard.most_tokens * feature_bytes(target, _missing(shard, taps, store)) for shard in shards)
-        return keeps_features(need, store.folder, data.features, say)
+        return keeps_features(need, store.folder, features, say)
 
     def make(own: Sequence[Shard]) -> int:
-        return sum(_complete(engine, shard, kept, data.batch_size, store) for shard in own)
+        return sum(_complete(engine, shard, kept, batch_size, store) for shard in own)
 
     kept = taps if ranks.first(has_disk) else []
-    ranks.each(_require_memory, target, shards[ranks.rank :: ranks.size], kept, data.batch_size, store)
+    ranks.each(_require_memory, target, shards[ranks.rank :: ranks.size], kept, batch_size, store)
     cached, started = len(shards), time.perf_counter()
     for first in range(0, len(shards), ranks.size):
         together = shards[first : first + ranks.size]
@@ -131,10 +139,10 @@ def _stored_texts(shard: Shard, taps: Sequence[int], store: Store) -> list[Text]
 
 
 def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, store: Store) -> None:
-    recorder = Recorder(taps)
+    capture = FeatureCapture(taps)
     recording = Engine(
         engine.target,
-        drafter=recorder,
+        drafter=capture,
         tree=Chain(depth=1),
         batch_size=batch_size,
         max_num_tokens=engine.max_num_tokens,
@@ -147,7 +155,7 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
     # Features of other taps belong to the answers that were here before, which rounding may have made differently.
     for stale in store.folder.glob(f"{shard.key}.tap*"):
         stale.unlink()
-    _write_features(shard, taps, [recorder.recorded[request.stream] for request in shard.requests], store)
+    _write_features(shard, taps, [capture.captured[request.stream] for request in shard.requests], store)
     # Last, so that a job killed before this starts the shard again: a second pass would round the features otherwise.
     store.write(
         store.answers(shard.key),
@@ -167,3 +175,68 @@ def _answered(shard: Shard, store: Store) -> list[Text]:
         tokens = torch.cat([torch.tensor(request.prompt_ids), answer])
         texts.append(Text(tokens, torch.arange(len(tokens)) >= len(request.prompt_ids)))
     return texts
+
+
+class FeatureCapture(Drafter):
+    """`captured` maps each finished request's stream to its taps, each [tokens - 1, H], on the host."""
+
+    def __init__(self, taps: Sequence[int]) -> None:
+        self.taps = tuple(taps)
+        self.captured: dict[int, Sequence[Tensor]] = {}
+
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        self._sizes, self._dtype = list(map(target.feature_size, self.taps)), storage_dtype(target)
+
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
+        size = (len(sequences), sequences.max_length, sum(self._sizes))
+        self._features = sequences.tokens.new_zeros(size, dtype=self._dtype)
+
+    def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
+        if features is not None:
+            self._features[rows, span] = features
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        return DraftTree.from_roots(sequences.roots)
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        if output.features is not None:
+            rows = torch.arange(len(sequences), device=verdict.count.device)
+            self._features[rows, sequences.lengths - verdict.count - 1] = output.features[:, 0].to(self._dtype)
+
+    def end_request(self, sequences: Sequences, row: int) -> None:
+        features = self._features[row, : int(sequences.lengths[row]) - 1].to("cpu", copy=True)
+        self.captured[int(sequences.params.stream[row])] = features.split(self._sizes, dim=1) if self.taps else ()
+
+
+def feature_bytes(target: Target, taps: Sequence[int]) -> int:
+    """Of one token."""
+    return storage_dtype(target).itemsize * sum(map(target.feature_size, taps))
+
+
+def keeps_features(need: int, folder: Path, choice: str, say: Callable[[str], None]) -> bool:
+    free = shutil.disk_usage(folder).free
+    sizes = f"hidden states need up to {need / 1e9:.2f} GB more in {folder}, which has {free / 1e9:.1f} GB free"
+    fits = need <= _USABLE_DISK * free
+    if choice == "disk" and not fits:
+        raise SpecloopError(f"{sizes}; move cache_dir, lower train.data.limit, or set train.data.features=recompute")
+    keeps = fits and choice != "recompute"
+    say(f"Rollouts: {sizes}." + ("" if keeps else " They are not kept: each epoch computes them again."))
+    return keeps
+
+
+def require_memory(target: Target, taps: Sequence[int], *, slots: int, positions: int, tokens: int) -> None:
+    """For a shard of `tokens`, with `slots` texts of `positions` in flight. Activations are not counted."""
+    features = feature_bytes(target, taps)
+    needs = {target.device: slots * positions * (_kv_bytes(target) + features)}
+    needs[_HOST] = needs.get(_HOST, 0) + 2 * tokens * features  # by text, and joined to be written
+    for device, need in needs.items():
+        if need > (free := free_memory(device)):
+            raise SpecloopError(
+                f"rollouts of {slots} texts of up to {positions} tokens at a time need {need / 1e9:.2f} GB, and "
+                f"{device} has {free / 1e9:.2f} GB free; lower train.data.batch_size, train.data.max_new_tokens or "
+                "train.data.max_length"
+            )
+
+
+def _kv_bytes(target: Target) -> int:
+    return target.kv_bytes_per_token
