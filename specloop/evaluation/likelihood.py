@@ -24,10 +24,12 @@ def log_likelihoods(target: Target, prompt_ids: Sequence[int], outputs: Sequence
     for start in range(0, last, _MOST_TOKENS):
         piece = prompt[:, start : min(start + _MOST_TOKENS, last)]
         target.forward(cache, [Block.prompt(piece, row=0, start=start, score_last=False)])
+    rewind = cache.mark()
 
     size = min(max(_MOST_LOGITS // target.vocab_size, 1), _MOST_TOKENS)
     sums = dict.fromkeys(map(tuple, outputs), 0.0)
     for output in sums:
+        rewind()
         text = prompt.new_tensor([prompt_ids[-1], *output])
         for start in range(0, len(output), size):
             stop = min(start + size, len(output))

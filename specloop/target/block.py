@@ -27,6 +27,11 @@ class Block:
     first_row the slot of row 0.
     is_prompt whether it is a prefill chunk: causal text with no skipped token, whose rows all end at `context`.
     backend   "triton" lays it out in one launch, if shapes are static.
+
+    A recurrent state cannot go back, so it must be told what is committed:
+
+    is_text       whether the tokens are committed as they are read. Otherwise they wait for `keep_path`.
+    root_is_text  whether node 0 was read as text, before this level of its tree.
     """
 
     tokens: Tensor
@@ -38,6 +43,8 @@ class Block:
     first_row: int = 0
     is_prompt: bool = False
     backend: str = "torch"
+    is_text: bool = False
+    root_is_text: bool = False
 
     @classmethod
     def text(
@@ -53,7 +60,7 @@ class Block:
         rows, count = tokens.shape
         order = torch.arange(count, device=tokens.device)
         visible = (order[:, None] >= order).expand(rows, count, count)
-        return cls(tokens, starts, order.expand(rows, count), visible, context, scored, first_row)
+        return cls(tokens, starts, order.expand(rows, count), visible, context, scored, first_row, is_text=True)
 
     @classmethod
     def prompt(cls, tokens: Tensor, *, row: int, start: int, score_last: bool) -> Self:
@@ -93,9 +100,8 @@ class Block:
         `cached` advances past them, in place.
         """
         text = sequences.tokens, sequences.lengths
-        return cls.after(
-            sequences, *uncached_text(*text, cached, wanted, width=width, root=root, backend=sequences.kernels)
-        )
+        parts = uncached_text(*text, cached, wanted, width=width, root=root, backend=sequences.kernels)
+        return replace(cls.after(sequences, *parts), is_text=True)
 
     @staticmethod
     def context_for(sequences: Sequences, nodes: int) -> int | None:

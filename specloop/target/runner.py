@@ -13,6 +13,7 @@ from specloop.target.compiling import as_one_op, compile_layers
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
+from specloop.target.mixers import OneText, has_known_mixers, mixing_by
 from specloop.target.packed import pack_weights
 from specloop.target.taps import Taps
 from specloop_kernels import native, resolve_backend
@@ -41,6 +42,8 @@ class Runner:
                 raise SpecloopError(f"target.compile uses torch's own matmuls, so target.matmul cannot be {matmul!r}")
             if not taps.layers:
                 raise SpecloopError(f"target.compile needs the layers of {type(model).__name__} to be in one list")
+            if has_known_mixers(model):
+                raise SpecloopError(f"target.compile cannot serve the recurrent layers of {type(model).__name__}")
             compile_layers(taps.layers)
         elif matmul != "torch" and model.dtype != torch.float64:
             self._lower(owns)
@@ -65,9 +68,10 @@ class Runner:
         self.matmuls = matmuls
         everything = partial(self._by_modules, self._taps.all)
         try:
-            self._lowered = lower(
-                model, everything, self._example, matmuls, model.dtype, positions=1, specs=self._specs
-            )
+            with mixing_by(OneText()):
+                self._lowered = lower(
+                    model, everything, self._example, matmuls, model.dtype, positions=1, specs=self._specs
+                )
         except Untraceable as reason:
             self._run_modules(str(reason))
         else:
@@ -87,6 +91,11 @@ class Runner:
     def attention_backend(self, wanted: str) -> str:
         """`wanted`, unless Triton's attention failed the check at load."""
         return "torch" if self._sdpa_only else resolve_backend(wanted, self._model.device)
+
+    def recurrent_backend(self, wanted: str) -> str:
+        """As for attention, and native beside native programs."""
+        backend = self.attention_backend(wanted)
+        return "native" if backend == "torch" and self._lowered and self._matmuls.native else backend
 
     def fall_back(self, reason: str) -> bool:
         """Take the next slower way, if there is one."""

@@ -1,7 +1,7 @@
 """What a model's layers remember of each request: a pool for each kind of state, and each layer's by its index."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from specloop.errors import SpecloopError
 
 if TYPE_CHECKING:
     from specloop.target.kv_cache import KVCache
+    from specloop.target.recurrent import RecurrentLayer
 
 
 class StatePool(ABC):
@@ -43,10 +44,14 @@ class StatePool(ABC):
 
 
 class ModelState:
-    """All of one model's pools. `state[index]` is that layer's state: for attention, a `KVLayer`."""
+    """All of one model's pools. `state[index]` is that layer's state: for attention, a `KVLayer`.
 
-    def __init__(self, kv: "KVCache", *others: StatePool) -> None:
-        self.kv, self.pools = kv, (kv, *others)
+    `recurrent` has the state of each convolution and scan, in the order of a forward pass.
+    """
+
+    def __init__(self, kv: "KVCache", recurrent: Sequence["RecurrentLayer"] = ()) -> None:
+        self.kv, self.recurrent = kv, recurrent
+        self.pools: tuple[StatePool, ...] = (kv, *dict.fromkeys(layer.pool for layer in recurrent))
 
     def __getitem__(self, layer: int) -> Any:
         for pool in self.pools:
@@ -59,6 +64,16 @@ class ModelState:
     def backend(self) -> str:
         """Of the attention over it."""
         return self.kv.backend
+
+    def mark(self) -> Callable[[], None]:
+        """A function that returns every row to its text of now. KV needs nothing, since later text overwrites it."""
+        saved = [(pool, pool.states.clone()) for pool in {layer.pool for layer in self.recurrent}]
+
+        def rewind() -> None:
+            for pool, states in saved:
+                pool.states.copy_(states)
+
+        return rewind
 
     def keep_path(self, starts: Tensor, verdict: Verdict, backend: str, first_row: int = 0) -> None:
         for pool in self.pools:

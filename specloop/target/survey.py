@@ -1,9 +1,10 @@
-"""Learning a model's attention layers by watching one forward pass, and refusing what cannot be served exactly."""
+"""Learning a model's layers by watching one forward pass, and refusing what cannot be served exactly."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,12 @@ from transformers.masking_utils import eager_mask
 from specloop.errors import SpecloopError
 from specloop.target.attention import attention
 from specloop.target.kv_cache import AttentionSpan, KVSpec
+from specloop.target.mixers import MixerRecorder, has_known_mixers, intercept, mixing_by
 
 _SURVEY, _WIDE_EAGER = "specloop_survey", "specloop_wide_eager"
+_KNOWN_STATES = "and specloop keeps state only for attention, convolutions, the gated delta rule and Mamba2"
 _SERVED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_HYBRID_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "mamba", "attention", "mlp", "moe"}
 
 
 def _span_as_mask(
@@ -84,11 +88,13 @@ def check_architecture(model: PreTrainedModel) -> None:
         raise refusal(model, "it is an encoder-decoder")
     if model.get_output_embeddings() is None:
         raise refusal(model, "it has no language-model head; load it with AutoModelForCausalLM")
-    unserved = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _SERVED_LAYER_TYPES
-    if unserved or getattr(model, "_is_stateful", False):
-        kinds = ", ".join(sorted(unserved)) or "recurrent"
-        raise refusal(model, f"it has {kinds} layers, and a recurrent state cannot be rolled back after a rejection")
-    if not model.is_backend_compatible():
+    # transformers calls few hybrids compatible. `surveying_mixers` tests their layers instead.
+    hybrid = has_known_mixers(model)
+    served = _SERVED_LAYER_TYPES | _HYBRID_LAYER_TYPES if hybrid else _SERVED_LAYER_TYPES
+    unserved = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - served
+    if unserved or (getattr(model, "_is_stateful", False) and not hybrid):
+        raise refusal(model, f"it has {', '.join(sorted(unserved)) or 'recurrent'} layers, {_KNOWN_STATES}")
+    if not hybrid and not model.is_backend_compatible():
         raise refusal(model, "its attention bypasses transformers' AttentionInterface")
     if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
         raise refusal(model, f"its weights lie on several devices ({', '.join(sorted(devices))})")
@@ -122,10 +128,47 @@ def survey_layers(model: PreTrainedModel) -> list[KVSpec]:
     tokens = torch.zeros((1, 2), dtype=torch.int64, device=model.device)
     with attending_by(model, _SURVEY):
         model(input_ids=tokens, use_cache=False, specloop=record)
-    if not specs:
+    if not specs and not has_known_mixers(model):
         raise refusal(model, "its attention bypasses transformers' AttentionInterface")
     numbered = all(isinstance(spec.layer, int) for spec in specs)
     return specs if numbered else [replace(spec, layer=None) for spec in specs]
+
+
+@contextmanager
+def surveying_mixers(model: PreTrainedModel, layers: Sequence[nn.Module]) -> Iterator[MixerRecorder]:
+    """Around `survey_layers`: notes a hybrid's convolutions and scans, and refuses one that mixes tokens another way.
+
+    The stand-ins mix none. So each layer's first token is made NaN, and if that spreads, the layer has a mixer that is
+    not intercepted. A NaN shows it however little that mixer adds to the logits.
+    """
+    recorder, planted = MixerRecorder(), 0.0
+
+    def plant(index: int, _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        nonlocal planted
+        hidden = (args[0] if args else kwargs["hidden_states"]).clone()
+        hidden[:, 0] = torch.nan
+        recorder.layer, planted = index, _share_of_nan(hidden)
+        return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+
+    def look(layer: nn.Module, _args: object, output: Any) -> None:
+        if _share_of_nan(output if isinstance(output, Tensor) else output[0]) > planted:
+            where = f"its layer {recorder.layer}, a {type(layer).__name__},"
+            raise refusal(model, f"{where} mixes tokens by a function that is not intercepted, {_KNOWN_STATES}")
+
+    with ExitStack() as stack:
+        if has_known_mixers(model):
+            if not layers:
+                raise refusal(model, "it has recurrent layers, and its layers are not in one list")
+            intercept(model)
+            stack.enter_context(mixing_by(recorder))
+            for index, layer in enumerate(layers):
+                stack.enter_context(layer.register_forward_pre_hook(partial(plant, index), with_kwargs=True))
+                stack.enter_context(layer.register_forward_hook(look))
+        yield recorder
+
+
+def _share_of_nan(hidden: Tensor) -> float:
+    return int(hidden.isnan().sum()) / hidden.numel()
 
 
 def exact_length(config: PreTrainedConfig) -> tuple[int, str] | None:

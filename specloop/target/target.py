@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -22,7 +23,9 @@ from specloop.target.experts import ExpertsSwitch
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
+from specloop.target.mixers import MixerRecorder, mixing_by
 from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
+from specloop.target.recurrent import CachedRecurrence, new_layers
 from specloop.target.runner import Runner
 from specloop.target.state import ModelState
 from specloop.target.taps import Taps
@@ -84,14 +87,17 @@ class Target:
         self._feature_sizes: dict[int, int] = {}
         try:
             with torch.inference_mode():
-                self._specs = survey.survey_layers(self._model)
+                with survey.surveying_mixers(self._model, self._taps.layers) as mixers:
+                    self._specs = survey.survey_layers(self._model)
+                self._recurrent_specs = mixers.specs
                 self.kv_bytes_per_token = token_bytes(self._specs, self.dtype)
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
                 self.runner = Runner(
                     self._model, self._taps, self._specs, matmul=matmul, compile=compile, owns=self._owns_model
                 )
-                self._check_probe(expected)
+                self._check("the convolutions and scans differ from its own", partial(self._mixer_error, mixers))
+                self._check("a tree's logits differ from its own eager logits", partial(self._probe_error, expected))
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error
@@ -165,11 +171,14 @@ class Target:
         return state
 
     def _new_state(self, slots: int, max_length: int, margin: int, backend: str) -> ModelState:
-        sizes, backend = dict(slots=slots, max_length=max_length, margin=margin), self.runner.attention_backend(backend)
-        return ModelState(KVCache(self._specs, **sizes, dtype=self.dtype, device=self.device, backend=backend))
+        like: dict[str, Any] = dict(slots=slots, dtype=self.dtype, device=self.device)
+        backend = self.runner.attention_backend(backend)
+        recurrent = new_layers(self._recurrent_specs, backend=self.runner.recurrent_backend(backend), **like)
+        kv = KVCache(self._specs, max_length=max_length, margin=margin, backend=backend, **like)
+        return ModelState(kv, recurrent)
 
     def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
-        """Score the blocks in one flat pass, and leave their keys and values in the cache."""
+        """Score the blocks in one flat pass, and leave in each layer's state what `keep_path` needs."""
         flats = [FlatBlock(block) for block in blocks]
         counts, scored = [flat.count for flat in flats], [flat.scored_tokens() for flat in flats]
         inputs = flats[0].tokens, flats[0].positions, scored[0]
@@ -179,7 +188,8 @@ class Target:
                 torch.cat([flat.positions for flat in flats]),
                 torch.cat([own + first for own, first in zip(scored, accumulate([0, *counts]), strict=False)]),
             )
-        with self._experts.for_pass(sum(counts), prefill=any(block.is_prompt for block in blocks)):
+        mixing = mixing_by(CachedRecurrence(cache.recurrent, flats)) if cache.recurrent else nullcontext()
+        with mixing, self._experts.for_pass(sum(counts), prefill=any(block.is_prompt for block in blocks)):
             logits, states = self.runner(*inputs, CachedAttention(cache.kv, flats), taps)
         if len(flats) == 1:
             return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
@@ -233,11 +243,11 @@ class Target:
         texts = torch.stack([torch.cat([text, tree.tokens[0, path]]) for path in paths])
         return survey.reference_logits(self._model, texts)[:, len(text) :]
 
-    def _check_probe(self, expected: Tensor) -> None:
+    def _check(self, fault: str, measure: Callable[[], float]) -> None:
         """The last line of defence against a faulty kernel, and a family that mixes tokens in an unseen way."""
         while True:
             try:
-                error = self._probe_error(expected)
+                error = measure()
             except SpecloopError:
                 raise
             except Exception as failure:  # Triton's compiler has errors of its own
@@ -246,8 +256,11 @@ class Target:
                 continue
             if error <= survey.rounding_tolerance(self.dtype, self.device):
                 return
-            if not self.runner.fall_back(reason := f"a tree's logits differ from its own eager logits by {error:.2%}"):
+            if not self.runner.fall_back(reason := f"{fault} by {error:.2%}"):
                 raise survey.refusal(self.held_model, reason)
+
+    def _mixer_error(self, mixers: MixerRecorder) -> float:
+        return mixers.error(dtype=self.dtype, device=self.device, backend=self.runner.recurrent_backend("auto"))
 
     def _probe_error(self, expected: Tensor) -> float:
         text, tree, paths = self._probe()

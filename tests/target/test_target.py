@@ -51,9 +51,8 @@ def test_a_window_that_the_model_ignores_is_ignored():
     [
         (
             lambda: AutoModelForCausalLM.from_config(MambaConfig(hidden_size=8, num_hidden_layers=1, vocab_size=9)),
-            "recurrent",
+            "not intercepted",
         ),
-        (lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]), "conv layers"),
         (
             lambda: T5ForConditionalGeneration(T5Config(d_model=8, d_ff=8, num_layers=1, vocab_size=9)),
             "encoder-decoder",

@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from specloop.target.lowering.ops import activate, attend, columns, join, multiply, normalise, rotate
-from specloop.target.lowering.tracing import Trace, name_of
+from specloop.target.lowering.tracing import STATEFUL, Trace, name_of
 from specloop.target.lowering.views import (
     call,
     drop_views,
@@ -45,9 +45,9 @@ def fuse(trace: Trace, matmuls: Matmuls) -> None:
 
 
 def drop_dead_nodes(graph: torch.fx.Graph) -> None:
-    """Attention writes the cache, and an opaque module may have hooks."""
+    """Attention and mixers write their state, and an opaque module may have hooks."""
     for node in reversed(graph.nodes):
-        if not node.users and node.op.startswith("call") and node.target not in (operator.call, attend):
+        if not node.users and node.op.startswith("call") and node.target not in (operator.call, attend, *STATEFUL):
             graph.erase_node(node)
 
 

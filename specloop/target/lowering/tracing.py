@@ -17,16 +17,20 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.overrides import TorchFunctionMode
 
+from specloop.compat.torch import forward_hooks, is_erased
+from specloop.target.mixers import convolve, scan
+
 # The tokens in a recorded pass. Wherever this number appears, it is taken for the count; the caller checks that guess.
 TOKENS = 11
 
 # These have no side effect, and the shape of each result follows from shapes alone.
 _PURE = frozenset(
-    """__getitem__ add addmm cat chunk contiguous cos div dropout embedding expand flatten float gelu layer_norm linear
-    matmul max mean mul neg new_empty ones_like permute polar pow relu repeat_interleave reshape rms_norm rsqrt sigmoid
-    silu sin split squeeze stack sub tanh to transpose type_as unflatten unsqueeze view view_as_complex
-    view_as_real""".split()  # noqa: SIM905
+    """__getitem__ add addmm cat chunk clamp contiguous cos div dropout embedding expand flatten float gelu layer_norm
+    linear matmul max mean mul neg new_empty ones_like permute polar pow relu repeat_interleave reshape rms_norm rsqrt
+    sigmoid silu sin softplus split squeeze stack sub tanh tensor_split to transpose type_as unflatten unsqueeze view
+    view_as_complex view_as_real""".split()  # noqa: SIM905
 )
+STATEFUL = (convolve, scan)  # each is recorded whole, and finds its layer's state when it runs
 _QUERIES = frozenset(["__get__", "dim", "size", "is_floating_point"])
 _LITERALS = (int, float, str, torch.dtype, torch.device, torch.Size, type(None), type(...))
 
@@ -118,14 +122,16 @@ class _Recorder(TorchFunctionMode):
 
     def watch(self, module: nn.Module, hooks: ExitStack) -> None:
         # A trace would drop what their Python does. transformers' own hooks act only when asked for more outputs.
-        own = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        own = forward_hooks(module)
         foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in own)
         name = f"its {type(module).__name__}"
         patched = f"{name} is hooked or patched" if foreign or "forward" in vars(module) else None
 
         def enter(_module: nn.Module, args: Any, kwargs: Any) -> None:
             reason = self.frames[-1].untraceable or patched
-            self.frames.append(_Frame(name, (args, dict(kwargs)), len(self._made), self._attentions, reason))
+            # Only a module that does not attend can be opaque, so it has no use for attention's keyword.
+            kwargs = {key: value for key, value in kwargs.items() if key != "specloop"}
+            self.frames.append(_Frame(name, (args, kwargs), len(self._made), self._attentions, reason))
 
         hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
         hooks.enter_context(module.register_forward_hook(lambda module, _args, output: self._leave(module, output)))
@@ -156,6 +162,8 @@ class _Recorder(TorchFunctionMode):
             return result  # a constant, such as Gemma's 1 + weight
         if name == "copy_" and self._fill(*args):
             return result
+        if func in STATEFUL:
+            return self._bind(result, self._add("call_function", func, *self.node_of((args, kwargs))))
         if name not in _PURE or kwargs.get("inplace") or "out" in kwargs or any(t.dtype == torch.bool for t in tensors):
             frame.untraceable = f"{frame.name} calls {name}"
         elif result is not tensors[0]:
@@ -178,7 +186,7 @@ class _Recorder(TorchFunctionMode):
         """One spelling for each op, and one node for equal calls."""
         name = "reshape" if func.__name__ == "view" else func.__name__  # a rewrite may change strides
         key = repr((name, args, kwargs))
-        if key not in self._calls or self._calls[key]._erased:
+        if key not in self._calls or is_erased(self._calls[key]):
             if name == "__getitem__":
                 self._calls[key] = self._add("call_function", operator.getitem, args, {})
             elif func in (getattr(Tensor, func.__name__, None), getattr(torch, name, None)) and hasattr(Tensor, name):
@@ -222,7 +230,7 @@ class _Recorder(TorchFunctionMode):
             if isinstance(item, Tensor):
                 if id(item) not in self._nodes:
                     self._bind(item, self.trace.constant(item))
-                if self._nodes[id(item)]._erased:
+                if is_erased(self._nodes[id(item)]):
                     raise Untraceable("a value leaves an untraceable module other than as its output")
                 return self._nodes[id(item)]
             if not isinstance(item, _LITERALS):
