@@ -12,8 +12,8 @@ import transformers
 
 from specloop import Target
 from specloop.data import Prompt, load_prompts
+from specloop.data.conversation import Conversation
 from specloop.evaluation.conditions import device_name
-from specloop.evaluation.conversation import Conversation
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 SMALL_MODELS = ["135M", "360M"]
@@ -67,6 +67,5 @@ def spec_bench(path: str, tasks: Iterable[str], *, limit: int | None = None, see
     return [each for task in tasks for each in load_prompts(path, categories=TASKS[task], limit=limit, seed=seed)]
 
 
-def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[str | Sequence[dict[str, str]]]:
-    has_template = bool(target.tokenizer and target.tokenizer.chat_template)
-    return [Conversation(0, prompt, prompt.chat and has_template).next_turn() for prompt in prompts]
+def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
+    return [Conversation(target, prompt).prompt_ids() for prompt in prompts]

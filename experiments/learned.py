@@ -9,6 +9,7 @@ before the next, in a rotating order, and by default with the tree of `experimen
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,9 +21,9 @@ from experiments.presets import HEAD_PRESET, TREE_HELP, parse_tree, preset_tree
 from specloop import MTP, DFlash, DynamicTree, Eagle3, Engine, Output, Sampling, Target
 from specloop.core.sampling import Streams
 from specloop.data import Prompt
-from specloop.engine.prompts import make_request
+from specloop.data.conversation import Conversation
+from specloop.engine.prompts import next_request
 from specloop.engine.request import Request
-from specloop.evaluation.conversation import Conversation
 from specloop.evaluation.intervals import rate_interval
 from specloop.evaluation.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests
@@ -40,12 +41,11 @@ def converse(
 ) -> None:
     """Ask all first turns, then all second ones. A request's id is its prompt's index."""
     assert target.tokenizer is not None
-    waiting, streams = [Conversation(index, prompt, True) for index, prompt in enumerate(prompts)], Streams()
-    ask = partial(make_request, target, max_new_tokens=max_new_tokens, sampling=Sampling(), streams=streams)
+    waiting, streams = [Conversation(target, replace(row, id=index)) for index, row in enumerate(prompts)], Streams()
     while waiting:
-        requests = [ask(each.next_turn(), source=each.source, id=each.index) for each in waiting]
+        requests = [next_request(target, each, max_new_tokens, Sampling(), streams) for each in waiting]
         for conversation, tokens in zip(waiting, answer(requests), strict=True):
-            conversation.answers.append(str(target.tokenizer.decode(tokens, skip_special_tokens=True)))
+            conversation.answer(tokens, str(target.tokenizer.decode(tokens, skip_special_tokens=True)))
         waiting = [conversation for conversation in waiting if not conversation.finished]
 
 

@@ -46,6 +46,10 @@ class EvaluationJob:
         self._evaluation: LiveEvaluation | ReplayEvaluation
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
+        # Bad rows go once, here, so that the rollout, the evaluation and the results all have the same prompts.
+        settings.prompts = Schedule(
+            engine.target, settings.prompts, bad_rows=settings.bad_rows, limits=engine.length_limits, **asked
+        ).prompts
         if settings.replay:
             require_replayable(engine)
             self._evaluation = ReplayEvaluation(engine, self._rollout(asked), trace=settings.trace)
@@ -68,6 +72,7 @@ class EvaluationJob:
             "config": settings.config,
             "environment": {**conditions.environment(self._engine), "parallel": settings.sizes},
             "prompts_fingerprint": conditions.fingerprint(settings.prompts),
+            "skipped_rows": settings.prompts.skipped_rows,
             **summarise(rounds),
             "startup_seconds": dict(self._engine.startup_seconds),
             "training": training,

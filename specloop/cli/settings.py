@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from specloop.cli.config import build, require_keys
-from specloop.data import Prompt, load_prompts
+from specloop.data import load_prompts
+from specloop.data.prompt import Prompts
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 
 _GROUPS = (
@@ -116,7 +117,7 @@ def _sizes(config: dict[str, Any]) -> dict[str, int]:
     return {key: options[key] for key in _SIZES}
 
 
-def _prompts(data: dict[str, Any]) -> list[Prompt]:
+def _prompts(data: dict[str, Any]) -> Prompts:
     path, limit = data["path"], data["limit"]
     if limit == "auto":
         limit = _BUNDLED_LIMIT if path is None else None

@@ -67,9 +67,9 @@ class Conversation:
         message: Message = {"role": "assistant", "content": text}
         if len(self.answers) + 1 < len(self.prompt.turns) and self._template is not None:
             ended = bool(token_ids) and token_ids[-1] in self._target.eos_ids
-            written = self._decode(token_ids[: len(token_ids) - ended])
+            written = self._continuation(token_ids[: len(token_ids) - ended])
             written = written[: min((written.index(each) for each in stop if each in written), default=None)]
-            text = text.removesuffix(self._decode(token_ids[-1:])) if ended else text
+            text = text.removesuffix(self._continuation(token_ids[-1:])) if ended else text
             message, unclosed = self._template.to_message(written, text)
             if unclosed:
                 self.remark("an answer ended inside its reasoning, so the next turn follows an empty reply")
@@ -205,7 +205,14 @@ class Conversation:
     def _decode(self, token_ids: Sequence[int], **options: bool) -> str:
         return self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False, **options)
 
+    def _continuation(self, token_ids: Sequence[int]) -> str:
+        """Decoded after a word, since SentencePiece drops the space that begins a text."""
+        word = self._tokenizer.encode("a", add_special_tokens=False)
+        return self._decode([*word, *token_ids]).removeprefix(self._decode(word))
+
     def _remark_on_raw_text(self) -> None:
+        if self.prompt.chat and self._template is None:
+            self.remark(f"{self._target.name} has no chat template, so the prompt was continued as plain text")
         if self.prompt.template_kwargs:
             self.remark(f"no chat template applies, so {', '.join(self.prompt.template_kwargs)} had no effect")
         if self.prompt.context and self._is_rendered:
@@ -284,6 +291,8 @@ def count_remarks(conversations: Sequence[Conversation], rows: str = "prompts") 
             sources.setdefault(remark, []).append(conversation.source)
     return [
         f"In {len(found)} of {len(conversations)} {rows}, {remark}. The first is {found[0]}."
+        if len(conversations) > 1
+        else f"In one prompt, {remark}."  # unnamed, or a server's notes would grow with each request
         for remark, found in sources.items()
     ]
 

@@ -4,7 +4,7 @@ import copy
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 import specloop_kernels
 from specloop.core.memory import free_memory, require_memory
-from specloop.core.sampling import Sampling, Streams
+from specloop.core.sampling import Sampling
 from specloop.core.seeding import seeded
 from specloop.core.shapes import Chain, TreeShape
 from specloop.core.user_code import blamed_on, is_function
@@ -24,7 +24,7 @@ from specloop.drafters.function import ProposeFunction
 from specloop.engine.buffers import Buffers, forget_allocation
 from specloop.engine.graphs import Launcher
 from specloop.engine.policies import Policy
-from specloop.engine.prompts import Prompt, make_request, make_requests
+from specloop.engine.prompts import Prompt, make_requests
 from specloop.engine.request import Delta, Output, Request, RequestState
 from specloop.engine.scheduler import Limits, Scheduler
 from specloop.engine.step import Scorer
@@ -73,7 +73,8 @@ class Engine:
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
 
-    `notes` says what ran without a graph or overlap, and why. `startup_seconds` holds what no timing includes.
+    `notes` says what ran without a graph or overlap, and what of the prompts or the model's generation_config was not
+    applied. `startup_seconds` holds what no timing includes.
     """
 
     _next_index: int
@@ -142,21 +143,24 @@ class Engine:
         *,
         max_new_tokens: int = 128,
         sampling: Sampling | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         repeat: int = 0,
         trace: bool = False,
     ) -> int:
         """Queue a request, between any two steps, and return the index that its deltas will carry.
 
         A prompt is a string (continued as it is), a chat (role/content messages, put through the chat template), token
-        ids, or one of `make_requests`' results, which has its own settings. Requests with the same prompt, seed and
-        `repeat` get the same noise. `trace` keeps each step's tree.
+        ids, a row (a dict or one of `load_prompts`' results), or one of `make_requests`' results. A row's and a
+        request's own settings take precedence. `template_kwargs` are the chat template's variables, such as `tools`.
+        Requests with the same prompt, seed and `repeat` get the same noise. `trace` keeps each step's tree.
         """
         self._prepare()
         index, request, arrived = self._next_index, prompt, None
         if not isinstance(request, Request):
             require_int("repeat", repeat, 0)
-            options: dict[str, Any] = dict(max_new_tokens=max_new_tokens, sampling=sampling or Sampling())
-            request = make_request(self.target, request, source="prompt", id=index, streams=Streams(repeat), **options)
+            asked = [request], [max_new_tokens], [sampling or Sampling()], template_kwargs
+            (request,), notes = make_requests(self.target, *asked, first_index=index, first_repeat=repeat)
+            self._note(*notes)
             request = replace(request, trace=trace)
             arrived = 0.0 if self._stopwatch is None else self._stopwatch.now()
         self._check(request)
@@ -205,6 +209,11 @@ class Engine:
             self._become_idle()
         return state.output
 
+    @property
+    def length_limits(self) -> dict[str, int]:
+        """The settings that bound one request's prompt and output together, by name."""
+        return {key: most for key in ("max_length", "max_kv_tokens") if (most := getattr(self, key)) is not None}
+
     def has_unfinished_requests(self) -> bool:
         """Whether any request is running or waiting."""
         return bool(self._unfinished)
@@ -221,13 +230,16 @@ class Engine:
         *,
         max_new_tokens: int | Sequence[int] = 128,
         sampling: Sampling | Sequence[Sampling] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         trace: bool = False,
     ) -> list[Output]:
         """One output for each prompt, in order. Prompts are as for `add_request`, and repeats of one are numbered.
 
         `max_new_tokens` and `sampling` are one setting for all, or one for each. The default is greedy.
         """
-        requests = self.make_requests(prompts, max_new_tokens=max_new_tokens, sampling=sampling, trace=trace)
+        requests = self.make_requests(
+            prompts, max_new_tokens=max_new_tokens, sampling=sampling, template_kwargs=template_kwargs, trace=trace
+        )
         return self.run(requests).outputs
 
     def stream(
@@ -236,9 +248,12 @@ class Engine:
         *,
         max_new_tokens: int | Sequence[int] = 128,
         sampling: Sampling | Sequence[Sampling] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """As `generate`, but yields each step's tokens. The engine's next call closes it."""
-        requests = self.make_requests(prompts, max_new_tokens=max_new_tokens, sampling=sampling)
+        requests = self.make_requests(
+            prompts, max_new_tokens=max_new_tokens, sampling=sampling, template_kwargs=template_kwargs
+        )
         self._stream = Stream(self, self._add_all(requests))
         return self._stream
 
@@ -248,10 +263,13 @@ class Engine:
         *,
         max_new_tokens: int | Sequence[int] = 128,
         sampling: Sampling | Sequence[Sampling] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         trace: bool = False,
     ) -> list[Request]:
         """`generate`'s arguments, checked and tokenised, so that a timed `run` need not do that."""
-        return [replace(each, trace=trace) for each in make_requests(self.target, prompts, max_new_tokens, sampling)]
+        requests, notes = make_requests(self.target, prompts, max_new_tokens, sampling, template_kwargs)
+        self._note(*notes)
+        return [replace(request, trace=trace) for request in requests]
 
     def run(self, requests: Sequence[Request]) -> Run:
         """Decode these requests to their ends, and time all of it but the start-up."""
@@ -366,12 +384,8 @@ class Engine:
 
     def _check(self, request: Request) -> None:
         self.verifier.check_sampling(request.sampling)
-        prompt, new = len(request.prompt_ids), request.limit - len(request.prompt_ids)
-        what = f"request {request.id}, with {prompt} prompt tokens and {new} new ones,"
-        for key in ("max_length", "max_kv_tokens"):
-            if (most := getattr(self, key)) is not None and request.limit > most:
-                raise SpecloopError(f"{what} passes engine.{key}={most}; raise that, or lower max_new_tokens")
-        self._require_memory(request.limit * self.target.kv_bytes_per_token, f"the KV cache of {what}")
+        request.require_within(self.length_limits)
+        self._require_memory(request.limit * self.target.kv_bytes_per_token, f"the KV cache of {request.described}")
 
     def _require_memory(self, size: int, what: str) -> None:
         held = 0 if self._buffers.launcher is None else self._buffers.launcher.pool_bytes

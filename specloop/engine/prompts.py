@@ -1,20 +1,29 @@
-"""From what a caller passes to a checked request."""
+"""From what a caller passes to checked requests, and notes on what of it does not reach the model."""
 
-import reprlib
-from collections.abc import Mapping, Sequence
-from functools import partial
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-
+from specloop import data
 from specloop.core.sampling import Sampling, Streams
+from specloop.data.conversation import Conversation, count_remarks, source_of
+from specloop.data.prompt import check_chat_options
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError, require_instance, require_int
 from specloop.guided import start_grammar
 from specloop.target import Target
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | data.Prompt
+
+# The settings of a generation_config that change `generate`'s tokens, and the values at which they do nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beams"), 1),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    "watermarking_config": None,
+}
+_NEUTRAL_IN_SAMPLING = dict(top_k=0, top_p=1, min_p=0, top_h=None, typical_p=1, epsilon_cutoff=0, eta_cutoff=0)
 
 
 def make_requests(
@@ -22,18 +31,29 @@ def make_requests(
     prompts: Sequence[Prompt],
     max_new_tokens: int | Sequence[int],
     sampling: Sampling | Sequence[Sampling] | None,
-) -> list[Request]:
-    """The requests of one call."""
-    if isinstance(prompts, str | Mapping):
+    template_kwargs: Mapping[str, Any] | None = None,
+    *,
+    first_index: int = 0,
+    first_repeat: int = 0,
+) -> tuple[list[Request], list[str]]:
+    """The requests of one call, and its notes."""
+    if isinstance(prompts, str | Mapping | data.Prompt):
         raise SpecloopError("prompts must be a list; for a single prompt, pass [prompt]")
-    prompts, streams = list(prompts), Streams()
+    check_chat_options("", None, template_kwargs)
+    prompts, streams = list(prompts), Streams(first_repeat)
     limits = _one_each("max_new_tokens", max_new_tokens, len(prompts))
     settings = _one_each("sampling", Sampling() if sampling is None else sampling, len(prompts))
-    request = partial(make_request, target, streams=streams)
-    return [
-        request(prompt, source=f"prompt {index}", id=index, max_new_tokens=limits[index], sampling=settings[index])
-        for index, prompt in enumerate(prompts)
-    ]
+    requests, conversations = [], []
+    for index, (prompt, limit, setting) in enumerate(zip(prompts, limits, settings, strict=True), first_index):
+        try:
+            check_settings(target, limit, setting)
+            conversations.append(conversation := Conversation(target, prompt, index, template_kwargs=template_kwargs))
+            requests.append(next_request(target, conversation, limit, setting, streams))
+        except SpecloopError as error:
+            raise SpecloopError(f"{source_of(prompt, index)}: {error}") from error
+        if len(conversation.prompt.turns) > 1:
+            conversation.remark("only the first turn was asked, whereas a Rollout asks them all")
+    return requests, count_remarks(conversations) + generation_config_notes(target, settings)
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -43,71 +63,60 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
     return values
 
 
-def make_request(
-    target: Target,
-    prompt: Prompt,
-    *,
-    source: str,
-    id: str | int,
-    category: str = "all",
-    max_new_tokens: int,
-    sampling: Sampling,
-    streams: Streams,
-) -> Request:
-    """`source` names the prompt in errors."""
+def check_settings(target: Target, max_new_tokens: int, sampling: Sampling) -> None:
     require_int("max_new_tokens", max_new_tokens, 1)
     require_instance("sampling", sampling, Sampling, "use Sampling(temperature=...)")
-    try:
-        prompt_ids = encode(target, prompt)
-        limit = _length_limit(target, prompt_ids, max_new_tokens)
-        start_grammar(target, sampling)  # refuses a bad one now, and compiles a good one before any timing
-    except SpecloopError as error:
-        raise SpecloopError(f"{source}: {error}") from error
+    start_grammar(target, sampling)  # refuses a bad one now, and compiles a good one before any timing
     if sampling.stop and target.tokenizer is None:
         raise SpecloopError(f"stop strings need a tokenizer, and {target.name} has none")
+
+
+def next_request(
+    target: Target, conversation: Conversation, max_new_tokens: int, sampling: Sampling, streams: Streams
+) -> Request:
+    """For the conversation's next turn. A row's own limit takes the place of `max_new_tokens`."""
+    row, prompt_ids = conversation.prompt, conversation.prompt_ids()
+    limit = _length_limit(target, len(prompt_ids), row.max_new_tokens or int(max_new_tokens))
     stream = streams.next(sampling.seed, prompt_ids)
-    return Request(id=id, category=category, prompt_ids=prompt_ids, limit=limit, sampling=sampling, stream=stream)
+    return Request(
+        id=row.id, category=row.category, prompt_ids=prompt_ids, limit=limit, sampling=sampling, stream=stream
+    )
 
 
-def _length_limit(target: Target, prompt_ids: list[int], max_new_tokens: int) -> int:
-    if not prompt_ids:
-        raise SpecloopError("it is empty")
-    if outside := [token for token in prompt_ids if not 0 <= token < target.vocab_size]:
-        raise SpecloopError(f"token id {outside[0]} is outside the vocabulary (0 to {target.vocab_size - 1})")
-    if len(prompt_ids) >= target.context_limit:
+def _length_limit(target: Target, length: int, max_new_tokens: int) -> int:
+    if length >= target.context_limit:
         raise SpecloopError(
-            f"its {len(prompt_ids)} tokens leave no room in the context of {target.name}, "
-            f"which is {target.context_limit}"
+            f"its {length} tokens leave no room in the context of {target.name}, which is {target.context_limit}"
         )
-    limit = min(len(prompt_ids) + int(max_new_tokens), target.context_limit)
+    limit = min(length + max_new_tokens, target.context_limit)
     if target.exact_length and limit > target.exact_length[0]:
-        length, cause = target.exact_length
+        exact, cause = target.exact_length
         raise SpecloopError(
-            f"its {len(prompt_ids)} tokens and {max_new_tokens} new ones pass {length}, where {cause} makes the logits "
+            f"its {length} tokens and {max_new_tokens} new ones pass {exact}, where {cause} makes the logits "
             f"of {target.name} depend on the shape of a forward pass; shorten it or lower max_new_tokens"
         )
     return limit
 
 
-def encode(target: Target, prompt: Any) -> list[int]:
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
-    if is_list and all(isinstance(token, Integral) for token in prompt):
-        return [int(token) for token in prompt]
-    is_chat = is_list and all(
-        isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in prompt
-    )
-    if not is_chat and not isinstance(prompt, str):
-        raise SpecloopError(f"expected a string, role/content messages or token ids, got {reprlib.repr(prompt)}")
-    tokenizer: Any = target.tokenizer
-    if tokenizer is None:
-        raise SpecloopError(f"{target.name} has no tokenizer; pass token ids, or use Target(model, tokenizer=...)")
-    if not is_chat:
-        return tokenizer.encode(prompt, verbose=False)
-    if not tokenizer.chat_template:
-        raise SpecloopError(f"{target.name} has no chat template; pass plain text (data.chat=false)")
-    try:
-        text = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False)
-    except TemplateError as error:
-        raise SpecloopError(f"the chat template of {target.name} refused it: {error}") from error
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # the template has written any BOS
+def generation_config_notes(target: Target, samplings: Iterable[Sampling]) -> list[str]:
+    """What the model's own `generate` would apply, and these settings neither apply nor replace."""
+    config, default = target.held_model.generation_config, Sampling()
+    neutral: dict[str, Any] = dict(_NEUTRAL)
+    shipped: dict[str, Any] = {}
+    if getattr(config, "do_sample", None):
+        neutral |= _NEUTRAL_IN_SAMPLING
+        shipped["temperature"] = 1.0 if config.temperature is None else config.temperature
+    shipped |= {
+        name: value for name, off in neutral.items() if (value := getattr(config, name, None)) not in (None, off, [])
+    }
+    if not shipped:
+        return []
+    samplings, keyed, keyless = list(samplings), [], []
+    for name, value in shipped.items():
+        if not hasattr(default, key := "stop" if name == "stop_strings" else name):
+            keyless.append(name)
+        elif any(getattr(sampling, key) == getattr(default, key) for sampling in samplings):
+            keyed.append(f"sampling.{key}={value!r}")
+    start = f"The generation_config of {target.name} has settings that this run leaves out"
+    notes = [f"{start}; to apply them, set {' '.join(keyed)}."] if keyed else []
+    return notes + ([f"{start}, and that specloop has no key for: {', '.join(keyless)}."] if keyless else [])

@@ -1,11 +1,13 @@
 """One request as the host sees it: what was asked, how far it has come, and what came back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from specloop.core.sampling import Sampling
 from specloop.engine.detokenizer import AnswerText
 from specloop.engine.results import RowResult
+from specloop.errors import SpecloopError
 from specloop.guided import GrammarState, start_grammar
 from specloop.target import Target
 
@@ -22,6 +24,18 @@ class Request:
     stream: int
     arrival: float | None = None  # seconds into the call; None is whenever a slot is free
     trace: bool = False
+
+    @property
+    def described(self) -> str:
+        """For error messages."""
+        prompt = len(self.prompt_ids)
+        return f"request {self.id}, with {prompt} prompt tokens and {self.limit - prompt} new ones,"
+
+    def require_within(self, limits: Mapping[str, int]) -> None:
+        """Refuse it if it may pass one of `Engine.length_limits`."""
+        for key, most in limits.items():
+            if self.limit > most:
+                raise SpecloopError(f"{self.described} passes engine.{key}={most}; raise that, or lower max_new_tokens")
 
 
 @dataclass(kw_only=True)

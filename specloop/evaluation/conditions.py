@@ -50,7 +50,13 @@ def environment(engine: Engine) -> dict[str, Any]:
 
 def fingerprint(prompts: Sequence[Prompt]) -> str:
     """Equal for runs that were asked the same, in the same order, whatever the file or the target."""
-    return digest([(each.id, each.category, each.context, each.turns, each.chat) for each in prompts])
+
+    def asked(row: Prompt) -> list[object]:
+        # Left out where they are unset, so that stored fingerprints stay equal.
+        rare = [row.exchange, dict(row.template_kwargs), row.max_new_tokens, row.input_ids, row.loss_mask]
+        return [row.id, row.category, row.context, row.turns, row.chat, *(rare if any(rare) else ())]
+
+    return digest(list(map(asked, prompts)))
 
 
 def device_name(device: torch.device) -> str:
@@ -80,7 +86,7 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
             f"The verifier {engine.verifier.name} is unproven, and a biased rule looks faster. "
             "Test it with `python -m specloop.audit` and the same verifier, tree and sampling overrides."
         )
-    found += [f"Not asked, nor any later turn of it: {reason}" for reason in schedule.unasked]
+    found += schedule.notes()
     for turn in turns:
         if turn.output.error:
             found.append(f"Prompt {turn.output.id} failed: {turn.output.error}")
@@ -94,8 +100,6 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
     lengths = [len(turn.output.prompt_ids) + len(turn.output.token_ids) for turn in turns]
     if cut := sum(length >= target.context_limit for length in lengths):
         found.append(f"{cut} outputs ended at the target's context limit of {target.context_limit} tokens.")
-    if not schedule.has_template and any(prompt.chat for prompt in schedule.prompts):
-        found.append(f"{target.name} has no chat template, so the prompts were continued as plain text.")
     limit = None if drafter is None else drafter.context_limit
     if limit is not None and (past := sum(length > limit for length in lengths)):
         found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")

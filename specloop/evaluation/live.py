@@ -45,7 +45,9 @@ class LiveEvaluation:
     ) -> None:
         engine.verifier.check_sampling(sampling)
         self.engine, self.fidelity, self.copies = engine, fidelity_of(engine.verifier), copies
-        self.schedule = Schedule(engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling)
+        self.schedule = Schedule(
+            engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling, limits=engine.length_limits
+        )
         self.baseline = engine.variant(drafter=None, verifier=Match(), policy=None, max_concurrency=None)
         self.notes: list[str] = []
         self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
@@ -75,7 +77,7 @@ class LiveEvaluation:
                     journal.add(round)
                 done += 1
                 for question, turn in zip(questions, round.turns, strict=True):
-                    self.schedule.answer(question, turn.baseline.text)
+                    self.schedule.answer(question, turn.baseline)
                 yield round
 
     def _round(self, journal: Journal | None, task: tuple[int, list[Question]], *, baseline_first: bool) -> Round:

@@ -31,7 +31,9 @@ class Rollout:
     prompts     what `Engine.generate` takes, or the `Prompt`s of `specloop.data.load_prompts`, with all their turns.
     batch_size  the requests in flight while the target answers, and in a replay.
     group       ranks that each have a copy of the target and make the same calls. They share out the work.
+    bad_rows    "skip" leaves out the prompts that cannot be asked, and lists them in `skipped_rows`.
     outputs     plain decoding's, one for each turn, in input order.
+    notes       what of the prompts, or of the model's generation_config, was not applied.
     """
 
     def __init__(
@@ -44,12 +46,18 @@ class Rollout:
         cache_dir: str | os.PathLike[str] | None = None,
         batch_size: int = 32,
         group: "distributed.ProcessGroup | None" = None,
+        bad_rows: str = "refuse",
     ) -> None:
         require_whole(target)
         self.target, self._cache_dir, self._copies = target, cache_dir, Ranks(group)
         self._plain = Engine(target, batch_size=batch_size)
         self._new_schedule = partial(
-            Schedule, target, copy.copy(prompts), max_new_tokens=max_new_tokens, sampling=sampling or Sampling()
+            Schedule,
+            target,
+            copy.copy(prompts),
+            max_new_tokens=max_new_tokens,
+            sampling=sampling or Sampling(),
+            bad_rows=bad_rows,
         )
         self._schedule, self._cache = self._new_schedule(), RolloutCache(target, cache_dir)
         self._questions: list[Question] = []
@@ -60,9 +68,10 @@ class Rollout:
             for question, answer in zip(chain(*wave), chain(*answers), strict=True):
                 self._questions.append(question)
                 self._answers[question.place] = answer
-                self._schedule.answer(question, answer.text)
+                self._schedule.answer(question, answer)
         self._plain.release_graphs()
         self.outputs = [self._answers[place] for place in sorted(self._answers)]
+        self.notes, self.skipped_rows = self._schedule.notes(), self._schedule.prompts.skipped_rows
 
     def replay(self, engine: Engine, *, trace: bool = False) -> list[Output]:
         """The outputs, step counts included, that the engine would give live: one for each turn, in input order."""
@@ -110,7 +119,7 @@ class Rollout:
         for wave in schedule.waves(batch_size, self._copies.size):
             yield wave
             for question in chain(*wave):
-                schedule.answer(question, self._answers[question.place].text)
+                schedule.answer(question, self._answers[question.place])
 
     def _by_length(self) -> Iterator[list[Question]]:
         """A batch works as far as its longest text."""

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 from specloop.core.ranks import Ranks
 from specloop.core.sampling import Sampling, Streams
 from specloop.data import Prompt
-from specloop.engine.prompts import make_request
-from specloop.engine.request import Request
-from specloop.errors import SpecloopError, require_int
-from specloop.evaluation.conversation import Conversation
+from specloop.data.conversation import Conversation, count_remarks, source_of
+from specloop.data.prompt import BadRows, Prompts
+from specloop.engine import Output, Request
+from specloop.engine.prompts import check_settings, generation_config_notes, next_request
+from specloop.errors import SpecloopError
 from specloop.target import Target
 
 # Enough requests that slots refill, few enough that the machine's drift hits both sides alike.
@@ -26,33 +27,53 @@ Result = TypeVar("Result")
 
 
 class Question(NamedTuple):
-    place: tuple[int, int]  # the prompt's index in the input, and the turn's number
+    place: tuple[int, int]  # the prompt's index among those that were not skipped, and the turn's number
     request: Request
 
 
 class Schedule:
     """All first turns, then all second turns, and so on. Every first turn is checked on construction.
 
-    A prompt is a `Prompt`, or anything that `Engine.generate` takes.
+    prompts   anything that `Engine.generate` takes. The attribute holds those that were kept, and `skipped_rows`.
+    bad_rows  whether to "refuse" or "skip" a prompt that cannot be asked.
+    limits    an engine's `length_limits`.
     """
 
-    def __init__(self, target: Target, prompts: Sequence[Any], *, max_new_tokens: int, sampling: Sampling) -> None:
-        require_int("max_new_tokens", max_new_tokens, 1)
+    def __init__(
+        self,
+        target: Target,
+        prompts: Sequence[Any],
+        *,
+        max_new_tokens: int,
+        sampling: Sampling,
+        bad_rows: str = "refuse",
+        limits: Mapping[str, int] | None = None,
+    ) -> None:
         if isinstance(prompts, str | Mapping | Prompt) or not len(prompts):
             raise SpecloopError("prompts must be a list of one or more; for a single prompt, pass [prompt]")
         if not isinstance(sampling, Sampling):
             raise SpecloopError(f"sampling must be one Sampling for all prompts, got {type(sampling).__name__}")
-        self.target, self.prompts, self.sampling = target, prompts, sampling
-        self.has_template = bool(target.tokenizer is not None and target.tokenizer.chat_template)
-        self.unasked: list[str] = []  # why some later turns could not be asked
-        self._max_new_tokens, self._streams = max_new_tokens, Streams()
-        self._conversations = {
-            index: Conversation(index, prompt, prompt.chat and self.has_template)
-            for index, prompt in enumerate(prompts)
-            if isinstance(prompt, Prompt)
-        }
-        self._waiting = deque(map(self._question, range(len(prompts))))
+        check_settings(target, max_new_tokens, sampling)
+        self.target, self.sampling, self._limits = target, sampling, limits or {}
+        self._max_new_tokens, self._streams, self._bad = max_new_tokens, Streams(), BadRows(bad_rows, prompts)
+        self._conversations: list[Conversation] = []
+        self._waiting: deque[Question] = deque()
+        self._unasked: list[str] = []
+        for index, prompt in enumerate(prompts):
+            try:
+                conversation = Conversation(target, prompt, index)
+                self._ask(len(self._conversations), conversation)
+                self._conversations.append(conversation)
+            except SpecloopError as error:
+                self._bad.add(source_of(prompt, index), error)
+        self._bad.require_some(self._conversations)
+        self.prompts = Prompts((each.prompt for each in self._conversations), self._bad.skipped)
         self._first = self._waiting[0].request
+
+    def notes(self) -> list[str]:
+        """What of the data and of the model's generation_config has not been applied so far."""
+        remarks, settings = count_remarks(self._conversations), generation_config_notes(self.target, [self.sampling])
+        return [*self._bad.notes(), *self._unasked, *remarks, *settings]
 
     def rounds(self, batch_size: int, *, whole: bool = False) -> Iterator[list[Question]]:
         """The caller answers a round's questions, in order, before it takes the next. `whole` takes all that wait."""
@@ -69,16 +90,18 @@ class Schedule:
                 wave.append([self._waiting.popleft() for _ in range(min(size, len(self._waiting)))])
             yield wave
 
-    def answer(self, question: Question, text: str) -> None:
-        """`text` is plain decoding's, so that later turns are the same prompts whatever the drafter or verifier."""
-        if (conversation := self._conversations.get(question.place[0])) is None:
-            return
-        conversation.answers.append(text)
-        if not conversation.finished:
+    def answer(self, question: Question, plain: Output) -> None:
+        """With plain decoding's output, so that later turns are the same prompts whatever the drafter or verifier."""
+        index, number = question.place
+        if self._goes_on(question):
+            conversation = self._conversations[index]
             try:
-                self._waiting.append(self._question(conversation.index))
+                conversation.answer(plain.token_ids, plain.text, self.sampling.stop)
+                self._ask(index, conversation)
             except SpecloopError as error:
-                self.unasked.append(str(error))
+                self._unasked.append(
+                    f"Not asked, nor any later turn: {conversation.source}, turn {number + 2}: {error}"
+                )
 
     def warm_ups(self, batch_size: int) -> Iterator[list[Request]]:
         """Batches to try until one runs a step: a text that the target ends at once would compile nothing.
@@ -93,23 +116,12 @@ class Schedule:
 
     def _goes_on(self, question: Question) -> bool:
         index, number = question.place
-        return index in self._conversations and number + 1 < len(self.prompts[index].turns)
+        return number + 1 < len(self.prompts[index].turns)
 
-    def _question(self, index: int) -> Question:
-        prompt, number = self.prompts[index], 0
-        about: dict[str, Any] = dict(source=f"prompt {index}", id=index)
-        if conversation := self._conversations.get(index):
-            about = dict(source=conversation.source, id=prompt.id, category=prompt.category)
-            prompt, number = conversation.next_turn(), len(conversation.answers)
-        request = make_request(
-            self.target,
-            prompt,
-            max_new_tokens=self._max_new_tokens,
-            sampling=self.sampling,
-            streams=self._streams,
-            **about,
-        )
-        return Question((index, number), request)
+    def _ask(self, index: int, conversation: Conversation) -> None:
+        request = next_request(self.target, conversation, self._max_new_tokens, self.sampling, self._streams)
+        request.require_within(self._limits)
+        self._waiting.append(Question((index, len(conversation.answers)), request))
 
 
 def traced(questions: Sequence[Question], count: int) -> list[Request]:

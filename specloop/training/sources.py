@@ -12,7 +12,6 @@ from specloop.core.sampling import Sampling, Streams
 from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation, Example, count_remarks, source_of
 from specloop.data.prompt import BadRows, Prompts
-from specloop.engine.prompts import make_request
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.rollouts.text import Text
@@ -82,8 +81,10 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
             unusable[too_long].append(source)
         else:
             room = min(conversation.prompt.max_new_tokens or data.max_new_tokens, longest - len(row.prompt_ids))
-            options: dict[str, Any] = dict(source=source, id=source, sampling=sampling, streams=streams)
-            request = make_request(target, row.prompt_ids, max_new_tokens=room, **options)
+            ids, stream = row.prompt_ids, streams.next(data.seed, row.prompt_ids)
+            request = Request(
+                id=source, category="all", prompt_ids=ids, limit=len(ids) + room, sampling=sampling, stream=stream
+            )
             (sources.held_out if row.key in held else sources.requests).append(request)
 
     for cause, skipped in unusable.items():

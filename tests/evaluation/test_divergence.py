@@ -6,7 +6,7 @@ import torch
 import specloop_kernels
 from specloop import Sampling, Target
 from specloop.core.sampling import Streams
-from specloop.engine.prompts import make_request
+from specloop.engine.prompts import make_requests
 from specloop.evaluation.lossless import find_divergence
 from tests.guided.setting import TOKENIZER, ids
 from tests.models import tiny_model
@@ -23,8 +23,8 @@ def request_for(logits, **settings):
     model.lm_head.weight.data.zero_()
     model.lm_head.bias = torch.nn.Parameter(bias)
     target = Target(model, tokenizer=TOKENIZER)
-    options = dict(source="test", id=0, max_new_tokens=8, sampling=Sampling(**settings), streams=Streams())
-    return target, make_request(target, PROMPT, **options)
+    (request,), _ = make_requests(target, [PROMPT], 8, Sampling(**settings))
+    return target, request
 
 
 def noise_of(seed):

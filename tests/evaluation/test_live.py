@@ -68,7 +68,7 @@ def test_a_later_turn_past_the_context_is_left_out_and_noted():
     target.context_limit = 30
     evaluation, turns = evaluate(PROMPTS[2:], target)
     assert len(turns) == 1
-    assert any(note.startswith("Not asked") and "id c, turn 2" in note for note in notes(evaluation, turns))
+    assert any(note.startswith("Not asked") and "(id c), turn 2" in note for note in notes(evaluation, turns))
 
 
 def test_a_first_turn_past_the_context_is_refused_before_any_decoding():

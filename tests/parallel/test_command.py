@@ -16,6 +16,7 @@ from specloop import Sampling, SpecloopError, Target
 from specloop.cli.engine import _compose
 from specloop.cli.settings import Settings
 from specloop.data import Prompt
+from specloop.engine import Output
 from specloop.evaluation.schedule import Schedule
 from specloop.parallel.shards import CAN_SHARD
 from tests.cli.conftest import Folder
@@ -83,7 +84,7 @@ def test_waves_are_one_processs_rounds():
             assert len(wave) <= width
             rounds += wave
             for question in (question for questions in wave for question in questions):
-                schedule.answer(question, str(question.place[0] % 2))
+                schedule.answer(question, Output(id=0, category="", prompt_ids=[], text=str(question.place[0] % 2)))
         return rounds
 
     for _ in range(20):
