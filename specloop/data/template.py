@@ -43,12 +43,14 @@ class Markup(NamedTuple):
 class ChatTemplate:
     """The template of `tokenizer` with the variables `kwargs`. `name` is the model's, for errors."""
 
+    _source: str
+
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], name: str = "the model") -> None:
         self._tokenizer, self._kwargs, self._name = tokenizer, dict(kwargs), name
         if reserved := sorted(set(kwargs) & _reserved_names(type(tokenizer))):
             raise SpecloopError(f"template_kwargs holds {reserved[0]}, which is not a variable of the template")
         try:
-            self._source: str = tokenizer.get_chat_template(tools=kwargs.get("tools"))
+            self._source = tokenizer.get_chat_template(tools=kwargs.get("tools"))
         except ValueError as error:
             raise SpecloopError(f"{name}: {error}") from None
         self.date = str(self._kwargs.pop(DATE_KEY, PINNED_DATE)) if DATE_KEY in self._source else None

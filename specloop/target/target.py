@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
+from specloop.data.template import end_of_turn_ids
 from specloop.errors import SpecloopError, require_flag
 from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
@@ -77,7 +78,7 @@ class Target:
         self.context_limit: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.exact_length = survey.exact_length(config)
         eos = getattr(model.generation_config, "eos_token_id", None)
-        self.eos_ids: tuple[int, ...] = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
+        self._configured_eos = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
         self._tokenizer, self._tokenizer_source = tokenizer, model.name_or_path if tokenizer is None else ""
 
         self._model = _structural_copy(model)
@@ -154,6 +155,15 @@ class Target:
         if source := self._tokenizer_source:
             self._tokenizer, self._tokenizer_source = load_tokenizer(source, trust_remote_code=False), ""
         return self._tokenizer
+
+    @cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer: generation_config's, the tokenizer's EOS, and its template's end of turn."""
+        found = [] if self.tokenizer is None else end_of_turn_ids(self.tokenizer)
+        added = (
+            token for token in dict.fromkeys(found) if token < self.vocab_size and token not in self._configured_eos
+        )
+        return (*self._configured_eos, *added)
 
     def new_state(self, sequences: Sequences, *, margin: int) -> ModelState:
         """State that follows `sequences`: each request gets room for its own length and `margin` nodes after it."""
