@@ -80,6 +80,9 @@ class Merged(specloop.Drafter):
         for part, own in self.shares(output.features):
             part.observe(sequences, output._replace(features=own), verdict)
 
+    def weights_revision(self) -> object:
+        return [part.weights_revision() for part in self.parts]
+
     def shares(self, features: Tensor | None) -> list[tuple[specloop.Drafter, Tensor | None]]:
         pieces = (None, None) if features is None else features.split(self.widths, dim=-1)
         return [(part, piece if part.taps else None) for part, piece in zip(self.parts, pieces, strict=True)]

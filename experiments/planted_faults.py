@@ -25,6 +25,7 @@ CPU_SECONDS = 60  # after which the tests count as hung
 # (a source file, pytest's arguments within tests/) -> (the fault, the sound text, the faulty text)
 KERNEL_FAULTS = {
     ("attention_triton.py", "kernels/test_attention.py -k triton"): [
+        ("a node's NaN reaches its siblings", "tl.where(finite, node_value, tl.zeros_like(node_value))", "node_value"),
         ("the window is one too wide", "position - (WINDOW - 1)", "position - WINDOW"),
         ("every split counts the sink", "sinks, head, split == 0", "sinks, head, split >= 0"),
         ("a node's position is its index", "(start + node_depth)[None, :]", "(start + node)[None, :]"),
@@ -102,25 +103,36 @@ LIBRARY_FAULTS = {
         ("the graph key lacks the penalties", "self._any_penalised, self._any_top_k", "self._any_top_k"),
         ("the graph key lacks top-p", "self._any_top_k, self._any_top_p\n", "self._any_top_k\n"),
     ],
-    ("engine/launcher.py", "engine/test_graphs.py engine/test_graph_keys.py -k 'gets_a or get_a'"): [
+    ("engine/graphs.py", "engine/test_graphs.py engine/test_graph_keys.py -k 'gets_a or get_a'"): [
         ("the graph key lacks the shape", "repr(shape),", "shape is None,"),
         ("the graph key lacks the context", "Block.context_for(sequences, 0),", ""),
-        ("the graph key lacks the rows", "len(sequences),", ""),
+        ("the graph key lacks the rows", "len(sequences), Block", "Block"),
     ],
-    ("target/cache.py", "pitfalls/test_decoding.py engine/test_decoding.py -k 'behind or sibling or nan'"): [
-        ("a tree of two nodes or three is not compacted", "path.shape[1] > 1", "path.shape[1] > 3"),
-        ("a grown cache loses the text", "self._by_slot[:, :, :, :held] = old", "pass"),
-        ("a failed request's NaN stays", "self._by_slot[:, row] = 0", "pass"),
+    ("target/kv_cache.py", "pitfalls/test_decoding.py engine/test_decoding.py -k 'behind or sibling or nan'"): [
+        ("a tree of two nodes or three is not compacted", "if nodes > 1:", "if nodes > 3:"),
+        ("a failed request's NaN stays", "self.store.narrow(2, start, size).zero_()", "self.store[:, :, start] = 0"),
     ],
-    ("target/layout.py", "pitfalls/test_decoding.py -k behind"): [
+    ("target/kv_cache.py", "target/test_state.py"): [
+        ("a row that moves loses its text", ".copy_(held if reallocate else held.clone())", ""),
+        ("holes that are apart are joined", "if self._holes[-1][1] == start else", "if stop else"),
+    ],
+    ("target/attention.py", "engine/test_failed_rows.py -k rejected_node"): [
+        ("a rejected node's NaN reaches the root", "return new.where(finite, 0),", "return new,"),
+    ],
+    ("engine/step.py", "engine/test_requests.py engine/test_row_budgets.py"): [
+        ("a later pass keeps the first rows' paths", "batch.kernels, start)", "batch.kernels, 0)"),
+        ("a pass takes one row too many", "row < spans[-1][0] + most", "row <= spans[-1][0] + most"),
+        ("a row's budget is not enforced", "roots, starts, granted,", "roots, starts, replace(asked, nodes=None),"),
+    ],
+    ("target/flat_block.py", "pitfalls/test_decoding.py -k behind"): [
         ("the window goes by cache entry", "starts + depths.gather(1, node))", "entries)"),
     ],
     ("engine/scheduler.py", "engine/test_graph_keys.py engine/test_scheduling.py -k 'not any_schedule'"): [
-        ("the context forgets the step in flight", "transcript.in_flight * most", "transcript.in_flight"),
-        ("a surplus step is recorded", "step.decoding.items() if not each.finished", "step.decoding.items()"),
-        ("mixed steps count as decoding", "0 if step.mixed else emitted", "emitted"),
+        ("the context forgets the step in flight", "state.in_flight * most", "state.in_flight"),
+        ("a surplus step is recorded", "step.decoding.items() if not state.finished", "step.decoding.items()"),
+        ("mixed steps count as decoding", "0 if step.has_prefill else emitted", "emitted"),
     ],
-    ("engine/launcher.py", "drafters/test_catching_up.py -k eagle3"): [
+    ("engine/graphs.py", "drafters/test_catching_up.py -k eagle3"): [
         ("a full backlog is not read", " or self._missed == stepper.drafter.backlog", ""),
     ],
     ("drafters/learned.py", "drafters/test_catching_up.py -k eagle3"): [
@@ -133,7 +145,7 @@ LIBRARY_FAULTS = {
     ("drafters/draft_model.py", "drafters/test_catching_up.py -k draft_model"): [
         ("a draft model catches up by one chunk", "min(missed + self._step, sequences.longest)", "1"),
     ],
-    ("engine/transcript.py", "engine/test_decoding.py -k 'eos or Stop'"): [
+    ("engine/request.py", "engine/test_decoding.py -k 'eos or Stop'"): [
         ("drafts past the end count as accepted", "append(min(result.accepted, emitted))", "append(result.accepted)"),
     ],
     ("evaluation/metrics.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [

@@ -129,8 +129,9 @@ class Stepper:
     ) -> list[tuple[int, int, Sequence[Block]]]:
         """The first and the end row of each forward pass, and the prefill chunks that ride in it."""
         most = max(self.max_num_tokens // nodes, 1)
-        if len(sequences) <= most and not sequences.static and (self._gives_logits or not self.verifier.capturable):
-            spans = [[0, len(sequences)]]  # a user's part may go by the row's number
+        by_row_number = self._gives_logits or not self.verifier.capturable  # as a user's part may go
+        if len(sequences) <= most and (sequences.static or by_row_number):
+            spans = [[0, len(sequences)]]
         else:
             spans = []
             for row in rows:

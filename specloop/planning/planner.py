@@ -122,10 +122,8 @@ def check_options(engine: Engine, **options: Any) -> None:
 
 
 def _with_tree(engine: Engine, shape: TreeShape) -> Engine:
-    drafter_of(engine).attach(engine.target, shape)
-    engine = copy.copy(engine)
-    engine.tree = shape
-    return engine
+    """Always a new shape, so that the drafter is attached to it whatever it served last."""
+    return engine.variant(tree=copy.copy(shape))
 
 
 def _replayed(engine: Engine, rollout: Rollout) -> list[Work]:

@@ -15,7 +15,7 @@ from specloop.planning.work import Step, Work, full_growth
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """The acceptance length is replayed. The speeds count the prompt pass, as those of results.json do."""
+    """The acceptance length is replayed. The speeds count prefill, as those of results.json do."""
 
     tree: TreeShape
     batch_size: int
@@ -75,7 +75,8 @@ def seconds(costs: CostModel, works: Sequence[Work], shape: TreeShape | None, ba
         rows, nodes = np.array([min(1 << row.bit_length(), slots) for row in highest]), width
         if shape is not None:
             levels, expanded = (np.full_like(rows, count) for count in full_growth(shape))
-    empty = (slots * width - rows * nodes) * (not costs.padded)
+    spanned = np.array([max(steps) + 1 - min(steps) for steps, _ in schedule if steps])
+    empty = (spanned * width - rows * nodes) * (not costs.padded)
     if shape is None:
         return float(total + costs.plain_seconds(rows, context, empty=empty).sum())
     total += costs.draft_seconds(rows, context, levels, expanded, dynamic=shape.pruned).sum()

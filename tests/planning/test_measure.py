@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specloop import Chain, DraftModel, DynamicTree, Eagle3, Engine, NGram, SpecloopError, Target
-from specloop.planning import measure, measure_costs
+from specloop.planning import measure_costs
 from specloop.planning.timing import medians_in_turns
 from tests.graphs import graphed
 from tests.models import static, tiny_model
@@ -47,7 +47,7 @@ def test_invented_prices_are_recovered(padded, monkeypatch):
 
     charge(target, 20, 3, 0.25)
     charge(draft, 2, 0.5, 0)
-    monkeypatch.setattr(measure, "now", lambda device: clock[0])
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
     engine = Engine(target, drafter=DraftModel(draft), tree=DynamicTree())
     costs = measure_costs(static(engine) if padded else engine, batch_sizes=[2], nodes=3, context=100, repeats=1)
 
@@ -59,7 +59,7 @@ def test_invented_prices_are_recovered(padded, monkeypatch):
         assert costs.empty[index] == [0 if padded else 0.25] * 2
         np.testing.assert_allclose(costs.draft[index], [[2 + 0.5 * rows] * 2 + [0.5 * rows, 0]] * 2)
     assert [drafter for _, drafter in costs.prompt] == [2 + 0.5 * length for length in costs.prompt_lengths]
-    assert "propose" not in vars(engine.drafter)
+    assert [model for model, _ in costs.prompt] == [20 + 3 * length for length in costs.prompt_lengths]
 
 
 @pytest.mark.slow

@@ -112,7 +112,6 @@ def test_a_prediction_equals_the_bill_of_a_live_run(tree, batch_size, padded, ro
     assert found.predicted_baseline_tokens_per_second == pytest.approx(1 / plain)
     assert found.predicted_tokens_per_second == pytest.approx(1 / ours)
     assert found.predicted_speedup == pytest.approx(plain / ours)
-    assert "propose" not in vars(engine.drafter)
 
 
 def test_what_the_costs_do_not_cover_is_refused(rollout):
