@@ -9,8 +9,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from specloop.cli.command import as_one_run, command, failures_reported
-from specloop.cli.config import build, resolved
-from specloop.cli.engine import build_parts
+from specloop.cli.config import build, job_config
+from specloop.cli.engine import assemble_on, build_parts, connect
 from specloop.cli.settings import Settings
 
 
@@ -20,11 +20,11 @@ def main(config: DictConfig) -> float | None:
     """Returns `eval.objective`, for Hydra's sweepers."""
     with failures_reported():
         if HydraConfig.get().mode is RunMode.MULTIRUN:
-            _clear_up()
-        return _job(resolved(config))
+            _clean_up()
+        return _job(job_config(config))
 
 
-def _clear_up() -> None:
+def _clean_up() -> None:
     from specloop.reporting.files import set_results_aside
 
     gc.collect()  # the job before may have left a drafter in a reference cycle
@@ -40,7 +40,6 @@ def _job(config: dict[str, Any]) -> float | None:
     from transformers.utils.logging import disable_progress_bar
 
     from specloop.cli.evaluation import EvaluationJob, report_results, require_success
-    from specloop.cli.parallel import assemble_on, connect
     from specloop.cli.training import TrainingJob
     from specloop.reporting.files import RunFolder
 

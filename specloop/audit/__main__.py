@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from specloop import audit
 from specloop.cli.command import command, refusals_without_traceback
-from specloop.cli.config import build, require_keys, resolved
+from specloop.cli.config import build, job_config, require_keys
 from specloop.errors import SpecloopError
 
 LOSSLESS, BIASED, COULD_NOT_RUN = 0, 1, 2
@@ -26,7 +26,7 @@ def main() -> int:
     def job(config: DictConfig) -> None:
         statuses.append(COULD_NOT_RUN)
         with refusals_without_traceback():
-            statuses[-1] = LOSSLESS if _job(resolved(config)) else BIASED
+            statuses[-1] = LOSSLESS if _job(job_config(config)) else BIASED
 
     # Hydra and Python both exit with 1 on any failure, which here would read as a verdict.
     try:

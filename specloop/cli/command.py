@@ -5,27 +5,33 @@ import logging
 import os
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from tempfile import TemporaryDirectory
+from datetime import datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import TYPE_CHECKING, Any
 
 import hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from specloop.cli.config import CONFIG_DIR, check_overrides
+from specloop.cli.config import CONFIG_DIR, check_overrides, output_folder, swept_keys
+from specloop.compat.hydra import command_line
+from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_TIME_TO_SPEAK = timedelta(seconds=5)
+_REPORT_TIMEOUT = timedelta(seconds=5)
+_RESULTS = ("results.json", "results.previous.json", "audit.json", "plan.json")
+_HYDRA_FILES = ("multirun.yaml", "*.log", ".hydra", ".hydra/*", "[0-9]*/", "[0-9]*/*.log", "[0-9]*/.hydra/*")
 _store: "Store | None" = None
+_swept: list[str] = []
 
 
 def world_size() -> int:
@@ -33,21 +39,22 @@ def world_size() -> int:
 
 
 def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callable[[], Any]]:
-    """`hydra.main` over our configs, with the overrides checked first."""
+    """`hydra.main` over our configs, with the overrides and the output folder checked first."""
 
     def decorate(job: Callable[[DictConfig], Any]) -> Callable[[], Any]:
-        main = hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(job)
-
         @functools.wraps(job)
         def checked() -> Any:
-            given = get_args_parser().parse_args()
-            if given.overrides and not (given.config_path or given.shell_completion or wants_traceback()):
-                try:
-                    check_overrides(given.config_name or config_name, given.overrides, given.config_dir)
-                except SpecloopError as error:
-                    raise SystemExit(f"Error: {error}") from None
+            given = command_line()
+            if not (given.config_path or given.shell_completion or wants_traceback()):
+                _check_command(given.config_name or config_name, given)
+            swept = swept_keys(given.overrides)  # a launcher's workers do not see the command line
+
+            @functools.wraps(job)
+            def isolated(config: DictConfig) -> Any:
+                return _run_job(job, config, swept)
+
             try:
-                return main()
+                return hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(isolated)()
             except KeyboardInterrupt:
                 if not wants_traceback():  # not an exit: a shell's loop stops only if the signal ends the process
                     sys.excepthook = lambda *_: None
@@ -58,23 +65,99 @@ def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callabl
     return decorate
 
 
+def _run_job(job: Callable[[DictConfig], Any], config: DictConfig, swept: list[str]) -> Any:
+    _swept[:] = swept
+    with isolated_imports(Path(HydraConfig.get().runtime.cwd)):
+        return job(config)
+
+
+def is_swept(override: str) -> bool:
+    """Whether one of the running job's overrides takes other values in other jobs of its sweep."""
+    sweeper = HydraConfig.get().sweeper
+    keys = [*_swept, *(sweeper.get("params") or ()), *(sweeper.get("search_space") or ())]
+    return override.partition("=")[0].lstrip("+") in {key.lstrip("+") for key in keys}
+
+
+def _check_command(config_name: str, given: Namespace) -> None:
+    runs = not (given.help or given.hydra_help or given.cfg or given.info)
+    folder = output_folder(config_name, given.overrides, given.config_dir, sweep=given.multirun) if runs else None
+    try:
+        if given.overrides:
+            check_overrides(config_name, given.overrides, given.config_dir)
+        if folder is not None:
+            _require_writable(folder)
+    except SpecloopError as error:
+        raise SystemExit(f"Error: {error}{'' if folder is None else _EarlierResults(folder).note()}") from None
+
+
+def _require_writable(folder: Path) -> None:
+    """Hydra writes there before any job starts, and would fail with a traceback."""
+    advice = "set hydra.run.dir, or hydra.sweep.dir for a sweep, to a folder that you can write in"
+    try:
+        TemporaryFile(dir=next(filter(os.path.lexists, (folder, *folder.parents)))).close()
+    except OSError as error:
+        raise SpecloopError(f"cannot write in {folder}: {error.strerror}; {advice}") from None
+    for path in (path for pattern in _HYDRA_FILES for path in folder.glob(pattern)):
+        if not os.access(path, os.W_OK):
+            raise SpecloopError(f"cannot write {path}: it is read-only; {advice}")
+
+
+class _EarlierResults:
+    """The results that a folder held before this command, which must not pass for its own if it fails."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._times = set(self._files().values())
+
+    def note(self) -> str:
+        earlier = [(time, file) for file, time in self._files().items() if time in self._times]
+        if not earlier:
+            return ""
+        time, file = max(earlier)  # a rename keeps the time
+        when = f"{datetime.fromtimestamp(time / 1e9):%Y-%m-%d %H:%M:%S}"
+        others = "" if file.parent == self._folder else " So are the other jobs' results."
+        return f"\n{file} is from an earlier command, which finished at {when}, and not from this one.{others}"
+
+    def _files(self) -> dict[Path, int]:
+        with suppress(OSError):
+            files = (file for name in _RESULTS for each in (name, f"[0-9]*/{name}") for file in self._folder.glob(each))
+            return {file: file.stat().st_mtime_ns for file in files}
+        return {}
+
+
 def wants_traceback() -> bool:
     return os.environ.get("HYDRA_FULL_ERROR") == "1"
+
+
+def _refusal(error: BaseException) -> str | None:
+    """The message for a failure that the user can mend. None for a bug, which keeps its traceback."""
+    if isinstance(error, SpecloopError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    # torch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "can't allocate memory")):
+        cause = str(error).partition("\n")[0] or "MemoryError"
+        return f"out of memory ({cause}); lower engine.batch_size, engine.max_num_tokens or data.max_new_tokens"
+    return None
 
 
 @contextmanager
 def refusals_without_traceback() -> Iterator[None]:
     """A refusal is one message. In a sweep, any failure ends its own job alone."""
+    earlier = _EarlierResults(Path(HydraConfig.get().runtime.output_dir))
     try:
         yield
     except (Exception, SystemExit) as error:
-        refusal, sweep = isinstance(error, SpecloopError), HydraConfig.get().mode is RunMode.MULTIRUN
+        refusal, sweep = _refusal(error), HydraConfig.get().mode is RunMode.MULTIRUN
         if not sweep and refusal and not wants_traceback():
-            raise SystemExit(f"Error: {error}") from None
+            raise SystemExit(f"Error: {refusal}{earlier.note()}") from None
+        if note := earlier.note():
+            error.add_note(note.lstrip())
         if not sweep:
             raise
         # An exit would end the whole sweep. Hydra reports only its first failure, and only at the end.
-        cause = str(error) if refusal else repr(error)
+        cause = (refusal or repr(error)) + note
         logging.getLogger(__name__).error("This job failed: %s", cause, exc_info=wants_traceback() or not refusal)
         traceback.clear_frames(error.__traceback__)  # Hydra keeps the error, and its frames would keep the job's memory
         raise CompactHydraException(f"Error: {cause}") from None
@@ -110,18 +193,20 @@ def failures_reported() -> Iterator[None]:
         with refusals_without_traceback():
             yield
         return
+    setup = HydraConfig.get()
+    earlier = _EarlierResults(Path(setup.runtime.output_dir))
     try:
-        setup = HydraConfig.get()
         if not setup.launcher["_target_"].endswith(".BasicLauncher"):
             raise SpecloopError("a launcher starts processes of its own; under torchrun, sweep with -m alone")
         if setup.job.chdir:
             raise SpecloopError("hydra.job.chdir would give each rank another working directory; leave it unset")
         yield
     except Exception as error:
-        refusal = isinstance(error, SpecloopError) and not wants_traceback()
+        refusal = None if wants_traceback() else _refusal(error)
         with _first_to_fail() as first:
             if first or not refusal:
-                print(f"Error: {error}" if refusal else traceback.format_exc(), file=sys.stderr, flush=True)
+                message = f"Error: {refusal}" if refusal else traceback.format_exc()
+                print(message + earlier.note(), file=sys.stderr, flush=True)
         raise SystemExit(1) from None
 
 
@@ -136,7 +221,7 @@ def _first_to_fail() -> Iterator[bool]:
         if _store is not None and first:
             _store.set("reported", "")
         elif _store is not None:
-            _store.wait(["reported"], _TIME_TO_SPEAK)
+            _store.wait(["reported"], _REPORT_TIMEOUT)
 
 
 def _add_overrides(overrides: list[str]) -> None:

@@ -2,14 +2,16 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import compose, initialize_config_dir
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
@@ -18,12 +20,54 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from specloop.compat.hydra import callers_hydra_set_aside, compose_job, config_loader
 from specloop.core.user_code import blamed_on, load_function
 from specloop.errors import SpecloopError, require_choice
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout keeps them at its top.
 CONFIG_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf")
+
+_PATH_KEYS = ("path", "cache_dir")
+_PATH_OR_TEXT_KEYS = ("name", "checkpoint", "json_schema", "grammar")  # or a hub id, or the schema itself
+_VERBATIM_KEYS = ("logger", "template_kwargs", "system", "stop", "regex")
+
+
+def job_config(config: DictConfig) -> dict[str, Any]:
+    """The running job's config. Relative paths start from where the command was typed, even after Hydra's chdir."""
+    hydra, plain = HydraConfig.get(), resolved(config)
+    return _anchored("", plain, Path(hydra.runtime.cwd)) if hydra.job.chdir else plain
+
+
+def _anchored(key: str, value: Any, start: Path) -> Any:
+    if isinstance(value, dict) and key not in (*_VERBATIM_KEYS, "json_schema"):
+        return {name: _anchored(name, each, start) for name, each in value.items()}
+    if isinstance(value, list) and key not in _VERBATIM_KEYS:
+        return [_anchored(key, each, start) for each in value]
+    if type(value) not in (str, int) or key in _VERBATIM_KEYS or re.match(r"~|\w+://|$", text := str(value)):
+        return value
+    code = re.fullmatch(r"(.+\.py):\w+", text)
+    file = code[1] if code else text
+    # Unlike pathlib, os.path takes any text, however long or odd, for a file that is not there.
+    there, here = (os.path.exists(path) for path in (start / file, file))  # noqa: PTH110
+    is_path = (there or not here) if code or key in _PATH_KEYS else (there and key in _PATH_OR_TEXT_KEYS)
+    return str(start / text) if is_path else value
+
+
+def composed(overrides: Sequence[str], config_dir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """The config that `python -m specloop.train_eval` would have, outside any job."""
+    folder, search = None, []
+    if config_dir is not None:
+        if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
+            raise SpecloopError(f"config_dir: no such folder: {folder}")
+        search = ["hydra.searchpath=['file://{}']".format(folder.as_posix().replace("'", r"\'"))]
+    with callers_hydra_set_aside(), initialize_config_dir(CONFIG_DIR, version_base="1.3"):
+        try:
+            config = compose("config", [*overrides, *search])
+        except (HydraException, ValueError) as error:
+            check_overrides("config", overrides, folder)
+            raise SpecloopError(str(error)) from error
+        return resolved(config)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -77,22 +121,36 @@ def _check_signature(
 def check_overrides(config_name: str, lines: Sequence[str], config_dir: str | os.PathLike[str] | None) -> None:
     """Refuses only what Hydra refuses, and leaves to Hydra what it cannot put better."""
     overrides = list(map(_parse, lines))
-    search_path = create_config_search_path(CONFIG_DIR)
-    if config_dir is not None:
-        if not (folder := Path(config_dir).absolute()).is_dir():
-            raise SpecloopError(f"no such config folder: {folder}")
-        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-    loader = ConfigLoaderImpl(search_path)
-
-    def compose(job: list[str]) -> DictConfig:
-        return loader.load_configuration(config_name, job, RunMode.RUN)
-
+    loader = _loader(config_dir)
     for job in _sample_jobs(overrides, loader):
         try:
-            compose(job)
+            compose_job(loader, config_name, job)
         except Exception:  # Hydra meets it again and reports it, unless it is explained here
-            _explain(list(map(_parse, job)), loader, compose)
+            _explain(list(map(_parse, job)), loader, partial(compose_job, loader, config_name))
             return
+
+
+def output_folder(config_name: str, lines: Sequence[str], config_dir: str | None, *, sweep: bool) -> Path | None:
+    """Where the command will write, if that can be known before Hydra starts, even with a mistake in `lines`."""
+    for chosen in (lines, [line for line in lines if line.lstrip("+").startswith("hydra.")]):
+        with suppress(Exception):  # `check_overrides` or Hydra reports it
+            loader = _loader(config_dir)
+            hydra = compose_job(loader, config_name, next(_sample_jobs(list(map(_parse, chosen)), loader))).hydra
+            return Path(hydra.sweep.dir if sweep or hydra.mode is RunMode.MULTIRUN else hydra.run.dir).absolute()
+    return None
+
+
+def swept_keys(lines: Sequence[str]) -> list[str]:
+    with suppress(SpecloopError):  # Hydra reports it
+        return [override.key_or_group for override in map(_parse, lines) if override.is_sweep_override()]
+    return []
+
+
+def _loader(config_dir: str | os.PathLike[str] | None) -> ConfigLoader:
+    folder = None if config_dir is None else Path(config_dir).absolute()
+    if folder is not None and not folder.is_dir():
+        raise SpecloopError(f"no such config folder: {folder}")
+    return config_loader(CONFIG_DIR, folder)
 
 
 def _parse(line: str) -> Override:
@@ -105,7 +163,7 @@ def _parse(line: str) -> Override:
         ) from None
 
 
-def _sample_jobs(overrides: list[Override], loader: ConfigLoaderImpl) -> Iterator[list[str]]:
+def _sample_jobs(overrides: list[Override], loader: ConfigLoader) -> Iterator[list[str]]:
     """A sweep's first job, and one more for each further choice of a group."""
     if any(override.value_type is ValueType.GLOB_CHOICE_SWEEP for override in overrides):
         return
@@ -123,7 +181,7 @@ def _options(override: Override) -> list[str]:
     return [f"{override.get_key_element()}={value}" for value in values or ["0"]]  # any number stands for a range
 
 
-def _explain(overrides: list[Override], loader: ConfigLoaderImpl, compose: Callable[[list[str]], DictConfig]) -> None:
+def _explain(overrides: list[Override], loader: ConfigLoader, load: Callable[[list[str]], DictConfig]) -> None:
     """The groups are chosen first, as they decide which keys there are."""
     if any(override.key_or_group == "hydra.searchpath" for override in overrides):
         return  # it may hold choices that `loader` does not list
@@ -137,11 +195,11 @@ def _explain(overrides: list[Override], loader: ConfigLoaderImpl, compose: Calla
         for override in overrides:
             if override not in groups:
                 if not (override.is_add() or override.is_force_add()):
-                    _require_key(override.key_or_group, compose(accepted), loader)
+                    _require_key(override.key_or_group, load(accepted), loader)
                 accepted.append(str(override.input_line))
 
 
-def _require_key(key: str, config: DictConfig, loader: ConfigLoaderImpl) -> None:
+def _require_key(key: str, config: DictConfig, loader: ConfigLoader) -> None:
     node: Any = OmegaConf.to_container(config)
     parts = key.split(".")
     for depth, part in enumerate(parts):

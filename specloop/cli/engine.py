@@ -1,21 +1,24 @@
-"""The engine that a config describes. The last target stays in memory, so a sweep or a notebook loads it once."""
+"""The engine that a config describes, on one rank or several.
+
+The last target stays in memory, so a sweep or a notebook loads it once. torch is imported late, for `--help`'s sake.
+"""
 
 import gc
+import inspect
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra import compose, initialize_config_dir
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
-
-from specloop.cli.config import CONFIG_DIR, build, check_overrides, resolved
-from specloop.cli.settings import require_one_process
+from specloop.cli.command import world_size
+from specloop.cli.config import build, composed, require_keys
+from specloop.cli.settings import Settings, require_one_process
 from specloop.errors import SpecloopError
 
 if TYPE_CHECKING:
     from specloop.engine import Engine
+    from specloop.parallel import Parallel
     from specloop.target import Target
 
 _PARTS = ("drafter", "tree", "verifier", "policy")
@@ -28,13 +31,15 @@ def build_engine(*overrides: str, config_dir: str | os.PathLike[str] | None = No
     `config_dir` is the command's `--config-dir`. Consecutive calls with the same `target` settings share one target.
     Nothing is trained, and what an engine does not hold (`sampling`, `data`, `train`, `eval`) goes unused.
     """
-    config = _compose(overrides, config_dir)
+    if not all(isinstance(override, str) for override in overrides):
+        raise SpecloopError('each override is a string of its own: build_engine("drafter=ngram", "tree.depth=3")')
+    config = composed(overrides, config_dir)
     return assemble(config, build_parts(config))
 
 
 def build_parts(config: dict[str, Any]) -> dict[str, Any]:
     """All that needs no model, so that a mistake in it shows at once. Seeded, so that a part's own layers repeat."""
-    import torch  # here, so that --help does not wait for it
+    import torch
 
     from specloop.core.seeding import seeded
 
@@ -47,25 +52,60 @@ def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
     return build("engine", config["engine"], load_target(config["target"]), **parts)
 
 
-def _compose(overrides: tuple[str, ...], config_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
-    if not all(isinstance(override, str) for override in overrides):
-        raise SpecloopError('each override is a string of its own: build_engine("drafter=ngram", "tree.depth=3")')
-    folder, search = None, []
-    if config_dir is not None:
-        if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
-            raise SpecloopError(f"config_dir: no such folder: {folder}")
-        search = ["hydra.searchpath=['file://{}']".format(folder.as_posix().replace("'", r"\'"))]
-    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # the caller may be a Hydra app itself
-    try:
-        with initialize_config_dir(CONFIG_DIR, version_base="1.3"):
-            try:
-                config = compose("config", [*overrides, *search])
-            except (HydraException, ValueError) as error:
-                check_overrides("config", overrides, folder)
-                raise SpecloopError(str(error)) from error
-            return resolved(config)
-    finally:
-        GlobalHydra.instance().hydra = callers
+def connect(settings: Settings) -> "Parallel":
+    """Refuses ranks that were given different jobs. One process is one rank."""
+    from specloop.evaluation.conditions import fingerprint
+    from specloop.parallel import Parallel
+    from specloop.storage import digest
+
+    config = settings.config
+    if world_size() == 1:
+        return Parallel(**config["parallel"], device="cpu")  # the target chooses its own device
+    parallel = _shared_parallel(**config["parallel"], device=config["target"].get("device") or "auto")
+    groups = {group: digest(keys) for group, keys in config.items()}
+    parallel.world.require_same({**groups, "the prompts": fingerprint(settings.prompts)})
+    return parallel
+
+
+@cache
+def _shared_parallel(**options: Any) -> "Parallel":
+    """The jobs of a sweep share their process groups."""
+    from specloop.parallel import Parallel
+
+    return Parallel(**options)
+
+
+def assemble_on(parallel: "Parallel", settings: Settings, parts: dict[str, Any]) -> "Engine":
+    """This rank's engine."""
+    from specloop.drafters import DFlash, Eagle3
+    from specloop.engine import Engine
+    from specloop.target import Target
+
+    target, engine = dict(settings.config["target"]), dict(settings.config["engine"])
+    if not settings.split:
+        if parallel.world.size > 1 and "device" in target:
+            target["device"] = str(parallel.device)
+        return build("engine", engine, parallel.world.own(load_target, target), **parts)
+
+    for group, options, usual in (("target", target, "Target.from_pretrained"), ("engine", engine, "Engine")):
+        if options.pop("_target_", None) != f"specloop.{usual}":
+            raise SpecloopError(
+                f"a split target needs {group}._target_=specloop.{usual}; keep that, or use parallel.data alone"
+            )
+    require_keys("target", target, inspect.signature(Target.from_pretrained).parameters)
+    require_keys("engine", engine, [key for key in inspect.signature(Engine).parameters if key != "target"])
+    target, engine = ({key: value for key, value in each.items() if value is not None} for each in (target, engine))
+    if "name" not in target:
+        raise SpecloopError("this target needs target.name to be set")
+    target.pop("device", None)
+    # Refused before the load where that is certain. MTP may find weights in the target, and a user's drafter its own.
+    drafter = settings.config["drafter"]
+    fresh = drafter.get("checkpoint", "") is None and drafter.get("load_format") != "dummy"
+    settings.check_training(fresh and isinstance(parts["drafter"], Eagle3 | DFlash))
+    forget_target()
+    split = parallel.engine(parallel.load_target(**target), **engine, **parts)
+    settings.check_training(parallel.on_writer(lambda: getattr(parts["drafter"], "needs_training", False)))
+    return split
 
 
 def load_target(config: Mapping[str, Any]) -> "Target":
@@ -87,7 +127,9 @@ def forget_target() -> None:
 
 def _stamp(config: Mapping[str, Any], target: "Target") -> object:
     """It changes with the settings, with a model folder's files, and if the weights in memory are written to."""
+    from specloop.compat.torch import version_of
+
     folder = Path(str(config.get("name"))).expanduser().absolute()
     files = {file: file.stat().st_mtime_ns for file in folder.glob("*") if file.is_file()}
-    writes = [weight._version for weight in target.held_model.parameters() if not weight.is_inference()]
+    writes = [version_of(weight) for weight in target.held_model.parameters() if not weight.is_inference()]
     return dict(config), files, writes

@@ -1,21 +1,19 @@
 """The `eval` group of a job: running it, resuming it, and reporting its results."""
 
 import logging
-import os
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from transformers import set_seed
 
-from specloop.cli.command import wants_traceback
+from specloop.cli.command import is_swept, wants_traceback
+from specloop.cli.identity import journal_keys
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
@@ -28,14 +26,16 @@ from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
 from specloop.parallel import Parallel
-from specloop.parallel.parts import Relay
 from specloop.reporting.files import RunFolder
+from specloop.reporting.stored import printable
 from specloop.reporting.terminal import print_results, with_progress
 from specloop.storage import digest
-from specloop.target.fingerprint import weights_digest
 
-_NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
-_MOST_BYTES_READ = 2**20
+_LONGEST_NAME = 120
+_EARLIER_KERNELS = (
+    "The resumed rounds were timed on an earlier release's kernels, so the speeds mix two releases; "
+    "repeat the command to time this one alone."
+)
 
 
 class EvaluationJob:
@@ -44,6 +44,7 @@ class EvaluationJob:
     def __init__(self, engine: Engine, settings: Settings, parallel: Parallel) -> None:
         self._engine, self._settings, self._parallel = engine, settings, parallel
         self._evaluation: LiveEvaluation | ReplayEvaluation
+        self._notes: list[str] = []
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
         # Bad rows go once, here, so that the rollout, the evaluation and the results all have the same prompts.
@@ -76,7 +77,7 @@ class EvaluationJob:
             **summarise(rounds),
             "startup_seconds": dict(self._engine.startup_seconds),
             "training": training,
-            "notes": notes + (training["notes"] if training else _unused()),
+            "notes": notes + self._notes + (training["notes"] if training else _unused_training()),
         }
         return results, turns
 
@@ -96,7 +97,7 @@ class EvaluationJob:
                 folder.save_progress(round.turns)
                 rounds.append(round)
         except KeyboardInterrupt:
-            _say(f"Interrupted. To carry on, repeat the command with the same run folder, {folder.path}")
+            _say(f"Interrupted. To resume, repeat the command with the same run folder, {folder.path}")
             raise
         return rounds
 
@@ -108,23 +109,27 @@ class EvaluationJob:
     def _rounds(self, folder: RunFolder | None) -> Iterable[Round]:
         if isinstance(self._evaluation, ReplayEvaluation):
             return self._evaluation  # what takes time is the rollout, which the cache keeps as it goes
-        job = digest(self._parallel.world.each(job_identity, self._engine, self._settings))
-        journal = self._parallel.on_writer(lambda: _opened(folder, job))
+        keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False)
+        journal, earlier_kernels = self._parallel.on_writer(lambda: _open_journal(folder, list(map(digest, keys))))
+        self._notes += [_EARLIER_KERNELS] * earlier_kernels
         journal.writes = self._parallel.writes
         return self._evaluation.rounds(journal)
 
 
-def _opened(folder: RunFolder | None, job: str) -> Journal:
+def _open_journal(folder: RunFolder | None, keys: list[str]) -> tuple[Journal, bool]:
+    """Under whichever of the job's keys it was begun with, and whether that is an earlier release's."""
     assert folder is not None
-    journal = Journal(folder.journal, job)
+    header, _, rounds = (folder.journal.read_bytes() if folder.journal.exists() else b"").partition(b"\n")
+    key = next((key for key in keys if key.encode() in header and b"\n" in rounds), keys[0])
+    journal = Journal(folder.journal, key)
     if journal.replaced:
         _say("The unfinished evaluation in this folder had other settings, code or weights; starting afresh.")
     elif journal.finished:
-        _say(f"Carrying on after {len(journal.finished)} finished rounds.")
-    return journal
+        _say(f"Resuming after {len(journal.finished)} finished rounds.")
+    return journal, key != keys[0]
 
 
-def _unused() -> list[str]:
+def _unused_training() -> list[str]:
     if any(override.lstrip("+").startswith(("train.", "train/")) for override in HydraConfig.get().overrides.task):
         return ["Nothing was trained, so the train settings have no effect; train.enabled=true trains a loaded head."]
     return []
@@ -132,41 +137,6 @@ def _unused() -> list[str]:
 
 def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def job_identity(engine: Engine, settings: Settings) -> str:
-    """This rank's view. The machine and the ranks count too: rounds timed on two set-ups make no one speed."""
-    config = {group: options for group, options in settings.config.items() if group not in _NO_EFFECT}
-    drafter = engine.drafter.part if isinstance(engine.drafter, Relay) else engine.drafter
-    return digest(
-        config,
-        (settings.cached_baseline, settings.batch_size, settings.trace, settings.arrival_rate, settings.sampling),
-        conditions.fingerprint(settings.prompts),
-        conditions.environment(engine),
-        settings.sizes,
-        [_stamp(file) for group in config if group not in ("data", "train") for file in _named_files(config[group])],
-        weights_digest(drafter.state_dict()) if isinstance(drafter, torch.nn.Module) else None,
-    )
-
-
-def _named_files(options: Any) -> Iterator[Path]:
-    """The code, models and checkpoints that a group's values name."""
-    if isinstance(options, dict | list):
-        for value in options.values() if isinstance(options, dict) else options:
-            yield from _named_files(value)
-    elif isinstance(options, str) and options:
-        source = options.rpartition(":")[0]
-        module = source or options.rpartition(".")[0]
-        for name in filter(None, (options, source, getattr(sys.modules.get(module), "__file__", None))):
-            # Unlike pathlib, os.path takes any text, however long or odd, for a file that is not there.
-            path = os.path.expanduser(name)  # noqa: PTH111
-            members = sorted(Path(path).iterdir()) if os.path.isdir(path) else [Path(path)]  # noqa: PTH112
-            yield from filter(os.path.isfile, members)
-
-
-def _stamp(file: Path) -> object:
-    status = file.stat()
-    return zlib.crc32(file.read_bytes()) if status.st_size <= _MOST_BYTES_READ else (status.st_size, status.st_mtime_ns)
 
 
 def report_results(
@@ -186,10 +156,22 @@ def report_results(
                 results,
                 outputs,
                 folder=folder,
-                name=" ".join(job.overrides.task)[:120] or "defaults",
+                name=_run_name(list(job.overrides.task), job.job.get("num", None)),
                 group=Path(job.sweep.dir).name if job.mode is RunMode.MULTIRUN else None,
                 history=training["history"] if training else (),
             )
+
+
+def _run_name(overrides: list[str], number: int | None) -> str:
+    """The overrides. If they do not fit, the swept ones go first; if those do not fit, the job's number does."""
+    if len(" ".join(overrides)) <= _LONGEST_NAME:
+        return " ".join(overrides) or "defaults"
+    swept = list(filter(is_swept, overrides))
+    rest = [override for override in overrides if override not in swept]
+    if len(" ".join(swept)) > _LONGEST_NAME:
+        pairs, width = [each.partition("=") for each in swept], max(_LONGEST_NAME // 2 // len(swept), 8)
+        swept = [f"#{number}", *(f"{key}={printable(value, width)}" for key, _, value in pairs)]
+    return " ".join(swept + rest)[:_LONGEST_NAME]
 
 
 def require_success(results: dict[str, Any]) -> None:

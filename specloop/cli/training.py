@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from specloop.cli.config import build
+from specloop.cli.identity import without_new_defaults
 from specloop.data import Prompt
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
@@ -19,7 +20,8 @@ class TrainingJob:
     """Its settings are checked on construction, before a model is loaded."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        options, cache_dir, self._drafter = dict(config["train"]), config["cache_dir"], config["drafter"]
+        options, cache_dir = dict(config["train"]), config["cache_dir"]
+        self._drafter = without_new_defaults("drafter", config["drafter"])
         self._enabled, self._cache_dir = options.pop("enabled", "auto"), None if cache_dir is None else str(cache_dir)
         if self._enabled != "auto" and not isinstance(self._enabled, bool):
             raise SpecloopError(f"train.enabled must be auto, true or false; got {self._enabled!r}")

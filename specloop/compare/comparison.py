@@ -9,8 +9,7 @@ from specloop.compare.paired import compare_length, compare_speed, prompts_of
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
 from specloop.evaluation.intervals import Estimate
-from specloop.reporting.stored import Results, StoredRun, flattened
-from specloop.reporting.text import printable
+from specloop.reporting.stored import Results, StoredRun, flattened, printable
 
 RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
 _WITHOUT_EFFECT = ("logger", "cache_dir")

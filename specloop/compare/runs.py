@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloop.errors import SpecloopError, require_choice
-from specloop.reporting.stored import Results, Row, StoredRun, flattened, read_run
-from specloop.reporting.text import printable
+from specloop.reporting.stored import Results, Row, StoredRun, flattened, printable, read_run
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from specloop.compare.comparison import Comparison
 from specloop.evaluation.intervals import Estimate
-from specloop.reporting.text import printable
+from specloop.reporting.stored import printable
 
 FIGURES = {
     "acceptance_length": ("length", "{:.2f}"),

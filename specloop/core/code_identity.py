@@ -39,9 +39,52 @@ def code_digest(obj: object) -> str | None:
         else:
             code = (type, FunctionType, functools.partial)
             hasher.add((type(obj), {name: value for name, value in vars(obj).items() if isinstance(value, code)}))
+        return hasher.hexdigest()
     except (_Unhashable, OSError, RecursionError):
         return None
-    return hasher.hexdigest()
+
+
+def imported_files(file: Path) -> set[Path]:
+    """The file, and the user's modules that it imports, directly or not. Nothing is run, so lazy imports count too."""
+    found, waiting = set(), [file]
+    while waiting:
+        if (file := waiting.pop().resolve()) not in found:
+            found.add(file)
+            waiting += _direct_imports(file)
+    return found
+
+
+def _direct_imports(file: Path) -> Iterator[Path]:
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (SyntaxError, ValueError):  # compiled code, or a helper that is never imported
+        return
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    roots = [root, file.parent, *user_path()]
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _module_files(alias.name, roots)
+        elif isinstance(node, ast.ImportFrom):
+            places = list(file.parents)[node.level - 1 : node.level] if node.level else roots
+            for alias in node.names:
+                yield from _module_files(".".join(filter(None, (node.module, alias.name))), places)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            if node.args and isinstance(named := node.args[0], ast.Constant):
+                yield from _module_files(str(named.value), roots)
+            else:  # it could be any neighbour
+                yield from (*file.parent.glob("*.py"), *file.parent.glob("*/*.py"))
+
+
+def _module_files(name: str, roots: Sequence[Path], *, whole_package: bool = False) -> list[Path]:
+    """The files that importing a dotted name would run, under the first root that has any."""
+    parts = name.split(".")
+    for root in () if parts[0] in FRAMEWORK else roots:
+        stems = [root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+        files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
+        if files := [*files, *(stems[-1].glob("*.py") if whole_package else ())]:
+            return files
+    return []
 
 
 class _Unhashable(Exception): ...
@@ -51,10 +94,10 @@ class _CodeHasher:
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no id is reused
-        self._files: dict[Path, bytes] = {}
+        self._files: set[Path] = set()
 
     def hexdigest(self) -> str:
-        self._write(sorted(self._files.values()))
+        self._write(sorted(hashlib.sha256(file.read_bytes()).digest() for file in self._files))
         return self._hash.hexdigest()[:24]
 
     def add(self, value: Any) -> None:
@@ -142,7 +185,8 @@ class _CodeHasher:
                     self._add_global(attribute, vars(value)[attribute], vars(value))
         if not _has_source(namespace):
             for name in filter(None, imported):
-                self._add_import(name, user_path(), whole_package=True)
+                for file in _module_files(name, user_path(), whole_package=True):
+                    self._add_file(file)
         return None
 
     def _add_global(self, name: str, value: object, namespace: Mapping[str, Any]) -> None:
@@ -166,40 +210,8 @@ class _CodeHasher:
         return users
 
     def _add_file(self, file: Path) -> None:
-        if (file := file.resolve()) in self._files:
-            return
-        self._files[file] = hashlib.sha256(source := file.read_bytes()).digest()
-        try:
-            nodes = list(ast.walk(ast.parse(source)))
-        except (SyntaxError, ValueError):  # compiled code, or a helper that is never imported
-            return
-        root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-        roots = [root, file.parent, *user_path()]
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._add_import(alias.name, roots)
-            elif isinstance(node, ast.ImportFrom):
-                for alias in node.names:
-                    name = ".".join(filter(None, (node.module, alias.name)))
-                    self._add_import(name, list(file.parents)[node.level - 1 : node.level] if node.level else roots)
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-                if node.args and isinstance(named := node.args[0], ast.Constant):
-                    self._add_import(str(named.value), roots)
-                else:  # it could be any of them
-                    for neighbour in [*file.parent.glob("*.py"), *file.parent.glob("*/*.py")]:
-                        self._add_file(neighbour)
-
-    def _add_import(self, name: str, roots: Sequence[Path], *, whole_package: bool = False) -> None:
-        """Without importing it: an import inside a function may not have run yet."""
-        parts = name.split(".")
-        for root in () if parts[0] in FRAMEWORK else roots:
-            stems = [root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
-            files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
-            for file in [*files, *(stems[-1].glob("*.py") if whole_package else ())]:
-                self._add_file(file)
-            if files:
-                return
+        if file.resolve() not in self._files:
+            self._files |= imported_files(file)
 
     def _write(self, *values: object) -> None:
         self._hash.update(repr(values).encode())

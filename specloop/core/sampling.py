@@ -17,7 +17,8 @@ from specloop.errors import SpecloopError, require_int, require_number
 
 # Dividing by a smaller temperature overflows float32 logits.
 _LOWEST_TEMPERATURE = 1e-6
-_FIRST_RULE = re.compile(r"(?m)^\s*start\s*:|::=")  # in Lark, or in GBNF
+# Lark's start rule, with any modifier, priority or attributes; or GBNF's root.
+_FIRST_RULE = re.compile(r"(?m)^\s*(?:[?!]*start\s*(?:\.-?\d+\s*)?(?:\[.*\]\s*)?:(?!:)|root\s*::=)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,14 +76,14 @@ def _location(error: Exception) -> str:
 
 
 @contextmanager
-def isolated_imports() -> Iterator[None]:
-    """Around a job of a sweep: the next job imports the user's modules afresh, and shares none of their state."""
+def isolated_imports(working_dir: Path) -> Iterator[None]:
+    """Around a job: the next one imports the user's modules afresh, and shares none of their state."""
     modules, path = set(sys.modules), list(sys.path)
     try:
         yield
     finally:
         added = [entry for entry in sys.path if entry not in path]
-        roots = {Path.cwd(), *_folders, *(Path(entry).resolve() for entry in added)}
+        roots = {working_dir.resolve(), *_folders, *(Path(entry).resolve() for entry in added)}
         in_use = set()
         for name in [name for name in sys.modules if "." not in name and name not in modules]:
             spec = getattr(sys.modules[name], "__spec__", None)

@@ -16,8 +16,12 @@ if TYPE_CHECKING:
 
 # Between JSON tokens: one space, or a line break and its indentation. Given more, small models write blanks for ever.
 _JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
-_INLINE_SCHEMA = re.compile(r"%json\s*(?=\{)")
-_RULE_TEMPERATURE = re.compile(r"(?m)^\s*[\w?!-]+\s*\[[^\n]*\btemperature\s*=")
+_GBNF_ROOT = re.compile(r"(?m)^\s*root\s*::=")
+# Comments, strings and regexes are matched first, so that what they contain is passed over.
+_LARK_TOKENS = re.compile(
+    r"""(?://|\#).*|"(?:\\.|[^"\\\n])*"|/(?:\\.|[^/\\\n])+/"""
+    r"""|(?P<json>%json\s*(?=\{))|(?P<temperature>\btemperature\s*=)"""
+)
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _VALUES = (
@@ -67,7 +71,8 @@ def _vocabulary(tokenizer: Any, size: int, eos_ids: tuple[int, ...]) -> "LLToken
 
 @lru_cache(maxsize=256)
 def _compile(vocabulary: "LLTokenizer", kind: str, text: str) -> "LLMatcher":
-    from llguidance import LLMatcher, grammar_from
+    from llguidance import LLMatcher
+    from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if kind == "json_schema":
         _check_keywords(schema := json.loads(text))
@@ -77,9 +82,14 @@ def _compile(vocabulary: "LLTokenizer", kind: str, text: str) -> "LLMatcher":
         grammar = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": pattern})
     elif kind == "regex":
         grammar = LLMatcher.grammar_from_regex(text)
+    elif _GBNF_ROOT.search(text):  # llguidance's own guess takes `?start:` for GBNF, and `start ::=` for Lark
+        try:
+            grammar = LLMatcher.grammar_from_lark(gbnf_to_lark(text))
+        except Exception as error:  # its parser raises plain ones
+            raise SpecloopError(f"invalid GBNF: {error}") from error
     else:
         _check_lark_extensions(text)
-        grammar = grammar_from("grammar", text)
+        grammar = LLMatcher.grammar_from_lark(text)
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     # A warning means that some part would not be enforced.
     if cause := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -88,10 +98,11 @@ def _compile(vocabulary: "LLTokenizer", kind: str, text: str) -> "LLMatcher":
 
 
 def _check_lark_extensions(text: str) -> None:
-    if _RULE_TEMPERATURE.search(text):
-        raise SpecloopError("a rule's own temperature is not supported; use sampling.temperature")
-    for inline in _INLINE_SCHEMA.finditer(text):
-        _check_keywords(json.JSONDecoder().raw_decode(text, inline.end())[0])
+    for token in _LARK_TOKENS.finditer(text):
+        if token["temperature"]:
+            raise SpecloopError("a rule's own temperature is not supported; use sampling.temperature")
+        if token["json"]:
+            _check_keywords(json.JSONDecoder().raw_decode(text, token.end())[0])
 
 
 def _check_keywords(schema: object, where: str = "#") -> None:

@@ -7,7 +7,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from specloop.cli.command import command, refusals_without_traceback
-from specloop.cli.config import require_keys, resolved
+from specloop.cli.config import job_config, require_keys
 from specloop.cli.engine import assemble, build_parts
 from specloop.cli.settings import Settings
 from specloop.errors import SpecloopError, require_flag
@@ -21,7 +21,7 @@ _KEYS = ("depth", "width", "nodes", "batch_sizes", "repeats", "remeasure")
 @command("planning")
 def main(config: DictConfig) -> None:
     with refusals_without_traceback():
-        _job(resolved(config))
+        _job(job_config(config))
 
 
 def _job(config: dict[str, Any]) -> None:

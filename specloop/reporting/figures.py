@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 from specloop.reporting.charts import Bars, Curves, known
-from specloop.reporting.text import printable
+from specloop.reporting.stored import printable
 
 COLOURS = ["#0f8b7e", "#8b93a3", "#d9822b", "#6a5acd", "#c2477a", "#3b82c4"]  # page/style.css has the same
 _MOST_ROWS = 40

@@ -62,8 +62,8 @@ class RunFolder:
         rows = [output_row(turn, tokenizer) for turn in turns]
         _replace(self.path / "outputs.jsonl", _json_lines(rows))
         _replace(self.path / "results.json", json.dumps({"format": FORMAT, **results}, indent=1, default=str) + "\n")
-        for scaffold in (self._partial, self.journal):
-            scaffold.unlink(missing_ok=True)
+        for temporary in (self._partial, self.journal):
+            temporary.unlink(missing_ok=True)
         return rows
 
 

@@ -9,6 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from specloop.evaluation.rounds import Round
+from specloop.reporting.stored import printable
 
 _SHOWN_DIVERGENCES = 10
 _NOT_COMPARED = {
@@ -89,7 +90,7 @@ def _categories(results: Mapping[str, Any]) -> Table:
     table = _table("By category", "", "turns", "length", "95% interval", "rate")
     for name, row in results["by_category"].items():
         table.add_row(
-            "".join(character if character.isprintable() else repr(character)[1:-1] for character in name),
+            printable(name),
             str(row["counts"]["turns"]),
             _figure(row["acceptance_length"], "{:.2f}"),
             _interval(row["intervals"]["acceptance_length"], "{:.2f}"),

@@ -1,25 +1,32 @@
 """One W&B run for each job."""
 
+import io
 import logging
 import netrc
 import os
 import threading
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic import ValidationError
+
 from specloop.errors import SpecloopError, require_choice, require_number
-from specloop.reporting.wandb_content import fill
+from specloop.reporting.report import Report
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 30
 _GRACE_SECONDS = 60  # for starting and drawing, on top of the upload's own limit
+_COLUMNS = ["id", "turn", "category", "prompt", "text", "finish_reason", "new_tokens", "steps", "identical", "fidelity"]
 
 
 class WandbLogger:
     """Logs a finished job. W&B starts only then, so that its service never competes with the code being timed.
 
+    `project`, `entity`, `name`, `group` and `tags` default to W&B's environment variables, and the project then to
+    "specloop". In a sweep, WANDB_RUN_ID is the prefix of each job's id. What W&B would reject is refused at once.
     `mode="auto"` follows WANDB_MODE or `wandb offline` if set; otherwise it is online exactly when logged in.
     `timeout` is the seconds that the upload may take. Whatever W&B does, `log` returns within a minute more.
     """
@@ -27,19 +34,18 @@ class WandbLogger:
     def __init__(
         self,
         *,
-        project: str = "specloop",
+        project: str | None = None,
         entity: str | None = None,
         name: str | None = None,
         group: str | None = None,
-        tags: Sequence[str] = (),
+        tags: Sequence[str] | None = None,
         mode: str = "auto",
         timeout: float = 120,
     ) -> None:
         require_choice("logger.mode", mode, ["auto", "online", "offline"])
         require_number("logger.timeout", timeout, 1, 1e6, "a number of seconds from 1 to 1000000")
-        self._project, self._entity = str(project), None if entity is None else str(entity)
-        self._tags = list(map(str, tags if isinstance(tags, list | tuple) else [tags]))
-        self._name, self._group, self._mode, self._timeout = name, group, mode, timeout
+        self._mode, self._timeout = mode, timeout
+        self._run_settings = _run_settings(project=project, entity=entity, name=name, group=group, tags=tags)
 
     def log(
         self,
@@ -60,7 +66,7 @@ class WandbLogger:
 
         def attempt() -> None:
             try:
-                self._send(results, outputs, Path(folder), str(self._name or name), group, history)
+                self._send(results, outputs, Path(folder), name, group, history)
             except Exception as error:  # the job's own files are already whole
                 _log.warning("W&B failed, and the results in %s are unaffected: %r", folder, error)
 
@@ -80,9 +86,7 @@ class WandbLogger:
         group: str | None,
         history: Sequence[Mapping[str, float]],
     ) -> None:
-        # W&B's service reports its own errors even when the run is offline, and starts before the mode is known.
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb  # slow to import, and not needed with logger=none
+        import wandb
 
         fidelity, mode = results["fidelity"], self._resolved_mode(wandb.setup().settings)
         if mode == "disabled":
@@ -95,13 +99,18 @@ class WandbLogger:
             finish_timeout=self._timeout,
             finish_timeout_raises=True,
         )
+        chosen = self._run_settings
+        name, run_id = chosen.run_name or name, chosen.run_id
+        if run_id and group is not None:  # by folder, so that a resumed sweep's jobs keep their ids
+            run_id = f"{run_id}-{zlib.crc32(bytes(folder.absolute())):08x}"
         options: dict[str, Any] = {
-            "project": self._project,
-            "entity": self._entity,
-            "tags": [*self._tags, fidelity],
+            "project": chosen.project or "specloop",
+            "entity": chosen.entity,
+            "id": run_id,
+            "tags": [*(chosen.run_tags or ()), fidelity],
             "name": f"[{fidelity}] {name}" if fidelity in ("lossy", "unproven") else name,
-            "group": group if self._group is None else str(self._group),
-            "dir": folder,
+            "group": group if chosen.run_group is None else chosen.run_group,
+            "dir": os.environ.get("WANDB_DIR") or folder,
             "config": results["config"],
             "reinit": "create_new",
             "settings": settings,
@@ -117,7 +126,7 @@ class WandbLogger:
         place = f"offline; {sync}" if run.offline else run.url
         try:
             with run:
-                fill(run, results, outputs, history, folder)
+                _fill(run, results, outputs, history, folder)
         except TimeoutError:
             place = f"not all sent within {self._timeout:g} seconds; {sync}"
         print(f"W&B run: {place}")
@@ -134,6 +143,28 @@ class WandbLogger:
         return "offline"
 
 
+def _run_settings(**given: Any) -> Any:
+    """W&B's variables, overridden by the logger's keys. W&B's own validators check each, with no service started."""
+    # The service reports its own errors even when the run is offline, and starts before the mode is known.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb  # slow to import, and not needed with logger=none
+
+    settings, source = wandb.Settings(), ""
+    try:
+        for source, value in os.environ.items():
+            settings.update_from_env_vars({source: value})
+        for key, value in given.items():
+            source, field = f"logger.{key}", key if key in ("project", "entity") else f"run_{key}"
+            if value is not None:
+                listed = value if isinstance(value, list | tuple) else [value]
+                settings.update_from_dict({field: tuple(map(str, listed)) if key == "tags" else str(value)})
+    except (ValueError, wandb.Error) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        slash = source.lower().endswith("project") and "/" in str(value)
+        raise SpecloopError(f"{source}: {cause}{'; a team goes in logger.entity' * slash}") from error
+    return settings
+
+
 def _in_netrc(url: str) -> bool:
     """`wandb login` keeps its key there."""
     for path in [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]:
@@ -143,3 +174,68 @@ def _in_netrc(url: str) -> bool:
         except (OSError, netrc.NetrcParseError):
             continue
     return False
+
+
+def _fill(
+    run: Any,
+    results: Mapping[str, Any],
+    outputs: Sequence[Mapping[str, Any]],
+    history: Sequence[Mapping[str, float]],
+    folder: Path,
+) -> None:
+    """The figures go first, so that they survive a failure in what follows."""
+    import wandb
+
+    if history:
+        run.define_metric("train/*", step_metric="train/step")
+    for point in history:
+        run.log({f"train/{key}": value for key, value in point.items()})
+    run.summary.update({key: results[key] for key in ("fidelity", "environment", "notes")})
+    run.log(dict(_scalars(results)), commit=False)
+    replayed = results["mode"] == "replay"
+    table = wandb.Table(columns=[*_COLUMNS], data=[_table_row(output, replayed) for output in outputs])
+    run.log({"outputs": table, **dict(_plots(folder))})
+    if results.get("training") and (folder / "drafter").is_dir():
+        checkpoint = wandb.Artifact(f"drafter-{run.id}", type="model", metadata={"config": results["config"]})
+        checkpoint.add_dir(str(folder / "drafter"), skip_cache=True, policy="immutable")  # no copies of the weights
+        run.log_artifact(checkpoint)
+
+
+def _plots(folder: Path) -> Iterator[tuple[str, Any]]:
+    import wandb
+    from PIL import Image
+
+    if (folder / "results.json").exists():
+        for name, figure in Report(folder).figures().items():
+            figure.savefig(png := io.BytesIO(), format="png")
+            yield f"plots/{name}", wandb.Image(Image.open(png))
+    if (folder / "report.html").exists():
+        yield "report", wandb.Html((folder / "report.html").read_text(encoding="utf-8"), inject=False)
+
+
+def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    named = dict(results["metrics"])
+    for key, bounds in results["intervals"].items():
+        named |= zip((f"intervals/{key}_low", f"intervals/{key}_high"), bounds or (), strict=False)
+    named |= {f"counts/{key}": count for key, count in results["counts"].items()}
+    for row in results["by_depth"]:
+        named |= {f"by_depth/{key}_{row['depth']}": row[key] for key in ("rate", "conditional_rate")}
+    for category, row in results["by_category"].items():
+        named |= {
+            f"by_category/{category}/{key}": row[key]
+            for key in ("acceptance_length", "acceptance_rate", "log_likelihood_difference")
+        }
+    for side, phases in results["seconds"].items():
+        named |= {f"seconds/{side}_{phase}": seconds for phase, seconds in phases.items()}
+    return ((key, value) for key, value in named.items() if isinstance(value, int | float))
+
+
+def _table_row(output: Mapping[str, Any], replayed: bool) -> list[Any]:
+    cells = {
+        **output,
+        "id": str(output["id"]),  # a column has one type, and a file's ids may not
+        "new_tokens": len(output["token_ids"]),
+        "steps": len(output["emitted_per_step"]),
+        "identical": None if replayed else "baseline_token_ids" not in output,  # a replay compares nothing
+    }
+    return [cells.get(column) for column in _COLUMNS]

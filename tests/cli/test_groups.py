@@ -9,6 +9,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from specloop.cli.config import CONFIG_DIR
+from specloop.reporting import WandbLogger
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 DRAFTERS = {
@@ -38,21 +39,21 @@ def combinations():
 
 
 @pytest.mark.parametrize(("drafter", "tree", "verifier"), list(combinations()))
-def test_combinations(run, drafter, tree, verifier):
+def test_combinations(run, refusal, drafter, tree, verifier):
     overrides = [f"drafter={drafter}", *DRAFTERS[drafter], f"tree={tree}", f"verifier={verifier}"]
     overrides += [f"verifier.fn='{EXAMPLES}/rejection.py:verify'"] * (verifier == "user")
     overrides += ["sampling.temperature=0.3"] * (verifier != "greedy")
-    try:
-        results = run(*overrides, "data.categories=maths", "engine.batch_size=2").results
-    except SystemExit as refused:
-        if tree == "dynamic" and verifier != "block":
-            assert drafter in ("ngram", "user") and "tree=dynamic ranks nodes" in refused.code
-            return
-        # The example drafter returns several guesses, so it branches under any shape.
-        assert verifier == "block" and (tree != "chain" or drafter == "user"), refused
-        assert "verifier=block" in refused.code and "verifier=traversal" in refused.code
+    overrides += ["data.categories=maths", "engine.batch_size=2"]
+    causes = []
+    if tree == "dynamic" and drafter in ("ngram", "user"):
+        causes.append("tree=dynamic ranks nodes")
+    if verifier == "block" and (tree != "chain" or drafter == "user"):  # the example drafter branches under any shape
+        causes.append("verifier=traversal")
+    if causes:
+        message = refusal(*overrides)
+        assert any(cause in message for cause in causes), message
         return
-    assert verifier != "block" or tree == "chain"
+    results = run(*overrides).results
     assert results["fidelity"] == VERIFIERS[verifier]
     assert results["metrics"]["identical_fraction"] == (1 if VERIFIERS[verifier] == "identical" else None)
     assert (results["counts"]["proposed"] > 0) == (drafter != "none")
@@ -123,3 +124,23 @@ def test_each_job_of_a_sweep_is_one_wandb_run_in_one_group(run, wandb_runs):
         assert logged.history[-1]["speedup"] == job.results["metrics"]["speedup"]
         assert [row["text"] for row in logged.table] == [output["text"] for output in job.outputs]
         assert all(row["prompt"].startswith("<|start|>user") for row in logged.table)
+
+
+def test_a_long_sweeps_names_keep_the_swept_keys(run, monkeypatch):
+    names = []
+    monkeypatch.setattr(WandbLogger, "log", lambda *_, name, **__: names.append(name))
+    long = ["logger=wandb", "data.limit=1", "eval.mode=replay", f"logger.entity={'x' * 120}"]
+    run(*long, "tree.depth=1,2", sweep=True)
+    Path("search").mkdir()
+    Path("search/ngram.yaml").write_text("# @package _global_\nhydra: {sweeper: {params: {drafter.max_ngram: '1,2'}}}")
+    run(*long, f"hydra.searchpath=[file://{Path.cwd()}]", "+search=ngram", sweep=True)
+    run(*long, f"logger.project={'p' * 60}1{'p' * 60},{'p' * 60}2{'p' * 60}", sweep=True)
+    assert [name.split()[0] for name in names] == [
+        *("tree.depth=1", "tree.depth=2", "drafter.max_ngram=1", "drafter.max_ngram=2", "#0", "#1")
+    ]
+    assert max(map(len, names)) == 120
+
+
+def test_a_project_that_wandb_would_reject_is_refused_before_the_work(refusal, monkeypatch):
+    monkeypatch.setattr("specloop.train_eval.assemble_on", lambda *_: pytest.fail("the model was loaded"))
+    assert "a team goes in logger.entity" in refusal("logger=wandb", "logger.project=team/proj")

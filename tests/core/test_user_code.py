@@ -44,7 +44,7 @@ LAYOUTS = {
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does
-    with isolated_imports():
+    with isolated_imports(Path.cwd()):
         yield
 
 
@@ -105,7 +105,7 @@ def test_a_helpers_state_lasts_for_one_job(name, place):
         "from helper import calls\ndef f():\n calls.append(0)\n return len(calls)"
     )
     for _ in range(2):
-        with isolated_imports():
+        with isolated_imports(Path.cwd()):
             assert [load_function("fn", name)() for _ in range(2)] == [1, 2]
 
 

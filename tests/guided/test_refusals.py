@@ -43,6 +43,27 @@ def test_a_bad_guide_is_refused_before_any_forward_pass(monkeypatch, guide, caus
         engine.generate([[1], [2]], sampling=[Sampling(), Sampling(**guide)])
 
 
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('?start: "a"', "a"),
+        ('!start: "a"', "a"),
+        ('?start:"a"', "a"),
+        ('start[capture]: "a"', "a"),
+        ('// a comment\r\n?word: "a"\r\n  ?start : word\r\n', "a"),
+        ('%import common.WS\n?start: "a" -> first', "a"),
+        ('?start: "root ::= a"', "root ::= a"),
+        ('start: "%json {"  // or %json {', "%json {"),
+        ('start: word\nword[capture]: "temperature=" /temperature=/', "temperature=" * 2),
+        ('?start: %json {"const": 1}', "1"),
+        ('root ::= start\nstart ::= "a"', "a"),
+    ],
+)
+def test_each_form_of_a_grammar_is_taken(grammar, text):
+    (output,) = Engine(byte_target()).generate([[1]], sampling=Sampling(grammar=grammar))
+    assert (output.text, output.finish_reason) == (text, "stop")
+
+
 def test_property_names_and_data_are_not_taken_for_keywords():
     schema = {"title": "T", "const": {"nullable": 1}, "properties": {"nullable": {"default": {"any": 0}}}}
     (output,) = Engine(byte_target()).generate([[1]], sampling=Sampling(json_schema=schema))

@@ -13,19 +13,26 @@ from hydra import compose, initialize_config_dir
 
 from specloop.cli.config import CONFIG_DIR
 from tests.cli.conftest import QUICK, Folder, run  # noqa: F401
+from tests.cli.test_identity import DRAFTER, most_proposed, write_versions
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2 or torch.cuda.is_available(),
     reason="needs Linux, two CPUs and no GPU",
 )
 
+# It waits until the other job has begun too, so the two cannot take turns in one process or on one place.
 WITNESS = """
-import json, os, torch, specloop
+import json, os, pathlib, time, torch, specloop
 from hydra.core.hydra_config import HydraConfig
 
 def Witness(**options):
-    with open(HydraConfig.get().runtime.output_dir + "/place.json", "w") as file:
-        json.dump([os.getpid(), sorted(os.sched_getaffinity(0)), torch.get_num_threads()], file)
+    folder = pathlib.Path(HydraConfig.get().runtime.output_dir)
+    place = [os.getpid(), sorted(os.sched_getaffinity(0)), torch.get_num_threads()]
+    (folder / "place.json").write_text(json.dumps(place))
+    deadline = time.monotonic() + 120
+    while len(list(folder.parent.glob("*/place.json"))) < 2:
+        assert time.monotonic() < deadline, "the jobs did not run side by side"
+        time.sleep(0.05)
     return specloop.Eagle3(**options)
 """
 
@@ -54,6 +61,7 @@ def checked_places(sweep):
     assert all(job.results["metrics"]["identical_fraction"] == 1 for job in jobs) and jobs[0].tokens == jobs[1].tokens
     places = [json.loads((job.path / "place.json").read_text()) for job in jobs]
     assert all(process != os.getpid() and threads <= len(cpus) for process, cpus, threads in places)
+    assert places[0][0] != places[1][0]
     return places
 
 
@@ -66,7 +74,21 @@ def test_joblib(run, overrides):  # noqa: F811
     finally:
         get_reusable_executor(reuse=True).shutdown(kill_workers=True)
     assert len(first[1]) == len(second[1]) == len(os.sched_getaffinity(0)) // 2
-    assert first[0] == second[0] or not set(first[1]) & set(second[1])
+    assert not set(first[1]) & set(second[1])
+
+
+@pytest.mark.slow
+def test_two_jobs_in_one_joblib_worker_have_their_own_helpers(run):  # noqa: F811
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    from joblib.externals.loky import get_reusable_executor
+
+    versions = write_versions(DRAFTER)
+    job = ["+launcher=joblib", "drafter=user", f"drafter.fn={versions},v2/mine.py:part,v1/mine.py:part", "data.limit=1"]
+    try:
+        sweep = run(*job, "hydra.job.chdir=true", sweep=True)
+    finally:
+        get_reusable_executor(reuse=True).shutdown(kill_workers=True)
+    assert most_proposed(sweep, 4) == [1, 2, 2, 1]
 
 
 @pytest.mark.slow
@@ -74,6 +96,7 @@ def test_submitit_on_this_machine(run, overrides):  # noqa: F811
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     first, second = checked_places(run("+launcher=submitit_local", *overrides, sweep=True))
     assert len(first[1]) == len(second[1]) == len(os.sched_getaffinity(0)) // 2
+    assert not set(first[1]) & set(second[1])
 
 
 @pytest.mark.slow
@@ -92,7 +115,7 @@ def test_ray_on_this_machine(overrides, tmp_path):
         environment = {**os.environ, **quiet, "RAY_TMPDIR": short}
         subprocess.run([*command, "+hydra.launcher.ray.init.num_cpus=2"], cwd=tmp_path, env=environment, check=True)
     first, second = checked_places(Folder(tmp_path / "sweep"))
-    assert first[0] != second[0] and first[2] == second[2] == 1
+    assert first[2] == second[2] == 1
 
 
 def test_the_slurm_config_asks_for_a_gpu_for_each_job(tmp_path, monkeypatch):

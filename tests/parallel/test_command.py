@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from specloop import Sampling, SpecloopError, Target
-from specloop.cli.engine import _compose
+from specloop.cli.config import composed
 from specloop.cli.settings import Settings
 from specloop.data import Prompt
 from specloop.engine import Output
@@ -186,7 +186,7 @@ def test_a_refusal_is_said_once(command, size, overrides, message):
 )
 def test_settings_that_cannot_be_served(overrides, ranks, message):
     with pytest.raises(SpecloopError, match=message):
-        Settings(_compose(overrides, None), ranks=ranks)
+        Settings(composed(overrides, None), ranks=ranks)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 _HEADER, _BLOCK = 7, 32768
+_UNSET = "MODE API_KEY IDENTITY_TOKEN_FILE ERROR_REPORTING PROJECT ENTITY NAME RUN_GROUP TAGS RUN_ID DIR"
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def wandb_runs(tmp_path, monkeypatch):
             monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_address[1]}")
         for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "NETRC"):
             monkeypatch.setenv(name, str(tmp_path / name.lower()))
-        for name in ("MODE", "API_KEY", "IDENTITY_TOKEN_FILE", "ERROR_REPORTING"):
+        for name in _UNSET.split():
             monkeypatch.delenv(f"WANDB_{name}", raising=False)
         for name in ("NO_PROXY", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
@@ -43,6 +44,8 @@ def _read(path):
     for record in _records(path.read_bytes()):
         if record.HasField("run"):
             run.id, run.name, run.group = record.run.run_id, record.run.display_name, record.run.run_group
+            run.project, run.entity = record.run.project, record.run.entity
+            run.notes, run.job_type = record.run.notes, record.run.job_type
             run.tags, run.config = list(record.run.tags), _values(record.run.config.update)
         if record.HasField("history"):
             run.history.append(_values(record.history.item))

@@ -62,6 +62,43 @@ def test_a_lossy_run_with_training_curves(log):
         assert final[key] == results["metrics"][key]
 
 
+def test_wandbs_variables_hold_unless_a_key_is_set(job, tmp_path, wandb_runs, monkeypatch):
+    variables = dict(PROJECT="p", ENTITY="e", NAME="n", RUN_GROUP="g", TAGS="a,b", NOTES="why", JOB_TYPE="eval")
+    for name, value in {**variables, "RUN_ID": "mine", "DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    keys = dict(project="specloop", entity="team", name=7, group="set", tags=[])
+    for number, (options, group) in enumerate([({}, None), ({}, "sweep"), (keys, "sweep")]):
+        WandbLogger(**options).log(job()[0], [], folder=tmp_path / str(number), name="a job", group=group)
+    runs = wandb_runs(tmp_path)
+    assert sorted((run.project, run.entity, run.name, run.group, run.tags) for run in runs) == [
+        *[("p", "e", "n", "g", ["a", "b", "identical"])] * 2,
+        ("specloop", "team", "7", "set", ["identical"]),
+    ]
+    assert {(run.notes, run.job_type) for run in runs} == {("why", "eval")}
+    ids = {run.id for run in runs}
+    assert len(ids) == 3 and "mine" in ids and all(each.startswith("mine") for each in ids)
+
+
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [
+        ("logger.project", "team/proj"),
+        ("logger.project", "p" * 129),
+        ("logger.tags", ["t" * 65]),
+        ("WANDB_PROJECT", "a:b"),
+        ("WANDB_TAGS", "a,,b"),
+        ("WANDB_RUN_ID", "a/b"),
+        ("WANDB_MODE", "ofline"),
+        ("WANDB_RESUME", "maybe"),
+    ],
+)
+def test_what_wandb_would_reject_is_refused_at_once(monkeypatch, source, value):
+    if source.isupper():
+        monkeypatch.setenv(source, value)
+    with pytest.raises(SpecloopError, match=f"^{source}: "):
+        WandbLogger(**{} if source.isupper() else {source.removeprefix("logger."): value})
+
+
 def test_history_needs_steps(log):
     with pytest.raises(SpecloopError, match="step"):
         log(WandbLogger(), history=[{"loss": 1.0}])

@@ -12,8 +12,7 @@ import jinja2
 
 from specloop.errors import SpecloopError
 from specloop.reporting.charts import known
-from specloop.reporting.stored import Divergence, Row
-from specloop.reporting.text import printable
+from specloop.reporting.stored import Divergence, Row, printable
 from specloop.storage import replacing
 
 _PAGE = Path(__file__).parent
