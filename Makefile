@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 2
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-oldest test-gpu lint setup
+.PHONY: run test test-all test-oldest test-gpu lint docs setup
 
 run: $(READY)
 	@$(BIN)/python -m specloop.train_eval $(ARGS)
@@ -30,6 +30,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)
+	$(BIN)/python docs/make_api.py
 
 setup: $(READY)
 

@@ -1,4 +1,4 @@
-"""A drafter that learns: one small layer for each depth, on the target's last state, in the manner of Medusa.
+"""A trainable drafter, after Medusa: one small head for each depth, on the target's last hidden state.
 
 python -m specloop.train_eval drafter=user drafter._target_=examples/medusa.py:Medusa tree.depth=3
 """

@@ -19,16 +19,16 @@ def union(first: specloop.DraftTree, second: specloop.DraftTree, depth: int) -> 
     """Each path of up to `depth` tokens once. It reads no device value.
 
     It has no proposal, since its children follow neither drafter's distribution. A verifier then takes each as a
-    certain guess, which is exact however the tree was chosen.
+    deterministic draft, which is exact however the tree was chosen.
     """
     tokens = torch.cat([first.tokens, second.tokens], dim=1)
     shifted = torch.where(second.parents < 0, -1, second.parents + first.tokens.shape[1])
     parents = own_parents = torch.cat([first.parents, shifted], dim=1)
-    for _ in range(depth + 1):  # twins have equal tokens and one parent: each round settles one more level
-        twins = (tokens[:, :, None] == tokens[:, None]) & (parents[:, :, None] == parents[:, None])
-        eldest = twins.int().argmax(2)
-        parents = torch.where(own_parents < 0, -1, eldest.gather(1, own_parents.clamp(min=0)))
-    return specloop.DraftTree(tokens, parents).keep(eldest == torch.arange(tokens.shape[1], device=tokens.device))
+    for _ in range(depth + 1):  # duplicates have the same token and parent; each round merges one more level
+        duplicates = (tokens[:, :, None] == tokens[:, None]) & (parents[:, :, None] == parents[:, None])
+        earliest = duplicates.int().argmax(2)
+        parents = torch.where(own_parents < 0, -1, earliest.gather(1, own_parents.clamp(min=0)))
+    return specloop.DraftTree(tokens, parents).keep(earliest == torch.arange(tokens.shape[1], device=tokens.device))
 
 
 def to_both(hook: str) -> Callable[..., None]:
@@ -61,7 +61,7 @@ class Merged(specloop.Drafter):
         self.context_limit = max(limits) if len(limits) == 2 else None
 
     def propose(self, sequences: specloop.Sequences, budget: specloop.Budget) -> specloop.DraftTree:
-        draw = "greedy" if budget.draw == "sampled" else budget.draw  # without a proposal, the likeliest guess is best
+        draw = "greedy" if budget.draw == "sampled" else budget.draw  # without a proposal, greedy drafts are best
         trees = []
         for part in self.parts:
             depth = budget.depth
@@ -84,8 +84,8 @@ class Merged(specloop.Drafter):
         return [part.weights_revision() for part in self.parts]
 
     def shares(self, features: Tensor | None) -> list[tuple[specloop.Drafter, Tensor | None]]:
-        pieces = (None, None) if features is None else features.split(self.widths, dim=-1)
-        return [(part, piece if part.taps else None) for part, piece in zip(self.parts, pieces, strict=True)]
+        chunks = (None, None) if features is None else features.split(self.widths, dim=-1)
+        return [(part, chunk if part.taps else None) for part, chunk in zip(self.parts, chunks, strict=True)]
 
     allocate, start_request, end_request = map(to_both, ["allocate", "start_request", "end_request"])
     warm_up, catch_up, release_graphs = map(to_both, ["warm_up", "catch_up", "release_graphs"])

@@ -1,4 +1,4 @@
-"""Guess what most often followed the text's ending before, after SuffixDecoding (Oliaro et al.).
+"""Draft what most often followed the text's suffix before, after SuffixDecoding (Oliaro et al.).
 
 python -m specloop.train_eval drafter=user drafter._target_=examples/suffix_tree.py:SuffixTree tree=dynamic
 
@@ -11,27 +11,27 @@ import specloop
 
 
 class Node(dict[int, "Node"]):
-    """A run of tokens: how often it occurred, and its extensions by one token."""
+    """An n-gram: how often it occurred, and its extensions by one token."""
 
     count = 0
 
 
 class Suffixes:
-    """Every run of up to `height` tokens in a text. `endings[n]` is the node of its last n tokens."""
+    """Every n-gram of up to `height` tokens in a text. `suffixes[n]` is the node of its last n tokens."""
 
     def __init__(self, height: int) -> None:
-        self.height, self.length, self.endings = height, 0, [Node()]
+        self.height, self.length, self.suffixes = height, 0, [Node()]
 
     def read(self, text: list[int]) -> None:
         for token in text[self.length :]:
-            self.endings[1:] = [node.setdefault(token, Node()) for node in self.endings[: self.height]]
-            for node in self.endings[1:]:
+            self.suffixes[1:] = [node.setdefault(token, Node()) for node in self.suffixes[: self.height]]
+            for node in self.suffixes[1:]:
                 node.count += 1
         self.length = len(text)
 
 
 def likeliest(match: Node, size: int, depth: int, width: int) -> tuple[float, list[tuple[int, int]]]:
-    """The `size` likeliest continuations as (token, parent), after the sum of their frequencies."""
+    """The `size` likeliest continuations as (token, parent), and before them the sum of their frequencies."""
     total, tree = 0.0, list[tuple[int, int]]()
     frontier: list[tuple[float, int, int, int, Node]] = []
     node, chance, level = match, 1.0, 0
@@ -49,7 +49,7 @@ def likeliest(match: Node, size: int, depth: int, width: int) -> tuple[float, li
 
 
 class SuffixTree(specloop.Drafter):
-    """Tries each ending of up to `max_match` tokens, and proposes the tree that promises the most accepted tokens.
+    """Tries each suffix of up to `max_match` tokens, and proposes the tree that promises the most accepted tokens.
 
     A match of n tokens may spend `nodes_per_match` * n nodes, so that weak evidence costs the target little.
     """
@@ -74,7 +74,7 @@ class SuffixTree(specloop.Drafter):
             candidates = [(0.0, list[tuple[int, int]]())]
             if depth:
                 self.texts[row].read(sequences.history(row))
-                for length, match in enumerate(self.texts[row].endings[1 : self.max_match + 1], start=1):
+                for length, match in enumerate(self.texts[row].suffixes[1 : self.max_match + 1], start=1):
                     size = min(self.nodes_per_match * length, shape.nodes - 1)
                     candidates.append(likeliest(match, size, depth, shape.width))
             _, best = max(reversed(candidates), key=lambda candidate: candidate[0])  # a tie goes to the longer match

@@ -17,10 +17,10 @@ def verify(tokens, parents, p, q, seeds, last, token, ROWS: tl.constexpr, N: tl.
     residual = tl.load(p + row * N * V + ids)
     for child in range(1, N):  # parents come first and siblings are in order, so one scan walks the tree
         slot = row * N + child
-        guess, draft = ids == tl.load(tokens + slot), tl.load(q + slot * V + ids)
+        drafted, draft = ids == tl.load(tokens + slot), tl.load(q + slot * V + ids)
         tried = tl.load(parents + slot) == node
         u = tl.rand(seed, tl.full(row.shape, child, tl.int32))
-        accepted = tried & (tl.sum(tl.where(guess, residual - u * draft, 0), 1, keep_dims=True) > 0)
+        accepted = tried & (tl.sum(tl.where(drafted, residual - u * draft, 0), 1, keep_dims=True) > 0)
         left = tl.maximum(residual - draft, 0)
         residual = tl.where(tried, left / tl.sum(left, 1, keep_dims=True), residual)
         residual = tl.where(accepted, tl.load(p + slot * V + ids), residual)

@@ -1,5 +1,6 @@
-"""The manual's Python examples run, on the tiny target, and its links lead somewhere."""
+"""The manual's Python examples run, on the tiny target, its links lead somewhere, and it keeps up with the code."""
 
+import ast
 import os
 import re
 import socket
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import make_api
 from tests.parallel.commands import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +46,12 @@ OUTCOME = {
     "checkpoints.md": "specloop.Engine(target, drafter=specloop.Eagle3(checkpoint='converted'))",
     "configuration.md": "engine.tree.depth == 3",
     "data.md": "len(prompts) == 12",
+    "engine.md": """(
+        [len(outputs[index].token_ids) for index in outputs] == [8, 24]
+        and [each.finish_reason for each in stream.outputs] == ["length", "cancelled"]
+        and (set(output.proposed_per_step[:4]), max(output.proposed_per_step)) == ({1}, 4)
+        and reader.keys.shape[::2] == (1, 3)
+    )""",
     "guided.md": "year.text.isdigit() and fruits.text.startswith('[')",
     "kernels.md": "(path.tolist(), emitted.tolist(), count.tolist()) == ([[0, 2, 3, -1]], [[2, 3, 7, -1]], [3])",
     "reports.md": "sums['emitted'].tolist() == [14]",
@@ -58,7 +66,9 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page.name != "scaling.md"], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if examples(page) and page.name not in ("api.md", "scaling.md")],
+    ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     if any("triton" in code for code in examples(page)):
@@ -84,10 +94,43 @@ def test_the_readme_shows_the_example_drafter():
     assert examples(ROOT / "README.md")[0] in (ROOT / "examples/successors.py").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         linked = page.parent / path if path else page
-        assert linked.exists()
+        assert linked.exists(), path
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == {page.name for page in PAGES[1:]}
+
+
+def test_the_api_reference_is_up_to_date():
+    is_current = make_api.PAGE.read_text() == make_api.render()
+    assert is_current, "docs/api.md no longer matches the docstrings and signatures: run `make docs`"
+
+
+def test_every_public_name_and_member_has_a_docstring():
+    entries = [entry for public in make_api.public_names() for entry in make_api.entries(public)]
+    assert {"specloop.Engine.add_request", "specloop_kernels.verify_match"} <= {entry.name for entry in entries}
+    assert [entry.name for entry in entries if not entry.docstring] == [], "write these, and then run `make docs`"
+
+
+def test_the_code_tour_cites_names_that_exist():
+    cited = re.findall(r"\[`([\w.]+)`\]\(\.\./([\w/]+\.py)\)", (ROOT / "docs/internals.md").read_text())
+    assert len(cited) > 30
+    for name, path in cited:
+        scope = ast.parse((ROOT / path).read_text())
+        for part in name.split(".") if name != Path(path).stem else ():
+            scope = next((node for node in scope.body if getattr(node, "name", None) == part), None)
+            assert scope is not None, f"{path} does not define {name}"
+
+
+def test_the_module_map_has_the_layers_that_the_linter_enforces():
+    rows = (ROOT / "docs/internals.md").read_text().partition("## The modules")[2]
+    mapped = [set(re.findall(r"\[`(\w+)`\]", row.split("|")[1])) for row in rows.splitlines() if row.startswith("| [")]
+    layers = re.search(r"\nlayers =\n(.*?)\n\n", (ROOT / ".importlinter").read_text(), re.DOTALL)[1]
+    assert mapped == [set(re.findall(r"\w+", layer)) for layer in layers.splitlines()]

@@ -43,7 +43,8 @@ assert 1 < table["acceptance length"]["Eagle3, chain of 4"] < table["acceptance 
 assert len(output.trees) == len(output.emitted_per_step) and len(output.trees[0]["tokens"]) == 8
 """,
     "5_triton_kernel": """
-assert (by_kernel.token_ids, by_kernel.trees) == (by_twin.token_ids, by_twin.trees) and sum(by_twin.accepted_per_step)
+assert (by_kernel.token_ids, by_kernel.trees) == (by_reference.token_ids, by_reference.trees)
+assert sum(by_reference.accepted_per_step)
 assert all(audits) and count.max() > 2
 assert abs(audits[0].acceptance_length - audits[1].acceptance_length) < 5 * audits[0].acceptance_error
 """,

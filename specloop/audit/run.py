@@ -81,6 +81,7 @@ class AuditReport:
 
     @property
     def verdict(self) -> str:
+        """The word "lossless" or "biased"."""
         return "lossless" if self.lossless else "biased"
 
     def __bool__(self) -> bool:

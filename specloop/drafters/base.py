@@ -58,6 +58,7 @@ class Drafter(ABC):
 
     @property
     def name(self) -> str:
+        """What results and error messages call it."""
         return type(self).__name__
 
     def attach(self, target: Target, shape: TreeShape) -> None:
@@ -99,6 +100,7 @@ class Drafter(ABC):
         self._free()
 
     def wake(self) -> None:
+        """The engine is resuming after `sleep`."""
         self._tell_engine("wake")
 
     def close(self) -> None:
@@ -149,6 +151,7 @@ class TrainableDrafter(Drafter, nn.Module):
         """Summed over the batch's rows. The trainer divides by the number of answer tokens."""
 
     def save(self, folder: str | Path) -> None:
+        """Write the weights to `folder`."""
         with replacing(Path(folder) / "model.safetensors") as scratch:
             save_sealed(save_model, self, scratch, {"specloop_format": _WEIGHTS_FORMAT})
 

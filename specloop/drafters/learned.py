@@ -144,6 +144,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     @property
     def target(self) -> Target:
+        """The target that it is attached to."""
         if self._target is None:
             raise SpecloopError(f"this {self.name} has no target yet; give it to an Engine first")
         return self._target

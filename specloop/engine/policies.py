@@ -28,7 +28,7 @@ class StepReport(NamedTuple):
 
 
 class Policy(ABC):
-    """Under a lossless verifier a policy changes the speed alone.
+    """Chooses how much to draft at each step. Under a lossless verifier it changes only the speed.
 
     timed       whether its choices depend on a clock, so that they differ from run to run.
     capturable  whether a CUDA graph may hold `allot`: it runs the same ops at every step, and reads no device value.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Stream(Iterator[Delta]):
-    """Decoding goes on only while it is iterated. `outputs` holds each request's result so far, in order."""
+    """The deltas of `Engine.stream`. It decodes only while iterated; `outputs` has each request's result so far."""
 
     def __init__(self, engine: "Engine", indices: Sequence[int]) -> None:
         self.outputs = [engine.output(index) for index in indices]

@@ -95,7 +95,7 @@ class RelayedDrafter(Relay, Drafter):
         self.guided_decoder = getattr(self.part, "guided_decoder", None)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        """The proposal's logits stay with the leader, which alone verifies. So it alone can screen them."""
+        """The proposal's logits stay with the leader, which alone verifies. So it alone can validate them."""
         own: list[DraftTree] = []
 
         def work() -> list[Any]:

@@ -24,17 +24,17 @@ T = TypeVar("T")
 
 
 class Parallel:
-    """The processes that torchrun started, as `data` copies of a target of `pipeline` stages of `tensor` shards.
+    """The processes that torchrun started, as `data` replicas of a target of `pipeline` stages of `tensor` shards.
 
     Every rank runs the same script and makes the same calls. With all sizes 1 it needs no torchrun.
 
     device      "auto", "cpu" or "cuda". On GPUs each rank takes the one numbered by its local rank.
     timeout     the seconds that a rank waits for another before it raises `RankLost`.
 
-    leads       whether this rank has its copy's drafter, verifier and logits: the last shard of the last stage.
-    writes      whether it should write the job's results: it leads the first copy.
-    data_rank   which copy it belongs to.
-    data_group  the ranks in its place in every copy; None if there is one copy.
+    leads       whether this rank has its replica's drafter, verifier and logits: the last shard of the last stage.
+    writes      whether it should write the job's results: it leads the first replica.
+    data_rank   which replica it belongs to.
+    data_group  the ranks in its place in every replica; None if there is one replica.
     copies      that group as `Ranks`, and `world` all of the job's.
     """
 
@@ -100,7 +100,7 @@ class Parallel:
         return self.world.on_rank(self.pipeline * self.tensor - 1, work)
 
     def load_target(self, name: str | os.PathLike[str], **options: Any) -> Target:
-        """This rank's part of a target. It takes the options of `Target.from_pretrained`, but for `device`."""
+        """This rank's part of a target. It takes the options of `Target.from_pretrained`, except `device`."""
         if "device" in options:
             raise SpecloopError("each rank has its own device; choose the kind with Parallel(device=...)")
         if self._replica is None:
@@ -112,6 +112,7 @@ class Parallel:
         return SplitEngine(target, **options) if isinstance(target, SplitTarget) else Engine(target, **options)
 
     def close(self) -> None:
+        """Leave the process group, if this object made it."""
         if self._owns_world:
             self._owns_world = False
             dist.destroy_process_group()

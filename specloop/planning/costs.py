@@ -20,19 +20,19 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True, kw_only=True)
 class CostModel:
-    """Seconds, by b `batch_sizes`, c `contexts`, n `nodes` and l `prompt_lengths`.
+    """Measured step times in seconds, as tables over b `batch_sizes`, c `contexts`, n `nodes` and l `prompt_lengths`.
 
     conditions  the device, threads, versions, target, drafter, verifier and sampling that it holds for.
-    padded      whether a step costs by its shape, as on a GPU, and not by its live nodes.
+    padded      whether a step's cost follows its padded shape, as on a GPU, and not its non-empty nodes.
     capturable  whether the drafter lets such a step leave out the idle rows at the batch's end.
     plain       [b, c]: a step of an engine without a drafter.
     target      [b, c, n]: a whole step over trees of that many nodes, which took no time to draft.
-    empty       [b, c]: what each empty slot of a tree adds.
+    empty       [b, c]: what each empty node of a tree adds.
     draft       [b, c, 4]: what the drafter adds for its first level, for each later level, for each node that it
                 expands beyond one a level, and for each level of a dynamic tree.
     dynamic     whether that last cost was measured.
     noise       [b, c]: how far the timings of steps were from their medians, on average, as a fraction.
-    prompt      [l, 2]: one request's prompt pass, and what the drafter adds to it.
+    prompt      [l, 2]: one request's prefill, and what the drafter adds to it.
     """
 
     conditions: dict[str, Any]
@@ -56,11 +56,13 @@ class CostModel:
         return max(map(max, self.noise)) > _MOST_NOISE
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON."""
         with replacing(Path(path)) as scratch:
             scratch.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote, such as a plan's costs.json."""
         try:
             fields = dict(json.loads(Path(path).read_text()))
             if (found := fields.pop("format", None)) != FORMAT:
@@ -70,21 +72,22 @@ class CostModel:
             raise SpecloopError(f"cannot read the cost model {path}: {error}") from error
 
     def covers(self, *, batch_size: int, nodes: int, context: int) -> bool:
+        """Whether the measurements reach these sizes."""
         return batch_size <= self.batch_sizes[-1] and nodes <= self.nodes[-1] and context <= self.contexts[-1]
 
     def plain_seconds(self, rows: ArrayLike, context: ArrayLike, *, empty: ArrayLike) -> Array:
-        """Each argument has an entry for each step. `empty` counts the slots of the whole batch."""
+        """The time of plain steps. Each argument has an entry for each step; `empty` counts the batch's empty nodes."""
         return self._at(self.plain, rows, context) + self._at(self.empty, rows, context) * np.asarray(empty)
 
     def target_seconds(self, rows: ArrayLike, context: ArrayLike, nodes: ArrayLike, *, empty: ArrayLike) -> Array:
-        """`nodes` is the mean over a step's rows."""
+        """The time of steps that verify trees, without the drafting. `nodes` is the mean over a step's rows."""
         live = (self._at(self.target, rows, context) * _weights("nodes", self.nodes, nodes)).sum(1)
         return live + self._at(self.empty, rows, context) * np.asarray(empty)
 
     def draft_seconds(
         self, rows: ArrayLike, context: ArrayLike, levels: ArrayLike, expanded: ArrayLike, *, dynamic: bool
     ) -> Array:
-        """`levels` is the most of any row, and `expanded` the mean over rows of the nodes that were given children."""
+        """The time of drafting. `levels` is the most of any row, and `expanded` the mean nodes given children."""
         if dynamic and not self.dynamic:
             raise SpecloopError("these costs lack a dynamic tree's; measure them with an engine that has tree=dynamic")
         levels, expanded = np.asarray(levels), np.asarray(expanded)
@@ -92,6 +95,7 @@ class CostModel:
         return np.maximum((self._at(self.draft, rows, context) * counts).sum(1), 0)
 
     def prompt_seconds(self, lengths: ArrayLike, *, drafting: bool) -> Array:
+        """The prefill time of prompts of these lengths; with `drafting`, the drafter's prefill too."""
         seconds = _weights("prompt length", self.prompt_lengths, lengths) @ np.asarray(self.prompt)
         return seconds.sum(1) if drafting else seconds[:, 0]
 

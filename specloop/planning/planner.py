@@ -20,7 +20,9 @@ from specloop.planning.work import Work, drafter_of, replay_work
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """predictions         for each batch size: the engine's own tree, each chain, and each static tree.
+    """What `plan` returns: the predicted speed of each tree at each batch size.
+
+    predictions         for each batch size: the engine's own tree, each chain, and each static tree.
     acceptance_by_rank  for each depth, as `best_static_tree` takes it.
     static_trees        the best for each node budget.
     costs               those given, or those that had to be measured.
@@ -41,6 +43,7 @@ class Plan:
 
     @property
     def batch_sizes(self) -> list[int]:
+        """Those that it has predictions for, ascending."""
         return sorted({each.batch_size for each in self.predictions})
 
     @property
@@ -51,7 +54,7 @@ class Plan:
 
 
 def predict(engine: Engine, rollout: Rollout, costs: CostModel) -> Prediction:
-    """The engine's speed-up on the rollout's prompts, on the device where the costs were measured."""
+    """Predict the engine's speed-up on the rollout's prompts, on the device where the costs were measured."""
     _require_fitting(costs, engine, rollout)
     return price(costs, _replayed(engine, rollout), engine.tree, engine.batch_size)
 
@@ -67,7 +70,7 @@ def plan(
     batch_sizes: Sequence[int] = (1, 2, 4, 8),
     repeats: int = 7,
 ) -> Plan:
-    """Replay the engine's drafter with its own tree, each chain and the best static trees, and price them all.
+    """Replay the engine's drafter with its own tree, each chain and the best static trees, and predict their speed.
 
     costs         measured anew, with `repeats` timings of each step, if there are none or they do not reach far enough.
     depth, width  the deepest chain or tree, if the drafter allows it, and the most children of a node.
@@ -140,7 +143,7 @@ def _require_nothing_learnt(engine: Engine, rollout: Rollout, first: Sequence[Ou
         again.trees != output.trees for again, output in zip(rollout.replay(engine, trace=True), first, strict=True)
     ):
         raise SpecloopError(
-            f"drafter {drafter.name} drafted otherwise when the prompts were replayed again: it remembers answers, or "
+            f"drafter {drafter.name} drafted differently when the prompts were replayed again: it remembers answers, or "
             "draws at random, so a plan would flatter it. Sweep eval.mode=replay, or give `predict` a new drafter "
             "for each tree"
         )

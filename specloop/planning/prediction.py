@@ -1,4 +1,4 @@
-"""A replay's steps, put through the scheduler's rule and priced by a cost model."""
+"""Predicting speed: simulate continuous batching over a replay's steps, and apply a cost model."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence

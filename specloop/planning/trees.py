@@ -13,12 +13,12 @@ Paths = list[list[int]]
 
 
 def comb(depth: int, width: int) -> StaticTree:
-    """The chain of best guesses, with `width` candidates at each depth."""
+    """The top-1 chain, with `width` candidates at each depth."""
     return StaticTree([[0] * level + [rank] for level in range(depth) for rank in range(width)])
 
 
 def acceptance_by_rank(outputs: Sequence[Output], depth: int, width: int) -> list[list[float]]:
-    """From traced steps: `rates[d][r]` is how often, after d best guesses were accepted, the next one had rank r."""
+    """From traced steps: `rates[d][r]` is how often, after d top-1 tokens were accepted, the next one had rank r."""
     reached, accepted = [0] * (depth + 1), [[0] * width for _ in range(depth)]
     for step in (step for output in outputs for step in output.trees or ()):
         reached[0] += 1

@@ -37,6 +37,7 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update the matrices by their orthogonalised momentum, and the other weights by AdamW."""
         group = self.param_groups[0]
         for weight in group["params"]:
             if weight.grad is not None:
@@ -65,7 +66,7 @@ def _orthogonalised(update: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class LinearSchedule:
-    """The rate rises over the first `warmup` of the steps, then falls in a line to `final` times its peak."""
+    """The learning rate rises over the first `warmup` of the steps, then decays linearly to `final` times its peak."""
 
     warmup: float = 0.03
     final: float = 0.0
@@ -75,6 +76,7 @@ class LinearSchedule:
         require_number("train.schedule.final", self.final, 0, 1, "a share of the peak rate, between 0 and 1")
 
     def __call__(self, step: int, steps: int) -> float:
+        """The factor on the peak learning rate at `step`, of `steps` in all."""
         warm = math.ceil(self.warmup * steps)
         if step < warm:
             return (step + 1) / warm
@@ -85,7 +87,7 @@ class LinearSchedule:
 
 
 class CosineSchedule(LinearSchedule):
-    """The same, falling along half a cosine."""
+    """`LinearSchedule`'s warm-up, and then cosine decay."""
 
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2

@@ -13,7 +13,7 @@ from specloop.target import Target
 
 
 class Verifier(ABC):
-    """Chooses a path through each row's tree, and one more token.
+    """Chooses the accepted path through each row's tree, and the bonus token.
 
     lossless   whether the output has the target's distribution; None if nobody has shown it either way.
     identical  whether it is also plain decoding's output, token for token, for the same seed.
@@ -38,6 +38,7 @@ class Verifier(ABC):
 
     @property
     def name(self) -> str:
+        """What results and error messages call it."""
         return type(self).__name__
 
     def attach(self, target: Target, shape: TreeShape) -> None:
