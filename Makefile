@@ -7,16 +7,20 @@ PYTEST := $(BIN)/pytest -n 2
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-oldest test-gpu lint docs setup
+.PHONY: run test test-all test-quantization test-oldest test-gpu lint docs setup
 
 run: $(READY)
 	@$(BIN)/python -m specloop.train_eval $(ARGS)
 
-test: lint
+test: lint test-quantization
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: lint .venv/.ray
+test-all: lint test-quantization .venv/.ray
 	$(PYTEST) $(ARGS)
+
+# torchao is kept apart, since transformers imports it at every start if it can, which is slow and noisy.
+test-quantization: .venv/quantization/.ready
+	PYTHONPATH=.venv/quantization $(BIN)/pytest -q tests/target/test_quantization.py
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -n 2 -m "not slow" $(ARGS)
@@ -40,6 +44,10 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specloop needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	@touch $@
+
+.venv/quantization/.ready: $(READY)
+	$(BIN)/$(INSTALL) --constraint constraints.txt --no-deps --upgrade --target $(@D) torchao
 	@touch $@
 
 .venv/.ray: $(READY)

@@ -2,6 +2,7 @@ defaults:
   - verifier: match
   - drafter: draft_model  # the audit's own, with no download
   - tree: chain
+  - policy: none
   - sampling: default
   - _self_
 

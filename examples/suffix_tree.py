@@ -17,15 +17,15 @@ class Node(dict[int, "Node"]):
 
 
 class Suffixes:
-    """Every n-gram of up to `height` tokens in a text. `suffixes[n]` is the node of its last n tokens."""
+    """Every n-gram of up to `height` tokens in a text. `endings[n]` is the node of its last n tokens."""
 
     def __init__(self, height: int) -> None:
-        self.height, self.length, self.suffixes = height, 0, [Node()]
+        self.height, self.length, self.endings = height, 0, [Node()]
 
     def read(self, text: list[int]) -> None:
         for token in text[self.length :]:
-            self.suffixes[1:] = [node.setdefault(token, Node()) for node in self.suffixes[: self.height]]
-            for node in self.suffixes[1:]:
+            self.endings[1:] = [node.setdefault(token, Node()) for node in self.endings[: self.height]]
+            for node in self.endings[1:]:
                 node.count += 1
         self.length = len(text)
 
@@ -74,7 +74,7 @@ class SuffixTree(specloop.Drafter):
             candidates = [(0.0, list[tuple[int, int]]())]
             if depth:
                 self.texts[row].read(sequences.history(row))
-                for length, match in enumerate(self.texts[row].suffixes[1 : self.max_match + 1], start=1):
+                for length, match in enumerate(self.texts[row].endings[1 : self.max_match + 1], start=1):
                     size = min(self.nodes_per_match * length, shape.nodes - 1)
                     candidates.append(likeliest(match, size, depth, shape.width))
             _, best = max(reversed(candidates), key=lambda candidate: candidate[0])  # a tie goes to the longer match

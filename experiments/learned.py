@@ -25,7 +25,7 @@ from specloop.data.conversation import Conversation
 from specloop.engine.prompts import next_request
 from specloop.engine.request import Request
 from specloop.evaluation.intervals import rate_interval
-from specloop.evaluation.replay import Recording, replay
+from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests
 from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text

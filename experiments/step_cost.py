@@ -52,7 +52,7 @@ def repeatable_step(
 
     def emit() -> list[int]:
         sequences.lengths.fill_(len(prompt) + 1)
-        decoded, _ = StepResult(stepper.step(sequences, stepper.shape, [0]), target.device).wait()
+        decoded, *_ = StepResult(stepper.step(sequences, stepper.shape, [0]), target.device).wait()
         return RowResult(decoded[0]).emitted
 
     # The right tokens come from steps of this very shape: another shape rounds differently, and could break a near-tie.

@@ -28,7 +28,7 @@ from experiments.decodings import (
 from specloop import Chain, Engine, NGram, Sampling, Target
 from specloop.data import load_prompts
 from specloop.engine.request import Request
-from specloop.evaluation.lossless import find_divergence
+from specloop.evaluation.divergence import find_divergence
 
 GENERATE, LOOKUP = "transformers `generate`", "transformers prompt lookup"
 

@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from specloop.cli.engine import build_engine
     from specloop.compare import load_results
     from specloop.core.batch import Statistics, TrainingBatch
+    from specloop.core.best_first_tree import BestFirstTree
     from specloop.core.dynamic_tree import DynamicTree
     from specloop.core.proposal import Proposal
     from specloop.core.sampling import Sampling
     from specloop.core.sequences import Sequences
-    from specloop.core.shapes import Budget, Chain, StaticTree, TreeShape
+    from specloop.core.shapes import Budget, Chain, Expand, StaticTree, TreeShape
     from specloop.core.tree import DraftTree
     from specloop.core.verdict import Verdict
+    from specloop.core.vocabulary import DraftVocabulary
     from specloop.drafters import (
         MTP,
         DFlash,
@@ -27,6 +29,16 @@ if TYPE_CHECKING:
         TrainableDrafter,
         draft_tree,
     )
+    from specloop.drafters.dflash import DFlashHead, Slot
+    from specloop.drafters.dflash2 import DFlash2, DFlash2Head
+    from specloop.drafters.dspark import DSpark, DSparkHead
+    from specloop.drafters.eagle3 import Eagle3Head
+    from specloop.drafters.layer_skip import LayerSkip
+    from specloop.drafters.merged import Merged
+    from specloop.drafters.mtp import MTPHead
+    from specloop.drafters.picking import Scores
+    from specloop.drafters.suffix import SuffixDecoding
+    from specloop.drafters.token_recycling import TokenRecycling
     from specloop.engine import (
         AcceptanceGate,
         Adaptive,
@@ -38,6 +50,7 @@ if TYPE_CHECKING:
         StepReport,
         Stream,
     )
+    from specloop.engine.confidence import Confidence
     from specloop.errors import SpecloopError
     from specloop.reporting.report import Report
     from specloop.target import Target, TargetOutput
@@ -62,23 +75,36 @@ __all__ = [
     "AcceptanceGate",
     "Adaptive",
     "AuditReport",
+    "BestFirstTree",
     "BlockVerification",
     "Budget",
     "Chain",
+    "Confidence",
     "DFlash",
+    "DFlash2",
+    "DFlash2Head",
+    "DFlashHead",
+    "DSpark",
+    "DSparkHead",
     "Delta",
     "DepthSchedule",
     "DraftModel",
     "DraftTree",
+    "DraftVocabulary",
     "Drafter",
     "DynamicTree",
     "Eagle3",
+    "Eagle3Head",
     "Engine",
+    "Expand",
     "FunctionDrafter",
     "FunctionVerifier",
     "Greedy",
+    "LayerSkip",
     "Level",
+    "MTPHead",
     "Match",
+    "Merged",
     "NGram",
     "Output",
     "Policy",
@@ -88,14 +114,18 @@ __all__ = [
     "Report",
     "RequestTree",
     "Sampling",
+    "Scores",
     "Sequences",
+    "Slot",
     "SpecloopError",
     "StaticTree",
     "Statistics",
     "StepReport",
     "Stream",
+    "SuffixDecoding",
     "Target",
     "TargetOutput",
+    "TokenRecycling",
     "TrainableDrafter",
     "Training",
     "TrainingBatch",
@@ -120,13 +150,26 @@ _HOMES = {
     "core.proposal": "Proposal",
     "core.sampling": "Sampling",
     "core.sequences": "Sequences",
-    "core.shapes": "Budget Chain StaticTree TreeShape",
+    "core.shapes": "Budget Chain Expand StaticTree TreeShape",
     "core.tree": "DraftTree",
     "core.verdict": "Verdict",
     "target": "Target TargetOutput",
     "verifiers": "BlockVerification FunctionVerifier Greedy Match Rejection Relaxed Traversal Typical Verifier",
     "verifiers.function": "RequestTree",
     "drafters": "MTP DFlash Drafter DraftModel Eagle3 FunctionDrafter Level NGram TrainableDrafter draft_tree",
+    "core.best_first_tree": "BestFirstTree",
+    "core.vocabulary": "DraftVocabulary",
+    "drafters.picking": "Scores",
+    "drafters.eagle3": "Eagle3Head",
+    "drafters.mtp": "MTPHead",
+    "drafters.dflash": "DFlashHead Slot",
+    "drafters.dspark": "DSpark DSparkHead",
+    "drafters.dflash2": "DFlash2 DFlash2Head",
+    "drafters.suffix": "SuffixDecoding",
+    "drafters.token_recycling": "TokenRecycling",
+    "drafters.layer_skip": "LayerSkip",
+    "drafters.merged": "Merged",
+    "engine.confidence": "Confidence",
     "engine": "AcceptanceGate Adaptive Delta DepthSchedule Engine Output Policy StepReport Stream",
     "training": "Training TrainingData train_drafter",
     "audit": "AuditReport audit_verifier",

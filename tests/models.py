@@ -157,3 +157,14 @@ def open_cache(specs, *, slots, positions, backend="torch"):
     for row in range(slots):
         cache.open(row, positions)
     return cache
+
+
+def forbid_decoding(monkeypatch):
+    """A replay may still run."""
+    run = specloop.Engine.run
+
+    def replay_only(engine, requests):
+        assert engine.scorer is not None, "the target decoded"
+        return run(engine, requests)
+
+    monkeypatch.setattr(specloop.Engine, "run", replay_only)

@@ -10,3 +10,6 @@ block_size: null  # of a fresh head, with the root: 6
 anchors: 64  # blocks drawn from each training text
 decay: 0.7  # the weight of each depth in the loss, against the one before
 layout: auto  # of the export: specforge or speculators
+head: null  # file.py:Class, a subclass of specloop.DFlashHead
+context_limit: null  # the longest text to draft for: the head's own, a number, or target
+stop: null  # file.py:name, a function of logits and states that ends a draft

@@ -8,3 +8,7 @@ taps: null  # indices into the target's hidden_states: the checkpoint's, or [2, 
 passes: null  # the depths that training unrolls a reused module: 3
 decay: 0.8  # the weight of each depth in the loss, against the one before
 layout: auto  # of the export: specforge or speculators
+layers: null  # of a fresh head: 1
+head: null  # file.py:Class, a subclass of specloop.Eagle3Head
+context_limit: null  # the longest text to draft for: the head's own, a number, or target
+stop: null  # file.py:name, a function of logits and states that ends a draft

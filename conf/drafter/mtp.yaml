@@ -7,3 +7,6 @@ greedy: false  # true: guess the likeliest tokens even for a sampled request
 modules: null  # 1 is reused at every depth, more are one for each; all of a checkpoint's, or 1
 passes: null  # the depths that training unrolls a reused module: 3
 decay: 0.8  # the weight of each depth in the loss, against the one before
+head: null  # file.py:Class, a subclass of specloop.MTPHead
+context_limit: null  # the longest text to draft for: the head's own, a number, or target
+stop: null  # file.py:name, a function of logits and states that ends a draft

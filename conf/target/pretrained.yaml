@@ -7,3 +7,4 @@ load_format: auto  # dummy: random weights from the config alone
 matmul: auto  # on a CPU: native, fbgemm, onednn or torch
 compile: false  # torch.compile each decoder layer
 trust_remote_code: false
+quantization: null  # int8, int4, fp8 or w8a8, by torchao; or the keys of a transformers quantisation config

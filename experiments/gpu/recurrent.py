@@ -37,7 +37,8 @@ def _calls(bench: Bench, batch: int, tokens: int, prefill: bool) -> dict[str, Ca
         windows, states = torch.zeros(1, batch, 3, x.shape[2]), torch.zeros(1, batch, heads, size, size)
         order = torch.arange(tokens).repeat(batch, 1)
     filtered = x, weight, None, windows[0]
-    scanned: Any = *x.unflatten(2, (-1, size)).split([groups, groups, heads], dim=2), -gates, gates, states[0]
+    queries, keys, values = x.unflatten(2, (-1, size)).split([groups, groups, heads], dim=2)
+    scanned = queries, keys, values, -gates, gates, states[0]
     rules = {"delta": scan.Rule(True, True, size**-0.5), "Mamba2": scan.Rule(False)}
     if prefill:
         counts = order[:, -1] + 1

@@ -187,7 +187,7 @@ def _attention_kernel(
             seen &= at <= own
         # A weight of 0 does not cancel a NaN. So it moves from the value to the key, where the mask does.
         finite = tl.min((tl.abs(node_value) < float("inf")).to(tl.int32), 1)[:, None] > 0
-        node_key = tl.where(finite, node_key, float("nan")).to(node_key.dtype)
+        node_key = tl.where(finite, node_key, tl.full((1, 1), float("nan"), tl.float32).to(node_key.dtype))
         node_value = tl.where(finite, node_value, tl.zeros_like(node_value))
         best, total, summed = absorb(best, total, summed, query, node_key, node_value, seen, SCALE, SOFTCAP, UPCAST)
 

@@ -46,7 +46,7 @@ def _job(config: dict[str, Any]) -> "audit.AuditReport":
     job = HydraConfig.get()
     if job.runtime.choices["hydra/launcher"] != "basic":
         raise SpecloopError("an audit needs Hydra's basic launcher: its exit status is decided in this process")
-    require_keys("the config", config, ["verifier", "drafter", "tree", "sampling", "audit"])
+    require_keys("the config", config, ["verifier", "drafter", "tree", "policy", "sampling", "audit"])
     require_keys("audit", config["audit"], ["samples", "length", "alpha", "backend", "device"])
     overridden = {override.lstrip("+").partition("=")[0] for override in job.overrides.task}
     drafter = build("drafter", _for_audit_target(config["drafter"], overridden, config["audit"]["device"]))
@@ -54,7 +54,10 @@ def _job(config: dict[str, Any]) -> "audit.AuditReport":
         raise SpecloopError("with drafter=none no draft token is tried, which says nothing about the verifier")
     verifier, tree, sampling = (build(group, config[group]) for group in ("verifier", "tree", "sampling"))
 
-    report = audit.audit_verifier(verifier, drafter=drafter, tree=tree, sampling=sampling, **config["audit"])
+    policy = build("policy", config.get("policy", {}))
+    report = audit.audit_verifier(
+        verifier, drafter=drafter, tree=tree, policy=policy, sampling=sampling, **config["audit"]
+    )
     print(report)
     result = {"format": 1, "config": config, "verdict": report.verdict, **asdict(report)}
     Path(job.runtime.output_dir, "audit.json").write_text(json.dumps(result, indent=2) + "\n")
@@ -67,6 +70,10 @@ def _for_audit_target(drafter: dict[str, Any], overridden: set[str], device: str
         if "drafter.name" in overridden:
             raise SpecloopError("the audit has a draft model of its own, over its four tokens; leave drafter.name out")
         return {**drafter, "name": audit.draft_model(device=device)}
+    drafter = {
+        key: _for_audit_target(value, set(), device) if isinstance(value, dict) else value
+        for key, value in drafter.items()
+    }
     if "load_format" in drafter and "drafter.load_format" not in overridden:
         return {**drafter, "load_format": "dummy"}
     return drafter

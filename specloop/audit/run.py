@@ -26,7 +26,7 @@ from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter, DraftModel
 from specloop.drafters.function import ProposeFunction
-from specloop.engine import Engine, Output
+from specloop.engine import Engine, Output, Policy
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Verifier
@@ -107,6 +107,7 @@ def audit_verifier(
     *,
     drafter: Drafter | ProposeFunction | None = None,
     tree: TreeShape | None = None,
+    policy: Policy | None = None,
     sampling: Sampling = DEFAULT_SAMPLING,
     samples: int = DEFAULT_SAMPLES,
     length: int | None = None,
@@ -116,7 +117,7 @@ def audit_verifier(
 ) -> AuditReport:
     """Run the engine on a four-token target, and test whether whole outputs have the target's distribution.
 
-    verifier, drafter, tree and backend are as for `Engine`, but the default drafter is `DraftModel(draft_model())`.
+    verifier, drafter, tree, policy and backend are as for `Engine`, but the drafter defaults to the audit's draft model.
     samples  outputs to draw. Four times as many halve the detectable bias.
     length   tokens in each, at most 9. By default 6, or as many as the tree's full depth needs.
     alpha    the level of the test: about how often a lossless rule is called biased.
@@ -135,10 +136,11 @@ def audit_verifier(
         drafter=DraftModel(draft_model(device=device)) if drafter is None else drafter,
         tree=tree,
         verifier=verifier,
+        policy=policy,
         max_num_tokens=_NODES_PER_PASS,
         backend=backend,
     )
-    # The prompt pass gives the first token, and a step ends with one of the target's.
+    # Prefill gives the first token, and a step ends with the bonus token.
     length = length or min(max(DEFAULT_LENGTH, engine.tree.depth + 2), _MAX_LENGTH)
     engine.verifier = recorder = _DraftRecorder(engine.verifier, depth=length - 2)
     outputs = _decode(engine, samples, length, sampling)
@@ -229,7 +231,7 @@ class _DraftRecorder(Verifier):
 
 
 def _decode(engine: Engine, samples: int, length: int, sampling: Sampling) -> list[Output]:
-    """One full batch after another: refilling scattered slots would cut the prompt pass into thousands of pieces."""
+    """One full batch after another: refilling scattered slots would cut prefill into thousands of pieces."""
     requests = engine.make_requests([PROMPT] * samples, max_new_tokens=length, sampling=sampling)
     size = engine.batch_size = _NODES_PER_PASS // engine.tree.nodes
     return [
@@ -257,6 +259,7 @@ def _describe(engine: Engine, sampling: Sampling) -> str:
     assert engine.drafter is not None
     defaults = asdict(Sampling())
     settings = [f"{key}={value}" for key, value in asdict(sampling).items() if value != defaults[key]]
+    settings += [] if engine.policy is None else [f"policy {type(engine.policy).__name__}"]
     return ", ".join([f"{engine.verifier.name} with {engine.drafter.name} on {engine.tree!r}", *settings])
 
 

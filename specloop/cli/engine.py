@@ -77,7 +77,6 @@ def _shared_parallel(**options: Any) -> "Parallel":
 
 def assemble_on(parallel: "Parallel", settings: Settings, parts: dict[str, Any]) -> "Engine":
     """This rank's engine."""
-    from specloop.drafters import DFlash, Eagle3
     from specloop.engine import Engine
     from specloop.target import Target
 
@@ -101,7 +100,7 @@ def assemble_on(parallel: "Parallel", settings: Settings, parts: dict[str, Any])
     # Refused before the load where that is certain. MTP may find weights in the target, and a user's drafter its own.
     drafter = settings.config["drafter"]
     fresh = drafter.get("checkpoint", "") is None and drafter.get("load_format") != "dummy"
-    settings.check_training(fresh and isinstance(parts["drafter"], Eagle3 | DFlash))
+    settings.check_training(fresh and not getattr(parts["drafter"], "may_be_in_target", True))
     forget_target()
     split = parallel.engine(parallel.load_target(**target), **engine, **parts)
     settings.check_training(parallel.on_writer(lambda: getattr(parts["drafter"], "needs_training", False)))
@@ -127,9 +126,6 @@ def forget_target() -> None:
 
 def _stamp(config: Mapping[str, Any], target: "Target") -> object:
     """It changes with the settings, with a model folder's files, and if the weights in memory are written to."""
-    from specloop.compat.torch import version_of
-
     folder = Path(str(config.get("name"))).expanduser().absolute()
     files = {file: file.stat().st_mtime_ns for file in folder.glob("*") if file.is_file()}
-    writes = [version_of(weight) for weight in target.held_model.parameters() if not weight.is_inference()]
-    return dict(config), files, writes
+    return dict(config), files, target.edited

@@ -21,14 +21,14 @@ from specloop.evaluation import conditions
 from specloop.evaluation.conditions import write_trace
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
-from specloop.evaluation.replay_guards import require_replayable
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
 from specloop.parallel import Parallel
 from specloop.reporting.files import RunFolder
-from specloop.reporting.stored import printable
+from specloop.reporting.stored import count_faults, printable
 from specloop.reporting.terminal import print_results, with_progress
+from specloop.rollouts.replay_guards import require_replayable
 from specloop.storage import digest
 
 _LONGEST_NAME = 120
@@ -156,7 +156,7 @@ def report_results(
                 results,
                 outputs,
                 folder=folder,
-                name=_run_name(list(job.overrides.task), job.job.get("num", None)),
+                name=_run_name(list(job.overrides.task), job.job.num if job.mode is RunMode.MULTIRUN else None),
                 group=Path(job.sweep.dir).name if job.mode is RunMode.MULTIRUN else None,
                 history=training["history"] if training else (),
             )
@@ -175,7 +175,7 @@ def _run_name(overrides: list[str], number: int | None) -> str:
 
 
 def require_success(results: dict[str, Any]) -> None:
-    if any(divergence["kind"] == "fault" for divergence in results["divergences"]):
+    if count_faults(results):
         raise SpecloopError("the output differs from plain decoding by more than rounding explains")
     if failed := results["counts"]["failed_turns"]:
         raise SpecloopError(f"{failed} of {results['counts']['turns']} turns failed; the notes give each one's error")

@@ -1,5 +1,6 @@
 """torch's private API. pyproject.toml bounds the versions on which each use was tested."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -73,3 +75,10 @@ def close_graph_pool(pool: Any) -> None:
 
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """A shallow copy with these children in place of its own."""
+    twin = copy.copy(module)
+    twin._modules = {**module._modules, **children}
+    return twin

@@ -38,6 +38,7 @@ class TrainingBatch:
     features: Tensor
     supervised: Tensor
     _distil: Callable[[Tensor, Tensor, int, DraftVocabulary | None], Tensor]
+    _teach: Callable[[Tensor, DraftVocabulary | None], Tensor] | None = None
 
     def ahead(self, steps: int) -> Tensor:
         """[B, T]: token t + `steps` at each row t."""
@@ -56,6 +57,13 @@ class TrainingBatch:
         """
         rows = self.rows(depth) if rows is None else rows
         return self._distil(logits, shifted(rows, -1 - depth), depth, vocabulary)
+
+    def target_logits(
+        self, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
+    ) -> Tensor:
+        """[R, V]: what `distil` holds those drafts to, at `train.temperature`. For a loss of the drafter's own."""
+        assert self._teach is not None
+        return self._teach(shifted(self.rows(depth) if rows is None else rows, -1 - depth), vocabulary)
 
 
 def shifted(values: Tensor, steps: int) -> Tensor:

@@ -11,6 +11,7 @@ from specloop.core.memory import require_memory
 from specloop.core.sampling import Sampling
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
+from specloop.errors import SpecloopError
 from specloop_kernels import SamplingParams, apply_penalties, truncation_threshold
 from specloop_kernels.text import commit_tokens, step_bounds
 
@@ -41,9 +42,13 @@ class Sequences:
     target_state    the target's own state, by layer: `target_state[3].read(rows, length)` gives layer 3's KV.
     pools           the target's and the drafter's state pools, in which each admitted request gets its room.
     first_row       the slot of row 0, where these are only some of the rows.
+    vocab_size      the target's.
+    tree            the trees that the target last scored, for `observe`. After a step without a draft, the roots alone.
     """
 
     target_state: "ModelState"
+    vocab_size: int
+    tree: DraftTree
 
     def __init__(
         self,
@@ -68,6 +73,7 @@ class Sequences:
         self.pools: list[StatePool] = []
         self.backend, self.kernels = backend, kernels or backend
         self.static = static
+        self.logged: dict[str, Tensor] = {}
         self.longest = 1  # the host's upper bound on `lengths`
         self.sampling: dict[int, Sampling] = {}
         # The margin lets a whole padded verdict be written at any length.
@@ -141,6 +147,13 @@ class Sequences:
     @property
     def _any_top_p(self) -> bool:
         return any(sampling.top_p < 1 for sampling in self.sampling.values())
+
+    def log(self, name: str, values: Tensor) -> None:
+        """From `propose` or `observe`: one number for each row, [B], which this step adds to `Output.logged[name]`."""
+        if not isinstance(values, Tensor) or values.shape != self.lengths.shape:
+            found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise SpecloopError(f"the log {name!r} takes a tensor of [{len(self)}], a value for each row; got {found}")
+        self.logged[str(name)] = values.detach().to(self.lengths.device, torch.float64, copy=True)
 
     def history(self, row: int) -> list[int]:
         """One row's prompt and output so far. This waits for the device: it is for drafters that are `on_host`."""

@@ -48,6 +48,10 @@ class TreeShape(ABC):
         """A smaller shape for a policy to choose: the likeliest part with at most this many nodes and this depth."""
         raise SpecloopError(f"{type(self).__name__} has no smaller forms for a policy to choose; give it `within`")
 
+    def for_block_drafter(self) -> "TreeShape":
+        """The shape to grow where scoring a node needs no forward pass and no buffer. It gives trees no larger."""
+        return self
+
     def fits_in(self, other: "TreeShape") -> bool:
         """Whether this shape is no larger than `other`, so that buffers sized for that can hold it."""
         sizes = ("nodes", "depth", "width", "scratch_nodes")
@@ -172,6 +176,8 @@ class Budget:
     constrain  None unless a request is guided. Using it only raises acceptance: the target is masked anyway.
     nodes      [B] int64, or None for the shape's: the most nodes of each row, the root included. The engine keeps
                that many, in the tree's order.
+    floor      None, or a scalar tensor: the tree should have `confidence`, and nodes whose survival is below this will
+               be dropped, so drafting them is wasted.
     """
 
     shape: TreeShape
@@ -179,6 +185,7 @@ class Budget:
     draw: Draw = "coupled"
     constrain: Constraint | None = None
     nodes: Tensor | None = None
+    floor: Tensor | None = None
 
 
 def _checked_paths(choices: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

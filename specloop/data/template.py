@@ -47,7 +47,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], name: str = "the model") -> None:
         self._tokenizer, self._kwargs, self._name = tokenizer, dict(kwargs), name
-        if reserved := sorted(set(kwargs) & _reserved_names(type(tokenizer))):
+        if reserved := sorted(set(kwargs) & _reserved_names(tokenizer.__class__)):
             raise SpecloopError(f"template_kwargs holds {reserved[0]}, which is not a variable of the template")
         try:
             self._source = tokenizer.get_chat_template(tools=kwargs.get("tools"))

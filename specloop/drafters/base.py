@@ -17,10 +17,21 @@ from specloop.storage import check_format, replacing, save_sealed
 from specloop.target import Target, TargetOutput
 
 _WEIGHTS_FORMAT = "1"
+_DECLARED = (
+    "taps",
+    "context_limit",
+    "backlog",
+    "on_host",
+    "capturable",
+    "reads_logits",
+    "guided_decoder",
+    "uses_target_state",
+)
+_HOOKS = ("start_request", "observe_prompt", "catch_up", "propose", "observe", "end_request")
 
 
 class Drafter(ABC):
-    """Guesses a tree for every row. Only `propose` is required; the hooks are listed in the order of their calls.
+    """Drafts a tree for every row. Only `propose` is required; the hooks are listed in the order of their calls.
 
     taps            the target's hidden states that `observe` needs, as indices into transformers' `hidden_states`.
     context_limit   the longest text that it can draft for. Past it a request goes on without drafts.
@@ -30,6 +41,8 @@ class Drafter(ABC):
                     change their state in place and never an idle row's, and may be given the first rows alone.
     reads_logits    whether `observe` reads `output.logits`. If not, they are not gathered for it.
     remembers       whether one request can change its drafts for another; None for not known. See docs/replay.md.
+    uses_target_state  whether it drafts in the target's own state, which then has room for its scratch nodes.
+    needs_static_tree  whether it has no probabilities to rank nodes by.
     engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
     guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
     execution_note  how its model runs, if that is slower than it could be. The results carry it.
@@ -42,19 +55,24 @@ class Drafter(ABC):
     capturable: bool = False
     reads_logits: bool = False
     remembers: bool | None = None
+    uses_target_state: bool = False
+    needs_static_tree: bool = False
     engine: Any  # no default, which would hide one that is a module
     guided_decoder: Constraint | None = None
     execution_note: str = ""
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
 
     def __init_subclass__(cls) -> None:
-        """A graph would skip whatever new Python a subclass puts into the step."""
+        """A subclass that puts new Python into the step does not inherit what its parent declares of the old."""
         super().__init_subclass__()
-        if {"propose", "observe"} & vars(cls).keys() and "capturable" not in vars(cls):
-            cls.capturable = False
-        observes = next(each for each in cls.__mro__ if {"observe", "reads_logits"} & vars(each).keys())
-        if "reads_logits" not in vars(observes):
-            cls.reads_logits = True
+        for claim, hooks, unclaimed in (
+            ("capturable", ("propose", "observe"), False),
+            ("reads_logits", ("observe",), True),
+            ("remembers", _HOOKS, cls.remembers or None),
+        ):
+            nearest = next(each for each in cls.__mro__ if {claim, *hooks} & vars(each).keys())
+            if claim not in vars(nearest):
+                setattr(cls, claim, unclaimed)
 
     @property
     def name(self) -> str:
@@ -89,6 +107,9 @@ class Drafter(ABC):
 
     def end_request(self, sequences: Sequences, row: int) -> None:
         """The request in this row has finished, was cancelled, or was cut off by an error."""
+
+    def forget_requests(self) -> None:
+        """An evaluation or a replay begins: drop what earlier requests taught you, so that runs start alike."""
 
     def release_graphs(self) -> None:
         """The engine has freed its graphs, as it does before `sleep` and `close`."""
@@ -129,7 +150,7 @@ class Drafter(ABC):
         """For a drafter that has no probabilities."""
         if not isinstance(shape, StaticTree):
             raise SpecloopError(
-                f"tree=dynamic ranks nodes by draft probability, and drafter {self.name} has none; "
+                f"tree=dynamic and best_first rank nodes by draft probability, and drafter {self.name} has none; "
                 "use tree=chain or tree=static"
             )
         return shape
@@ -166,7 +187,7 @@ class TrainableDrafter(Drafter, nn.Module):
         self.needs_training = False
         self.eval()
 
-    def _check_export(self, folder: Path) -> None:
+    def check_export(self, folder: Path) -> None:
         """Refuse before training what `save` would refuse after it."""
 
 
@@ -175,7 +196,7 @@ class WrappedDrafter(Drafter):
 
     def __init__(self, inner: Drafter) -> None:
         self.inner = inner
-        for declared in ("taps", "context_limit", "backlog", "on_host", "capturable", "reads_logits", "guided_decoder"):
+        for declared in _DECLARED:
             setattr(self, declared, getattr(inner, declared))
 
     @property
@@ -206,6 +227,9 @@ class WrappedDrafter(Drafter):
 
     def end_request(self, sequences: Sequences, row: int) -> None:
         self.call("end_request", sequences, row)
+
+    def forget_requests(self) -> None:
+        self.inner.forget_requests()
 
     def weights_revision(self) -> object:
         return self.inner.weights_revision()

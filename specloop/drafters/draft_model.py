@@ -26,7 +26,7 @@ class DraftModel(Drafter):
     then one level of the tree at a time.
     """
 
-    capturable = True
+    capturable, remembers = True, False
     _allocated = ("_cache", "_cached")
 
     def __init__(

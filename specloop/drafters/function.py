@@ -25,7 +25,7 @@ class FunctionDrafter(Drafter):
     length; a `StaticTree` also keeps only the branches that it has room for.
     """
 
-    on_host = True
+    on_host = needs_static_tree = True
 
     def __init__(self, fn: str | ProposeFunction) -> None:
         self._function = load_function("drafter.fn", fn)

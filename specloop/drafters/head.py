@@ -2,15 +2,16 @@
 
 import copy
 from abc import ABC
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig
 
+from specloop.compat.transformers import set_attention_implementation
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
 from specloop.target import Target
@@ -38,8 +39,12 @@ class Head(nn.Module, ABC):
     vocabulary     None if `lm_head` covers the target's whole vocabulary.
     feature_scale  while a fresh head trains, a factor for each input channel of `fc`; `tensors` folds it in.
     slowdown       how a copy from `for_decoding` runs, if it could not be lowered.
+    family         its drafter's name in configs and checkpoints. A subclass that sets none is a changed head.
+
+    A subclass may add layers in its `__init__`, which keep the initial values that it gives them.
     """
 
+    family: ClassVar[str]
     embed_tokens: nn.Embedding
     lm_head: nn.Linear
     feature_scale: Tensor | None
@@ -49,11 +54,25 @@ class Head(nn.Module, ABC):
     def __init__(self, config: PreTrainedConfig, taps: Sequence[int]) -> None:
         super().__init__()
         self.config = copy.deepcopy(config)
-        self.config._attn_implementation = IMPLEMENTATION
+        set_attention_implementation(self.config, IMPLEMENTATION)
         self.taps = tuple(taps)
         self.vocabulary: DraftVocabulary | None = None
         self.borrowed: set[str] = set()
         self.register_buffer("feature_scale", None)
+        self.stock_weights: set[str] = set()
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        """Whether a config.json that does not state its drafter describes this family."""
+        return False
+
+    @classmethod
+    def is_changed(cls) -> bool:
+        """Whether it is a researcher's own subclass, which no other program can run."""
+        return "family" not in vars(cls)
+
+    def _mark_stock_weights(self) -> None:
+        self.stock_weights = {name for name, _ in self.named_parameters()}
 
     def set_tables(
         self,
@@ -88,32 +107,36 @@ class Head(nn.Module, ABC):
 
     @torch.no_grad()
     def randomise(self) -> Self:
-        for weight in self.parameters():
-            if weight.requires_grad and weight.ndim > 1:
+        """Draw the family's own matrices afresh."""
+        for name, weight in self.named_parameters():
+            if name in self.stock_weights and weight.requires_grad and weight.ndim > 1:
                 weight.copy_(torch.randn(weight.shape) * 0.5 * weight.shape[-1] ** -0.5)
         return self
 
     def for_decoding(self, target: Target, backend: str = "torch") -> Self:
         """A copy in the target's type, lowered as the target is. Its methods may take only one row: b is 1."""
         twin = sharing_tensors(self).cast(target.dtype).eval()
-        if twin.feature_scale is not None:
+        if twin.feature_scale is not None and self.is_changed():
+            twin.feature_scale = twin.feature_scale.to(target.dtype)
+        elif twin.feature_scale is not None:
             twin.get_submodule("fc").weight = nn.Parameter(self.tensors()["fc.weight"].to(target.dtype))
             twin.feature_scale = None
         twin.apply(freeze_rope)
-        if target.runner.matmuls is None:
-            return twin
-        matmuls = Matmuls(target.runner.matmuls.names, tolerance=_PACKING_TOLERANCE)
-        if matmuls.native:
-            pack_weights(twin)
-        try:
-            methods = twin._lowered_methods(partial(twin._lower, matmuls, backend))
-        except Untraceable as reason:
-            twin.slowdown = f"modules, because {reason}"
-            matmuls.serve_modules([twin])
-        else:
-            matmuls.serve_modules(module for lowered in twin._lowered for module in lowered.opaque)
-            vars(twin).update(methods)
+        if target.runner.matmuls is not None:
+            twin.lower_in_place(Matmuls(target.runner.matmuls.names, tolerance=_PACKING_TOLERANCE), backend)
         return twin
+
+    def lower_in_place(self, matmuls: Matmuls, backend: str) -> None:
+        if matmuls.native:
+            pack_weights(self)
+        try:
+            methods = self._lowered_methods(partial(self._lower, matmuls, backend))
+        except Untraceable as reason:
+            self.slowdown = f"modules, because {reason}"
+            matmuls.serve_modules([self])
+        else:
+            matmuls.serve_modules(module for lowered in self._lowered for module in lowered.opaque)
+            vars(self).update(methods)
 
     def reserve(self, positions: int) -> None:
         """Before a copy from `for_decoding` meets positions up to this."""
@@ -158,19 +181,21 @@ class Head(nn.Module, ABC):
     def tensors(self) -> dict[str, Tensor]:
         """The weights as a checkpoint holds them, both tables included."""
         tensors = dict(self.state_dict())
-        if (scale := tensors.pop("feature_scale", None)) is not None:
+        # A changed head may call `fc` on something else, so its scale cannot be folded in.
+        if not self.is_changed() and (scale := tensors.pop("feature_scale", None)) is not None:
             tensors["fc.weight"] = tensors["fc.weight"] * scale
         return tensors
 
-    @property
-    def output_norms(self) -> list[nn.Module]:
-        """The norms whose output goes to `lm_head`."""
-        return [self.get_submodule("norm")]
+    def set_output_size(self, rms: Tensor) -> None:
+        """Make the states that go to the frozen `lm_head` as large as the target's own, channel by channel."""
+        self.get_parameter("norm.weight").copy_(rms)
 
     def logits(self, states: Tensor) -> Tensor:
+        """[..., H] -> [..., draft vocabulary]"""
         return self.lm_head(states.to(self.lm_head.weight.dtype))
 
-    def _scaled(self, features: Tensor) -> Tensor:
+    def scaled(self, features: Tensor) -> Tensor:
+        """The taps with each channel near unit size, in a head that was trained from scratch."""
         return features if self.feature_scale is None else features * self.feature_scale
 
 
@@ -213,11 +238,12 @@ def layer_sizes(target: Target, layers: int) -> dict[str, Any]:
     """Arguments for a Llama or Qwen3 config: the target's own sizes, where its family has them."""
     config = target.held_model.config.get_text_config()
     width = target.held_model.get_input_embeddings().get_parameter("weight").shape[1]
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", None) or max(width // _DEFAULT_HEAD_SIZE, 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     if width % (2 * heads):  # Llama's config wants whole heads, and RoPE wants even ones
         heads = kv_heads = width // _DEFAULT_HEAD_SIZE if width % _DEFAULT_HEAD_SIZE == 0 else 1
     rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope  # a head attends to the whole text
     return dict(
         vocab_size=target.vocab_size,
         hidden_size=width,

@@ -1,4 +1,4 @@
-"""What Eagle3, MTP and DFlash share: where their head comes from, and how it is made ready to train or decode."""
+"""What the drafters with a head share: where their head comes from, and how it is made ready to train or decode."""
 
 import os
 from abc import abstractmethod
@@ -6,20 +6,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from specloop.compat.torch import version_of
 from specloop.core.batch import Statistics
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
 from specloop.core.tree import MAX_NODES
+from specloop.core.user_code import blamed_on, load_function
 from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.base import TrainableDrafter
 from specloop.drafters.checkpoints.files import require_replaceable
 from specloop.drafters.head import Head
+from specloop.drafters.picking import StopRule
+from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 from specloop.target import AttentionSpan, KVCache, KVSpec, Target, TargetOutput
 from specloop_kernels.ring import store_path
@@ -31,6 +35,7 @@ Source = str | os.PathLike[str]
 _CPU_VOCAB_SIZE, _GPU_VOCAB_SIZE = 8192, 32000
 # A head that is not drafting reads the text once in this many steps, which costs about as much as one draft level.
 BACKLOG_STEPS = 32
+BUFFERS = ("_backlog", "_cached", "_caches", "_states")
 
 
 class Backlog:
@@ -63,15 +68,21 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     """checkpoint   a hub id or a folder. Without one the head is fresh, and must be trained.
     load_format  "dummy": random weights, shaped by the checkpoint's config if there is one.
     vocab_size   the most tokens that a fresh head predicts; by default 8,192 on a CPU and 32,000 on a GPU.
-    greedy       guess the likeliest tokens even for a sampled request.
+    greedy       draft the likeliest tokens even for a sampled request.
     decay        in training, each depth's loss counts this much of the one before.
+    head         a subclass of the family's head, or "file.py:Class", to use in its place.
+    context_limit  the longest text to draft for, or "target" for the target's; by default the head's own.
+    stop         `(logits, states) -> bool` for each row or node, or "file.py:name": where a draft ends.
     """
 
     head: H
+    head_class: type[H]
     backlog = BACKLOG_STEPS
     reads_logits = False
+    remembers: bool | None = False
+    may_be_in_target = False  # whether the target's own files may hold its weights
     _layout = "auto"
-    _allocated: tuple[str, ...] = ("_backlog", "_cached", "_caches", "_states")
+    _allocated: tuple[str, ...] = BUFFERS
 
     def __init__(
         self,
@@ -82,8 +93,23 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         vocab_size: int | None,
         greedy: bool,
         decay: float,
+        head: "str | type[H] | None" = None,
+        context_limit: int | str | None = None,
+        stop: str | StopRule | None = None,
     ) -> None:
         super().__init__()
+        if head is not None:
+            kind: Any = load_function("drafter.head", head)
+            if not (isinstance(kind, type) and issubclass(kind, self.head_class)):
+                raise SpecloopError(
+                    f"drafter.head must be a subclass of specloop.{self.head_class.__name__}, got {kind!r}"
+                )
+            self.head_class = kind
+        if context_limit not in (None, "target"):
+            require_int("drafter.context_limit, unless it is target,", context_limit, 1)
+        self._context_limit, self._stop = context_limit, None if stop is None else load_function("drafter.stop", stop)
+        if stop is not None:
+            self.capturable, self.remembers = False, None
         require_choice("drafter.load_format", load_format, ["auto", "dummy"])
         require_number("drafter.decay", decay, 0, 1, "between 0 and 1")
         require_flag("drafter.greedy", greedy)
@@ -95,6 +121,10 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._target: Target | None = None
         self._random = False  # whether the head has learned nothing
         self._decoding: tuple[object, H] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.head_class.__name__ if self.head_class.is_changed() else super().name
 
     @abstractmethod
     def _fresh(self, target: Target) -> H: ...
@@ -122,25 +152,38 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         else:
             vocabulary = DraftVocabulary.spread(self._draft_size(target), target.vocab_size)
             head = self._fresh(target).randomise().set_tables(target, vocabulary=vocabulary)
+        self.head_class = type(head)  # a subclass may have built another
         self._target, self._random = target, source is None or self._dummy
         self._adopt(head)
         self.needs_training = source is None and not self._dummy
 
     def _adopt(self, head: H) -> None:
         self.head, self.taps, self._decoding = head, head.taps, None
-        self.context_limit = head.config.max_position_embeddings
+        asked = self._context_limit or head.config.max_position_embeddings
+        self.context_limit = self.target.context_limit if isinstance(asked, str) else asked
+        if (
+            "dynamic" in head.config.rope_parameters["rope_type"]
+            and self.context_limit > head.config.max_position_embeddings
+        ):
+            raise SpecloopError(
+                "drafter.context_limit cannot pass the length at which this head's dynamic RoPE changes"
+            )
 
     def _draft_size(self, target: Target) -> int:
         default = _CPU_VOCAB_SIZE if target.device.type == "cpu" else _GPU_VOCAB_SIZE
         return min(self._vocab_size or default, target.vocab_size)
 
-    def _require_as_stored(self, key: str, given: int | None, stored: int) -> None:
+    def _require_as_stored(self, key: str, given: object, stored: object) -> None:
         if given not in (None, stored):
             raise SpecloopError(f"drafter.{key} is {given}, but the checkpoint's is {stored}; leave it unset")
 
     def extra_repr(self) -> str:
         """What shapes training besides the weights' sizes. A run resumes only if it is unchanged."""
-        return f"checkpoint={self._checkpoint!r}, revision={self._revision!r}, dummy={self._dummy}, decay={self._decay}"
+        text = f"checkpoint={self._checkpoint!r}, revision={self._revision!r}, dummy={self._dummy}, decay={self._decay}"
+        rope = self._target and getattr(self._target.held_model.config.get_text_config(), "rope_parameters", None)
+        if rope and self._checkpoint is None and (full := rope.get("full_attention")):
+            return text if full["rope_theta"] == 10000 else f"{text}, rope_theta={full['rope_theta']}"
+        return text
 
     @property
     def target(self) -> Target:
@@ -160,21 +203,27 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             head.set_tables(self.target, vocabulary=commonest)
         if hasattr(head, "fc"):  # a few channels of a residual stream are far larger than the rest
             head.feature_scale = 1 / statistics.feature_rms.clamp(min=1e-3 * float(statistics.feature_rms.median()))
-        for norm in head.output_norms:  # the frozen `lm_head` expects states of this size
-            norm.get_parameter("weight").copy_(statistics.output_rms)
+        head.set_output_size(statistics.output_rms)
         self._decoding = None
 
     def train(self, mode: bool = True) -> Self:
         self._decoding = None  # a fused optimiser changes weights without a new version
         return super().train(mode)
 
-    def _check_export(self, folder: Path) -> None:
+    def check_export(self, folder: Path) -> None:
         if self._checkpoint is not None and Path(self._checkpoint).resolve() == folder.resolve():
             raise SpecloopError(f"training would overwrite its own checkpoint, {folder}; use another run folder")
         require_replaceable(folder)
-        if self._layout != "auto":
-            with TemporaryDirectory() as trial:
-                self.save(trial)
+        if self._layout == "auto" and not self.head.is_changed():
+            return
+        own, expected = self.head, probe(self, self.target)
+        with TemporaryDirectory() as trial, blamed_on(f"saving and reloading {self.name}"):
+            self.save(trial)
+            try:
+                self.head = self._read(trial, self.target, revision=None, dummy=False)
+                require_same_after_reload(self, self.target, expected)
+            finally:
+                self.head = own
 
     def load(self, folder: str | Path) -> None:
         self._adopt(self._read(str(folder), self.target, revision=None, dummy=False))
@@ -220,7 +269,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._backlog.add(sequences, output.features, verdict)
 
     def _versions(self) -> list[int]:
-        return [weight._version for weight in self.head.parameters() if weight.requires_grad]
+        return [version_of(weight) for weight in self.head.parameters() if weight.requires_grad]
 
     def weights_revision(self) -> object:
         return self._decoding, self._versions()

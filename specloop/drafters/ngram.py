@@ -1,4 +1,4 @@
-"""Prompt lookup: guess that the text goes on as it did before."""
+"""Prompt lookup: draft the text's continuation from where it occurred before."""
 
 import specloop_kernels
 from specloop.core.sequences import Sequences
@@ -18,7 +18,7 @@ class NGram(Drafter):
     best matches disagree.
     """
 
-    capturable = True
+    capturable, remembers, needs_static_tree = True, False, True
 
     def __init__(self, *, max_ngram: int = 3, min_ngram: int = 1, pick: str = "latest") -> None:
         require_int("drafter.min_ngram", min_ngram, 1)

@@ -10,8 +10,9 @@ from torch import Tensor
 from specloop.core.proposal import Proposal
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Draw
-from specloop.core.tree import EMPTY, DraftTree
+from specloop.core.tree import EMPTY, DraftTree, child_keys
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.errors import SpecloopError
 from specloop_kernels.drafting import draft_gumbel, top_tokens
 
 
@@ -29,6 +30,24 @@ class Level(NamedTuple):
     depth: int
     wanted: Tensor
 
+
+class Scores(NamedTuple):
+    """A drafter's answer for a `Level`. In each tensor, 1 in place of n stands for all nodes alike.
+
+    logits      [B, n, V], or with `ids` [B, n, K].
+    ids         [B, n, K] int64: the target's ids of K distinct candidates, padded with -1. No other token is drafted.
+    confidence  [B, n]: the chance that a node's first child is accepted. By default, its draft probability.
+    states      [B, n, H], for a stop rule.
+    """
+
+    logits: Tensor
+    ids: Tensor | None = None
+    confidence: Tensor | None = None
+    states: Tensor | None = None
+
+
+# (logits [B, n, V or K], states [B, n, H] or None) -> [B, n] or [B] bool: the nodes or rows that get no children
+StopRule = Callable[[Tensor, Tensor | None], Tensor]
 
 _DRAFT_NOISE = 1000  # plus the node's index; the verifiers' noise has purposes below it
 
@@ -69,46 +88,126 @@ def draft_noise(
 def draft_tree(
     sequences: Sequences,
     budget: Budget,
-    score: Callable[[Level], Tensor],
+    score: Callable[[Level], Tensor | Scores],
     *,
     greedy: bool = False,
     vocabulary: DraftVocabulary | None = None,
+    stop: StopRule | None = None,
 ) -> DraftTree:
     """Grow the budget's shape from any model of the next token, drawing in the way that suits the verifier.
 
-    `score` gives logits [B, nodes, V], or [B, 1, V] for all nodes alike; over `vocabulary` if there is one.
+    `score` gives logits [B, nodes, V], or [B, 1, V] for all nodes alike; over `vocabulary` if there is one. Or it gives
+    `Scores`, which may be of a few candidates. `stop(logits, states)` is true for the nodes [B, nodes] or rows [B]
+    that get no children. It runs before they are drawn, so it biases no verifier.
     """
     shape = budget.shape
-    d2t, ids = (vocabulary.d2t, vocabulary.ids) if vocabulary else (None, None)
     draw = "greedy" if greedy or not sequences.any_sampled else budget.draw
     levels: list[Tensor] = []
+    rated, reduced = _Confidences(), vocabulary
 
     def expand(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:
+        nonlocal reduced
         wanted, parents = budget.depth > depth, tree.tokens[:, nodes]
+        if budget.floor is not None:
+            keys = tree.path_keys(depth)[:, nodes]
+            survival = rated.look_up(keys)[..., 1] if depth else torch.ones_like(keys, dtype=torch.float32)
+            parents = parents.where(survival >= budget.floor, EMPTY)
         if not sequences.static and not _any_parent(parents, wanted):
             nothing = parents.new_full((*parents.shape, shape.width), EMPTY)
-            return nothing, nothing.float()
-        scores = score(Level(tree, nodes, depth, wanted))
+            return nothing, torch.full_like(nothing, -torch.inf, dtype=torch.float32)
+        found = score(Level(tree, nodes, depth, wanted))
+        scores, candidates, confidence, states = found if isinstance(found, Scores) else Scores(found)
         if not scores.is_floating_point():  # such as counts
             scores = scores.float()
-        if scores.shape[:-1] != parents.shape:
+        if candidates is not None:
+            reduced, scores = None, scores.masked_fill(candidates == EMPTY, -torch.inf)
+            candidates = candidates.expand_as(scores)
+        if stop is not None:
+            parents = parents.masked_fill(_stopped(stop, scores, states, parents), EMPTY)
+        if candidates is not None and (draw != "greedy" or budget.constrain is not None):
+            scores, candidates = _dense(scores, candidates, sequences.vocab_size), None
+        alike = scores.shape[:-1] == (len(parents), 1) and draw == "greedy" and budget.constrain is None
+        if not alike and scores.shape[:-1] != parents.shape:
             scores = scores.expand(*parents.shape, -1)
         if budget.constrain is not None:
-            scores = budget.constrain(scores, tree, nodes, d2t)
+            scores = budget.constrain(scores, tree, nodes, reduced.d2t if reduced else None)
         if draw != "greedy":
             levels.append(shape_like_target(scores, sequences))
-            size = vocabulary.target_size if vocabulary else scores.shape[2]
+            size, ids = (reduced.target_size, reduced.ids) if reduced else (scores.shape[2], None)
             scores = levels[-1] + draft_noise(sequences, draw, nodes, depth, size, ids)
-        if scores.stride(2) != 1:
-            scores = scores.contiguous()
-        return top_tokens(
-            scores, parents, wanted, width=shape.width, ids=ids, normalise=shape.pruned, backend=sequences.kernels
+        children, values = best(scores, parents, wanted, candidates)
+        if budget.floor is not None:
+            # Under a rejection rule, a sample's own probability must not decide whether it is verified.
+            ranked = best(levels[-1], parents, wanted, None)[1] if draw == "sampled" else values
+            rated.add(child_keys(keys[..., None], children), ranked.exp(), confidence, survival)
+        return children, values
+
+    def best(scores: Tensor, parents: Tensor, wanted: Tensor, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
+        shared = scores.shape[1] < parents.shape[1]  # then ranked once for all
+        children, values = top_tokens(
+            scores if scores.stride(2) == 1 else scores.contiguous(),
+            parents.amax(1, keepdim=True) if shared else parents,
+            wanted,
+            width=shape.width,
+            ids=reduced.ids if reduced else None,
+            normalise=shape.pruned or budget.floor is not None,
+            backend=sequences.kernels,
         )
+        if candidates is not None:
+            children = candidates.gather(2, children.clamp(min=0)).where(children != EMPTY, EMPTY)
+        if shared:
+            live = (parents != EMPTY)[..., None]
+            children, values = children.where(live, EMPTY), values.where(live, -torch.inf)
+        return children, values
 
     tree = shape.grow(sequences, expand)
+    if rated.keys:
+        tree = replace(tree, confidence=rated.look_up(tree.path_keys(shape.depth))[..., 0])
     if draw != "sampled" or not levels:
         return tree
-    return replace(tree, proposal=Proposal(torch.cat(levels, dim=1), drawn="without_replacement", d2t=d2t))
+    proposal = Proposal(torch.cat(levels, dim=1), drawn="without_replacement", d2t=reduced.d2t if reduced else None)
+    return replace(tree, proposal=proposal)
+
+
+class _Confidences:
+    """Of every child that was offered, by its path: a shape may keep any of them, in any order."""
+
+    def __init__(self) -> None:
+        self.keys: list[Tensor] = []
+        self._values: list[Tensor] = []
+
+    def add(self, keys: Tensor, probabilities: Tensor, first: Tensor | None, survival: Tensor) -> None:
+        """[B, n, width] twice; then the confidence in the first child, and the parents' survival, [B, n]."""
+        own = probabilities.float()
+        if first is not None:  # the others share what it leaves, and none comes before an elder sibling
+            first, likeliest = first[..., None].float(), own[..., :1]
+            others = own[..., 1:] * (1 - first) / (1 - likeliest).clamp(min=1e-6)
+            own = torch.cat([first.expand_as(likeliest), others.minimum(first)], dim=2)
+        self.keys.append(keys.flatten(1))
+        self._values.append(torch.stack([own, own * survival[..., None]], dim=-1).flatten(1, 2).nan_to_num(0))
+
+    def look_up(self, keys: Tensor) -> Tensor:
+        """[B, N] -> each node's confidence and survival, [B, N, 2]. An unknown node gets 0."""
+        if not self.keys:
+            return keys.new_zeros(*keys.shape, 2, dtype=torch.float32)
+        known, places = (keys[:, :, None] == torch.cat(self.keys, dim=1)[:, None]).max(2)
+        return torch.cat(self._values, dim=1).take_along_dim(places[..., None], dim=1) * known[..., None]
+
+
+def _stopped(stop: StopRule, logits: Tensor, states: Tensor | None, parents: Tensor) -> Tensor:
+    found = stop(logits, states)
+    shapes = (parents.shape[:1], (len(parents), 1), parents.shape)
+    if not isinstance(found, Tensor) or found.dtype != torch.bool or found.shape not in shapes:
+        got = f"{found.dtype} of {list(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
+        raise SpecloopError(
+            f"a stop rule returns a bool tensor of {list(parents.shape)} or [{len(parents)}], got {got}"
+        )
+    return found.view(len(parents), -1)
+
+
+def _dense(logits: Tensor, ids: Tensor, size: int) -> Tensor:
+    padded = logits.new_full((*logits.shape[:2], size + 1), -torch.inf)
+    return padded.scatter_(2, ids.where(ids != EMPTY, size), logits)[..., :size].contiguous()
 
 
 def _any_parent(parents: Tensor, wanted: Tensor) -> bool:

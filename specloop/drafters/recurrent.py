@@ -14,7 +14,7 @@ from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.drafters.head import Attend, Head, KeysAndValues, Lower, TrainingAttention
 from specloop.drafters.learned import HeadDrafter
-from specloop.drafters.picking import Level, draft_tree
+from specloop.drafters.picking import Level, Scores, draft_tree
 from specloop.errors import require_int
 from specloop.target import AttentionSpan, Block, CachedAttention, FlatBlock, KVSpec
 from specloop.target.survey import ShapeRecorder
@@ -95,7 +95,7 @@ class RecurrentDrafter(HeadDrafter[R]):
     `passes` is how many depths training unrolls (3), if one module serves them all.
     """
 
-    capturable = True
+    capturable, remembers = True, False
 
     def __init__(self, *, passes: int | None, **options: Any) -> None:
         super().__init__(**options)
@@ -144,14 +144,15 @@ class RecurrentDrafter(HeadDrafter[R]):
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         head = self._decoder
 
-        def score(level: Level) -> Tensor:
+        def score(level: Level) -> Scores:
             if level.depth:
                 self._read_level(sequences, level)
             else:
                 self._read_backlog(sequences, level.wanted, self._backlog.step, root=True)
-            return head.logits(self._states[level.depth if head.stages > 1 else 0, : len(sequences), level.nodes])
+            states = self._states[level.depth if head.stages > 1 else 0, : len(sequences), level.nodes]
+            return Scores(head.logits(states), states=states)
 
-        return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=head.vocabulary)
+        return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=head.vocabulary, stop=self._stop)
 
     def _read_backlog(self, sequences: Sequences, wanted: Tensor, width: int, *, root: bool) -> None:
         rows = slice(len(sequences))

@@ -184,7 +184,9 @@ class Engine:
             raise
         for delta in deltas:
             if delta.output is not None:
-                del self._unfinished[delta.index]
+                state = self._unfinished.pop(delta.index)
+                if not self._all_known:
+                    state.write_trees()
         if not self._unfinished:
             self._become_idle()
         return deltas
@@ -273,7 +275,7 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> Run:
         """Decode these requests to their ends, and time all of it but the start-up."""
-        outputs = [self.output(index) for index in self._add_all(requests)]
+        states = [self._unfinished[index] for index in self._add_all(requests)]
         self._totals = Run([], {}, 0)
         try:
             while self.has_unfinished_requests():
@@ -281,7 +283,9 @@ class Engine:
         except KeyboardInterrupt:  # between two steps
             self._abandon()
             raise
-        return self._totals._replace(outputs=outputs)
+        for state in states:
+            state.write_trees()
+        return self._totals._replace(outputs=[state.output for state in states])
 
     def warm_up(self) -> None:
         """Decode a few tokens now, so that the first real call finds its kernels compiled."""
@@ -299,7 +303,7 @@ class Engine:
             self._prepare()
         twin = copy.copy(self)
         vars(twin).update(changes)
-        twin._begin_variant(self.tree, self.policy)
+        twin._begin_variant(self.tree, self.policy)  # noqa: SLF001
         return twin
 
     def release_graphs(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from specloop.compat.torch import clear_cublas_workspaces, close_graph_pool
 from specloop.core.shapes import TreeShape
 from specloop.core.tree import EMPTY
-from specloop.engine.policies import allots
+from specloop.engine.policies import allots, prunes
 from specloop.engine.results import StepTables
 from specloop.engine.step import Stepper
 from specloop.errors import SpecloopError
@@ -32,7 +32,11 @@ class Launcher:
         self._eager = [
             f"{role} {part.name}" for role, part in parts.items() if part is not None and not part.capturable
         ]
-        if stepper.policy is not None and allots(stepper.policy) and not stepper.policy.capturable:
+        if (
+            stepper.policy is not None
+            and (allots(stepper.policy) or prunes(stepper.policy))
+            and not stepper.policy.capturable
+        ):
             self._eager.append(f"policy {type(stepper.policy).__name__}")
         self._missed = 0  # steps since the drafter last proposed or caught up
         self._generations: list[int] | None = None  # of the pools that the graphs hold

@@ -3,16 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
+from specloop.core.tree import EMPTY, DraftTree
 from specloop.core.user_code import blamed_on
+from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError, require_int, require_number
 
 
@@ -31,7 +34,8 @@ class Policy(ABC):
     """Chooses how much to draft at each step. Under a lossless verifier it changes only the speed.
 
     timed       whether its choices depend on a clock, so that they differ from run to run.
-    capturable  whether a CUDA graph may hold `allot`: it runs the same ops at every step, and reads no device value.
+    capturable  whether a CUDA graph may hold its hooks on the device: they run the same ops at every step, and
+                read no device value.
     """
 
     timed: bool = False
@@ -48,6 +52,16 @@ class Policy(ABC):
     def allot(self, sequences: Sequences, budget: Budget) -> Budget:
         """Each row's share of the chosen shape, set on the device: `replace(budget, depth=..., nodes=...)`."""
         return budget
+
+    def prune_tree(self, sequences: Sequences, tree: DraftTree) -> Tensor:
+        """[B, N] bool: the drafted nodes to verify. Their descendants go with the rest.
+
+        Under a rejection rule, whether a node stays must not depend on its own token, or on anything drawn after it.
+        """
+        return tree.live
+
+    def observe_tree(self, sequences: Sequences, verdict: Verdict) -> None:
+        """On the device, for a policy that prunes: `sequences.tree` was verified, with this result."""
 
     def observe(self, report: StepReport) -> None:
         """A step has been read. With overlap, the next one has been chosen already."""
@@ -146,8 +160,12 @@ class Adaptive(Policy):
         self.memory = memory
 
     def attach(self, shape: TreeShape) -> None:
-        smaller = [shape.within(nodes=nodes) for nodes in _SIZES if nodes < shape.nodes]
-        self._shapes: list[TreeShape | None] = [None, *smaller, shape]
+        self.shape = shape
+        self.choose_among([*(shape.within(nodes=nodes) for nodes in _SIZES if nodes < shape.nodes), shape])
+
+    def choose_among(self, shapes: Sequence[TreeShape]) -> None:
+        """Start afresh with no draft and these shapes, each of which holds the one before."""
+        self._shapes: list[TreeShape | None] = [None, *shapes]
         self._records: dict[int, list[_Record]] = {}
         self._paused_for = 0
 
@@ -228,7 +246,26 @@ def allot(policy: Policy, sequences: Sequences, budget: Budget) -> Budget:
             f"gives, with int64 tensors of shape [{len(like)}] on {like.device}"
         )
     nodes = None if found.nodes is None else found.nodes.clamp(min=1)
-    return replace(budget, depth=found.depth.clamp(min=0).minimum(like), nodes=nodes)
+    return replace(budget, depth=found.depth.clamp(min=0).minimum(like), nodes=nodes, floor=found.floor)
+
+
+def prunes(policy: Policy) -> bool:
+    return type(policy).prune_tree is not Policy.prune_tree
+
+
+def prune(policy: Policy, sequences: Sequences, tree: DraftTree) -> Tensor:
+    """The root always stays."""
+    with _blamed(policy):
+        kept: Any = policy.prune_tree(sequences, tree)
+    if not isinstance(kept, Tensor) or (kept.shape, kept.dtype) != (tree.tokens.shape, torch.bool):
+        name = type(policy).__name__
+        raise SpecloopError(f"policy {name} must prune by a bool tensor of shape {list(tree.tokens.shape)}")
+    return kept | (tree.parents == EMPTY)
+
+
+def report_tree(policy: Policy, sequences: Sequences, verdict: Verdict) -> None:
+    with _blamed(policy):
+        policy.observe_tree(sequences, verdict)
 
 
 def report_step(policy: Policy, report: StepReport) -> None:

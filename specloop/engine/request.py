@@ -1,5 +1,6 @@
 """One request as the host sees it: what was asked, how far it has come, and what came back."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -49,6 +50,7 @@ class Output:
     tried_per_step     depths at which a draft token was on trial: the accepted ones, and the next if one was rejected.
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
+    logged             what the drafter gave `Sequences.log`, by name and step; None for a step without a finite value.
 
     `time_to_first_token` (TTFT) runs from the request's arrival: its `add_request`, its time under an arrival rate, or
     else when it got a slot. `time_per_token` (TPOT) is the mean over the later tokens. Both are in seconds, and None
@@ -69,6 +71,7 @@ class Output:
     trees: list[dict[str, list[int]]] | None = field(default=None, repr=False)
     time_to_first_token: float | None = field(default=None, compare=False)
     time_per_token: float | None = field(default=None, compare=False)
+    logged: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,7 @@ class RequestState:
         self.in_flight = 0  # its steps that are launched and not yet read
         self.grammar: GrammarState | None = None
         self._arrived, self._first_token_at = request.arrival if arrived is None else arrived, 0.0
+        self._traced: list[tuple[RowResult, int]] = []
         self._sent, tokenizer = 0, target.tokenizer
         self._text = None if tokenizer is None else AnswerText(tokenizer, request.prompt_ids, request.sampling.stop)
 
@@ -136,7 +140,7 @@ class RequestState:
             output.tried_per_step.append(min(result.tried, emitted))
             output.proposed_per_step.append(result.proposed)
             if output.trees is not None:
-                output.trees.append(result.tree(emitted))
+                self._traced.append((result, emitted))
             output.time_per_token = (now - self._first_token_at) / (len(output.token_ids) - 1)
         elif emitted:
             self._first_token_at, output.time_to_first_token = now, now - (self._arrived or 0)
@@ -148,12 +152,21 @@ class RequestState:
                 self.fail(self._failure(forbidden))
         return emitted
 
+    def log(self, values: Mapping[str, float]) -> None:
+        """For the step that was just recorded."""
+        logged = self.output.logged
+        for name in (*logged, *values):
+            column, value = logged.setdefault(name, []), values.get(name, math.nan)
+            if (missing := len(self.output.emitted_per_step) - len(column)) > 0:
+                column += [*[None] * (missing - 1), value if math.isfinite(value) else None]
+
     def fail(self, cause: str) -> None:
         self.finished, self.output.finish_reason, self.output.error = True, "error", cause
 
     def cancel(self) -> None:
         if not self.finished:
             self.finished, self.output.finish_reason = True, "cancelled"
+        self.write_trees()
         self.delta()
 
     def delta(self) -> Delta:
@@ -165,6 +178,12 @@ class RequestState:
             if self.finished:
                 output.text, self._text = self._text.taken, None
         return Delta(index=self.index, token_ids=token_ids, text=text, output=output if self.finished else None)
+
+    def write_trees(self) -> None:
+        """Apart from `record`, so that a timed run can leave it until its clock has stopped."""
+        if self.output.trees is not None:
+            self.output.trees += [result.tree(kept) for result, kept in self._traced]
+            self._traced.clear()
 
     def _failure(self, forbidden: int | None) -> str:
         place = f"new token {len(self.output.token_ids)}"

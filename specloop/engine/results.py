@@ -1,10 +1,12 @@
 """All that the host needs of a step, packed so that one copy brings it over."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from specloop.compat.torch import tree_map_only
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
@@ -15,10 +17,14 @@ Rows = dict[int, list[int]]
 
 
 class StepTables(NamedTuple):
-    """For each pass, its first row and its table: of the rows that decoded, and of those whose prefill has ended."""
+    """For each pass, its first row and its table: of the rows that decoded, and of those whose prefill has ended.
+
+    `logged` has what the drafter logged for each row, by name.
+    """
 
     decoded: list[tuple[int, Tensor]]
     started: list[tuple[int, Tensor]]
+    logged: Mapping[str, Tensor] = {}
 
 
 def tabulate(draft: CheckedDraft, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
@@ -59,21 +65,22 @@ class StepResult:
     """Tables on their way to the host. The copy is queued at once: the next step may overwrite a graph's output."""
 
     def __init__(self, tables: StepTables, device: torch.device) -> None:
-        self._rows = _rows(tables) if device.type != "cuda" else None
-        if self._rows is None:
-            copies = ([(row, table.to("cpu", non_blocking=True)) for row, table in passes] for passes in tables)
-            self._tables, self._arrived = StepTables(*copies), torch.cuda.current_stream(device).record_event()
+        self._tables, self._arrived = tables, None
+        if device.type == "cuda":
+            self._tables = tree_map_only(Tensor, lambda table: table.to("cpu", non_blocking=True), tables)
+            self._arrived = torch.cuda.current_stream(device).record_event()
+        self._read = None if self._arrived else _as_lists(tables)
 
-    def wait(self) -> list[Rows]:
-        """The rows that decoded, and those that started. It waits for this step alone, not for any launched since."""
-        if self._rows is None:
+    def wait(self) -> tuple[Rows, Rows, dict[str, list[float]]]:
+        """`StepTables` by row. It waits for this step alone, not for any launched since."""
+        if self._arrived is not None:
             self._arrived.synchronize()
-            self._rows = _rows(self._tables)
-        return self._rows
+        return self._read or _as_lists(self._tables)
 
 
-def _rows(tables: StepTables) -> list[Rows]:
-    return [
+def _as_lists(tables: StepTables) -> tuple[Rows, Rows, dict[str, list[float]]]:
+    decoded, started = (
         {row: values for first, table in passes for row, values in enumerate(table.tolist(), first)}
-        for passes in tables
-    ]
+        for passes in (tables.decoded, tables.started)
+    )
+    return decoded, started, {name: values.tolist() for name, values in tables.logged.items()}

@@ -15,7 +15,7 @@ from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import validation
-from specloop.engine.policies import Policy, allot, allots
+from specloop.engine.policies import Policy, allot, allots, prune, prunes, report_tree
 from specloop.engine.results import StepTables, tabulate
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.validation import CheckedDraft
@@ -30,7 +30,9 @@ class Scorer(Protocol):
     """What a step needs of the target. Replay and planning put something else in its place."""
 
     vocab_size: int
-    eos_ids: tuple[int, ...]
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]: ...
 
     def new_state(self, sequences: Sequences, *, margin: int) -> ModelState: ...
 
@@ -54,9 +56,10 @@ class Stepper:
     ) -> None:
         self.drafter, self.shape, self.verifier, self.policy = drafter, shape, verifier, policy
         self.sequences, self.stopwatch, self.max_num_tokens = sequences, stopwatch, max_num_tokens
-        self.vocab_size = target.vocab_size
+        self.vocab_size = sequences.vocab_size = target.vocab_size
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
-        self.state = sequences.target_state = target.new_state(sequences, margin=1 if drafter is None else shape.nodes)
+        margin = 1 if drafter is None else max(shape.nodes, shape.scratch_nodes * drafter.uses_target_state)
+        self.state = sequences.target_state = target.new_state(sequences, margin=margin)
         self.forward: Forward = partial(target.forward, self.state, taps=() if drafter is None else drafter.taps)
         self._undrafted = CheckedDraft.of_roots(sequences.lengths)
         self._gives_logits = drafter is not None and drafter.reads_logits
@@ -74,8 +77,10 @@ class Stepper:
 
         That is one forward pass, with any prefill chunks in it, unless it would exceed `max_num_tokens`.
         """
+        sequences.logged.clear()
         with self.stopwatch.phase("draft"):
             drafts = self._propose(sequences, shape)
+        sequences.tree = drafts.tree
         tables, observed, prefilled = [], [], list[TargetOutput]()
         for start, stop, riders in self._passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
             batch, draft = sequences.of_rows(start, stop), drafts.of_rows(start, stop)
@@ -93,7 +98,10 @@ class Stepper:
             with self.stopwatch.phase("draft"):
                 logits, features, path, emitted, count = _joined(observed, len(sequences))
                 self.tell_drafter("observe", sequences, TargetOutput(logits, features), Verdict(path, emitted, count))
-        return StepTables(tables, self._start(chunks, prefilled) if prefilled else self.prefill(chunks).started)
+                if shape is not None and self.policy is not None and prunes(self.policy):
+                    report_tree(self.policy, sequences, Verdict(path, emitted, count))
+        started = self._start(chunks, prefilled) if prefilled else self.prefill(chunks).started
+        return StepTables(tables, started, dict(sequences.logged))
 
     def prefill(self, chunks: Sequence[Block]) -> StepTables:
         """A step without trees."""
@@ -117,12 +125,22 @@ class Stepper:
             granted = allot(self.policy, sequences, asked)
             # A row that is granted nothing is still asked for a token, so that the drafter's cache keeps up with it.
             asked = replace(granted, depth=granted.depth.clamp(min=1).minimum(room))
+        pruning = self.policy is not None and prunes(self.policy)
+        if pruning and asked.floor is None:
+            asked = replace(asked, floor=roots.new_zeros((), dtype=torch.float32))
         with blamed_on(f"drafter {drafter.name}"):
             tree = drafter.propose(sequences, asked)
         tree = validation.check_layout(tree, roots, self.vocab_size, drafter.name)
         if shape.pruned and tree.proposal is not None:  # whatever the drafter believes of its samples
             tree = replace(tree, proposal=replace(tree.proposal, drawn="pruned"))
-        return validation.check_draft(tree, roots, starts, granted, self.vocab_size, sequences.kernels)
+        draft = validation.check_draft(tree, roots, starts, granted, self.vocab_size, sequences.kernels)
+        if self.policy is None or not pruning:
+            return draft
+        kept = ~(draft.visible & ~prune(self.policy, sequences, draft.tree)[:, None]).any(2)  # with all its ancestors
+        again = validation.check_draft(
+            draft.tree.keep(kept), roots, starts, granted, self.vocab_size, sequences.kernels
+        )
+        return again._replace(flaw=draft.flaw, proposed=draft.proposed)
 
     def _passes(
         self, sequences: Sequences, rows: Sequence[int], nodes: int, chunks: Sequence[Block]

@@ -59,7 +59,9 @@ def check_draft(
         tree = DraftTree(tokens, parents)
         tree = tree.keep(tree.live.cumsum(1) <= budget.nodes[:, None])
         tokens, parents, depths, visible, _ = validate(tree.tokens, tree.parents)
-    return CheckedDraft(DraftTree(tokens, parents, draft.proposal), starts, depths, visible, flaw, draft)
+    return CheckedDraft(
+        DraftTree(tokens, parents, draft.proposal, draft.confidence), starts, depths, visible, flaw, draft
+    )
 
 
 def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> DraftTree:
@@ -78,6 +80,12 @@ def check_layout(tree: object, roots: Tensor, vocab_size: int, drafter: str) -> 
                 f"drafter {drafter} returned {name} of shape {list(part.shape)}; tokens and parents must both be "
                 f"[{len(roots)}, N], a row for each slot, with N from 1 to {MAX_NODES}"
             )
+    if (own := tree.confidence) is not None and not (
+        isinstance(own, Tensor)
+        and own.is_floating_point()
+        and (own.shape, own.device) == (tree.tokens.shape, roots.device)
+    ):
+        raise SpecloopError(f"drafter {drafter} must give its confidence as floats of shape {list(tree.tokens.shape)}")
     if (proposal := tree.proposal) is not None:
         size = vocab_size if proposal.d2t is None else len(proposal.d2t)
         shape = list(proposal.logits.shape)

@@ -17,9 +17,9 @@ from specloop.data import Prompt
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.replay_guards import may_remember
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Turn
+from specloop.rollouts.replay_guards import may_remember
 from specloop.storage import digest, replacing
 
 _PROFILED_TOKENS = 24  # a step adds about a megabyte to the trace
@@ -45,6 +45,7 @@ def environment(engine: Engine) -> dict[str, Any]:
         "overlap": engine.overlap,
         "target": target.name,
         "target_commit": target.revision,
+        **({"quantization": target.quantization} if target.quantization else {}),
     }
 
 
@@ -78,6 +79,16 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
     if drafter is not None and drafter.execution_note:
         found.append(
             f"The drafter does not run the fastest way, so the speed-up is understated: {drafter.execution_note}."
+        )
+    if target.quantization:
+        found.append(
+            f"The target is quantised, by {target.quantization}. Lossless means equal to that quantised model's plain "
+            "decoding, and not to the original's."
+        )
+    if engine.tree.pruned and engine.verifier.wants == "sampled" and schedule.sampling.temperature > 0:
+        found.append(
+            f"{type(engine.tree).__name__} keeps nodes by their scores, so its drafts are argmaxes, not samples, and "
+            f"{engine.verifier.name} accepts them less often than a chain's; try verifier=match or tree=chain."
         )
     if evaluation.fidelity == "lossy":
         found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
@@ -114,7 +125,7 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
     found += [f"In plain decoding: {note}" for note in evaluation.baseline.notes if note not in found]
     if copies > 1:
         found.append(
-            f"{copies} copies of the target shared the rounds. Tokens a second are per copy: all tokens over the sum "
+            f"{copies} copies of the target shared the rounds. Tokens/s are per copy: all tokens over the sum "
             "of the copies' decoding times. Copies that share cores or memory disturb each other's timing."
         )
         if engine.policy is not None:

@@ -1,8 +1,9 @@
-"""How likely the target finds an output: the measure of what a lossy verifier gives up."""
+"""Plain passes over a finished output, and how likely the target finds it: what a lossy verifier gives up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from specloop.target import Block, Target
 
@@ -11,29 +12,42 @@ _MOST_TOKENS = 1024
 _MOST_LOGITS = 2**24
 
 
-@torch.inference_mode()
-def log_likelihoods(target: Target, prompt_ids: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[float]:
-    """For each output, the sum over its tokens of ln p(token | prompt, earlier tokens).
+class TeacherForcing:
+    """Scores outputs of at most `longest` tokens after one prompt, which is read once."""
 
-    p is the softmax of the target's raw logits: no temperature, truncation, penalty or grammar. The prompt is read
-    once, and equal outputs are scored once.
-    """
-    cache = target.new_cache(slots=1, positions=len(prompt_ids) + max(map(len, outputs), default=0))
-    prompt = torch.tensor([prompt_ids], device=target.device)
-    last = len(prompt_ids) - 1
-    for start in range(0, last, _MOST_TOKENS):
-        piece = prompt[:, start : min(start + _MOST_TOKENS, last)]
-        target.forward(cache, [Block.prompt(piece, row=0, start=start, score_last=False)])
-    rewind = cache.mark()
+    @torch.inference_mode()
+    def __init__(self, target: Target, prompt_ids: Sequence[int], longest: int) -> None:
+        self._target, self._prompt = target, torch.tensor([prompt_ids], device=target.device)
+        self._cache = target.new_cache(slots=1, positions=len(prompt_ids) + longest)
+        last = len(prompt_ids) - 1
+        for start in range(0, last, _MOST_TOKENS):
+            chunk = self._prompt[:, start : min(start + _MOST_TOKENS, last)]
+            target.forward(self._cache, [Block.prompt(chunk, row=0, start=start, score_last=False)])
+        self._rewind = self._cache.mark()
 
-    size = min(max(_MOST_LOGITS // target.vocab_size, 1), _MOST_TOKENS)
-    sums = dict.fromkeys(map(tuple, outputs), 0.0)
-    for output in sums:
-        rewind()
-        text = prompt.new_tensor([prompt_ids[-1], *output])
+    @torch.inference_mode()
+    def logits(self, output: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+        """Chunk by chunk: which of the output's tokens, and the raw logits [n, V] that each was chosen from."""
+        self._rewind()
+        size = min(max(_MOST_LOGITS // self._target.vocab_size, 1), _MOST_TOKENS)
+        last = self._prompt.shape[1] - 1
+        text = torch.cat([self._prompt[0, last:], self._prompt.new_tensor(output)])
         for start in range(0, len(output), size):
             stop = min(start + size, len(output))
             block = Block.text(text[None, start:stop], text.new_tensor([last + start]), context=last + stop)
-            log_p = target.forward(cache, [block])[0].logits[0].double().log_softmax(1)
-            sums[output] += float(log_p.gather(1, text[start + 1 : stop + 1, None]).sum())
+            yield slice(start, stop), self._target.forward(self._cache, [block])[0].logits[0]
+
+
+def log_likelihoods(target: Target, prompt_ids: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[float]:
+    """For each output, the sum over its tokens of ln p(token | prompt, earlier tokens).
+
+    p is the softmax of the target's raw logits: no temperature, truncation, penalty or grammar. Equal outputs are
+    scored once.
+    """
+    forcing = TeacherForcing(target, prompt_ids, max(map(len, outputs), default=0))
+    sums = dict.fromkeys(map(tuple, outputs), 0.0)
+    for output in sums:
+        for span, logits in forcing.logits(output):
+            chosen = torch.tensor(output[span], device=logits.device)[:, None]
+            sums[output] += float(logits.double().log_softmax(1).gather(1, chosen).sum())
     return [sums[tuple(output)] for output in outputs]

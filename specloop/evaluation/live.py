@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from specloop.core.ranks import ALONE, Ranks
 from specloop.core.sampling import Sampling
 from specloop.data import Prompt
-from specloop.engine import Engine, Output
+from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.evaluation.likelihood import log_likelihoods
-from specloop.evaluation.lossless import fidelity_of, find_divergence
-from specloop.evaluation.replay import Recording, replay
-from specloop.evaluation.replay_guards import may_remember, require_whole
+from specloop.evaluation.lossless import LosslessCheck, fidelity_of
 from specloop.evaluation.rounds import Journal, Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, arriving, one_each, traced
+from specloop.rollouts.replay import Recording, replay
+from specloop.rollouts.replay_guards import may_remember, require_whole
 from specloop.verifiers import Match
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ class LiveEvaluation:
             engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling, limits=engine.length_limits
         )
         self.baseline = engine.variant(drafter=None, verifier=Match(), policy=None, max_concurrency=None)
-        self.notes: list[str] = []
+        self._check = LosslessCheck(engine) if self.fidelity == "identical" else None
+        self.notes = list(rollout.cache.store.notes) if rollout else []
         self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
         if arrival_rate:
             self.notes.append(
@@ -93,11 +94,13 @@ class LiveEvaluation:
             for requests in self.schedule.warm_ups(engine.batch_size):
                 if engine.run(requests).steps:
                     break
+        if self.engine.drafter is not None:
+            self.engine.drafter.forget_requests()
         if self.engine.policy is not None:
             self.engine.policy.attach(self.engine.tree)  # it must not judge the drafter by that text
 
     def _decode(self, questions: Sequence[Question], *, baseline_first: bool) -> Round:
-        work = [(self.engine, traced(questions, self._trace))]
+        work = [(self.engine, traced(questions, len(self.schedule.prompts) if self._check else self._trace))]
         if not self._rollout:
             work.insert(0 if baseline_first else 1, (self.baseline, traced(questions, 0)))
         if self._arrival_rate:
@@ -107,15 +110,21 @@ class LiveEvaluation:
             ]
         runs = {engine: engine.run(requests) for engine, requests in work}
         ours, plain = runs[self.engine], runs.get(self.baseline)
-        baselines = self._rollout._answers_to(questions) if self._rollout else runs[self.baseline].outputs
-        return Round(list(map(self._turn, questions, ours.outputs, baselines)), ours, plain)
+        baselines = self._rollout.answers_to(questions) if self._rollout else runs[self.baseline].outputs
+        sides = zip(questions, ours.outputs, baselines, strict=True)
+        turns = [Turn(*question.place, output, baseline, self.fidelity) for question, output, baseline in sides]
+        if self._check is None:
+            return Round(list(map(self._scored, turns)), ours, plain)
+        found = self._check(traced(questions, 0), ours.outputs, baselines)
+        for turn in turns:
+            if turn.prompt_index >= self._trace:
+                turn.output.trees = None
+        checked = zip(turns, found, strict=True)
+        return Round([replace(turn, check=check, divergence=parts) for turn, (check, parts) in checked], ours, plain)
 
-    def _turn(self, question: Question, output: Output, baseline: Output) -> Turn:
-        target, request = self.engine.target, question.request
-        turn = Turn(*question.place, output, baseline, self.fidelity)
-        if self.fidelity == "identical":
-            return replace(turn, divergence=find_divergence(target, request, output.token_ids, baseline.token_ids))
-        ours, plain = log_likelihoods(target, request.prompt_ids, [output.token_ids, baseline.token_ids])
+    def _scored(self, turn: Turn) -> Turn:
+        outputs = [turn.output.token_ids, turn.baseline.token_ids]
+        ours, plain = log_likelihoods(self.engine.target, turn.output.prompt_ids, outputs)
         return replace(turn, log_likelihood=ours, baseline_log_likelihood=plain)
 
     def _remind_drafter(self, questions: Sequence[Question], round: Round) -> None:

@@ -114,6 +114,26 @@ def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
         "divergences": [
             {"id": turn.output.id, "turn": turn.number, **asdict(turn.divergence)} for turn in turns if turn.divergence
         ],
+        "check": _check(turns),
+    }
+
+
+def _check(turns: Sequence[Turn]) -> dict[str, Any] | None:
+    checks = [(turn, turn.check) for turn in turns if turn.check]
+    if not checks:
+        return None
+    errors = [check.error for _, check in checks if check.error is not None]
+    return {
+        "turns": len(checks),
+        "tokens": sum(check.tokens for _, check in checks),
+        "largest_error": max(errors) if len(errors) == len(checks) else None,
+        "rounding": max(check.rounding for _, check in checks),
+        "faults": [
+            {"id": turn.output.id, "turn": turn.number, "position": position, "part": part}
+            for turn, check in checks
+            for part, position in (("verifier", check.verifier_fault), ("target", check.target_fault))
+            if position is not None
+        ],
     }
 
 

@@ -13,12 +13,12 @@ from specloop.core.ranks import Ranks
 from specloop.core.sampling import Sampling
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
-from specloop.evaluation.cache import RolloutCache
 from specloop.evaluation.metrics import summarise
-from specloop.evaluation.replay import replay
-from specloop.evaluation.replay_guards import may_remember, require_replayable, require_whole
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.schedule import Question, Schedule, one_each, traced
+from specloop.rollouts.cache import RolloutCache
+from specloop.rollouts.replay import replay
+from specloop.rollouts.replay_guards import may_remember, require_replayable, require_whole
 from specloop.target import Target
 
 # Bounds on one replayed batch, for the memory of its features and of a drafter's logits.
@@ -34,6 +34,8 @@ class Rollout:
     bad_rows    "skip" leaves out the prompts that cannot be asked, and lists them in `skipped_rows`.
     outputs     plain decoding's, one for each turn, in input order.
     notes       what of the prompts, or of the model's generation_config, was not applied.
+
+    Its other attributes serve evaluation and planning, and may change.
     """
 
     def __init__(
@@ -49,8 +51,8 @@ class Rollout:
         bad_rows: str = "refuse",
     ) -> None:
         require_whole(target)
-        self.target, self._cache_dir, self._copies = target, cache_dir, Ranks(group)
-        self._plain = Engine(target, batch_size=batch_size)
+        self.target, self._cache_dir, self.copies = target, cache_dir, Ranks(group)
+        self.plain = Engine(target, batch_size=batch_size)
         self._new_schedule = partial(
             Schedule,
             target,
@@ -59,44 +61,47 @@ class Rollout:
             sampling=sampling or Sampling(),
             bad_rows=bad_rows,
         )
-        self._schedule, self._cache = self._new_schedule(), RolloutCache(target, cache_dir)
-        self._questions: list[Question] = []
+        self.schedule, self.cache = self._new_schedule(), RolloutCache(target, cache_dir)
+        self.questions: list[Question] = []
         self._answers: dict[tuple[int, int], Output] = {}
-        for wave in self._schedule.waves(batch_size, self._copies.size):
+        for wave in self.schedule.waves(batch_size, self.copies.size):
             asked = [[question.request for question in questions] for questions in wave]
-            answers = one_each(self._copies, partial(self._cache.answers, self._plain), asked)
+            answers = one_each(self.copies, partial(self.cache.answers, self.plain), asked)
             for question, answer in zip(chain(*wave), chain(*answers), strict=True):
-                self._questions.append(question)
+                self.questions.append(question)
                 self._answers[question.place] = answer
-                self._schedule.answer(question, answer)
-        self._plain.release_graphs()
+                self.schedule.answer(question, answer)
+        self.plain.release_graphs()
         self.outputs = [self._answers[place] for place in sorted(self._answers)]
-        self.notes, self.skipped_rows = self._schedule.notes(), self._schedule.prompts.skipped_rows
+        self.notes = self.schedule.notes() + self.cache.store.notes
+        self.skipped_rows = self.schedule.prompts.skipped_rows
 
     def replay(self, engine: Engine, *, trace: bool = False) -> list[Output]:
         """The outputs, step counts included, that the engine would give live: one for each turn, in input order."""
-        rounds = self._rounds(engine, trace=len(self.outputs) if trace else 0)
+        rounds = self.rounds(engine, trace=len(self.outputs) if trace else 0)
         return [turn.output for turn in in_input_order(rounds)]
 
     def score(self, engine: Engine) -> dict[str, Any]:
         """A replay's figures, as results.json has them: `metrics`, `intervals`, `counts`, `by_depth`, `by_category`."""
-        return summarise(list(self._rounds(engine)))
+        return summarise(list(self.rounds(engine)))
 
-    def _rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
+    def rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
         self._check(engine)
+        if engine.drafter is not None:
+            engine.drafter.forget_requests()
         if may_remember(engine.drafter):
             batch_size, waves = engine.batch_size, self._as_live(engine.batch_size)
         else:
-            batch_size = min(self._plain.batch_size, _MOST_NODES // engine.tree.nodes)
-            width = self._copies.size
+            batch_size = min(self.plain.batch_size, _MOST_NODES // engine.tree.nodes)
+            width = self.copies.size
             waves = ([batch[copy::width] for copy in range(min(width, len(batch)))] for batch in self._by_length())
         for wave in waves:
-            yield from one_each(self._copies, partial(self._round, engine, batch_size, trace), wave)
+            yield from one_each(self.copies, partial(self._round, engine, batch_size, trace), wave)
 
     def _round(self, engine: Engine, batch_size: int, trace: int, questions: Sequence[Question]) -> Round:
-        answers, taps = self._answers_to(questions), engine.drafter.taps if engine.drafter else ()
+        answers, taps = self.answers_to(questions), () if engine.drafter is None else engine.drafter.taps
         recordings = [
-            self._cache.recording(request, answer.token_ids, taps)
+            self.cache.recording(request, answer.token_ids, taps)
             for request, answer in zip(traced(questions, trace), answers, strict=True)
         ]
         turns = zip(questions, replay(engine, recordings, batch_size=batch_size), answers, strict=True)
@@ -104,19 +109,19 @@ class Rollout:
 
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
-        engine.verifier.check_sampling(self._schedule.sampling)
-        if RolloutCache(engine.target, self._cache_dir).key != self._cache.key:
+        engine.verifier.check_sampling(self.schedule.sampling)
+        if RolloutCache(engine.target, self._cache_dir).key != self.cache.key:
             raise SpecloopError(
                 f"this is a rollout of {self.target.name}, and the engine's target, {engine.target.name}, differs from "
                 "it in weights, dtype or device; make a Rollout of engine.target"
             )
 
-    def _answers_to(self, questions: Sequence[Question]) -> list[Output]:
+    def answers_to(self, questions: Sequence[Question]) -> list[Output]:
         return [self._answers[question.place] for question in questions]
 
     def _as_live(self, batch_size: int) -> Iterator[list[list[Question]]]:
         schedule = self._new_schedule()
-        for wave in schedule.waves(batch_size, self._copies.size):
+        for wave in schedule.waves(batch_size, self.copies.size):
             yield wave
             for question in chain(*wave):
                 schedule.answer(question, self._answers[question.place])
@@ -124,7 +129,7 @@ class Rollout:
     def _by_length(self) -> Iterator[list[Question]]:
         """A batch works as far as its longest text."""
         batch: list[Question] = []
-        for question in sorted(self._questions, key=lambda question: question.request.limit):
+        for question in sorted(self.questions, key=lambda question: question.request.limit):
             if batch and (len(batch) + 1) * question.request.limit > _MOST_TOKENS:
                 yield batch
                 batch = []
@@ -138,16 +143,16 @@ class ReplayEvaluation:
     fidelity = "identical"
 
     def __init__(self, engine: Engine, rollout: Rollout, *, trace: int = 0) -> None:
-        self.engine, self.schedule, self.copies = engine, rollout._schedule, rollout._copies
-        self.notes: list[str] = []
+        self.engine, self.schedule, self.copies = engine, rollout.schedule, rollout.copies
+        self.notes = list(rollout.cache.store.notes)
         self._rollout, self._trace = rollout, trace
 
     def __iter__(self) -> Iterator[Round]:
-        engine, cache = self.engine, self._rollout._cache
+        engine, cache = self.engine, self._rollout.cache
         if engine.drafter is not None and may_remember(engine.drafter):
             for requests in self.schedule.warm_ups(engine.batch_size):
-                (answer,) = cache.answers(self._rollout._plain, requests[:1])
+                (answer,) = cache.answers(self._rollout.plain, requests[:1])
                 replay(engine, [cache.recording(requests[0], answer.token_ids, engine.drafter.taps)] * len(requests))
                 if answer.emitted_per_step:
                     break
-        return self._rollout._rounds(engine, trace=self._trace)
+        return self._rollout.rounds(engine, trace=self._trace)

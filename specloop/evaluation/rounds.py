@@ -11,7 +11,8 @@ from typing import Any
 from specloop.engine import Output
 from specloop.engine.engine import Run
 from specloop.errors import SpecloopError
-from specloop.evaluation.lossless import Divergence, Fidelity
+from specloop.evaluation.divergence import Divergence
+from specloop.evaluation.lossless import Check, Fidelity
 from specloop.evaluation.schedule import Question
 from specloop.storage import replacing
 
@@ -30,6 +31,7 @@ class Turn:
     divergence: Divergence | None = None
     log_likelihood: float | None = None  # summed over the new tokens
     baseline_log_likelihood: float | None = None
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ def _round(entry: dict[str, Any]) -> Round:
     turns = []
     for row in entry["turns"]:
         outputs = {side: Output(**row[side]) for side in ("output", "baseline")}
-        turns.append(Turn(**{**row, **outputs, "divergence": row["divergence"] and Divergence(**row["divergence"])}))
+        found = {key: kind(**row[key]) for key, kind in (("divergence", Divergence), ("check", Check)) if row.get(key)}
+        turns.append(Turn(**(row | outputs | found)))
     ours, plain = (
         entry[side] and Run(**{**entry[side], "outputs": [getattr(turn, field) for turn in turns]})
         for side, field in (("speculative", "output"), ("baseline", "baseline"))

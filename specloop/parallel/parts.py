@@ -18,8 +18,8 @@ from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import policies, validation
 from specloop.engine.policies import Policy, StepReport
-from specloop.evaluation.replay_guards import may_remember
 from specloop.parallel.replica import Replica
+from specloop.rollouts.replay_guards import may_remember
 from specloop.verifiers import Verifier
 
 
@@ -84,6 +84,7 @@ class RelayedDrafter(Relay, Drafter):
     start_request = _answered("start_request")
     observe_prompt = _answered("observe_prompt")
     catch_up = _answered("catch_up")
+    forget_requests = _answered("forget_requests")
     observe = _answered("observe")
     release_graphs = _unanswered("release_graphs")
     sleep = _unanswered("sleep")
@@ -154,8 +155,8 @@ class RelayedPolicy(Policy):
 
     @staticmethod
     def of(part: Policy, shape: TreeShape, replica: Replica) -> "RelayedPolicy":
-        allots = replica.decide("the policy", partial(policies.allots, part))
-        return (_AllottingPolicy if allots else RelayedPolicy)(part, shape, replica)
+        allots, prunes = replica.decide("the policy", lambda: (policies.allots(part), policies.prunes(part)))
+        return (_PruningPolicy if prunes else _AllottingPolicy if allots else RelayedPolicy)(part, shape, replica)
 
     def attach(self, shape: TreeShape) -> None:
         self.shape = shape
@@ -179,7 +180,15 @@ class _AllottingPolicy(RelayedPolicy):
     def allot(self, sequences: Sequences, budget: Budget) -> Budget:
         def work() -> list[Any]:
             found = policies.allot(self.part, sequences, budget)
-            return [found.depth.tolist(), None if found.nodes is None else found.nodes.tolist()]
+            return [None if each is None else each.cpu() for each in (found.depth, found.nodes, found.floor)]
 
-        depth, nodes = self._decide(work)
-        return replace(budget, depth=budget.depth.new_tensor(depth), nodes=nodes and budget.depth.new_tensor(nodes))
+        depth, nodes, floor = (None if each is None else each.to(budget.depth.device) for each in self._decide(work))
+        return replace(budget, depth=depth, nodes=nodes, floor=floor)  # type: ignore[arg-type]
+
+
+class _PruningPolicy(_AllottingPolicy):
+    def prune_tree(self, sequences: Sequences, tree: DraftTree) -> Tensor:
+        return self._decide(lambda: policies.prune(self.part, sequences, tree).cpu()).to(tree.tokens.device)
+
+    def observe_tree(self, sequences: Sequences, verdict: Verdict) -> None:
+        self._decide(partial(policies.report_tree, self.part, sequences, verdict))

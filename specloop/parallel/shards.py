@@ -9,13 +9,12 @@ from torch import nn
 from torch.distributed import DeviceMesh
 from transformers import PreTrainedModel
 
+from specloop.compat.transformers import CAN_SHARD, apply_tensor_parallelism
 from specloop.errors import SpecloopError
 from specloop.parallel.stage import layers_of, name_of
 
 # These let ranks share a head. Where the heads divide, they are the plain styles.
 _PLAIN_STYLES = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
-# Without it, as in 5.17, a plan can be applied, but some families then give other tokens.
-CAN_SHARD = hasattr(PreTrainedModel, "_expand_parallel_plan")
 
 
 def check_shardable(model: PreTrainedModel, shards: int) -> None:
@@ -38,15 +37,7 @@ def check_shardable(model: PreTrainedModel, shards: int) -> None:
 
 def shard(model: Any, mesh: DeviceMesh) -> None:
     """Before the weights are loaded: transformers then reads only this rank's slice of each."""
-    # Imported late: this part of transformers changes between releases, and pipelines do not need it.
-    try:
-        from transformers.distributed.tensor_parallel import apply_tensor_parallelism
-
-        apply_tensor_parallelism(model, mesh, model._expand_parallel_plan(_plan(model)))
-    except (ImportError, AttributeError, TypeError) as error:
-        raise SpecloopError(
-            f"parallel.tensor was tested with transformers 5.27, and this one fails: {error}"
-        ) from error
+    apply_tensor_parallelism(model, mesh, _plan(model))
 
 
 def keep_slices(model: nn.Module) -> None:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from specloop.compat.transformers import ignore_unexpected_keys
 from specloop.errors import SpecloopError
 from specloop.parallel.replica import Replica
-from specloop.target.taps import Taps
+from specloop.target.taps import AbsentLayer, Taps
 
 
 def stage_layers(layers: int, stages: int, stage: int) -> range:
@@ -28,10 +29,10 @@ def stage_layers(layers: int, stages: int, stage: int) -> range:
 
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList:
-    stack = Taps(model, model.config.get_text_config().num_hidden_layers)._stack
-    if stack is None:
+    layers = Taps(model, model.config.get_text_config().num_hidden_layers).layer_list
+    if layers is None:
         raise SpecloopError(f"{type(model).__name__} cannot be split: its layers are not in one list")
-    return stack[1]
+    return layers
 
 
 def name_of(model: nn.Module, module: nn.Module) -> str:
@@ -51,22 +52,12 @@ def keep_only(model: PreTrainedModel, own: range, *, embedding: bool, head: bool
             model.set_submodule(name_of(model, table := model.get_input_embeddings()), AbsentEmbedding(table))
         if not head:
             drop_head(model)
-    model._keys_to_ignore_on_load_unexpected = {"."}  # the other ranks' tensors
+    ignore_unexpected_keys(model, ["."])  # the other ranks' tensors
 
 
 def drop_head(model: PreTrainedModel) -> None:
     if not isinstance(head := model.get_output_embeddings(), AbsentHead):
         model.set_submodule(name_of(model, head), AbsentHead(head))
-
-
-class AbsentLayer(nn.Module):
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        # Some models pick a layer's mask by one of its attributes.
-        vars(self).update({key: value for key, value in vars(layer).items() if isinstance(value, str | int)})
-
-    def forward(self, hidden_states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        return hidden_states
 
 
 class _AbsentTable(nn.Module):

@@ -15,6 +15,7 @@ from specloop.parallel import shards, stage
 from specloop.parallel.replica import Replica
 from specloop.target import Block, ModelState, Target, TargetOutput, survey
 from specloop.target.loading import load_model, load_skeleton, load_tokenizer, loaded_commit
+from specloop.target.quantization import Quantization
 
 
 class SplitTarget(Target):
@@ -22,6 +23,8 @@ class SplitTarget(Target):
 
     The cache is sized by watching the model attend, so it has the heads that this rank really gets.
     """
+
+    _why_nan = "split into stages its logits are NaN, as when a layer reads an earlier one"
 
     def __init__(self, model: PreTrainedModel, replica: Replica, layers: range, **options: Any) -> None:
         self.replica, self.layers = replica, layers
@@ -44,12 +47,17 @@ class SplitTarget(Target):
         matmul: str = "auto",
         compile: bool = False,
         trust_remote_code: bool = False,
+        quantization: Quantization = None,
     ) -> Self:
         if matmul not in ("auto", "torch") or compile:
             raise SpecloopError("a split target runs its modules as they are; unset target.matmul and target.compile")
+        if quantization is not None and replica.shards.size() > 1:
+            raise SpecloopError("parallel.tensor cannot shard a quantised target; use parallel.pipeline")
         name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
         hub: dict[str, Any] = {"revision": revision and str(revision), "trust_remote_code": trust_remote_code}
-        read = partial(load_model, name, device=device, dtype=dtype, load_format=load_format, **hub)
+        read = partial(
+            load_model, name, device=device, dtype=dtype, load_format=load_format, quantization=quantization, **hub
+        )
         together = partial(replica.together, f"loading {name}")
         layers = together(lambda: _own_layers(load_skeleton(name, **hub), replica))
         model, tokenizer = together(lambda: (_read_part(read, layers, replica), load_tokenizer(name, **hub)))
@@ -80,13 +88,12 @@ class SplitTarget(Target):
             raise SpecloopError(f"tap {tap} is not one of the target's hidden states, 0 to {self.layer_count}")
         return super().feature_size(tap if tap == self.layer_count else 0)
 
-    def _probe_eagerly(self) -> Tensor:
-        logits = self.replica.share(super()._probe_eagerly())
-        if logits.isnan().any():
-            raise survey.refusal(
-                self.held_model, "split into stages its logits are NaN, as when a layer reads an earlier one"
-            )
-        return logits
+    def reference_logits(self, texts: Tensor) -> Tensor:
+        if self._handover:
+            self._handover.taps = ()
+        with self.replica.collective():
+            logits = super().reference_logits(texts)
+        return self.replica.share(logits)
 
 
 def _own_layers(skeleton: PreTrainedModel, replica: Replica) -> range:

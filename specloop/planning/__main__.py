@@ -57,8 +57,8 @@ def _job(config: dict[str, Any]) -> None:
     )
 
     asked = config["target"], config["drafter"], options.get("repeats")
-    key = digest(conditions(engine, sampling), asked, rollout._cache.key, _layer_sizes(engine))
-    stored = rollout._cache._store.folder.parents[1] / "costs" / f"{key}.json"
+    key = digest(conditions(engine, sampling), asked, rollout.cache.key, _layer_sizes(engine))
+    stored = rollout.cache.store.folder.parents[1] / "costs" / f"{key}.json"
     # A researcher's own code changes under the same name.
     reusable = stored.exists() and not remeasure and _is_built_in(config["drafter"])
     costs = CostModel.load(stored) if reusable else None

@@ -9,13 +9,13 @@ from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int
-from specloop.evaluation.replay_guards import may_remember, require_replayable
 from specloop.evaluation.rollout import Rollout
 from specloop.planning.costs import CostModel
 from specloop.planning.measure import conditions, deepest_chain, measure_costs, require_sizes
 from specloop.planning.prediction import Prediction, price
 from specloop.planning.trees import acceptance_by_rank, best_static_tree, comb
 from specloop.planning.work import Work, drafter_of, replay_work
+from specloop.rollouts.replay_guards import may_remember, require_replayable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ def plan(
     context = max(len(output.prompt_ids) + len(output.token_ids) for output in rollout.outputs)
     enough = costs and costs.covers(batch_size=sizes[-1], nodes=most_nodes, context=context)
     if costs is None or not enough or engine.tree.pruned > costs.dynamic:
-        sampling = rollout._schedule.sampling
+        sampling = rollout.schedule.sampling
         if costs is not None and (device := costs.conditions["device"]) != conditions(engine, sampling)["device"]:
             raise SpecloopError(
                 f"the costs of {device} do not cover this plan, and timing this device would not stand for it; measure "
@@ -143,15 +143,15 @@ def _require_nothing_learnt(engine: Engine, rollout: Rollout, first: Sequence[Ou
         again.trees != output.trees for again, output in zip(rollout.replay(engine, trace=True), first, strict=True)
     ):
         raise SpecloopError(
-            f"drafter {drafter.name} drafted differently when the prompts were replayed again: it remembers answers, or "
-            "draws at random, so a plan would flatter it. Sweep eval.mode=replay, or give `predict` a new drafter "
+            f"drafter {drafter.name} drafted differently when the prompts were replayed again: it remembers answers, "
+            "or draws at random, so a plan would flatter it. Sweep eval.mode=replay, or give `predict` a new drafter "
             "for each tree"
         )
 
 
 def _require_fitting(costs: CostModel, engine: Engine, rollout: Rollout) -> None:
     """The device may differ: a laptop can replay for the costs of a GPU."""
-    ours = conditions(engine, rollout._schedule.sampling)
+    ours = conditions(engine, rollout.schedule.sampling)
     for key in ("target", "target_parameters", "drafter", "sampling"):
         if (theirs := costs.conditions.get(key)) != ours[key]:
             raise SpecloopError(f"these costs were measured for the {key} {theirs}, and this is {ours[key]}")

@@ -76,9 +76,9 @@ def replay_work(engine: Engine, rollout: Rollout) -> list[Work]:
     """In the order in which a live evaluation asks."""
     counted = _Counted(drafter_of(engine))
     outputs, drafts = rollout.replay(engine.variant(drafter=counted)), counted.drafts
-    answers = dict(zip(sorted(question.place for question in rollout._questions), outputs, strict=True))
+    answers = dict(zip(sorted(question.place for question in rollout.questions), outputs, strict=True))
     works = []
-    for place, request in rollout._questions:
+    for place, request in rollout.questions:
         output, steps, length = answers[place], [], len(request.prompt_ids) + 1
         for emitted, proposed in zip(output.emitted_per_step, output.proposed_per_step, strict=True):
             steps.append(Step(length, 1 + proposed, *drafts.get((request.stream, length), ())))

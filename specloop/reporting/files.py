@@ -13,12 +13,12 @@ from specloop.reporting.token_text import text_fields
 from specloop.storage import remove_leftovers, replacing
 
 FORMAT = 1
+_OPTIONAL = ("trees", "logged")
 
 
 def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
-    if row["trees"] is None:
-        del row["trees"]
+    row = {key: value for key, value in row.items() if key not in _OPTIONAL or value not in (None, {})}
     if tokenizer is not None:
         row |= text_fields(turn.output, tokenizer)
     if turn.output.token_ids != turn.baseline.token_ids:

@@ -92,6 +92,35 @@ class Divergence(_Record):
     kind: str
 
 
+class Fault(_Record):
+    id: str | int
+    turn: int
+    position: int
+    part: Literal["verifier", "target"]
+
+
+class Check(_Record):
+    turns: int
+    tokens: int
+    largest_error: float | None
+    rounding: float
+    faults: list[Fault]
+
+    def __str__(self) -> str:
+        verifier, target = (
+            "held"
+            if not faults
+            else f"FAILED in {len(faults)}, first in prompt {printable(faults[0].id)} at new token {faults[0].position}"
+            for faults in ([fault for fault in self.faults if fault.part == part] for part in ("verifier", "target"))
+        )
+        error = "not finite" if self.largest_error is None else f"{self.largest_error:.2g}"
+        return (
+            f"Checked at every position of {self.turns} outputs. The verifier picks exactly what plain sampling does: "
+            f"{verifier}. The target's logits agree with a plain pass: {target} (largest error {error}, measured "
+            f"rounding {self.rounding:.2g})."
+        )
+
+
 class Round(_Record):
     new_tokens: int | None = None
     seconds: float | None = None
@@ -118,6 +147,7 @@ class Results(_Record):
     seconds: dict[str, dict[str, float | None] | None] | None = None
     rounds: list[Round] | None = None
     divergences: list[Divergence] = []
+    check: Check | None = None
     training: Training | None = None
     notes: list[str] = []
 
@@ -135,7 +165,14 @@ class Results(_Record):
 
     @property
     def faults(self) -> int:
-        return sum(divergence.kind == "fault" for divergence in self.divergences)
+        return count_faults(self.model_dump(include={"divergences", "check"}))
+
+
+def count_faults(results: Mapping[str, Any]) -> int:
+    """The outputs that are not plain decoding's, or that failed the lossless check."""
+    faults = [divergence for divergence in results["divergences"] if divergence["kind"] == "fault"]
+    faults += (results.get("check") or {}).get("faults", [])
+    return len({(fault["id"], fault["turn"]) for fault in faults})
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from specloop.evaluation.rounds import Round
-from specloop.reporting.stored import printable
+from specloop.reporting.stored import Check, count_faults, printable
 
 _SHOWN_DIVERGENCES = 10
 _NOT_COMPARED = {
@@ -44,6 +44,8 @@ def print_results(results: Mapping[str, Any]) -> None:
     divergences = sorted(results["divergences"], key=lambda divergence: divergence["kind"] != "fault")
     for divergence in divergences[:_SHOWN_DIVERGENCES]:
         console.print(_describe(divergence), style="red" if divergence["kind"] == "fault" else "yellow", soft_wrap=True)
+    if check := results.get("check"):
+        console.print(str(Check.model_validate(check)), soft_wrap=True)
     console.print(_verdict(results), style="bold", soft_wrap=True)
 
 
@@ -64,21 +66,21 @@ def _headline(results: Mapping[str, Any]) -> Table:
     table = _table(title, "", "value", "95% interval")
     table.min_width = min(len(title), 78)
     rows = [
-        ("acceptance_length", "Acceptance length (tokens a step)", "{:.2f}"),
+        ("acceptance_length", "Acceptance length (tokens per step)", "{:.2f}"),
         ("acceptance_rate", "Acceptance rate", "{:.1%}"),
-        ("tokens_per_second", "Tokens a second", "{:.1f}"),
-        ("baseline_tokens_per_second", "Tokens a second, plain", "{:.1f}"),
+        ("tokens_per_second", "Tokens/s", "{:.1f}"),
+        ("baseline_tokens_per_second", "Tokens/s, plain", "{:.1f}"),
         ("speedup", "Speed-up", "{:.2f}×"),
-        ("decode_speedup", "Speed-up without the prompt pass", "{:.2f}×"),
+        ("decode_speedup", "Speed-up without prefill", "{:.2f}×"),
     ]
     if environment.get("parallel", {}).get("data", 1) > 1:
-        rows = [(key, label.replace("a second", "a second per copy"), form) for key, label, form in rows]
+        rows = [(key, label.replace("/s", "/s per copy"), form) for key, label, form in rows]
     if results["mode"] == "replay":
         rows = rows[:2]
     if results["fidelity"] != "identical":
         rows += [
-            ("log_likelihood", "Log-likelihood a token", "{:.3f}"),
-            ("baseline_log_likelihood", "Log-likelihood a token, plain", "{:.3f}"),
+            ("log_likelihood", "Log-likelihood per token", "{:.3f}"),
+            ("baseline_log_likelihood", "Log-likelihood per token, plain", "{:.3f}"),
             ("log_likelihood_difference", "Difference in log-likelihood", "{:+.3f}"),
         ]
     for key, label, form in rows:
@@ -107,7 +109,7 @@ def _depths(results: Mapping[str, Any]) -> Table:
 
 
 def _latency(results: Mapping[str, Any]) -> Table:
-    table, metrics = _table("Milliseconds", "", "to first token", "p99", "for each token", "p99"), results["metrics"]
+    table, metrics = _table("Milliseconds", "", "TTFT", "p99", "TPOT", "p99"), results["metrics"]
     keys = [f"{name}_{figure}" for name in ("time_to_first_token", "time_per_token") for figure in ("median", "p99")]
     for side, prefix in (("speculative", ""), ("plain", "baseline_")):
         if any(times := [metrics.get(prefix + key) for key in keys]):
@@ -140,7 +142,7 @@ def _verdict(results: Mapping[str, Any]) -> str:
     if results["fidelity"] in _NOT_COMPARED:
         return _NOT_COMPARED[results["fidelity"]]
     equal = f"{counts['identical_turns']} of {counts['turns']} outputs equal plain decoding, token for token."
-    if faults := sum(divergence["kind"] == "fault" for divergence in divergences):
+    if faults := count_faults(results):
         return f"NOT LOSSLESS: {faults} outputs differ by more than rounding explains. {equal}"
     return f"{equal} {len(divergences)} part from it at a near-tie, which rounding explains." if divergences else equal
 

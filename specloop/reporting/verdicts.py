@@ -21,12 +21,12 @@ class Headline(NamedTuple):
 
 
 def lossless(results: Results) -> Answer:
-    counts = results.counts
+    counts, check = results.counts, f" {results.check}" if results.check else ""
     if results.fidelity == "lossy":
         return Answer("bad", "No", "This verifier changes the output. Quote the log-likelihood beside the speed-up.")
     if results.faults:
         reason = f"{results.faults} of {counts.turns} outputs leave plain decoding by more than rounding explains."
-        return Answer("bad", "No", reason)
+        return Answer("bad", "No", reason + check)
     if counts.failed_turns:
         return Answer("bad", "Not shown", f"{counts.failed_turns} of {counts.turns} turns ended with an error.")
     if results.fidelity == "unproven":
@@ -40,8 +40,8 @@ def lossless(results: Results) -> Answer:
         return Answer("good", "By design", reason)
     reason = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding, token for token."
     if ties := len(results.divergences):
-        return Answer("good", "Yes, up to rounding", f"{reason} {ties} part from it at a near-tie.")
-    return Answer("good", "Yes", reason)
+        return Answer("good", "Yes, up to rounding", f"{reason} {ties} part from it at a near-tie.{check}")
+    return Answer("good", "Yes", reason + check)
 
 
 def faster(results: Results) -> Answer:
@@ -69,11 +69,11 @@ def faster(results: Results) -> Answer:
 
 def headlines(results: Results) -> Iterator[Headline]:
     for key, label, form, twin, remark in (
-        ("acceptance_length", "Acceptance length", "{:.2f}", "", "tokens a step"),
-        ("speedup", "Speed-up", "{:.2f}×", "decode_speedup", "{} without the prompt pass"),
-        ("tokens_per_second", "Tokens a second", "{:,.1f}", "baseline_tokens_per_second", "plain decoding: {}"),
+        ("acceptance_length", "Acceptance length", "{:.2f}", "", "τ, tokens per step"),
+        ("speedup", "Speed-up", "{:.2f}×", "decode_speedup", "{} without prefill"),
+        ("tokens_per_second", "Tokens/s", "{:,.1f}", "baseline_tokens_per_second", "plain decoding: {}"),
         ("acceptance_rate", "Acceptance rate", "{:.1%}", "", "of proposed draft tokens"),
-        ("log_likelihood_difference", "Log-likelihood", "{:+.3f}", "", "nats a token, less plain decoding's"),
+        ("log_likelihood_difference", "Log-likelihood", "{:+.3f}", "", "nats per token, less plain decoding's"),
     ):
         if known(value := results.metrics.get(key)):
             if twin:

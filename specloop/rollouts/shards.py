@@ -227,7 +227,7 @@ def keeps_features(need: int, folder: Path, choice: str, say: Callable[[str], No
 def require_memory(target: Target, taps: Sequence[int], *, slots: int, positions: int, tokens: int) -> None:
     """For a shard of `tokens`, with `slots` texts of `positions` in flight. Activations are not counted."""
     features = feature_bytes(target, taps)
-    needs = {target.device: slots * positions * (_kv_bytes(target) + features)}
+    needs = {target.device: slots * positions * (target.kv_bytes_per_token + features)}
     needs[_HOST] = needs.get(_HOST, 0) + 2 * tokens * features  # by text, and joined to be written
     for device, need in needs.items():
         if need > (free := free_memory(device)):
@@ -236,7 +236,3 @@ def require_memory(target: Target, taps: Sequence[int], *, slots: int, positions
                 f"{device} has {free / 1e9:.2f} GB free; lower train.data.batch_size, train.data.max_new_tokens or "
                 "train.data.max_length"
             )
-
-
-def _kv_bytes(target: Target) -> int:
-    return target.kv_bytes_per_token

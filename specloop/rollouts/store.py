@@ -1,14 +1,21 @@
 """The rollout cache. A file's name is a hash of all that shaped it, so it is never stale and jobs can share it."""
 
 import os
+import shutil
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from uuid import uuid4
+from weakref import WeakKeyDictionary
 
+import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from specloop.core.ranks import ALONE, Ranks
 from specloop.errors import SpecloopError
 from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
 from specloop.target import Target
@@ -17,16 +24,53 @@ from specloop.target.fingerprint import require_unedited, target_digest
 _FORMAT = "1"
 
 
+_PROBE_TOKENS, _PROBE_LOGITS = 24, 512
+
+_uncached: WeakKeyDictionary[Target, str] = WeakKeyDictionary()
+
+
 class Store:
-    def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target) -> None:
+    """One target's folder. `notes` says if that folder is temporary, because the target's identity cannot be known."""
+
+    def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target, ranks: Ranks = ALONE) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specloop"
-        require_unedited(target)
-        self.target_key = target_digest(target)
-        self.folder = Path(default if cache_dir is None else cache_dir).expanduser() / "rollouts" / self.target_key
+        root = Path(default if cache_dir is None else cache_dir).expanduser() / "rollouts"
+        self.notes: list[str] = []
+        ranks.own(require_unedited, target)
+        if target.unknown_code is None:
+            ranks.own(self._open_own, root, target)
+            return
+        self.target_key = _uncached[target] = _uncached.get(target) or ranks.first(lambda: f"uncached-{uuid4().hex}")
+        ranks.own(self._open, root / self.target_key)
+        weakref.finalize(target, shutil.rmtree, self.folder, ignore_errors=True)
+        self.notes.append(
+            f"No rollout is cached and no training is resumed: the target has {target.unknown_code}, "
+            "whose effect cannot be known from its weights and config."
+        )
+
+    def _open_own(self, root: Path, target: Target) -> None:
+        """Equal weights can still compute otherwise, after an edit to a buffer, an attribute or a library's function.
+
+        So a folder keeps the logits of a probe text, and a target that does not give them takes the next folder.
+        """
+        key, tokens = target_digest(target), (torch.arange(_PROBE_TOKENS) * 37 + 101) % target.vocab_size
+        length = min(target.context_limit, *(target.exact_length or (_PROBE_TOKENS,))[:1])
+        logits = target.read(tokens[:length]).logits[0, 0, :_PROBE_LOGITS].float().nan_to_num(0, 0, 0).cpu()
+        for number in count():
+            self.target_key = f"{key}-{number}" if number else key
+            self._open(root / self.target_key)
+            with self.making("probe"):
+                if not self.has(probe := self.folder / ".probe.safetensors"):
+                    self.write(probe, logits=logits)
+                if (self.read(probe)["logits"] - logits).norm() <= target.rounding_bound * logits.norm():
+                    return
+
+    def _open(self, folder: Path) -> None:
+        self.folder = folder
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise SpecloopError(f"cache_dir: cannot make {self.folder}: {error.strerror}") from error
+            raise SpecloopError(f"cache_dir: cannot make {folder}: {error.strerror}") from error
 
     def answers(self, shard: str) -> Path:
         return self.folder / f"{shard}.answers.safetensors"

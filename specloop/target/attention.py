@@ -1,8 +1,9 @@
 """The attention function that transformers calls in place of its own. It owns the KV cache and the tree mask."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,13 +20,30 @@ from specloop.target.kv_cache import KVCache, KVLayer
 IMPLEMENTATION = "specloop"
 
 
+class _Current(threading.local):
+    attend: Callable[..., Tensor] | None = None
+
+
+_current = _Current()
+
+
+@contextmanager
+def attending_with(attend: Callable[..., Tensor]) -> Iterator[None]:
+    """Meanwhile `attend` serves this thread's attention. A keyword would not do: some families' layers drop them."""
+    previous, _current.attend = _current.attend, attend
+    try:
+        yield
+    finally:
+        _current.attend = previous
+
+
 def attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """[1, heads, T, D] each -> [1, T, heads, D], by whatever the forward pass was given as its `specloop` keyword."""
-    attend = options.pop("specloop", None)
+    """[1, heads, T, D] each -> [1, T, heads, D], by the pass's `specloop` keyword or else by `attending_with`."""
+    attend = options.pop("specloop", None) or _current.attend
     if attend is None:
-        raise SpecloopError(f"{type(module).__name__} is not given the keywords of the model's forward pass")
+        raise SpecloopError(f"{type(module).__name__} was called outside one of specloop's forward passes")
     return attend(query, key, value, attention_mask, module=module, **options), None
 
 
@@ -95,7 +113,7 @@ class CachedAttention:
             output = output.reshape(height, heads, width, value_size).transpose(1, 2)
             output = output if line else flat.from_rectangle(output)[None]
             outputs.append(output if broken is None else output.masked_fill(broken[:, None, None], torch.nan))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     def _state_of(self, module: nn.Module | None) -> KVLayer:
         """A layer may attend more than once."""

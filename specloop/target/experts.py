@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from specloop.compat.transformers import experts_implementation, set_experts_implementation
+
 # The most that `batched_mm` may copy for one matmul. Beyond it, copying costs more than a graph saves.
 _COPY_BYTES = 2**30
 
@@ -19,7 +21,7 @@ class ExpertsSwitch:
     """For a model whose config is the target's own. A choice of `eager`, or of a custom kernel, is left alone."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._config, self._usual = model.config, model.config._experts_implementation
+        self._config, self._usual = model.config, experts_implementation(model.config)
         stacks = [weight for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3]
         self._most_tokens = 0
         if stacks and self._usual in ("auto", "grouped_mm") and _grouped_mm_waits(stacks[0]):
@@ -32,11 +34,11 @@ class ExpertsSwitch:
         if prefill or tokens > self._most_tokens:
             yield
             return
-        self._config._experts_implementation = "batched_mm"
+        set_experts_implementation(self._config, "batched_mm")
         try:
             yield
         finally:
-            self._config._experts_implementation = self._usual
+            set_experts_implementation(self._config, self._usual)
 
 
 def _grouped_mm_waits(weight: Tensor) -> bool:

@@ -1,44 +1,78 @@
-"""Which model a target runs."""
+"""Which model a target runs: its weights and config by content, and any code in it that a hash cannot cover."""
 
 import hashlib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from specloop.compat.torch import forward_hooks, global_forward_hooks, is_traceable_wrapper_subclass
 from specloop.errors import SpecloopError
 from specloop.storage import digest
 from specloop.target.packed import unpacked
-from specloop.target.target import Target
+
+if TYPE_CHECKING:
+    from specloop.target.target import Target
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# What these compute follows from the weights and the config. `transformers_modules` holds the remote code of models.
+_KNOWN_PACKAGES = {
+    *("torch", "transformers", "transformers_modules", "specloop", "accelerate"),
+    *("torchao", "bitsandbytes", "compressed_tensors", "gptqmodel"),
+}
 
 
 def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     """Sums of the bits, by row and by column: any ordinary edit shows, at the cost of reading the weights twice."""
     total = hashlib.sha256()
-    for name, tensor in tensors.items():
-        bits = (
-            torch.atleast_2d(unpacked(tensor).detach())
-            .flatten(0, -2)
-            .contiguous()
-            .view(_INTEGERS[tensor.element_size()])
-        )
+    for name, tensor in _plain_tensors(tensors):
+        bits = torch.atleast_2d(unpacked(tensor).detach()).flatten(0, -2).contiguous()
         total.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
-        for rows in bits.split(4096):
+        for rows in bits.view(_INTEGERS[tensor.element_size()]).split(4096):
             total.update(torch.cat([rows.sum(0), rows.sum(1)]).cpu().numpy().tobytes())
     return total.hexdigest()[:24]
 
 
-def require_unedited(target: Target) -> None:
+def _plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """A quantised weight counts as its codes and scales."""
+    for name, tensor in tensors.items():
+        if is_traceable_wrapper_subclass(tensor):
+            parts, _ = tensor.__tensor_flatten__()
+            yield from _plain_tensors({f"{name}.{part}": getattr(tensor, part) for part in parts})
+        elif isinstance(tensor, Tensor):
+            yield name, tensor
+
+
+def unknown_code(model: nn.Module) -> str | None:
+    """A hook or an adapter can read any state at all, such as a flag that switches it off."""
+    for name, module in model.named_modules():
+        if not all(map(_is_known, forward_hooks(module))):
+            return f"a forward hook on {name or 'the model'}"
+        if not _is_known(module.forward):
+            return f"the forward method of {name or 'the model'}, a {type(module).__name__}"
+    return None if all(map(_is_known, global_forward_hooks())) else "a global forward hook"
+
+
+def _is_known(function: Any) -> bool:
+    while hasattr(function, "func"):  # a partial
+        function = function.func
+    # By its globals, since `functools.wraps` copies `__module__`.
+    layers = (getattr(each, "__func__", each) for each in (function, inspect.unwrap(function)))
+    modules = (getattr(each, "__globals__", {}).get("__name__", type(each).__module__) for each in layers)
+    return all(module.partition(".")[0] in _KNOWN_PACKAGES for module in modules)
+
+
+def require_unedited(target: "Target") -> None:
     """Its answers would be filed under weights that did not give them, for every later job to find."""
-    if target._edited:
+    if target.edited:
         raise SpecloopError(
             f"the weights of {target.name} changed after its Target was made; make a new Target, and a new rollout"
         )
 
 
-def target_digest(target: Target) -> str:
+def target_digest(target: "Target") -> str:
     """By content, so that a moved folder hits and an edited one misses."""
     config = target.held_model.config.to_dict()
     config = {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}

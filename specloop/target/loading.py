@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,28 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, is_accelerate_available
 
+from specloop.compat.transformers import ignore_missing_keys, load_edited, set_experts_implementation
 from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError, require_choice, require_flag
 from specloop.target import tiny
 from specloop.target.matmul import Matmuls
+from specloop.target.multimodal import keep_text_only
 from specloop.target.packed import holds_matrix, pack_weights
+from specloop.target.quantization import Quantization, describe, quantization_config, stored_quantization
+
+Trim = Callable[[PreTrainedModel], None]
 
 _DTYPES = {
     **{name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")},
@@ -38,13 +47,14 @@ def load_model(
     device: str | torch.device,
     dtype: str | torch.dtype,
     load_format: str,
-    trim: Callable[[PreTrainedModel], None] | None = None,
+    trim: Trim | None = None,
     matmul: str = "torch",
+    quantization: Quantization = None,
     **hub: Any,
 ) -> PreTrainedModel:
     """`trim` edits the model before it has weights. What it removes or shards is never read.
 
-    If `matmul` comes to the native one, an fp32 model's matrices go from the checkpoint straight to their packed form.
+    If `matmul` resolves to native, an fp32 model's matrices go from the checkpoint straight to their packed form.
     """
     require_choice("load_format", load_format, ["auto", "dummy"])
     device = resolve_device(device)
@@ -55,25 +65,32 @@ def load_model(
         dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
     dtype = _DTYPES.get(str(dtype), dtype)
 
+    is_random = load_format == "dummy" or name == tiny.NAME
     with _loading(name):
-        if trim is not None:
-            model = _load_trimmed(name, trim, dtype, load_format == "dummy", hub)
-        elif load_format == "dummy" or name == tiny.NAME:
-            model = _random_model(config, device, dtype, hub)
-        elif dtype == torch.float32 and _is_packed(config, Matmuls.choose(matmul, device, torch.float32)):
+        options: dict[str, Any] = {"dtype": dtype}
+        if (scheme := quantization_config(quantization, name, config)) is not None:
+            options["quantization_config"] = scheme
+        quantized = scheme is not None or bool(stored_quantization(config))
+        if quantized and torch.cuda.is_available() and is_accelerate_available():
+            options["device_map"] = {"": device}  # some quantisers would choose one, and their layers cannot move
+        if is_random:
+            model = _load_random(config, device, trim, options, hub)
+        elif not trim and not quantized and dtype == torch.float32 and Matmuls.choose(matmul, device, dtype).native:
             model = _load_packed(name, config, hub)
         else:
-            model = _stored_model(AutoModelForCausalLM, name, dtype, hub)
+            model = _load_stored(name, config, trim, options, hub)
+    if scheme is not None and describe(model) is None:
+        raise SpecloopError(f"quantization={quantization} changed no layer of {name!r}")
     if dtype == torch.float64:
-        model.config._experts_implementation = "eager"  # the grouped products have no float64 form
-    return model if device.type == "cpu" else model.to(device)
+        set_experts_implementation(model.config, "eager")  # the grouped matmuls have no float64 form
+    return model if model.device == device else model.to(device)
 
 
 def load_skeleton(name: str, **hub: Any) -> PreTrainedModel:
     """The model's modules, without weights. Only its config is fetched."""
     config = _config(name, hub)
-    with _loading(name), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=hub["trust_remote_code"])
+    with _loading(name):
+        return _from_config(config, "meta", hub)
 
 
 def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
@@ -103,27 +120,64 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except SpecloopError:
         raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise SpecloopError(f"cannot load {name!r} as a causal language model: {_first_line(error)}") from error
 
 
-def _random_model(
-    config: PreTrainedConfig, device: torch.device, dtype: str | torch.dtype, hub: dict[str, Any]
+def _from_config(
+    config: PreTrainedConfig, device: str | torch.device, hub: dict[str, Any], **options: Any
+) -> PreTrainedModel:
+    """As a causal model if transformers has one for the type, else as its image-text model without the encoders."""
+    remote = hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    causal = remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not causal and config.is_encoder_decoder:
+        raise ValueError("it is an encoder-decoder")
+    wrapped = not causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = AutoModelForImageTextToText if wrapped else AutoModelForCausalLM
+    with torch.device(device):
+        model = auto.from_config(deepcopy(config), trust_remote_code=hub["trust_remote_code"], **options)
+    keep_text_only(model)
+    return model
+
+
+def _load_random(
+    config: PreTrainedConfig, device: torch.device, trim: Trim | None, options: dict[str, Any], hub: dict[str, Any]
 ) -> PreTrainedModel:
     """Seeded so that runs repeat. Large models are made where they will run; tiny is the same on every device."""
-    with seeded(0, device), torch.device("cpu") if config.name_or_path == tiny.NAME else device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=hub["trust_remote_code"])
+    name, quantize = config.name_or_path, "quantization_config" in options
+    # A part of tiny has the whole's weights. Other dummies may be too large to make whole.
+    made_whole = not trim or quantize or name == tiny.NAME
+    with seeded(0, device):
+        place = "meta" if not made_whole else "cpu" if name == tiny.NAME else device
+        whole = _from_config(config, place, hub, dtype=options["dtype"])
+    if not trim and not quantize:
+        return whole
+
+    def edit(model: PreTrainedModel) -> None:
+        ignore_missing_keys(model)
+        _trim(trim, model)
+
+    with seeded(0, torch.device("cpu")):
+        weights = whole.state_dict() if made_whole else {}
+        model, _ = load_edited(type(whole), edit, None, config=whole.config, state_dict=weights, **options)
+    model.name_or_path = model.config.name_or_path = name
+    return model
 
 
-def _stored_model(family: Any, name: str, dtype: str | torch.dtype, hub: dict[str, Any]) -> PreTrainedModel:
-    model, report = family.from_pretrained(name, dtype=dtype, output_loading_info=True, **hub)
-    if missing := sorted(report["missing_keys"]):
+def _load_stored(
+    name: str, config: PreTrainedConfig, trim: Trim | None, options: dict[str, Any], hub: dict[str, Any]
+) -> PreTrainedModel:
+    skeleton = _from_config(config, "meta", hub)
+    model, missing = load_edited(type(skeleton), partial(_trim, trim), name, config=skeleton.config, **options, **hub)
+    if missing:
         raise ValueError(f"{len(missing)} tensors are missing and would be random, among them {missing[0]}")
     return model
 
 
-def _is_packed(config: PreTrainedConfig, matmuls: Matmuls) -> bool:
-    return matmuls.native and getattr(config, "quantization_config", None) is None
+def _trim(trim: Trim | None, model: PreTrainedModel) -> None:
+    keep_text_only(model)
+    if trim:
+        trim(model)
 
 
 def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> PreTrainedModel:
@@ -133,7 +187,7 @@ def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> Pr
             module.get_parameter("weight").data = module.get_parameter("weight").data.to(dtype)
 
     stored = _matrix_dtype(name, config, hub["revision"])
-    model = _load_trimmed(name, partial(narrow, stored), torch.float32, False, hub)
+    model = _load_stored(name, config, partial(narrow, stored), {"dtype": torch.float32}, hub)
     pack_weights(model, widen=True)
     for weight in model.parameters():  # one that is tied to a matrix, in a module of another kind
         if weight.is_floating_point() and weight.itemsize == 2:
@@ -163,33 +217,6 @@ def _weight_files(name: str, config: PreTrainedConfig, revision: str | None) -> 
     if path.endswith(".safetensors.index.json"):
         return [str(file(shard)) for shard in set(json.loads(Path(path).read_bytes())["weight_map"].values())]
     return [path] if path.endswith(".safetensors") else []
-
-
-def _load_trimmed(
-    name: str, trim: Callable[[PreTrainedModel], None], dtype: str | torch.dtype, dummy: bool, hub: dict[str, Any]
-) -> PreTrainedModel:
-    skeleton, cpu = load_skeleton(name, **hub), torch.device("cpu")
-    family, config = type(skeleton), skeleton.config
-
-    def build(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        family.__init__(model, *args, **kwargs)
-        if dummy:
-            model._keys_to_ignore_on_load_missing = {"."}
-        trim(model)
-
-    # transformers finds a checkpoint's conversions by the class's name and module.
-    trimmed: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
-    if dummy or name == tiny.NAME:
-        # A part of tiny has the whole's weights. Other dummies may be too large to make whole.
-        weights = _random_model(config, cpu, dtype, hub).state_dict() if name == tiny.NAME else {}
-        with seeded(0, cpu):
-            model = trimmed.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
-        model.name_or_path = model.config.name_or_path = name
-        vars(model).pop("_weight_conversions", None)  # the mark of a model that came from files
-    else:
-        model = _stored_model(trimmed, name, dtype, {**hub, "config": config})
-    model.__class__ = family
-    return model
 
 
 def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:

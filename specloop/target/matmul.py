@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from specloop.compat.torch import onednn_linear, without_subclass_functions
 from specloop.core.memory import free_memory
 from specloop.errors import SpecloopError, require_choice
 from specloop.target.packed import NativeMatmul, PackedWeight, is_plain_linear
@@ -68,16 +69,15 @@ def _fbgemm(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDIN
         if not x.numel():
             return x.new_empty(*x.shape[:-1], width)
         # Asking `packed` for a __torch_function__ is slow: a fifth of a small matmul's time.
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return multiply(x, packed)
 
     return matmul
 
 
 def _onednn(weight: Tensor, bias: Tensor | None, tolerance: float = FP32_ROUNDING) -> Matmul:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    multiply, width = torch.ops.mkldnn._linear_pointwise.default, len(weight)
-    return lambda x: multiply(x, packed, bias, "none", [], "") if x.numel() else x.new_empty(*x.shape[:-1], width)
+    multiply, width = onednn_linear(weight, bias, _TYPICAL_ROWS), len(weight)
+    return lambda x: multiply(x) if x.numel() else x.new_empty(*x.shape[:-1], width)
 
 
 PACKERS: dict[str, Callable[..., Matmul | None]] = {"native": _native, "fbgemm": _fbgemm, "onednn": _onednn}
@@ -149,7 +149,7 @@ class Matmuls:
         """For modules that run as they are. Natively packed weights need nothing more."""
         for layer in nn.ModuleList(modules if self.names and not self.native else []).modules():
             if is_plain_linear(layer) and (weight := layer.get_parameter("weight")).dtype == torch.float32:
-                vars(layer)["forward"] = self.of([Linear(weight, layer._parameters["bias"], isinstance(layer, Conv1D))])
+                vars(layer)["forward"] = self.of([Linear(weight, cast(Tensor, layer.bias), isinstance(layer, Conv1D))])
 
     def count(self, model: nn.Module) -> dict[str, int]:
         weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]

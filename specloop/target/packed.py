@@ -9,9 +9,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from specloop.compat.torch import (
+    buffer_table,
+    mutates,
+    parameter_table,
+    tree_map_only,
+    without_subclass_functions,
+    wrapper_tensor,
+)
+from specloop.target.quantization import is_quantized
 from specloop_kernels.native.panels import TYPES, Panels
 from specloop_kernels.native.program import Program
 
@@ -30,7 +38,7 @@ class PackedWeight(Tensor):
     _is_param = True
 
     def __new__(cls, weight: Tensor, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
-        packed: Any = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype, device=weight.device)
+        packed = wrapper_tensor(cls, weight.shape, dtype=dtype, device=weight.device)
         packed.panels, packed.transposed = Panels(weight.T if transposed else weight), transposed
         return packed
 
@@ -42,17 +50,17 @@ class PackedWeight(Tensor):
         kwargs = kwargs or {}
         match func, *args:
             case (nn.functional.linear, x, PackedWeight(transposed=False) as weight, bias):
-                return weight._times(x, bias)
+                return weight.linear(x, bias)
             case (torch.addmm, Tensor(ndim=1) as bias, x, PackedWeight(transposed=True) as weight) if not kwargs:
-                return weight._times(x, bias)
+                return weight.linear(x, bias)
             case (nn.functional.embedding, ids, PackedWeight(transposed=False) as weight) if not kwargs.get("max_norm"):
                 return weight.lookup(ids)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if mutates(func) and isinstance(args[0], cls):
             raise TypeError("a packed weight cannot be changed; edit `target.model`, and make a new Target of it")
         args, kwargs = tree_map_only(cls, unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -63,7 +71,7 @@ class PackedWeight(Tensor):
     def lookup(self, ids: Tensor) -> Tensor:
         return self.panels.rows(ids.long()).to(self.dtype)
 
-    def _times(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._matmul is None or self._matmul[0] is not bias:
             self._matmul = bias, NativeMatmul([(self.panels, bias)])
         return self._matmul[1](x)
@@ -93,7 +101,8 @@ def unpacked(weight: Tensor) -> Tensor:
 def is_plain_linear(module: nn.Module) -> bool:
     """Quantised and patched layers, and most subclasses, have arithmetic of their own."""
     stock = type(module).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(module)
-    return stock and type(module._parameters.get("weight")) in (nn.Parameter, PackedWeight)
+    plain = type(parameter_table(module).get("weight")) in (nn.Parameter, PackedWeight)
+    return stock and plain and not is_quantized(module)
 
 
 def holds_matrix(module: nn.Module) -> bool:
@@ -118,7 +127,7 @@ def pack_weights(model: nn.Module, *, widen: bool = False) -> None:
         transposed = isinstance(module, Conv1D)
         if (key := (weight.data_ptr(), weight.dtype, weight.shape, weight.stride(), transposed)) not in done:
             done[key] = PackedWeight(weight.detach(), torch.float32 if widen else weight.dtype, transposed=transposed)
-        module._parameters["weight"] = done[key]  # type: ignore[assignment]
+        parameter_table(module)["weight"] = done[key]
         if widen and weight.is_contiguous():
             own = in_use.pop((module, "weight"))
             if not any(other.start < own.stop and own.start < other.stop for other in in_use.values()):
@@ -129,7 +138,7 @@ def _addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:
     """The memory of each module's tensors. A checkpoint's tensors may be overlapping views of one storage."""
     held = {}
     for module in model.modules():
-        owned: dict[str, Any] = vars(module) | module._buffers | module._parameters
+        owned: dict[str, Any] = vars(module) | buffer_table(module) | parameter_table(module)
         for name, tensor in owned.items():
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

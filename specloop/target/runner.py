@@ -1,21 +1,24 @@
 """The ways to run a model over flat tokens: lowered to fused ops, by its own modules, or compiled."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from specloop.compat.torch import with_children
 from specloop.errors import SpecloopError
-from specloop.target.attention import CachedAttention
+from specloop.target.attention import CachedAttention, attending_with
 from specloop.target.compiling import as_one_op, compile_layers
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.mixers import OneText, has_known_mixers, mixing_by
 from specloop.target.packed import pack_weights
-from specloop.target.taps import Taps
+from specloop.target.taps import AbsentLayer, Taps
 from specloop_kernels import native, resolve_backend
 from specloop_kernels.backend import HAS_TRITON
 
@@ -34,6 +37,7 @@ class Runner:
         self._model, self._taps, self._specs, self._setting = model, taps, specs, matmul
         self._lowered: Lowered | None = None
         self._sdpa_only = False
+        self._numbers: list[int] | None = None
         self.kind, self.slowdown = "compiled" if compile else "modules", ""
         self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
         self.matmuls: Matmuls | None = None
@@ -70,13 +74,36 @@ class Runner:
         try:
             with mixing_by(OneText()):
                 self._lowered = lower(
-                    model, everything, self._example, matmuls, model.dtype, positions=1, specs=self._specs
+                    model,
+                    everything,
+                    self._example,
+                    matmuls,
+                    model.dtype,
+                    positions=1,
+                    specs=self._specs,
+                    numbers=self._numbers,
                 )
         except Untraceable as reason:
             self._run_modules(str(reason))
         else:
             self.kind = "fused" if matmuls.native or (on_gpu and HAS_TRITON) else "traced"
             matmuls.serve_modules(self._lowered.opaque)
+
+    def with_layers(self, layers: Collection[int]) -> Self:
+        """The same pass with these decoder layers alone. It shares their modules, and finds their state by index."""
+        if self.kind == "compiled" or self._taps.layer_list is None or any(spec.layer is None for spec in self._specs):
+            raise SpecloopError("skipping layers needs a target that is not compiled, with numbered layers in one list")
+        twin = copy.copy(self)
+        kept = (layer if index in layers else AbsentLayer(layer) for index, layer in enumerate(self._taps.layers))
+        twin._skip_to(_replaced(self._model, self._taps.layer_list, nn.ModuleList(kept)), layers)  # noqa: SLF001
+        return twin
+
+    def _skip_to(self, model: Any, layers: Collection[int]) -> None:
+        self._model, self._taps = model, Taps(model, len(self._taps.layers))
+        self._numbers = [number for number, spec in enumerate(self._specs) if spec.layer in layers]
+        if self._lowered is not None:
+            self._matmuls = copy.copy(self._matmuls)
+            self._lower(owns=False)
 
     @property
     def execution(self) -> str:
@@ -132,7 +159,7 @@ class Runner:
     ) -> list[Tensor]:
         """The logits, and then the taps."""
         states: dict[int, Tensor] = {}
-        with self._taps.watching(taps, states.__setitem__):
+        with self._taps.watching(taps, states.__setitem__), attending_with(attend):
             logits = self._model(
                 input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=scored, specloop=attend
             ).logits
@@ -143,6 +170,13 @@ class Runner:
         order = torch.arange(count, device=self._model.device)
         known = len(self._model.get_input_embeddings().get_parameter("weight"))
         return (order[None] * 37 + 101) % known, order[None] // 2 + 1, order[::2] if count < 8 else order.flip(0)
+
+
+def _replaced(module: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
+    """Only the modules on the way to `old` are copied."""
+    if module is old or not any(each is old for each in module.modules()):
+        return new if module is old else module
+    return with_children(module, {name: _replaced(child, old, new) for name, child in module.named_children()})
 
 
 def _is_gpu(device: torch.device) -> bool:

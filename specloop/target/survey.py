@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
+from specloop.compat.transformers import attention_implementation, is_stateful, set_attention_implementation
 from specloop.errors import SpecloopError
-from specloop.target.attention import attention
+from specloop.target.attention import attending_with, attention
 from specloop.target.kv_cache import AttentionSpan, KVSpec
 from specloop.target.mixers import MixerRecorder, has_known_mixers, intercept, mixing_by
 
@@ -56,12 +57,12 @@ AttentionMaskInterface.register(_SURVEY, _span_as_mask)
 
 @contextmanager
 def attending_by(model: PreTrainedModel, implementation: str) -> Iterator[None]:
-    previous = model.config._attn_implementation
-    model.config._attn_implementation = implementation
+    previous = attention_implementation(model.config)
+    set_attention_implementation(model.config, implementation)
     try:
         yield
     finally:
-        model.config._attn_implementation = previous
+        set_attention_implementation(model.config, previous)
 
 
 def reference_logits(model: PreTrainedModel, texts: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ def check_architecture(model: PreTrainedModel) -> None:
     hybrid = has_known_mixers(model)
     served = _SERVED_LAYER_TYPES | _HYBRID_LAYER_TYPES if hybrid else _SERVED_LAYER_TYPES
     unserved = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - served
-    if unserved or (getattr(model, "_is_stateful", False) and not hybrid):
+    if unserved or (is_stateful(model) and not hybrid):
         raise refusal(model, f"it has {', '.join(sorted(unserved)) or 'recurrent'} layers, {_KNOWN_STATES}")
     if not hybrid and not model.is_backend_compatible():
         raise refusal(model, "its attention bypasses transformers' AttentionInterface")
@@ -126,8 +127,8 @@ def survey_layers(model: PreTrainedModel) -> list[KVSpec]:
         return output
 
     tokens = torch.zeros((1, 2), dtype=torch.int64, device=model.device)
-    with attending_by(model, _SURVEY):
-        model(input_ids=tokens, use_cache=False, specloop=record)
+    with attending_by(model, _SURVEY), attending_with(record):
+        model(input_ids=tokens, use_cache=False)
     if not specs and not has_known_mixers(model):
         raise refusal(model, "its attention bypasses transformers' AttentionInterface")
     numbered = all(isinstance(spec.layer, int) for spec in specs)

@@ -24,6 +24,11 @@ class Taps:
         self._stack = max(stacks, key=lambda pair: sum(p.numel() for p in pair[1].parameters()), default=None)
 
     @property
+    def layer_list(self) -> nn.ModuleList | None:
+        """The model's own list of decoder layers, if they are in one."""
+        return self._stack[1] if self._stack else None
+
+    @property
     def layers(self) -> Sequence[nn.Module]:
         return list(self._stack[1]) if self._stack else []
 
@@ -57,3 +62,15 @@ class Taps:
                         layers[tap].register_forward_pre_hook(partial(before_layer, tap), with_kwargs=True)
                     )
             yield
+
+
+class AbsentLayer(nn.Module):
+    """Stands in for a decoder layer that is skipped, or that another rank holds."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        # Some models pick a layer's mask by one of its attributes.
+        vars(self).update({key: value for key, value in vars(layer).items() if isinstance(value, str | int)})
+
+    def forward(self, hidden_states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+        return hidden_states

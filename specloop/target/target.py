@@ -1,18 +1,20 @@
 """The model whose output must be kept."""
 
+import copy
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from specloop.compat.transformers import set_attention_implementation, set_experts_implementation
 from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
 from specloop.data.template import end_of_turn_ids
@@ -21,15 +23,20 @@ from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
 from specloop.target.experts import ExpertsSwitch
+from specloop.target.fingerprint import unknown_code, weights_digest
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
 from specloop.target.mixers import MixerRecorder, mixing_by
 from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
+from specloop.target.quantization import Quantization, dense_weight, describe, is_quantized, rounds_activations
 from specloop.target.recurrent import CachedRecurrence, new_layers
 from specloop.target.runner import Runner
 from specloop.target.state import ModelState
 from specloop.target.taps import Taps
+
+if TYPE_CHECKING:
+    from specloop.drafters import Level
 
 _READ_CHUNK = 1024
 
@@ -51,11 +58,16 @@ class Target:
     The caller's model is not changed and stays usable. The target shares its weights, but for those that it packs or
     merges: make a new target after changing them. `compile` passes each decoder layer to `torch.compile`.
 
-    execution   how the model runs, and why if that is not the fastest way.
-    matmul      its linear layers, counted by the matmul that serves them.
-    held_model  the model without a cost: its weights may be packed. To read configs, names and shapes from.
+    execution       how the model runs, and why if that is not the fastest way.
+    matmul          its linear layers, counted by the matmul that serves them.
+    held_model      the model without a cost: its weights may be packed. To read configs, names and shapes from.
+    quantization    the library and scheme of its quantised layers, or None.
+    unknown_code    a hook, patch or adapter in it whose effect no hash can cover, or None. Nothing is then cached.
+    rounding_bound  the most that two right passes' logits can differ by, relative to their size.
+    jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation.
     """
 
+    _why_nan = "its own logits are NaN or allow no token; check its weights, or use a wider dtype"
     _owns_model = False  # whether nobody else holds its tensors
 
     def __init__(
@@ -70,10 +82,11 @@ class Target:
         survey.check_architecture(model)
         self.held_model = model
         self._tables: dict[int, Tensor] = {}
-        self._writes_at_start = self._writes()
+        self._weights_at_start = self._writable_weights()
         self.name = model.name_or_path or type(model).__name__
         self.revision: str | None = None  # the hub commit, if `from_pretrained` loaded one
-        self.device, self.dtype = model.device, model.dtype
+        self.device, self.dtype, self.quantization = model.device, model.dtype, describe(model)
+        self.unknown_code = unknown_code(model)
         config = model.config.get_text_config()
         self.context_limit: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.exact_length = survey.exact_length(config)
@@ -88,6 +101,9 @@ class Target:
         self._feature_sizes: dict[int, int] = {}
         try:
             with torch.inference_mode():
+                coarse = self.quantization is not None and rounds_activations(self._model)
+                self.rounding_bound = survey.rounding_tolerance(torch.bfloat16 if coarse else self.dtype, self.device)
+                self.jumps = coarse or any("experts" in name for name, _ in self._model.named_modules())
                 with survey.surveying_mixers(self._model, self._taps.layers) as mixers:
                     self._specs = survey.survey_layers(self._model)
                 self._recurrent_specs = mixers.specs
@@ -115,10 +131,12 @@ class Target:
         matmul: str = "auto",
         compile: bool = False,
         trust_remote_code: bool = False,
+        quantization: Quantization = None,
     ) -> Self:
         """Load a hub id, a folder, or "tiny" (a built-in random model).
 
         `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
+        `quantization` is int8, int4, fp8 or w8a8, by torchao; or a transformers quantisation config, or its dict.
         """
         name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
         hub: dict[str, Any] = {
@@ -127,9 +145,11 @@ class Target:
         }
         require_flag("target.compile", compile)
         packing = "torch" if compile or cls.__init__ is not Target.__init__ else matmul  # a subclass may edit it
-        model = load_model(name, device=device, dtype=dtype, load_format=load_format, matmul=packing, **hub)
+        model = load_model(
+            name, device=device, dtype=dtype, load_format=load_format, matmul=packing, quantization=quantization, **hub
+        )
         target = cls.__new__(cls)
-        target._owns_model = True
+        target._owns_model = True  # noqa: SLF001
         cls.__init__(target, model, tokenizer=load_tokenizer(name, **hub), matmul=matmul, compile=compile)
         target.revision = loaded_commit(name, hub["revision"])
         return target
@@ -139,11 +159,13 @@ class Target:
         """The transformers model. After `from_pretrained` on a CPU, the first access builds it from packed weights."""
         if any(isinstance(weight, PackedWeight) for weight in self.held_model.parameters()):
             self.held_model = with_unpacked_weights(self.held_model)
-            self._writes_at_start = self._writes()
+            self._weights_at_start = self._writable_weights()
         return self.held_model
 
     def table(self, layer: Any) -> Tensor:
         """The weight of `held_model`'s embedding or `lm_head` as an ordinary tensor, which drafters may borrow."""
+        if is_quantized(layer):
+            return dense_weight(layer).detach()
         if isinstance(weight := layer.weight, PackedWeight) and id(weight) not in self._tables:
             with torch.inference_mode(False):
                 self._tables[id(weight)] = unpacked(weight)
@@ -225,6 +247,32 @@ class Target:
         features = [output.features for output in outputs if output.features is not None]
         return TargetOutput(outputs[-1].logits, torch.cat(features, dim=1) if features else None)
 
+    @torch.inference_mode()
+    def layer_subset(self, layers: Collection[int]) -> "Callable[[Sequences, Level], Tensor]":
+        """A `score` for `draft_tree`, given `sequences`: the logits of these decoder layers alone, [B, nodes, V].
+
+        It reads the target's own state, and writes only where the next tree will. Declare `uses_target_state`.
+        """
+        if unknown := [layer for layer in layers if type(layer) is not int or not 0 <= layer < self.layer_count]:
+            raise SpecloopError(f"{self.name} has layers 0 to {self.layer_count - 1}, and no layer {unknown[0]!r}")
+        if hasattr(self, "replica"):
+            raise SpecloopError("a split target cannot run a subset of its layers; load it whole")
+        for spec in self._specs:
+            if (
+                spec.layer in layers
+                and spec.shares is not None
+                and (source := self._specs[spec.shares].layer) not in layers
+            ):
+                raise SpecloopError(f"layer {spec.layer} reads the KV of layer {source}, so keep that one too")
+        subset = copy.copy(self)
+        subset.runner = self.runner.with_layers(layers)
+
+        def score(sequences: Sequences, level: "Level") -> Tensor:
+            block = Block.level(sequences, level.tree, level.nodes, level.wanted)
+            return subset.forward(sequences.target_state, [block])[0].logits
+
+        return score
+
     def feature_size(self, tap: int) -> int:
         """The width of one tap. The last need not be the hidden size."""
         if tap not in self._feature_sizes:
@@ -233,13 +281,19 @@ class Target:
             self._feature_sizes[tap] = features.shape[-1]
         return self._feature_sizes[tap]
 
-    @property
-    def _edited(self) -> bool:
-        """Whether the model's weights were written to since. A packed copy would not have followed them."""
-        return self._writes() != self._writes_at_start
+    @torch.inference_mode()
+    def reference_logits(self, texts: Tensor) -> Tensor:
+        """[b, n] -> [b, n, V], by transformers' own forward pass and eager attention."""
+        return survey.reference_logits(self._model, texts)
 
-    def _writes(self) -> list[int]:
-        return [weight._version for weight in self.held_model.parameters() if not weight.is_inference()]
+    @property
+    def edited(self) -> bool:
+        """Whether the model's weights have changed since, in any way. A packed copy would not have followed them."""
+        return self._writable_weights() != self._weights_at_start
+
+    def _writable_weights(self) -> str:
+        tensors = self.held_model.state_dict(keep_vars=True)
+        return weights_digest({name: each for name, each in tensors.items() if not isinstance(each, PackedWeight)})
 
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""
@@ -251,7 +305,10 @@ class Target:
     def _probe_eagerly(self) -> Tensor:
         text, tree, paths = self._probe()
         texts = torch.stack([torch.cat([text, tree.tokens[0, path]]) for path in paths])
-        return survey.reference_logits(self._model, texts)[:, len(text) :]
+        logits = self.reference_logits(texts)[:, len(text) :]
+        if logits.isnan().any() or not logits.isfinite().any(-1).all():
+            raise survey.refusal(self.held_model, self._why_nan)
+        return logits
 
     def _check(self, fault: str, measure: Callable[[], float]) -> None:
         """The last line of defence against a faulty kernel, and a family that mixes tokens in an unseen way."""
@@ -264,7 +321,7 @@ class Target:
                 if not self.runner.fall_back(f"{type(failure).__name__}: {failure}"):
                     raise
                 continue
-            if error <= survey.rounding_tolerance(self.dtype, self.device):
+            if error <= self.rounding_bound:
                 return
             if not self.runner.fall_back(reason := f"{fault} by {error:.2%}"):
                 raise survey.refusal(self.held_model, reason)
@@ -285,9 +342,9 @@ class Target:
 def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
     """New modules and config around the same tensors, attending through specloop."""
     twin = sharing_tensors(model).eval()
-    twin.config._attn_implementation = IMPLEMENTATION
+    set_attention_implementation(twin.config, IMPLEMENTATION)
     if model.dtype == torch.float64:
-        twin.config._experts_implementation = "eager"  # the grouped matmuls have no float64 form
+        set_experts_implementation(twin.config, "eager")  # the grouped matmuls have no float64 form
     for module in twin.modules():
         if getattr(module, "attn_temperature_tuning", False):
             # It goes by index in the flat pass, not by position, and is the identity up to `exact_length`.

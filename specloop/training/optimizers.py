@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from specloop.compat.torch import cpu_has_bf16
 from specloop.errors import require_number
 
 # Jordan et al. (2024): five rounds of this quintic bring every singular value near 1.
@@ -17,7 +18,7 @@ _ADAM_UPDATE_RMS = 0.2
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return cpu_has_bf16()
 
 
 class Muon(torch.optim.AdamW):

@@ -1,6 +1,5 @@
 """One call from prompts to a trained, exported drafter."""
 
-import copy
 import os
 import sys
 import time
@@ -18,17 +17,18 @@ from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.data import Prompt
 from specloop.drafters import TrainableDrafter
+from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
-from specloop.evaluation.replay import Recording, replay
+from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests, shard_texts
 from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, evaluation_notes, gather, read_prompts
-from specloop.training.state import STATE_FILE, identity, lock_folder
+from specloop.training.state import STATE_FILE, code_key, identity, lock_folder
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
@@ -70,8 +70,10 @@ def train_on(
     drafter, ranks = engine.drafter, Ranks(group)
     if not isinstance(drafter, TrainableDrafter):
         name = "none" if drafter is None else drafter.name
-        raise SpecloopError(f"drafter {name} cannot be trained: use eagle3, mtp, dflash or a TrainableDrafter")
-    ranks.first(drafter._check_export, folder / "drafter")
+        raise SpecloopError(
+            f"drafter {name} cannot be trained: use one with a head, such as eagle3, or a TrainableDrafter"
+        )
+    ranks.first(drafter.check_export, folder / "drafter")
     sources = ranks.own(gather, engine.target, prompts, data)
     sources.notes += evaluation_notes(prompts, evaluation_prompts, data)
     for note in sources.notes:
@@ -83,8 +85,12 @@ def train_on(
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        recipe = {"the drafter's code or settings": identity(drafter, folder, drafter_settings)}
-        store = ranks.own(Store, cache_dir, engine.target)
+        recipe = {
+            "the drafter's code or settings": identity(drafter, folder, drafter_settings),
+            "the code that the drafter calls": ranks.first(code_key, drafter, sources.notes),
+        }
+        store = Store(cache_dir, engine.target, ranks)
+        sources.notes += store.notes
         return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks)
 
 
@@ -122,9 +128,11 @@ def _train(
     except BaseException:
         drafter.needs_training = fresh
         raise
+    trained = ranks.own(probe, drafter, engine.target)
     with blamed_on(f"drafter {drafter.name}"):
         ranks.first(drafter.save, folder / "drafter")
         ranks.own(drafter.load, folder / "drafter")
+    ranks.own(require_same_after_reload, drafter, engine.target, trained)
     if trainer.resumed_at == state.step:
         sources.notes.append(
             f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
@@ -154,11 +162,9 @@ def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]], ranks: 
     for request, text in answers[ranks.share(answers)]:
         features = text.features(engine.target, engine.drafter.taps) or [torch.zeros(len(text) - 1, 0)]
         recordings.append(Recording(request, text.tokens, torch.cat(features, dim=1)))
-    wide = copy.copy(engine)
-    wide.batch_size = _REPLAY_BATCH_SIZE
 
     def emitted_per_step() -> list[int]:
-        outputs = replay(wide, recordings) if recordings else []
+        outputs = replay(engine, recordings, batch_size=_REPLAY_BATCH_SIZE) if recordings else []
         return [count for output in outputs for count in output.emitted_per_step]
 
     def acceptance_length() -> float:

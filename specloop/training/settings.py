@@ -4,14 +4,18 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from specloop.core.user_code import load_function
 from specloop.data.prompt import check_chat_options
 from specloop.errors import require_choice, require_int, require_number
 from specloop.training.optimizers import LinearSchedule, Muon
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +65,9 @@ class TrainingData:
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """batch_size    texts in one pass. An optimiser step takes `accumulation` passes.
-    loss          "soft_ce", "lk_log" or "lk_hybrid", against the target's distribution at `temperature`.
+    loss          against the target's distribution at `temperature`: "soft_ce", "lk_log", "lk_hybrid", DSpark's
+                  "ce_l1", or `(draft_logits, target_logits) -> losses`, [R, V] twice -> [R], or its "file.py:name".
+    max_steps     the most optimiser steps. The schedule then spans those.
     precision     "bf16" (mixed), "full", or "auto": the first where the device has bf16 arithmetic.
     clip          the largest gradient norm; 0 is off.
     validations   in each epoch.
@@ -72,7 +78,7 @@ class Training:
     epochs: int = 3
     batch_size: int = 8
     accumulation: int = 1
-    loss: str = "soft_ce"
+    loss: str | Loss = "soft_ce"
     temperature: float = 1.0
     precision: str = "auto"
     clip: float = 1.0
@@ -80,11 +86,28 @@ class Training:
     seed: int = 0
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] = Muon
     schedule: Callable[[int, int], float] = field(default_factory=LinearSchedule)
+    max_steps: int | None = None
 
     def __post_init__(self) -> None:
         for key, least in dict(epochs=1, batch_size=1, accumulation=1, validations=1, seed=0).items():
             require_int(f"train.{key}", getattr(self, key), least)
         require_number("train.temperature", self.temperature, 1e-3, math.inf, "positive")
         require_number("train.clip", self.clip, 0, math.inf, "0 (off) or positive")
-        require_choice("train.loss", self.loss, ["soft_ce", "lk_log", "lk_hybrid"])
+        if self.max_steps is not None:
+            require_int("train.max_steps", self.max_steps, 1)
+        if self.loss_function is None:
+            require_choice("train.loss", self.loss, ["soft_ce", "lk_log", "lk_hybrid", "ce_l1", "file.py:name"])
         require_choice("train.precision", self.precision, ["auto", "bf16", "full"])
+
+    @cached_property
+    def loss_function(self) -> Loss | None:
+        """None for the losses that have a kernel."""
+        if self.loss == "ce_l1":
+            return _ce_l1
+        return load_function("train.loss", self.loss) if callable(self.loss) or ":" in str(self.loss) else None
+
+
+def _ce_l1(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
+    """DSpark's weights. Its cross-entropy is against the true token, which here is the target's likeliest."""
+    entropy = nn.functional.cross_entropy(draft_logits, target_logits.argmax(1), reduction="none")
+    return 0.1 * entropy + 0.9 * (draft_logits.softmax(1) - target_logits.softmax(1)).abs().sum(1)

@@ -11,6 +11,7 @@ from torch.nn.functional import linear, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from specloop.core.batch import Statistics, TrainingBatch, shifted
+from specloop.core.user_code import blamed_on
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
 from specloop.rollouts.text import Text
@@ -65,24 +66,42 @@ class Teacher:
         final, labels = final[shifted(supervised, 1)], tokens[supervised]
         taught: dict[int, tuple[Tensor, Tensor | None]] = {}  # made once, whatever the number of depths
 
-        def distil(logits: Tensor, predicted: Tensor, depth: int, vocabulary: DraftVocabulary | None) -> Tensor:
+        def teach(predicted: Tensor, vocabulary: DraftVocabulary | None) -> tuple[Tensor, Tensor | None]:
             if id(vocabulary) not in taught:
                 with torch.autocast(device.type, enabled=False):  # bf16 would round a logit of 20 by up to 0.06
                     taught[id(vocabulary)] = self._teach(final, vocabulary)
             (wanted, coverage), chosen = taught[id(vocabulary)], predicted[supervised]
-            if logits.shape != (expected := (int(chosen.sum()), wanted.shape[1])):
-                raise SpecloopError(f"distil needs logits of shape {list(expected)}, got {list(logits.shape)}")
-            if not chosen.all():
-                wanted, coverage = wanted[chosen], None if coverage is None else coverage[chosen]
-            result = distillation_loss(
-                logits, wanted, kind=self._training.loss, coverage=coverage, backend=self._backend
+            return (
+                (wanted, coverage) if chosen.all() else (wanted[chosen], None if coverage is None else coverage[chosen])
             )
-            kept = self._reduced(vocabulary).kept
-            right = result.agrees if kept is None else result.agrees & kept[labels[chosen]]
-            self._counts[depth] += torch.stack([right.sum(), chosen.sum()])
-            return result.loss.sum()
 
-        return TrainingBatch(tokens, features, supervised, distil)
+        def distil(logits: Tensor, predicted: Tensor, depth: int, vocabulary: DraftVocabulary | None) -> Tensor:
+            (wanted, coverage), chosen = teach(predicted, vocabulary), predicted[supervised]
+            if logits.shape != wanted.shape:
+                raise SpecloopError(f"distil needs logits of shape {list(wanted.shape)}, got {list(logits.shape)}")
+            losses, agrees = self._losses(logits, wanted, coverage)
+            kept = self._reduced(vocabulary).kept
+            right = agrees if kept is None else agrees & kept[labels[chosen]]
+            self._counts[depth] += torch.stack([right.sum(), chosen.sum()])
+            return losses.sum()
+
+        return TrainingBatch(tokens, features, supervised, distil, lambda *which: teach(*which)[0])
+
+    def _losses(self, logits: Tensor, wanted: Tensor, coverage: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether its likeliest token is the target's."""
+        if (function := self._training.loss_function) is None:
+            result = distillation_loss(
+                logits, wanted, kind=str(self._training.loss), coverage=coverage, backend=self._backend
+            )
+            return result.loss, result.agrees
+        with blamed_on("train.loss"), torch.autocast(logits.device.type, enabled=False):
+            losses = function(logits.to(self._dtype), wanted.to(self._dtype, copy=True))
+        if not isinstance(losses, Tensor) or losses.shape != logits.shape[:1]:
+            found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise SpecloopError(
+                f"train.loss must return one loss for each row, a tensor of [{len(logits)}]; got {found}"
+            )
+        return losses, logits.argmax(1) == wanted.argmax(1)
 
     def take_counts(self) -> dict[int, list[int]]:
         """The right drafts and all drafts, by depth, since the last call."""
@@ -100,7 +119,7 @@ class Teacher:
         temperature = self._training.temperature
         logits = self._logits(final, self._reduced(vocabulary))
         logits = logits if temperature == 1 else logits / temperature
-        if vocabulary is None or self._training.loss == "soft_ce":
+        if vocabulary is None or self._training.loss == "soft_ce" or self._training.loss_function:
             return logits, None
         whole = (self._logits(rows, self._whole).to(self._dtype) for rows in final.split(_COVERAGE_ROWS))
         total = torch.cat([(rows / temperature).logsumexp(1) for rows in whole])

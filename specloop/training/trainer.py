@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 from torch import Tensor
 
+from specloop.core.code_identity import code_digest
 from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
@@ -56,6 +58,7 @@ class Trainer:
             self._optimizer = training.optimizer(self._parameters)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._plan = [step for epoch in range(training.epochs) for step in plan_epoch(texts, training, epoch)]
+        self._plan = self._plan[: training.max_steps]
 
     def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> TrainingState:
         """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure."""
@@ -183,11 +186,17 @@ class Trainer:
         keys = [field.name for field in fields(training) if field.name not in ("batch_size", "accumulation")]
         return {
             **{f"train.{key}": repr(getattr(training, key)) for key in keys},
+            **({"train.loss": _loss_key(training, self._ranks)} if training.loss_function else {}),
             "train.batch_size × accumulation": repr(training.batch_size * training.accumulation),
             "train.optimizer": digest(type(self._optimizer).__name__, groups),
             "train.schedule": digest([round(training.schedule(step, steps), 9) for step in range(steps)]),
             "drafter": digest(self._drafter.name, self._drafter.taps, self._drafter.extra_repr(), sizes),
         }
+
+
+def _loss_key(training: Training, ranks: Ranks) -> str:
+    """Code that cannot be hashed gets a key that never recurs."""
+    return ranks.first(lambda: code_digest(training.loss_function) or uuid4().hex)
 
 
 def _describe(entry: dict[str, float], steps: int, seconds: float) -> str:

@@ -31,10 +31,11 @@ class Verifier(ABC):
     def __init_subclass__(cls) -> None:
         """A rule that replaces a lossless one's decision does not inherit its proof."""
         super().__init_subclass__()
-        if "__call__" in vars(cls) and "lossless" not in vars(cls) and cls.lossless:
-            cls.lossless = None
-        if "__call__" in vars(cls) and "capturable" not in vars(cls):
-            cls.capturable = False
+        decides = next(index for index, kind in enumerate(cls.__mro__) if "__call__" in vars(kind))
+        declared = {name for kind in cls.__mro__[: decides + 1] for name in vars(kind)}
+        for claim, unclaimed in (("lossless", None), ("identical", False), ("capturable", False)):
+            if claim not in declared and getattr(cls, claim):
+                setattr(cls, claim, unclaimed)
 
     @property
     def name(self) -> str:

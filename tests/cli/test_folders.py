@@ -95,7 +95,6 @@ def test_memory_that_cannot_be_had(refusal, monkeypatch):
     for part in (target.model, target.tokenizer):
         part.save_pretrained("model")
     assert "GB free; lower" in refusal("target.name=model", "data.max_new_tokens=100000000000")
-    assert "GB free; lower" in refusal("target.name=model", "engine.max_length=100000000000")
     monkeypatch.setattr(Engine, "step", lambda _: torch.empty(2**60, dtype=torch.uint8))
     assert "out of memory" in refusal()
 

@@ -17,14 +17,13 @@ RELEASED = Path(__file__).parent / "fixtures/first_release"
 JOB = ["drafter=user", "drafter.fn=mine.py:guess", "data.path=prompts.txt", "data.chat=false", "data.limit=auto"]
 BRIEF = ["train.data.limit=10", "train.data.max_new_tokens=6", "train.epochs=1", "cache_dir=cache"]
 
-DRAFTER = "import helper\ndef part(history, max_tokens):\n    return history[-1:] * helper.number()\n"
+DRAFTER = "import helper\ndef part(history, max_tokens):\n    return history[-1:] * min(helper.number(), max_tokens)\n"
 RULE = "import helper\nfrom rejection import verify\ndef part(*given):\n    helper.mark()\n    return verify(*given)\n"
 LEARNER = """
 import helper, specloop
 class part(specloop.Eagle3):
     def loss(self, *given, **options):
-        loss, *rest = super().loss(*given, **options)
-        return (loss * helper.number(), *rest)
+        return super().loss(*given, **options) * helper.number()
 """
 
 

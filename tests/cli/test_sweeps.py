@@ -23,7 +23,11 @@ def calls(monkeypatch):
     monkeypatch.setattr(cli_engine, "_kept", [])
     monkeypatch.setattr(Target, "__init__", lambda *args, **options: seen.append("load") or load(*args, **options))
     monkeypatch.setattr(
-        Engine, "_run", lambda self, *args: seen.append("draft" if self.drafter else "plain") or decode(self, *args)
+        Engine,
+        "run",
+        lambda self, *args: (
+            seen.extend([] if self.scorer else ["draft" if self.drafter else "plain"]) or decode(self, *args)
+        ),
     )
     return seen
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from specloop.compare import bootstrap
 from specloop.compare.paired import length_difference, speedup_ratio
+from specloop.evaluation import intervals as bootstrap
 
 
 def prompts(rng, count, case):

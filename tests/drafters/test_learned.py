@@ -61,14 +61,14 @@ def record_drafts(monkeypatch):
 
     def spying(sequences, budget, score, **options):
         def spy(level):
-            logits = score(level)
+            logits = (found := score(level)).logits
             wanted = level.wanted[:, None] & level.tree.live[:, level.nodes]
             for row, index in wanted.nonzero().tolist():
                 node, path = level.nodes.start + index, []
                 while node:
                     node, path = int(level.tree.parents[row, node]), [int(level.tree.tokens[row, node]), *path]
                 seen.append((sequences.history(row), path, logits.expand(*wanted.shape, -1)[row, index].clone()))
-            return logits
+            return found
 
         return picking.draft_tree(sequences, budget, spy, **options)
 

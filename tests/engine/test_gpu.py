@@ -8,7 +8,7 @@ import torch
 import specloop
 from specloop import Engine, Sampling
 from specloop.engine.graphs import CudaCapture, Graphs
-from specloop.evaluation.lossless import find_divergence
+from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
 

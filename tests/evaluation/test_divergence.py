@@ -7,7 +7,7 @@ import specloop_kernels
 from specloop import Sampling, Target
 from specloop.core.sampling import Streams
 from specloop.engine.prompts import make_requests
-from specloop.evaluation.lossless import find_divergence
+from specloop.evaluation.divergence import find_divergence
 from tests.guided.setting import TOKENIZER, ids
 from tests.models import tiny_model
 

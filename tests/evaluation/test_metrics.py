@@ -159,11 +159,13 @@ def test_plain_against_itself_reads_one_on_a_machine_that_warms_up_and_drifts(mo
     calls, run = [], Engine.run
 
     def run_on_simulated_clock(engine, requests):
+        if engine.verifier.on_host:  # the lossless check, which is off the clock
+            return run(engine, requests)
         cost = (1 + len(calls)) + (0 if engine in calls else 1000)
         calls.append(engine)
         return run(engine, requests)._replace(seconds={"prompt": 0.0, "verify": float(cost)})
 
-    monkeypatch.setattr(Engine, "_run", run_on_simulated_clock)
+    monkeypatch.setattr(Engine, "run", run_on_simulated_clock)
     prompts = [Prompt(index, "all", (f"Prompt {index}",)) for index in range(4)]
     engine = Engine(specloop.Target.from_pretrained("tiny"))
     results = summarise(list(LiveEvaluation(engine, prompts, max_new_tokens=4, sampling=Sampling())))

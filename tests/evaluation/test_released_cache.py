@@ -12,12 +12,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from specloop import Engine, Target
+from specloop import Target
 from specloop.evaluation import Rollout
 from specloop.rollouts.store import Store
 from specloop.target.loading import load_model
 from specloop.target.matmul import works_here
 from specloop.target.tiny import tiny_tokenizer
+from tests.models import forbid_decoding
 
 STORED = Path(__file__).parent / "fixtures/released_cache/rollouts"
 # The layers whose weights fit in 16 bits, which fbgemm took; oneDNN took the rest. Then the folder's name.
@@ -39,8 +40,8 @@ def make_target(kind, **options):
 
 def roll_out(target, cache_dir):
     rollout = Rollout(target, ["abc"], max_new_tokens=3, cache_dir=cache_dir)
-    ((_, request),) = rollout._questions
-    return rollout._cache.recording(request, rollout.outputs[0].token_ids, [1])
+    ((_, request),) = rollout.questions
+    return rollout.cache.recording(request, rollout.outputs[0].token_ids, [1])
 
 
 def restored(kind, target, cache_dir):
@@ -58,7 +59,7 @@ def test_answers_and_features_are_hits(kind, compiler, tmp_path, monkeypatch):
     target = make_target(kind)
     assert compiler or "native" not in target.matmul
     folder = restored(kind, target, tmp_path)
-    monkeypatch.setattr(Engine, "_run", lambda *_: pytest.fail("the target decoded"))
+    forbid_decoding(monkeypatch)
     monkeypatch.setattr(Store, "write", lambda *_, **__: pytest.fail("a file was made again"))
     (features,) = folder.glob("*.tap1.safetensors")
     assert torch.equal(roll_out(target, tmp_path).features, load_file(features)["features"])

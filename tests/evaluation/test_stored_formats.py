@@ -14,6 +14,7 @@ from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Journal
 from specloop.planning import CostModel
 from specloop.rollouts.store import Store
+from tests.models import forbid_decoding
 
 SAMPLES = Path(__file__).parent / "fixtures/format_1"
 PROMPTS = ["one two one two one", "ab ab ab ab"]
@@ -43,7 +44,7 @@ def test_a_journal(folder):
 def test_a_rollout(folder, monkeypatch):
     # A cache file's name follows the library versions, through the target's config.
     monkeypatch.setattr(Store, "answers", lambda *_: folder / "answers.safetensors")
-    monkeypatch.setattr(specloop.Engine, "_run", lambda *_: pytest.fail("the target decoded"))
+    forbid_decoding(monkeypatch)
     rollout = Rollout(specloop.Target.from_pretrained("tiny"), PROMPTS, max_new_tokens=8, cache_dir=folder)
     assert [output.token_ids for output in rollout.outputs] == TOKENS
 

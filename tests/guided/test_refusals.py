@@ -56,7 +56,7 @@ def test_a_bad_guide_is_refused_before_any_forward_pass(monkeypatch, guide, caus
         ('start: "%json {"  // or %json {', "%json {"),
         ('start: word\nword[capture]: "temperature=" /temperature=/', "temperature=" * 2),
         ('?start: %json {"const": 1}', "1"),
-        ('root ::= start\nstart ::= "a"', "a"),
+        ('root ::= word\nword ::= "a"', "a"),
     ],
 )
 def test_each_form_of_a_grammar_is_taken(grammar, text):
@@ -72,6 +72,7 @@ def test_property_names_and_data_are_not_taken_for_keywords():
 
 def test_a_target_needs_a_tokenizer_and_an_eos():
     without_eos = Target(tiny_model(vocab_size=258), tokenizer=TOKENIZER)
+    without_eos.eos_ids = ()
     for target, cause in [(tiny_target(), "needs a tokenizer"), (without_eos, "eos_token_id")]:
         with pytest.raises(SpecloopError, match=cause):
             Engine(target).generate([[1]], sampling=Sampling(regex="a"))

@@ -143,7 +143,8 @@ def test_a_group_may_straddle_tiles_of_rows(agrees):
 @pytest.mark.parametrize("tensor", [1, 2], ids=["key", "value"])
 def test_a_nan_reaches_only_the_nodes_that_see_it(agrees, tensor):
     tensors = case([9], 12, related=torch.eye(12, dtype=torch.bool)[None] | (torch.arange(12) == 0))
-    assert (node := int(tensors[5][0].argmax())) > 0
+    node = int(tensors[5][0].argmax())
+    assert node > 0
     tensors[tensor][0, node] = NAN
     agrees(tensors)
 

@@ -19,8 +19,8 @@ from specloop import (
 )
 from specloop.data import Prompt
 from specloop.evaluation.conditions import notes
+from specloop.evaluation.divergence import find_divergence
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.lossless import find_divergence
 from specloop.evaluation.rounds import in_input_order
 from tests.models import (
     VOCAB,

@@ -27,7 +27,7 @@ def use_kernel(monkeypatch):
         interpret(kernel, *args, **constants)
 
     def switch():
-        monkeypatch.setattr(KVCache, "backend", property(lambda _: "triton", lambda *_: None))
+        monkeypatch.setattr(KVCache, "backend", property(lambda _: "triton", lambda *_: None), raising=False)
         monkeypatch.setattr(runtime, "_run_interpreted", launch)
         return calls
 

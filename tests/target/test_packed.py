@@ -62,7 +62,7 @@ def check_load(folder):
     assert target.execution.startswith("fused")
     model = target.model
     assert model is target.model and type(model) is type(oracle) and not model.training
-    assert target_digest(target) == digest and not target._edited
+    assert target_digest(target) == digest and not target.edited
     assert model.config.to_dict() == oracle.config.to_dict() and model.generation_config == oracle.generation_config
     assert model.config._attn_implementation == oracle.config._attn_implementation
     torch.testing.assert_close(model.state_dict(), oracle.state_dict(), atol=0, rtol=0)

@@ -19,8 +19,8 @@ from specloop import (
     Target,
     TrainingData,
 )
-from specloop.evaluation.replay import Recording, replay
 from specloop.rollouts import shards as rollouts
+from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests
 from specloop.rollouts.store import Store
 from specloop.training.sources import gather

@@ -22,6 +22,7 @@ Config = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 FORMAT = 1
+MASK_EMBEDDING = "mask_embedding.pt"
 _CONFIG, _WEIGHTS, _INDEX, _PICKLE = (
     "config.json",
     "model.safetensors",
@@ -37,7 +38,7 @@ class Files:
         self._source, self._revision, self._local = source, revision, Path(source).is_dir()
         if Path(source).is_file():
             raise SpecloopError(f"it is a file; give the folder that holds {_CONFIG}")
-        path = self._require(_CONFIG)
+        path = self.require(_CONFIG)
         if not self._local:
             self._revision = path.parent.name
         self.config = _read_json(path)
@@ -47,11 +48,11 @@ class Files:
     @cached_property
     def shards(self) -> dict[str, str]:
         """The safetensors file that holds each tensor. Empty if there are none."""
-        if path := self._find(_WEIGHTS):
+        if path := self.find(_WEIGHTS):
             with _reading(path), safe_open(path, framework="pt") as file:
                 check_seal(path)
                 return dict.fromkeys(file.keys(), _WEIGHTS)
-        shards = section(_read_json(path), "weight_map") if (path := self._find(_INDEX)) else {}
+        shards = section(_read_json(path), "weight_map") if (path := self.find(_INDEX)) else {}
         if strays := [shard for shard in shards.values() if not isinstance(shard, str) or Path(shard).name != shard]:
             raise SpecloopError(f"{_INDEX} names {strays[0]!r}, which is not a file beside it")
         return shards
@@ -62,25 +63,22 @@ class Files:
         tensors: Tensors = {}
         names = list(filter(wanted, self.shards))
         for shard in sorted({self.shards[name] for name in names}):
-            path = self._require(shard)
+            path = self.require(shard)
             with _reading(path), safe_open(path, framework="pt") as file:
                 # Cloned, because the file is mapped and may change later.
                 tensors |= {name: file.get_tensor(name).clone() for name in names if self.shards[name] == shard}
         return tensors
 
     def _unpickled(self) -> Tensors:
-        if (path := self._find(_PICKLE)) is None:
+        if (path := self.find(_PICKLE)) is None:
             where = "it has" if self._local else "the hub gave"
             raise SpecloopError(f"{where} none of {_WEIGHTS}, {_INDEX} and {_PICKLE}")
-        try:
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, EOFError, OSError, RuntimeError, ValueError, LookupError) as error:
-            raise SpecloopError(f"{_PICKLE} is damaged, or holds objects that are unsafe to unpickle") from error
+        tensors = unpickle(path)
         if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
             raise SpecloopError(f"{_PICKLE} holds something other than named tensors")
         return tensors
 
-    def _find(self, name: str) -> Path | None:
+    def find(self, name: str) -> Path | None:
         if self._local:
             return path if (path := Path(self._source, name)).is_file() else None
         try:
@@ -91,8 +89,8 @@ class Files:
             reason = str(error).strip().partition("\n")[0]
             raise SpecloopError(f"it is no folder, and the hub did not give its {name}: {reason}") from error
 
-    def _require(self, name: str) -> Path:
-        if (path := self._find(name)) is None:
+    def require(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
             raise SpecloopError(
                 f"it has no {name}" if self._local else f"it is no folder, and the hub did not give its {name}"
             )
@@ -106,6 +104,13 @@ def opened(source: str, revision: str | None, kind: str) -> Iterator[Files]:
         yield Files(source, revision)
     except SpecloopError as error:
         raise SpecloopError(f"cannot load {source!r} as {kind}: {error}") from error
+
+
+def unpickle(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, OSError, RuntimeError, ValueError, LookupError) as error:
+        raise SpecloopError(f"{path.name} is damaged, or holds objects that are unsafe to unpickle") from error
 
 
 def section(config: Config, key: str) -> Config:
@@ -123,6 +128,8 @@ def write(folder: Path, config: Config, tensors: Tensors, dtype: torch.dtype) ->
     config = config | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
     with replacing(folder) as scratch:
         scratch.mkdir()
+        if MASK_EMBEDDING in stored:  # engines look for it in a file of its own
+            torch.save(stored.pop(MASK_EMBEDDING), scratch / MASK_EMBEDDING)
         save_sealed(save_file, stored, scratch / _WEIGHTS, {"format": "pt"})
         (scratch / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -145,7 +152,7 @@ def require_replaceable(folder: Path) -> None:
         raise SpecloopError(f"cannot write a checkpoint to {folder}: it is a file")
     names = {path.name for path in folder.iterdir()}
     if _CONFIG in names and "specloop" in _read_json(folder / _CONFIG):
-        names -= {_CONFIG, _WEIGHTS}
+        names -= {_CONFIG, _WEIGHTS, MASK_EMBEDDING}
     if names:
         raise SpecloopError(f"{folder} holds {min(names)}, which specloop did not write; save to another folder")
 

@@ -4,13 +4,17 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from specloop.drafters.checkpoints.files import FORMAT, Config, section
 from specloop.drafters.head import Head, layer_windows, tap_sizes
-from specloop.errors import SpecloopError, require_choice, require_int
+from specloop.drafters.rotary import INTERLEAVING_KEYS
+from specloop.errors import SpecloopError, require_choice, require_int, require_number
 from specloop.target import Target
 
 LAYOUTS = ("auto", "specforge", "speculators")
@@ -19,9 +23,10 @@ _SPECULATORS_KEYS = (
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "model_type", "_name_or_path"),
     *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
     *("draft_vocab_size", "target_hidden_size", "tie_word_embeddings", "use_cache", "specloop"),
+    *("max_anchors", "num_anchors"),  # these concern training alone
 )
 # Options that some trainer or engine has and our heads lack, each with the value at which it changes nothing.
-_NEUTRAL: Config = {
+NEUTRAL: Config = {
     "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
@@ -36,12 +41,12 @@ _NEUTRAL: Config = {
     "output_multiplier": 1,
     "final_logit_softcapping": 0,
     "mtp_hidden_states_first": False,
-    "is_neox_style": True,
-    "rope_is_neox_style": True,
 }
+_UNIMPLEMENTED = {"domino": "Domino", "peagle": "P-EAGLE", "dspine": "DSpine", "selected_prefix": "DSpine"}
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_UNDECLARED = {"head_dim", "layer_types", "sliding_window"}  # layers read them in families that do not declare them
+# Layers read these in families that do not declare them.
+_UNDECLARED = {"head_dim", "layer_types", "sliding_window", *INTERLEAVING_KEYS}
 _NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # else a reader takes the family's
 
 log = logging.getLogger(__name__)
@@ -51,23 +56,42 @@ def is_speculators(config: Config) -> bool:
     return "speculators_model_type" in config
 
 
-def require_drafter(config: Config, wanted: str) -> None:
-    if not (found := _drafter(config)):
-        raise SpecloopError("its config describes an ordinary model or an EAGLE-1 head, and no such drafter")
-    if found != wanted:
-        hint = f"use drafter={found}" if found in ("eagle3", "dflash", "mtp") else "specloop does not implement that"
-        raise SpecloopError(f"it is a checkpoint of {found}; {hint}")
+def require_head(config: Config, kind: type[Head]) -> None:
+    """A checkpoint never runs code, so that of a changed head opens only with its class."""
+    if not _describes(config, kind):
+        raise SpecloopError(_what_else(config))
+    saved = section(config, "specloop").get("head")
+    if saved is not None and saved != kind.__name__:
+        raise SpecloopError(f"it was trained as the changed head {saved}; set drafter.head=file.py:{saved}")
 
 
-def _drafter(config: Config) -> str | None:
-    if stated := config.get("speculators_model_type") or section(config, "specloop").get("drafter"):
-        return stated
-    architectures = str(config.get("architectures") or "")
-    if "dflash_config" in config or "DFlash" in architectures:  # its successors keep the key and change the class
-        return "dflash" if "DFlashDraftModel" in architectures or not architectures else architectures
-    if "draft_vocab_size" in config or "Eagle3" in architectures:
-        return "eagle3"
-    return "mtp" if config.get("num_nextn_predict_layers") or config.get("num_mtp_layers") else None
+def _describes(config: Config, kind: type[Head]) -> bool:
+    if stated := _stated_drafter(config):
+        return stated == kind.family
+    return _unimplemented(config) is None and kind.recognises(config)
+
+
+def _stated_drafter(config: Config) -> str | None:
+    return config.get("speculators_model_type") or section(config, "specloop").get("drafter")
+
+
+def _unimplemented(config: Config) -> str | None:
+    marks = f"{_stated_drafter(config)} {config.get('architectures')} {config.get('dflash_config')}".lower()
+    return next((name for mark, name in _UNIMPLEMENTED.items() if mark in marks), None)
+
+
+def _what_else(config: Config) -> str:
+    for module in iter_modules([str(Path(__file__).parents[1])], "specloop.drafters."):
+        for kind in vars(import_module(module.name)).values() if module.ispkg else ():
+            if isinstance(kind, type) and issubclass(kind, Head) and _describes(config, kind):
+                return f"it is a checkpoint of {kind.family}; use drafter={kind.family}"
+    if (
+        found := _unimplemented(config)
+        or _stated_drafter(config)
+        or ("dflash_config" in config and config.get("architectures"))
+    ):
+        return f"it is a checkpoint of {found}; specloop does not implement that"
+    return "its config describes an ordinary model or an EAGLE-1 head, and no such drafter"
 
 
 def layer_keys(config: Config, own_keys: Collection[str]) -> Config:
@@ -147,6 +171,7 @@ def warn_of_unserved_taps(taps: Sequence[int], target: Target) -> None:
 
 def stamp(drafter: str, head: Head, target: Target) -> Config:
     """What no layout has a place for. Other readers ignore it."""
+    own = {"head": type(head).__name__} if head.is_changed() else {}
     return {
         "specloop": {
             "format": FORMAT,
@@ -155,7 +180,8 @@ def stamp(drafter: str, head: Head, target: Target) -> Config:
             "target_layers": target.layer_count,
             "own_tables": sorted({"embed_tokens", "lm_head"} - head.borrowed),
         }
-    }
+        | own
+    } | ({"architectures": [own["head"]]} if own else {})  # or an engine would take it for the stock head
 
 
 def speculators_config(drafter: str, head: Head, target: Target, *, architecture: str, depth: int) -> Config:
@@ -178,7 +204,7 @@ def refuse_variants(keys: Config, known: Collection[str] | None = None) -> None:
     """With `known`, any other key that is switched on is taken for a variant too."""
     for key, value in keys.items():
         unknown = known is not None and key not in known and bool(value)
-        if value not in (None, _NEUTRAL[key]) if key in _NEUTRAL else unknown:
+        if value not in (None, NEUTRAL[key]) if key in NEUTRAL and key not in (known or ()) else unknown:
             raise SpecloopError(f"its config has {key}={value!r}, a variant that specloop does not implement")
 
 
@@ -194,8 +220,7 @@ def read_layers(keys: Config, families: Collection[str]) -> PreTrainedConfig:
     family, rope = CONFIG_MAPPING[keys["model_type"]], _rope(keys)
     keys = _describing_layers(keys, family) | {"rope_parameters": rope}
     if (part := rope.get("partial_rotary_factor")) is not None:
-        if part != 1 and family.model_type != "glm4_moe":
-            refuse_variants({"partial_rotary_factor": part}, known=())
+        require_number("its partial_rotary_factor", part, 0.01, 1, "above 0 and at most 1")
         keys["partial_rotary_factor"] = part
     if keys.get("head_dim") is None:
         keys.pop("head_dim", None)
@@ -223,9 +248,11 @@ def _rope(keys: Config) -> Config:
     rope: Config = {}
     for key, value in [*section(keys, "rope_parameters").items(), *section(keys, "rope_scaling").items(), *old.items()]:
         name = "rope_type" if key == "type" else key
+        value = "default" if value == "mrope" else value  # for text, all its axes hold the same position
         if value is not None and rope.setdefault(name, value) != value:
             raise SpecloopError(f"its RoPE settings give {name} as both {rope[name]!r} and {value!r}")
     rope = {"rope_type": "default", "rope_theta": 10000.0} | rope
+    rope = {key: value for key, value in rope.items() if not key.startswith("mrope_")}
     require_choice("its rope_type", rope["rope_type"], _ROPE_TYPES)
     return rope
 

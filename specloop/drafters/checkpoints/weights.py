@@ -20,7 +20,7 @@ _LEFTOVERS = ("rotary_emb.inv_freq", "verifier_lm_head.weight", "verifier_norm.w
 
 
 def randomised(head: H, config: Config, target: Target) -> H:
-    size, width = _draft_size(config, target), head.config.hidden_size
+    size, width = draft_size(config, target), head.config.hidden_size
     vocabulary = DraftVocabulary.spread(size, target.vocab_size)
     embedding, lm_head = (
         None if table.shape[1] == width else torch.randn(rows, width) * width**-0.5
@@ -44,13 +44,19 @@ def filled(
     needs        the tables that this layout never borrows.
     """
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(_LEFTOVERS)}
-    size, width = _draft_size(config, target), head.config.hidden_size
+    size, width = draft_size(config, target), head.config.hidden_size
     vocabulary = _vocabulary(tensors.pop("d2t", None), tensors.pop("t2d", None), size, target.vocab_size)
     dtype = torch.promote_types(target.dtype, torch.float32)
     for name, buffer in head.cast(dtype).named_buffers():
         if name in head.state_dict():  # a router's bias, and not the rotary frequencies
             buffer.data = buffer.to(dtype)
+    if head.is_changed() and "feature_scale" in tensors:
+        head.feature_scale = torch.empty_like(tensors["feature_scale"], dtype=dtype)
     slots = split(head.state_dict())
+    if head.is_changed() and "head" not in section(config, "specloop"):  # it starts from a stock head's weights
+        added = {name for name, _ in head.named_parameters()} | {name for name, _ in head.named_buffers()}
+        absent = {name for name in added - head.stock_weights if stored_name(name) not in tensors}
+        slots = {name: slot for name, slot in slots.items() if name not in absent}
     shapes = {name: tuple(slot.shape) for name, slot in slots.items()}
 
     own_tables = section(config, "specloop").get("own_tables") or ()
@@ -59,7 +65,8 @@ def filled(
     for name, rows in [(EMBEDDING, target.vocab_size), (LM_HEAD, size)]:
         if name in needs or stored_name(name) in tensors or theirs[name].shape[1] != width:
             shapes[name] = (rows, width)
-    _check(tensors, {stored_name(name): shape for name, shape in shapes.items()})
+    whole = {stored_name(name) for name, slot in slots.items() if not slot.is_floating_point()}
+    _check(tensors, {stored_name(name): shape for name, shape in shapes.items()}, whole)
 
     for name, slot in slots.items():
         slot.copy_(tensors.pop(stored_name(name)))
@@ -69,15 +76,13 @@ def filled(
     return head.set_tables(target, vocabulary=vocabulary, embedding=embedding, lm_head=lm_head)
 
 
-def exported(head: Head, *, needs: Collection[str] = (), with_map: bool = False) -> Tensors:
+def exported(head: Head, *, needs: Collection[str] = ()) -> Tensors:
     """Borrowed tables are left out, except those in `needs` and a reduced `lm_head`, which engines cannot cut."""
     tensors, vocabulary = head.tensors(), head.vocabulary
     if "embed_tokens" in head.borrowed and EMBEDDING not in needs:
         del tensors[EMBEDDING]
     if "lm_head" in head.borrowed and not vocabulary and LM_HEAD not in needs:
         del tensors[LM_HEAD]
-    if with_map and not vocabulary:
-        vocabulary = DraftVocabulary.of(torch.arange(size := head.lm_head.out_features), size)
     return tensors | ({"d2t": vocabulary.d2t, "t2d": vocabulary.t2d} if vocabulary else {})
 
 
@@ -93,7 +98,7 @@ def _unless_equal(own: Tensor | None, theirs: Tensor) -> Tensor | None:
     return None if own is None or torch.equal(own.to(theirs), theirs) else own
 
 
-def _draft_size(config: Config, target: Target) -> int:
+def draft_size(config: Config, target: Target) -> int:
     size = target.vocab_size if config.get("draft_vocab_size") is None else config["draft_vocab_size"]
     require_int("its draft_vocab_size", size, 1)
     if size > target.vocab_size:
@@ -116,7 +121,7 @@ def _vocabulary(d2t: Tensor | None, t2d: Tensor | None, size: int, target_size: 
     return vocabulary
 
 
-def _check(tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> None:
+def _check(tensors: Tensors, shapes: dict[str, tuple[int, ...]], integers: Collection[str]) -> None:
     strays = {"missing": shapes.keys() - tensors.keys(), "unused": tensors.keys() - shapes.keys()}
     if problems := [f"{problem} tensors: {_some(names)}" for problem, names in strays.items() if names]:
         raise SpecloopError("; ".join(problems))
@@ -124,7 +129,7 @@ def _check(tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> None:
         if tensor.shape != shapes[name]:
             expected = list(shapes[name])
             raise SpecloopError(f"{name} has shape {list(tensor.shape)}; its config, taps and target need {expected}")
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
+        if name not in integers and (not tensor.is_floating_point() or tensor.itemsize < 2):
             raise SpecloopError(f"{name} is stored as {tensor.dtype}, with no scales to restore it by")
         if not tensor.isfinite().all():
             raise SpecloopError(f"{name} holds NaN or infinity")

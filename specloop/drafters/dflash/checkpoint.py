@@ -1,4 +1,4 @@
-"""DFlash heads in the z-lab (SpecForge) and speculators layouts."""
+"""Heads with DFlash's backbone, in the z-lab (SpecForge), DeepSpec and speculators layouts."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +8,9 @@ import torch
 from transformers import PreTrainedConfig, Qwen3Config
 
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import Config, opened, section, write
+from specloop.drafters.checkpoints.files import MASK_EMBEDDING, Config, opened, section, unpickle, write
 from specloop.drafters.checkpoints.layouts import (
+    NEUTRAL,
     building,
     flag,
     is_speculators,
@@ -19,6 +20,7 @@ from specloop.drafters.checkpoints.layouts import (
 )
 from specloop.drafters.dflash.head import DFlashHead
 from specloop.drafters.head import layer_windows
+from specloop.drafters.rotary import reordered
 from specloop.errors import SpecloopError, require_int
 from specloop.target import Target
 
@@ -27,23 +29,46 @@ _BLOCK_KEYS = ("block_size", "mask_token_id", "sample_from_anchor")
 
 
 def load_dflash(
-    source: str, target: Target, *, revision: str | None = None, dummy: bool = False, taps: Sequence[int] | None = None
+    source: str,
+    target: Target,
+    *,
+    revision: str | None = None,
+    dummy: bool = False,
+    taps: Sequence[int] | None = None,
+    kind: type[DFlashHead] = DFlashHead,
 ) -> DFlashHead:
-    with opened(source, revision, "a DFlash head") as files:
-        config = files.config
-        layouts.require_drafter(config, "dflash")
-        refuse_variants(section(config, "dflash_config"), known=["target_layer_ids", "causal", *_BLOCK_KEYS])
-        keys = layouts.layer_keys(config, ["aux_hidden_state_layer_ids", "sliding_window_non_causal", *_BLOCK_KEYS])
-        layers = _as_qwen3(read_layers(keys, ["qwen3", "llama"]))
+    stock = next(each for each in kind.__mro__ if "family" in vars(each))
+    with opened(source, revision, f"a {stock.__name__.removesuffix('Head')} head") as files:
+        config, own = files.config, [*_BLOCK_KEYS, *kind.defaults, *kind.assumed]
+        layouts.require_head(config, kind)
+        nested = section(config, "dflash_config")
+        refuse_variants(nested, known=["target_layer_ids", "causal", *own])
+        keys = layouts.layer_keys(config, ["aux_hidden_state_layer_ids", "sliding_window_non_causal", *own])
+        layers = _as_qwen3(read_layers({key: keys[key] for key in keys.keys() - kind.defaults}, ["qwen3", "llama"]))
         layouts.check_target(config, layers, target)
         taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
         sizes = layouts.checked_tap_sizes(config, layers, target, taps)
-        block = _block(config, layers)
+        block = _block(config, layers, kind)
         with building():
-            head = DFlashHead(layers, taps=taps, tap_sizes=sizes, **block)
+            head = kind(layers, taps=taps, tap_sizes=sizes, draft_size=weights.draft_size(config, target), **block)
         if dummy:
             return weights.randomised(head, config, target)
-        return weights.filled(head, files.tensors(), config, target)
+        tensors = reordered(files.tensors(), head.config, to_file=False)
+        if path := files.find(MASK_EMBEDDING):
+            tensors["mask_embedding"] = _mask_embedding(path, head.mask_token_id)
+            head.mask_embedding = torch.empty(layers.hidden_size)
+        return weights.filled(head, tensors, config, target)
+
+
+def _mask_embedding(path: Path, token: int) -> torch.Tensor:
+    stored = unpickle(path)
+    if isinstance(stored, dict):
+        if stored.get("mask_token_id", token) != token:
+            raise SpecloopError(f"{path.name} is for token {stored['mask_token_id']}, and its mask_token_id is {token}")
+        stored = stored.get("embedding")
+    if not isinstance(stored, torch.Tensor):
+        raise SpecloopError(f"{path.name} must hold a tensor, or a dict with one under `embedding`")
+    return stored.detach().flatten()
 
 
 def _as_qwen3(layers: PreTrainedConfig) -> Qwen3Config:
@@ -65,11 +90,16 @@ def _taps(config: Config, layers: int, target: Target) -> list[int]:
     return [index + 1 for index in ids]
 
 
-def _block(config: Config, layers: Qwen3Config) -> dict[str, Any]:
+def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead]) -> dict[str, Any]:
     keys = config | section(config, "dflash_config")
-    for key in _BLOCK_KEYS:
+    for key in (*_BLOCK_KEYS, *kind.defaults):
         if config.get(key) not in (None, keys.get(key)):
             raise SpecloopError(f"it gives {key} as both {config[key]!r} and {keys[key]!r}")
+    assumed = {"sample_from_anchor": "DSpark" in str(config.get("architectures"))} | kind.assumed | kind.defaults
+    keys = assumed | {key: value for key, value in keys.items() if value is not None}
+    for key in kind.assumed.keys() - {"sample_from_anchor", "sliding_window_non_causal"}:
+        if kind.assumed[key] not in (None, keys[key]):
+            refuse_variants({key: keys[key]}, known=())
     require_int("its block_size", keys.get("block_size"), 2)
     require_int("its mask_token_id", keys.get("mask_token_id"), 0)
     if keys["mask_token_id"] >= layers.vocab_size:
@@ -91,6 +121,7 @@ def _block(config: Config, layers: Qwen3Config) -> dict[str, Any]:
         mask_token_id=keys["mask_token_id"],
         causal_windows=causal and any(windows),
         from_anchor=flag(keys, "sample_from_anchor"),
+        **{key: keys[key] for key in kind.defaults},
     )
 
 
@@ -102,27 +133,33 @@ def save_dflash(
         "specforge": {
             "a reduced vocabulary": head.vocabulary is not None,
             "an embedding or lm_head of its own": len(head.borrowed) < 2,
-            "sample_from_anchor": head.from_anchor,
+            "sample_from_anchor": head.from_anchor != head.assumed.get("sample_from_anchor", False),
+            "a changed head": head.is_changed(),
             "sliding layers that are not causal": windowed and not head.causal_windows,
         },
         "speculators": {},
     }
-    layout = layouts.choose_layout(layout, obstacles)
+    layout = layouts.choose_layout(layout, {name: obstacles[name] for name in head.architectures})
     layouts.warn_of_unserved_taps(head.taps, target)
-    block = {"block_size": head.block_size, "mask_token_id": head.mask_token_id}
+    block: Config = {"block_size": head.block_size, "mask_token_id": head.mask_token_id}
+    block |= {key: value for key, value in head.options.items() if value != NEUTRAL.get(key)}
+    architecture = head.architectures[layout]
     if layout == "specforge":
+        block |= {key: value for key, value in head.assumed.items() if isinstance(value, str)}
         config = write_layers(head.config) | {
-            "architectures": ["DFlashDraftModel"],
+            "architectures": [architecture],
             "block_size": head.block_size,
             "num_target_layers": target.layer_count,
             "dflash_config": block | {"target_layer_ids": [tap - 1 for tap in head.taps]},
         }
     else:
-        config = layouts.speculators_config("dflash", head, target, architecture="DFlashDraftModel", depth=head.depth)
+        config = layouts.speculators_config(head.family, head, target, architecture=architecture, depth=head.depth)
         config |= block | {
             "aux_hidden_state_layer_ids": list(head.taps),
             "sliding_window_non_causal": not (windowed and head.causal_windows),
             "sample_from_anchor": head.from_anchor,
         }
     config["target_hidden_size"] = head.tap_sizes[0]
-    write(folder, config | layouts.stamp("dflash", head, target), weights.exported(head), dtype)
+    tensors = reordered(weights.exported(head), head.config, to_file=True)
+    tensors = {MASK_EMBEDDING if name == "mask_embedding" else name: tensor for name, tensor in tensors.items()}
+    write(folder, config | layouts.stamp(head.family, head, target), tensors, dtype)

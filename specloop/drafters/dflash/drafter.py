@@ -1,7 +1,9 @@
 """DFlash: a whole block of tokens drafted in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +15,10 @@ from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.drafters.checkpoints.layouts import LAYOUTS
 from specloop.drafters.dflash.checkpoint import load_dflash, save_dflash
-from specloop.drafters.dflash.head import DFlashHead, fill_blocks
+from specloop.drafters.dflash.head import DFlashHead, Slot, fill_blocks
 from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
-from specloop.drafters.learned import HeadDrafter, Source
-from specloop.drafters.picking import Level, draft_tree
+from specloop.drafters.learned import BUFFERS, HeadDrafter, Source
+from specloop.drafters.picking import Level, Scores, StopRule, draft_tree
 from specloop.errors import SpecloopError, require_choice, require_int
 from specloop.target import Block, CachedAttention, FlatBlock, KVSpec, Target
 
@@ -28,10 +30,12 @@ class DFlash(HeadDrafter[DFlashHead]):
 
     `layers` (2) and `block_size` (6, the root included) shape a fresh head. Training draws up to `anchors` blocks from
     each text. `taps` and `layout` are as for `Eagle3`, and `HeadDrafter` describes the other options.
+    A subclass for another family sets `head_class`, and puts the user's settings of its keys in `head_options`.
     """
 
-    capturable = True
-    _allocated = (*HeadDrafter._allocated, "_rows", "_offsets", "_everything")
+    head_class: type[DFlashHead] = DFlashHead
+    capturable, remembers = True, False
+    _allocated = (*BUFFERS, "_rows", "_offsets", "_everything")
 
     def __init__(
         self,
@@ -47,6 +51,9 @@ class DFlash(HeadDrafter[DFlashHead]):
         anchors: int = 64,
         decay: float = 0.7,
         layout: str = "auto",
+        head: "str | type[DFlashHead] | None" = None,
+        context_limit: int | str | None = None,
+        stop: str | StopRule | None = None,
     ) -> None:
         super().__init__(
             checkpoint=checkpoint,
@@ -54,6 +61,9 @@ class DFlash(HeadDrafter[DFlashHead]):
             load_format=load_format,
             vocab_size=vocab_size,
             greedy=greedy,
+            head=head,
+            context_limit=context_limit,
+            stop=stop,
             decay=decay,
         )
         for key, value, least in [("layers", layers, 1), ("block_size", block_size, 2), ("anchors", anchors, 1)]:
@@ -62,20 +72,31 @@ class DFlash(HeadDrafter[DFlashHead]):
         require_choice("drafter.layout", layout, LAYOUTS)
         self._taps, self._layers, self._block_size = taps, layers, block_size
         self._anchors, self._layout = anchors, layout
+        self.head_options: dict[str, Any] = {}
 
     def _fresh(self, target: Target) -> DFlashHead:
         taps = default_taps(target) if self._taps is None else self._taps
         mask = getattr(target.tokenizer, "mask_token_id", None)
-        return DFlashHead(
+        return self.head_class(
             Qwen3Config(**layer_sizes(target, layers=self._layers or _LAYERS)),
             taps=taps,
             tap_sizes=tap_sizes(target, taps),
             block_size=self._block_size or _BLOCK_SIZE,
             mask_token_id=target.vocab_size - 1 if mask is None else mask,  # any rare token serves
+            draft_size=self._draft_size(target),
+            from_anchor=self.head_class.assumed.get("sample_from_anchor", False),
+            **self.fresh_options(target)
+            | {key: value for key, value in self.head_options.items() if value is not None},
         )
 
+    def fresh_options(self, target: Target) -> dict[str, Any]:
+        """A fresh head's `options`, where `head_options` leaves them unset and they differ from its `defaults`."""
+        return {}
+
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> DFlashHead:
-        head = load_dflash(source, target, revision=revision, dummy=dummy, taps=self._taps)
+        head = load_dflash(source, target, revision=revision, dummy=dummy, taps=self._taps, kind=self.head_class)
+        for key, value in self.head_options.items():
+            self._require_as_stored(key, value, head.options[key])
         self._require_as_stored("layers", self._layers, len(head.layers))
         self._require_as_stored("block_size", self._block_size, head.block_size)
         return head
@@ -83,7 +104,7 @@ class DFlash(HeadDrafter[DFlashHead]):
     def _check_shape(self, shape: TreeShape) -> None:
         if shape.depth > self.head.depth:
             raise SpecloopError(
-                f"a DFlash block of {self.head.block_size} drafts {self.head.depth} tokens, but tree.depth is "
+                f"a {self.name} block of {self.head.block_size} drafts {self.head.depth} tokens, but tree.depth is "
                 f"{shape.depth}; lower it, or train with a larger drafter.block_size"
             )
 
@@ -91,7 +112,8 @@ class DFlash(HeadDrafter[DFlashHead]):
         save_dflash(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}"
+        options = "".join(f", {key}={value}" for key, value in self.head_options.items())
+        return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}{options}"
 
     def loss(self, batch: TrainingBatch) -> Tensor:
         head, usable = self.head, batch.rows(1)
@@ -100,13 +122,13 @@ class DFlash(HeadDrafter[DFlashHead]):
         keys = torch.full(usable.shape, -1.0).masked_scatter(usable.cpu(), torch.rand(int(usable.sum())))
         rows = keys.topk(count).indices.sort().values.to(usable.device)
         states, drawn = fill_blocks(head, batch, rows), torch.zeros_like(usable).scatter(1, rows, True) & usable
-        losses = []
+        slots = []
         for depth in range(1, head.depth + 1):
             drawn = drawn & batch.rows(depth)
-            logits = head.logits(states[:, :, depth - 1][drawn.gather(1, rows)])
-            loss = batch.distil(logits, depth=depth, rows=drawn, vocabulary=head.vocabulary)
-            losses.append(self._decay ** (depth - 1) * loss)
-        return torch.stack(losses).sum()
+            slots.append(
+                Slot(depth, states[:, :, depth - 1], batch.ahead(depth).gather(1, rows), drawn.gather(1, rows), drawn)
+            )
+        return torch.stack([self._decay**index * loss for index, loss in enumerate(head.losses(batch, slots))]).sum()
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         super().allocate(sequences, shape)
@@ -142,16 +164,17 @@ class DFlash(HeadDrafter[DFlashHead]):
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         head = self._decoder
-        logits: list[Tensor] = []
+        scorers: list[Callable[[Level], Scores]] = []
 
-        def score(level: Level) -> Tensor:
+        def score(level: Level) -> Scores:
             if level.depth == 0:
                 self._read_backlog(sequences, level.wanted, self._backlog.step)
                 states = self._fill(sequences, level.wanted)[:, -head.depth :]
-                logits.extend(head.logits(states[:, : budget.shape.depth]).split(1, dim=1))
-            return logits[level.depth]
+                scorers.append(head.scorer(states[:, : budget.shape.depth]))
+            return scorers[-1](level)
 
-        return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=head.vocabulary)
+        wide = replace(budget, shape=budget.shape.for_block_drafter())
+        return draft_tree(sequences, wide, score, greedy=self._greedy, vocabulary=head.vocabulary, stop=self._stop)
 
     def _fill(self, sequences: Sequences, wanted: Tensor) -> Tensor:
         head, size = self._decoder, self._decoder.block_size

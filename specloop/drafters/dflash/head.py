@@ -1,8 +1,8 @@
 """The DFlash network: a few Qwen3 layers that fill a block of mask tokens in one pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,30 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import (
     Qwen3DecoderLayer,
     Qwen3RMSNorm,
-    Qwen3RotaryEmbedding,
     apply_rotary_pos_emb,
 )
 
 from specloop.core.batch import TrainingBatch
 from specloop.drafters.head import Attend, Head, Lower, TrainingAttention, layer_windows
+from specloop.drafters.picking import Level, Scores
+from specloop.drafters.rotary import Rotary
 from specloop.target import AttentionSpan
+
+
+class Slot(NamedTuple):
+    """One depth of the A blocks that training drew from each of B texts.
+
+    states    [B, A, H], which `logits` reads.
+    previous  [B, A]: the true token before the one that it drafts.
+    used      [B, A] bool: the blocks whose draft at this depth belongs to an answer.
+    rows      the same blocks as `TrainingBatch.distil` takes them.
+    """
+
+    depth: int
+    states: Tensor
+    previous: Tensor
+    used: Tensor
+    rows: Tensor
 
 
 class DFlashHead(Head):
@@ -24,7 +41,29 @@ class DFlashHead(Head):
 
     causal_windows  whether sliding-window layers hide the later tokens of the block.
     from_anchor     row j predicts the token after its position, not at it, so that the anchor's row drafts too.
+    draft_size      the tokens that its `lm_head` predicts.
+    options         the values of the family's own config keys.
+    mask_embedding  if it is set, the mask token's embedding in place of the table's.
+
+    A family that shares this backbone overrides `scorer` and `losses`, and declares how its checkpoints look:
+
+    architectures   its name in each layout's config, the preferred layout first.
+    defaults        its own config keys, which are then `options`, with the value of each that a config leaves out.
+    assumed         the same for `sample_from_anchor` and `sliding_window_non_causal`; and keys that change nothing.
     """
+
+    family = "dflash"
+    architectures: ClassVar[dict[str, str]] = dict.fromkeys(["specforge", "speculators"], "DFlashDraftModel")
+    defaults: ClassVar[dict[str, Any]] = {}
+    assumed: ClassVar[dict[str, Any]] = {}
+    mask_embedding: Tensor | None
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        architectures = str(config.get("architectures") or "")
+        if "DSparkModel" in architectures:  # DeepSpec's DFlash is its DSpark without the two heads
+            return config.get("markov_rank") == 0 and not config.get("enable_confidence_head")
+        return "DFlashDraftModel" in architectures or ("dflash_config" in config and not architectures)
 
     def __init__(
         self,
@@ -36,16 +75,21 @@ class DFlashHead(Head):
         mask_token_id: int,
         causal_windows: bool = False,
         from_anchor: bool = False,
+        draft_size: int | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(config, taps)
         own: Any = self.config
         self.tap_sizes, self.block_size, self.mask_token_id = list(tap_sizes), block_size, mask_token_id
         self.causal_windows, self.from_anchor = causal_windows, from_anchor
+        self.draft_size = draft_size or own.vocab_size
         self.fc = nn.Linear(sum(tap_sizes), own.hidden_size, bias=False)
         self.hidden_norm = Qwen3RMSNorm(own.hidden_size, eps=own.rms_norm_eps)
         self.layers = nn.ModuleList(Qwen3DecoderLayer(own, index) for index in range(own.num_hidden_layers))
         self.norm = Qwen3RMSNorm(own.hidden_size, eps=own.rms_norm_eps)
-        self.rotary_emb = Qwen3RotaryEmbedding(own)
+        self.rotary_emb, self.options = Rotary(own), self.defaults | options
+        self.register_buffer("mask_embedding", None)
+        self._mark_stock_weights()
 
     @property
     def depth(self) -> int:
@@ -60,9 +104,35 @@ class DFlashHead(Head):
         """[...] -> [..., block_size]"""
         return torch.nn.functional.pad(anchors[..., None], (0, self.block_size - 1), value=self.mask_token_id)
 
+    def fuse(self, features: Tensor) -> Tensor:
+        """The target's taps side by side, [..., taps * H] -> the state that keys and values are made from."""
+        return self.hidden_norm(self.fc(self.scaled(features)))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[b, t] -> the states that the first layer reads."""
+        states = self.embed_tokens(tokens).to(self.norm.weight.dtype)
+        if self.mask_embedding is None:
+            return states
+        return torch.where((tokens == self.mask_token_id)[..., None], self.mask_embedding.to(states.dtype), states)
+
+    def run_layer(self, layer: Any, states: Tensor, **context: Any) -> Tensor:
+        """One of `layers`, over whole blocks laid end to end, [b, t, H]."""
+        return layer(states, **context)
+
+    def scorer(self, states: Tensor) -> Callable[[Level], Scores]:
+        """From one block's states for each row, [B, depth, H], to the scores of tokens given their parents."""
+        logits = self.logits(states)
+        return lambda level: Scores(logits[:, level.depth, None], states=states[:, level.depth, None])
+
+    def losses(self, batch: TrainingBatch, slots: Sequence[Slot]) -> Iterator[Tensor]:
+        """Each depth's loss, summed over its blocks."""
+        for slot in slots:
+            logits = self.logits(slot.states[slot.used])
+            yield batch.distil(logits, depth=slot.depth, rows=slot.rows, vocabulary=self.vocabulary)
+
     def context(self, features: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """[b, t, taps * H] and [b, t] -> each layer's keys and values, [b, KV heads, t, D]."""
-        fused = self.hidden_norm(self.fc(self._scaled(features)))
+        fused = self.fuse(features)
         rotation = self.rotary_emb(fused, positions)
         for layer in self.layers:
             attention: Any = layer.self_attn
@@ -72,10 +142,10 @@ class DFlashHead(Head):
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[b, t] each -> the states that `logits` reads."""
-        states = self.embed_tokens(tokens).to(self.norm.weight.dtype)
+        states = self.embed(tokens)
         rotation = self.rotary_emb(states, positions)
         for layer in self.layers:
-            states = layer(states, position_embeddings=rotation, attention_mask=None, specloop=attend)
+            states = self.run_layer(layer, states, position_embeddings=rotation, attention_mask=None, specloop=attend)
         return self.norm(states)
 
     def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:

@@ -18,6 +18,7 @@ from specloop.drafters.checkpoints.layouts import (
 )
 from specloop.drafters.eagle3.head import LAYER_KINDS, Eagle3Head, Eagle3Variant
 from specloop.drafters.head import default_taps, layer_windows
+from specloop.drafters.rotary import reordered
 from specloop.errors import SpecloopError
 from specloop.target import Target
 
@@ -30,12 +31,20 @@ log = logging.getLogger(__name__)
 
 
 def load_eagle3(
-    source: str, target: Target, *, revision: str | None = None, dummy: bool = False, taps: Sequence[int] | None = None
+    source: str,
+    target: Target,
+    *,
+    revision: str | None = None,
+    dummy: bool = False,
+    taps: Sequence[int] | None = None,
+    kind: type[Eagle3Head] = Eagle3Head,
 ) -> Eagle3Head:
     with opened(source, revision, "an Eagle3 head") as files:
         config = files.config
-        layouts.require_drafter(config, "eagle3")
-        refuse_variants(section(config, "eagle_config"), known=[_IDS, "norm_before_fc", "return_hidden_post_norm"])
+        layouts.require_head(config, kind)
+        refuse_variants(
+            section(config, "eagle_config"), known=[_IDS, "layer_ids", "norm_before_fc", "return_hidden_post_norm"]
+        )
         keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "embed_requires_grad"])
         if config.get("architectures") == [_ARCHITECTURE]:  # a Llama layer, though model_type may be the target's
             keys = keys | {"model_type": "llama"}
@@ -44,10 +53,10 @@ def load_eagle3(
         taps = _taps(config, target) if taps is None else taps
         sizes = layouts.checked_tap_sizes(config, layers, target, taps)
         with building():
-            head = Eagle3Head(layers, taps=taps, tap_sizes=sizes, variant=variant)
+            head = kind(layers, taps=taps, tap_sizes=sizes, variant=variant)
         if dummy:
             return weights.randomised(head, config, target)
-        tensors = files.tensors()
+        tensors = reordered(files.tensors(), head.config, to_file=False)
         prefix = "model." if "model.fc.weight" in tensors else ""
         first = "midlayer." if any("midlayer." in name for name in tensors) else "layers.0."
 
@@ -79,13 +88,14 @@ def _variant(config: Config) -> Eagle3Variant:
 
 
 def _taps(config: Config, target: Target) -> Sequence[int]:
-    taps = layouts.stated_taps(config, {_IDS: 0, f"eagle_config.{_IDS}": 1})
+    plain = {_IDS: 0, "target_layer_ids": 1, "eagle_config.layer_ids": 0}
+    taps = layouts.stated_taps(config, plain | {f"eagle_config.{_IDS}": 1})
     if taps is None:
         if target.layer_count < 7:
             raise SpecloopError("it states no taps, and the usual ones need a target of 7 layers; set drafter.taps")
         return default_taps(target)
     # Published heads use the nested key in both conventions. Only a first id of 1 is read alike by everyone.
-    if layouts.stated_taps(config, {_IDS: 0}) is None and taps[0] != 2:
+    if layouts.stated_taps(config, plain) is None and taps[0] != 2:
         raise SpecloopError(
             f"its eagle_config.{_IDS} is ambiguous: it means hidden_states {taps} if SpecForge wrote it, and "
             f"{[tap - 1 for tap in taps]} in vLLM's convention; set drafter.taps to one of them"
@@ -108,13 +118,14 @@ def save_eagle3(
             "a sliding window": any(layer_windows(layers)),
             "biases": layers.attention_bias or getattr(layers, "mlp_bias", False),
             "other than three taps": len(head.taps) != 3,
+            "a changed head": head.is_changed(),
         },
         "speculators": {"logits without the final norm": not (variant.norm_logits or variant.norm_states)},
     }
     layout = layouts.choose_layout(layout, obstacles)
     layouts.warn_of_unserved_taps(head.taps, target)
     if layout == "specforge":
-        tensors = weights.exported(head, needs=[weights.LM_HEAD], with_map=True)
+        tensors = weights.exported(head, needs=[weights.LM_HEAD])
         tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
         config = _specforge_config(head)
     else:
@@ -124,8 +135,10 @@ def save_eagle3(
             "eagle3", head, target, architecture="Eagle3DraftModel", depth=_SERVED_DEPTH
         )
         config |= {key: getattr(variant, key) for key in _NORMS} | {"norm_output": variant.norm_states}
+        if len(head.taps) != 3:  # or vLLM sizes `fc` for three
+            config["transformer_layer_config"]["num_aux_hidden_states"] = len(head.taps)
     config |= {_IDS: list(head.taps), "target_hidden_size": head.tap_sizes[0]}
-    write(folder, config | layouts.stamp("eagle3", head, target), tensors, dtype)
+    write(folder, config | layouts.stamp("eagle3", head, target), reordered(tensors, layers, to_file=True), dtype)
 
 
 def _specforge_config(head: Eagle3Head) -> Config:

@@ -11,8 +11,9 @@ from specloop.drafters.eagle3.checkpoint import load_eagle3, save_eagle3
 from specloop.drafters.eagle3.head import Eagle3Head, Eagle3Variant
 from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
 from specloop.drafters.learned import Source
+from specloop.drafters.picking import StopRule
 from specloop.drafters.recurrent import RecurrentDrafter
-from specloop.errors import require_choice
+from specloop.errors import require_choice, require_int
 from specloop.target import Target
 
 _NARROW = 1024
@@ -21,8 +22,10 @@ _NARROW = 1024
 class Eagle3(RecurrentDrafter[Eagle3Head]):
     """`taps` index transformers' `hidden_states` and override a checkpoint's. `layout` is the one that `save` writes.
 
-    `HeadDrafter` and `RecurrentDrafter` describe the other options.
+    `layers` (1) shapes a fresh head. `HeadDrafter` and `RecurrentDrafter` describe the other options.
     """
+
+    head_class = Eagle3Head
 
     def __init__(
         self,
@@ -36,6 +39,10 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
         passes: int | None = None,
         decay: float = 0.8,
         layout: str = "auto",
+        layers: int | None = None,
+        head: "str | type[Eagle3Head] | None" = None,
+        context_limit: int | str | None = None,
+        stop: str | StopRule | None = None,
     ) -> None:
         super().__init__(
             checkpoint=checkpoint,
@@ -44,20 +51,27 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
             vocab_size=vocab_size,
             greedy=greedy,
             passes=passes,
+            head=head,
+            context_limit=context_limit,
+            stop=stop,
             decay=decay,
         )
         require_choice("drafter.layout", layout, LAYOUTS)
-        self._taps, self._layout = taps, layout
+        if layers is not None:
+            require_int("drafter.layers", layers, 1)
+        self._taps, self._layout, self._layers = taps, layout, layers
 
     def _fresh(self, target: Target) -> Eagle3Head:
         taps = default_taps(target) if self._taps is None else self._taps
-        config = LlamaConfig(**layer_sizes(target, layers=1))
+        config = LlamaConfig(**layer_sizes(target, layers=self._layers or 1))
         if config.hidden_size <= _NARROW:  # all that the head learns of a token passes through its values
             config.num_key_value_heads = config.num_attention_heads
-        return Eagle3Head(config, taps=taps, tap_sizes=tap_sizes(target, taps), variant=Eagle3Variant())
+        return self.head_class(config, taps=taps, tap_sizes=tap_sizes(target, taps), variant=Eagle3Variant())
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> Eagle3Head:
-        return load_eagle3(source, target, revision=revision, dummy=dummy, taps=self._taps)
+        head = load_eagle3(source, target, revision=revision, dummy=dummy, taps=self._taps, kind=self.head_class)
+        self._require_as_stored("layers", self._layers, len(head.layers))
+        return head
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
         save_eagle3(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)

@@ -1,6 +1,6 @@
 """The Eagle3 network (Li et al., 2025), with the variants that published heads use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from specloop.drafters.head import Attend, Lower, layer_windows
 from specloop.drafters.recurrent import RecurrentHead
+from specloop.drafters.rotary import Rotary
 from specloop.target import AttentionSpan
 
 LAYER_KINDS: dict[str, Any] = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
@@ -31,7 +32,14 @@ class Eagle3Variant:
 
 
 class Eagle3Head(RecurrentHead):
-    """Its tensors have the names of the speculators layout."""
+    """Eagle3's network, to subclass for `drafter.head`. Its tensors have the names of the speculators layout."""
+
+    family = "eagle3"
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        architectures = str(config.get("architectures"))
+        return "Eagle3" in architectures or ("draft_vocab_size" in config and "block_size" not in config)
 
     def __init__(
         self, config: PreTrainedConfig, *, taps: Sequence[int], tap_sizes: Sequence[int], variant: Eagle3Variant
@@ -52,7 +60,8 @@ class Eagle3Head(RecurrentHead):
             setattr(layers[0].self_attn, name, nn.Linear(2 * width, narrow.out_features, bias=config.attention_bias))
         self.layers = nn.ModuleList(layers)
         self.norm = norm(width)
-        self.rotary_emb = LlamaRotaryEmbedding(config)  # type: ignore[arg-type]
+        self.rotary_emb = Rotary(config)
+        self._mark_stock_weights()
 
     @torch.no_grad()
     def randomise(self) -> Self:
@@ -64,12 +73,13 @@ class Eagle3Head(RecurrentHead):
         return self
 
     def fuse(self, features: Tensor) -> Tensor:
+        """The target's taps side by side, [..., taps * H] -> the state that the layers start from, [..., H]."""
         if self.variant.norm_before_fc:
             features = self.input_norm(features)
         if self.variant.fc_norm:
             parts = zip(self.fc_norm, features.split(self.tap_sizes, dim=-1), strict=True)
             features = torch.cat([norm(part) for norm, part in parts], dim=-1)
-        return self.fc(self._scaled(features))
+        return self.fc(self.scaled(features))
 
     def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
         fuse = lower(self.fuse, sum(self.tap_sizes))

@@ -1,30 +1,43 @@
-"""MTP modules as DeepSeek-V3 and GLM-4-MoE store them: module m is layer L + m of the target's own checkpoint."""
+"""MTP modules in a target's own files. DeepSeek-V3 and GLM-4-MoE store module m as layer L + m, and Qwen as `mtp.`."""
 
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from specloop.compat.transformers import came_from_files, experts_implementation, set_experts_implementation
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import Config, Tensors, opened, section, write
+from specloop.drafters.checkpoints.files import Config, Files, Tensors, opened, section, write
 from specloop.drafters.checkpoints.layouts import building, read_layers, write_layers
-from specloop.drafters.mtp.head import BLOCK_KINDS, MTPHead
+from specloop.drafters.mtp.head import BLOCK_KINDS, COUNT_KEYS, MTPHead, is_qwen
+from specloop.drafters.rotary import INTERLEAVING_KEYS
 from specloop.errors import SpecloopError, require_int
+from specloop.storage import replacing
 from specloop.target import Target
 
-_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
 _TABLES = {weights.EMBEDDING: "embed_tokens.weight", weights.LM_HEAD: "shared_head.head.weight"}
+_QWEN_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "post_norm": "norm",
+    "mtp_block": "layers.0",
+}
+_NOT_OF_LAYERS = {"model_type", "quantization_config", "specloop", "architectures", "draft_vocab_size"}
 
 
 def has_mtp(target: Target) -> bool:
     """Whether the files that the target's weights came from also hold MTP modules."""
     model = target.held_model
-    from_files = model.name_or_path and hasattr(model, "_weight_conversions")  # only `from_pretrained` sets that
-    if not from_files or model.config.model_type not in ("deepseek_v3", "glm4_moe"):
-        return False
-    if not any(getattr(model.config, key, None) for key in _COUNTS):
+    config = model.config.get_text_config()
+    announced = config.model_type in BLOCK_KINDS and any(getattr(config, key, None) for key in COUNT_KEYS)
+    if not (model.name_or_path and came_from_files(model) and (announced or is_qwen(config.model_type))):
         return False
     # transformers announces a module by default, and drops its tensors when it saves a model.
     with opened(target.name, target.revision, "MTP modules") as files:
@@ -32,49 +45,114 @@ def has_mtp(target: Target) -> bool:
 
 
 def load_mtp(
-    source: str, target: Target, *, revision: str | None = None, dummy: bool = False, modules: int | None = None
+    source: str,
+    target: Target,
+    *,
+    revision: str | None = None,
+    dummy: bool = False,
+    modules: int | None = None,
+    kind: type[MTPHead] = MTPHead,
 ) -> MTPHead:
     if source == target.name:
         revision = revision or target.revision
     with opened(source, revision, "MTP modules") as files:
         config, first = files.config, target.layer_count
-        layouts.require_drafter(config, "mtp")
+        layouts.require_head(config, kind)
         if layouts.is_speculators(config):
-            raise SpecloopError("it has the speculators layout; only DeepSeek's is supported for MTP")
-        layers = read_layers(config, BLOCK_KINDS)
+            raise SpecloopError("it has the speculators layout; MTP reads DeepSeek's and Qwen's own")
+        layers, stored = _layers(section(config, "text_config") or config)
+        qwen = is_qwen(layers.model_type)
         layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target)
         layouts.checked_tap_sizes(config, layers, target, [first])
-        stored: int = config.get(_COUNTS[0]) or config.get(_COUNTS[1]) or 0
-        require_int(f"its {_COUNTS[0]}", stored, 1)
         if (count := modules or stored) > stored:
             raise SpecloopError(f"drafter.modules is {count}, and it has {stored}")
-        if target.dtype != torch.float64:  # the grouped products have no float64 form
-            layers._experts_implementation = target.held_model.config._experts_implementation
+        if target.dtype != torch.float64:  # the grouped matmuls have no float64 form
+            set_experts_implementation(layers, experts_implementation(target.held_model.config))
         with building():
-            head = MTPHead(layers, tap=first, modules=count)
+            head = kind(layers, tap=first, modules=count)
         if dummy:
             return weights.randomised(head, config, target)
 
         def wanted(name: str) -> bool:
             module = _module_of(name, first)
-            return 0 <= module < count or module >= stored or name in ("d2t", "t2d")
+            return 0 <= module < count or module >= stored or (module < 0 and "specloop" in config)
 
         tensors = _without_repeated_tables(_dequantised(files.tensors(wanted), config), first, count)
-        stored_name = partial(_stored_name, first=first)
-        return weights.filled(head, tensors, config, target, stored_name=stored_name, split=_by_expert)
+        stored_name = _qwen_name if qwen else partial(_stored_name, first=first)
+        return weights.filled(head, _by_expert(tensors), config, target, stored_name=stored_name, split=_by_expert)
+
+
+def _layers(keys: Config) -> tuple[PreTrainedConfig, int]:
+    """The block's config, and how many modules there are."""
+    if is_qwen(keys.get("model_type")):
+        if (count := keys.get("mtp_num_hidden_layers", 1)) != 1:
+            raise SpecloopError(f"its mtp_num_hidden_layers is {count!r}, and specloop implements Qwen's one layer")
+        with building():
+            return CONFIG_MAPPING[keys["model_type"]](**{key: keys[key] for key in keys.keys() - _NOT_OF_LAYERS}), 1
+    layers = read_layers(keys, BLOCK_KINDS)
+    if layers.model_type != "glm4_moe" and getattr(layers, "partial_rotary_factor", None) not in (None, 1):
+        layouts.refuse_variants({"partial_rotary_factor": layers.partial_rotary_factor}, known=())
+    layouts.refuse_variants({key: True for key in INTERLEAVING_KEYS if keys.get(key) is False}, known=())
+    stored: int = keys.get(COUNT_KEYS[0]) or keys.get(COUNT_KEYS[1]) or 0
+    require_int(f"its {COUNT_KEYS[0]}", stored, 1)
+    return layers, stored
 
 
 def save_mtp(head: MTPHead, folder: Path, target: Target, *, dtype: torch.dtype = torch.bfloat16) -> None:
-    first = target.layer_count
-    tensors = {_stored_name(name, first): tensor for name, tensor in _by_expert(weights.exported(head)).items()}
-    config = write_layers(head.config) | dict.fromkeys(_COUNTS, head.stages)
-    config |= {"num_hidden_layers": first, "draft_vocab_size": head.lm_head.out_features}
-    write(folder, config | layouts.stamp("mtp", head, target), tensors, dtype)
+    if is_qwen(head.config.model_type):
+        config = {key: value for key, value in head.config.to_dict().items() if key[0] != "_"}
+    else:
+        config = write_layers(head.config) | dict.fromkeys(COUNT_KEYS, head.stages)
+    config |= {"num_hidden_layers": target.layer_count, "draft_vocab_size": head.lm_head.out_features}
+    write(folder, config | layouts.stamp("mtp", head, target), _by_expert(_as_stored(head, target)), dtype)
+
+
+def save_with_target(head: MTPHead, folder: Path, target: Target) -> None:
+    """The target's checkpoint, with these modules in place of its own, in its shards, types and layout of experts."""
+    obstacles = {
+        "a reduced vocabulary; train with drafter.vocab_size at the target's size": head.vocabulary is not None,
+        "a changed head": head.is_changed(),
+        "modules for a target whose files have none": not has_mtp(target),
+    }
+    if reason := next((what for what, found in obstacles.items() if found), None):
+        raise SpecloopError(f"the target's checkpoint cannot hold {reason}")
+    if folder.exists():
+        raise SpecloopError(f"{folder} exists; save to a new folder")
+    source = Path(
+        target.name if Path(target.name).is_dir() else snapshot_download(target.name, revision=target.revision)
+    )
+    fused = _as_stored(head, target)
+    trained, shards = fused | _by_expert(fused), Files(str(source), None).shards
+    if any(f"{name}_scale_inv" in shards for name in trained):
+        raise SpecloopError("the target's modules are stored in FP8, which specloop reads and does not write")
+    with replacing(folder) as scratch:
+        scratch.mkdir()
+        for file in filter(Path.is_file, source.iterdir()):
+            if file.name not in {shards[name] for name in trained.keys() & shards.keys()}:
+                shutil.copyfile(file, scratch / file.name)
+                continue
+            tensors = load_file(file)
+            tensors |= {
+                name: trained[name].detach().to(tensors[name], copy=True) for name in tensors.keys() & trained.keys()
+            }
+            save_file(tensors, scratch / file.name, {"format": "pt"})
+
+
+def _as_stored(head: MTPHead, target: Target) -> Tensors:
+    name_of = _qwen_name if is_qwen(head.config.model_type) else partial(_stored_name, first=target.layer_count)
+    return {name_of(name): tensor for name, tensor in weights.exported(head).items()}
 
 
 def _module_of(name: str, first: int) -> int:
     """Negative for the target's own tensors."""
+    if name.startswith("mtp."):
+        return 0
     return int(layer[1]) - first if (layer := re.match(r"model\.layers\.(\d+)\.", name)) else -1
+
+
+def _qwen_name(name: str) -> str:
+    part, _, rest = name.removeprefix("layers.0.").partition(".")
+    return f"mtp.{_QWEN_NAMES[part]}.{rest}" if name.startswith("layers.0.") and part in _QWEN_NAMES else name
 
 
 def _stored_name(name: str, first: int) -> str:
@@ -92,7 +170,7 @@ def _by_expert(tensors: Tensors) -> Tensors:
     split = {}
     for name, tensor in tensors.items():
         experts, _, kind = name.rpartition(".")
-        if not experts.endswith(".experts"):
+        if not experts.endswith(".experts") or tensor.ndim != 3:
             split[name] = tensor
             continue
         parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]

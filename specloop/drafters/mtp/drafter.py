@@ -8,8 +8,9 @@ from transformers import LlamaConfig
 from specloop.core.shapes import TreeShape
 from specloop.drafters.head import layer_sizes
 from specloop.drafters.learned import Source
-from specloop.drafters.mtp.checkpoint import has_mtp, load_mtp, save_mtp
+from specloop.drafters.mtp.checkpoint import has_mtp, load_mtp, save_mtp, save_with_target
 from specloop.drafters.mtp.head import MTPHead
+from specloop.drafters.picking import StopRule
 from specloop.drafters.recurrent import RecurrentDrafter
 from specloop.errors import SpecloopError, require_int
 from specloop.target import Target
@@ -22,6 +23,8 @@ class MTP(RecurrentDrafter[MTPHead]):
     has, or 1. `HeadDrafter` and `RecurrentDrafter` describe the other options.
     """
 
+    head_class, may_be_in_target = MTPHead, True
+
     def __init__(
         self,
         *,
@@ -33,6 +36,9 @@ class MTP(RecurrentDrafter[MTPHead]):
         greedy: bool = False,
         passes: int | None = None,
         decay: float = 0.8,
+        head: "str | type[MTPHead] | None" = None,
+        context_limit: int | str | None = None,
+        stop: str | StopRule | None = None,
     ) -> None:
         super().__init__(
             checkpoint=checkpoint,
@@ -41,6 +47,9 @@ class MTP(RecurrentDrafter[MTPHead]):
             vocab_size=vocab_size,
             greedy=greedy,
             passes=passes,
+            head=head,
+            context_limit=context_limit,
+            stop=stop,
             decay=decay,
         )
         if modules is not None:
@@ -56,10 +65,12 @@ class MTP(RecurrentDrafter[MTPHead]):
         config = target.held_model.config
         if config.model_type not in ("deepseek_v3", "glm4_moe"):
             config = LlamaConfig(**layer_sizes(target, layers=1))
-        return MTPHead(config, tap=target.layer_count, modules=self._module_count or 1)
+        return self.head_class(config, tap=target.layer_count, modules=self._module_count or 1)
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> MTPHead:
-        return load_mtp(source, target, revision=revision, dummy=dummy, modules=self._module_count)
+        return load_mtp(
+            source, target, revision=revision, dummy=dummy, modules=self._module_count, kind=self.head_class
+        )
 
     def _check_shape(self, shape: TreeShape) -> None:
         modules = self.head.stages
@@ -73,3 +84,7 @@ class MTP(RecurrentDrafter[MTPHead]):
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
         save_mtp(self.head, Path(folder), self.target, dtype=dtype)
+
+    def save_with_target(self, folder: str | Path) -> None:
+        """Write a copy of the target's checkpoint with these modules in place of its own, as engines read it."""
+        save_with_target(self.head, Path(folder).expanduser(), self.target)

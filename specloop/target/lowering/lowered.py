@@ -68,12 +68,14 @@ def lower(
     positions: int | None = None,
     attends: bool = True,
     specs: Sequence[KVSpec] | None = None,
+    numbers: Sequence[int] | None = None,
 ) -> Lowered:
     """Trace `function`, which runs `module`, and rewrite it into fused ops.
 
     example    its tensor arguments for t tokens. If it `attends`, a `CachedAttention` follows them.
     positions  which argument holds the positions, [1, t], if one does.
     specs      its calls of attention, if more is known of them than their shapes.
+    numbers    which of those it makes, if not all.
 
     Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
     """
@@ -92,7 +94,7 @@ def lower(
 
     try:
         tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], device)
-        fuse(trace, matmuls)
+        fuse(trace, matmuls, numbers)
         lowered = Lowered(trace, tables, planes_of(calls), matmuls.native)
         found = [lowered.function(backend)(*example(count), *attention(count, backend)) for count in _CHECKED_COUNTS]
     except Exception as error:  # a size that equals TOKENS can raise anything, and so can a compiler

@@ -4,7 +4,8 @@ import inspect
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -33,11 +34,18 @@ from specloop.target.packed import PackedWeight
 from specloop_kernels.layers import Norm
 
 
-def fuse(trace: Trace, matmuls: Matmuls) -> None:
-    """All but the rotations, which are found first."""
+def fuse(trace: Trace, matmuls: Matmuls, numbers: Sequence[int] | None = None) -> None:
+    """All but the rotations, which are found first. `numbers` are those of its calls of attention, if it skips some."""
     _fuse_matmuls(trace, matmuls)
     for rewrite in (
-        *(_fuse_norms, _fuse_tanh_gelus, _fuse_activations, _fuse_attention, _fuse_joins, drop_views),
+        *(
+            _fuse_norms,
+            _fuse_tanh_gelus,
+            _fuse_activations,
+            partial(_fuse_attention, numbers=numbers),
+            _fuse_joins,
+            drop_views,
+        ),
         *(_fold_residuals, drop_views, _fold_norms_into_rotations, _merge_rotations),
     ):
         rewrite(trace)
@@ -137,9 +145,9 @@ def _replace_by_activation(node: Node, x: Any, kind: str) -> None:
     replace(node, call(node, activate, form(node), rows(node, x), kind, up=up))
 
 
-def _fuse_attention(trace: Trace) -> None:
+def _fuse_attention(trace: Trace, numbers: Sequence[int] | None) -> None:
     calls = [node for node in _named(trace, "call") if node.args[0] in trace.arguments]
-    for layer, node in enumerate(calls):
+    for layer, node in zip(numbers or range(len(calls)), calls, strict=True):
         attention, *tensors = node.args
         operands = [rows(node, each) for each in tensors]  # type: ignore[arg-type]
         replace(node, call(node, attend, form(node), attention, layer, *operands, **node.kwargs))

@@ -10,15 +10,13 @@ from torch.overrides import TorchFunctionMode
 from specloop.compat.torch import tree_leaves
 from specloop.core.sequences import Sequences
 from specloop.core.verdict import Verdict
-from specloop.drafters import MTP, DFlash, Drafter, DraftModel, Eagle3, FunctionDrafter, NGram
+from specloop.drafters import Drafter
 from specloop.drafters.base import WrappedDrafter
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.target import Target, TargetOutput
 from specloop.verifiers import Match
 
-# By exact type: a subclass may do anything.
-_KNOWN = (NGram, DraftModel, Eagle3, MTP, DFlash)
 # They take a value out of torch, or hide a NaN.
 _READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "fmax", "fmin")
 
@@ -49,13 +47,14 @@ def may_remember(drafter: Drafter | None) -> bool:
         return False
     if isinstance(drafter, WrappedDrafter):
         return may_remember(drafter.inner)
-    return type(drafter) not in _KNOWN if drafter.remembers is None else drafter.remembers
+    return drafter.remembers is not False
 
 
 def needs_nan_guard(drafter: Drafter) -> bool:
     if isinstance(drafter, WrappedDrafter):
         return needs_nan_guard(drafter.inner)
-    return type(drafter) not in (*_KNOWN, FunctionDrafter) and type(drafter).observe is not Drafter.observe
+    # specloop's own `observe` methods are tested to read no more than they declare.
+    return drafter.reads_logits or not type(drafter).observe.__module__.startswith("specloop.")
 
 
 class NanGuard(WrappedDrafter):

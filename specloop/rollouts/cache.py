@@ -14,7 +14,7 @@ import torch
 from specloop.engine import Engine, Output
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
-from specloop.evaluation.replay import Recording
+from specloop.rollouts.replay import Recording
 from specloop.rollouts.store import Store
 from specloop.storage import digest
 from specloop.target import Target
@@ -32,12 +32,12 @@ class RolloutCache:
         place = (cache_dir, os.environ.get("XDG_CACHE_HOME"), tuple(target.eos_ids))
         if place not in opened or not opened[place][0].folder.is_dir():
             opened[place] = Store(cache_dir, target), digest(target.tokenizer and target.tokenizer.get_vocab())
-        self._target, (self._store, self._vocabulary) = target, opened[place]
-        self.key = self._store.target_key
+        self._target, (self.store, self._vocabulary) = target, opened[place]
+        self.key = self.store.target_key
 
     def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
-        store, asked = self._store, [(r.prompt_ids, r.limit, asdict(r.sampling), r.stream) for r in requests]
+        store, asked = self.store, [(r.prompt_ids, r.limit, asdict(r.sampling), r.stream) for r in requests]
         backend = resolve_backend(plain.backend, self._target.device)
         key = self._key((asked, self._vocabulary, plain.batch_size, backend), store.answers)
         with store.making(key):
@@ -49,14 +49,13 @@ class RolloutCache:
 
     def recording(self, request: Request, answer: Sequence[int], taps: Sequence[int]) -> Recording:
         """Features always come from a pass over the finished text, so they do not depend on who asked first."""
-        store, target = self._store, self._target
+        store, target = self.store, self._target
         bare = Recording.read(target, request, answer, ())
         if not taps:
             return bare
         text = ("evaluation", request.prompt_ids, answer)
         files = {tap: store.features(self._key(text, partial(store.features, tap=tap)), tap) for tap in sorted(taps)}
         if missing := [tap for tap, file in files.items() if not store.has(file)]:
-            require_unedited(target)
             features = Recording.read(target, request, answer, missing).features
             with store.making(digest(*text, target.matmul)):
                 for tap, part in zip(missing, features.split(list(map(target.feature_size, missing)), 1), strict=True):

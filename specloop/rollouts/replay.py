@@ -19,7 +19,7 @@ from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.engine import Engine, Output, Request
 from specloop.errors import SpecloopError
-from specloop.evaluation.replay_guards import NanGuard, needs_nan_guard
+from specloop.rollouts.replay_guards import NanGuard, needs_nan_guard
 from specloop.target import Block, ModelState, Target, TargetOutput
 from specloop.verifiers import Match
 

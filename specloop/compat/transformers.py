@@ -1,0 +1,86 @@
+"""transformers' private API. pyproject.toml bounds the versions on which each use was tested."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from specloop.errors import SpecloopError
+
+# Setting an attribute that transformers no longer reads would fail in silence.
+_NEEDED = {
+    PreTrainedConfig: ("_attn_implementation", "_experts_implementation"),
+    PreTrainedModel: ("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
+}
+if _gone := [name for owner, names in _NEEDED.items() for name in names if not hasattr(owner, name)]:
+    raise SpecloopError(
+        f"transformers {transformers.__version__} has no {_gone[0]}; install a version that specloop requires"
+    )
+
+# Without it, as in 5.17, a tensor-parallel plan can be applied, but some families then give other tokens.
+CAN_SHARD = hasattr(PreTrainedModel, "_expand_parallel_plan")
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: PreTrainedConfig, name: str | None) -> None:
+    """In its sub-configs too. The model's public setter does nothing for a class whose source it cannot read."""
+    config._attn_implementation = name
+
+
+def experts_implementation(config: PreTrainedConfig) -> str | None:
+    return config._experts_implementation
+
+
+def set_experts_implementation(config: PreTrainedConfig, name: str | None) -> None:
+    config._experts_implementation = name
+
+
+def is_stateful(model: PreTrainedModel) -> bool:
+    """Whether transformers cannot roll its cache back to an earlier token."""
+    return getattr(model, "_is_stateful", False)
+
+
+def ignore_unexpected_keys(model: PreTrainedModel, patterns: Iterable[str]) -> None:
+    """Loading will not report the checkpoint's tensors that match these regular expressions."""
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+
+
+def ignore_missing_keys(model: PreTrainedModel) -> None:
+    model._keys_to_ignore_on_load_missing = {"."}
+
+
+def load_edited(
+    family: type[PreTrainedModel], edit: Callable[[PreTrainedModel], None], name: str | None, **options: Any
+) -> tuple[PreTrainedModel, list[str]]:
+    """`from_pretrained`, with `edit` called on the model before it has weights. Also gives the missing tensors."""
+
+    def build(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        family.__init__(model, *args, **kwargs)
+        edit(model)
+
+    # transformers finds a checkpoint's conversions by the class's name and module.
+    edited: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
+    model, report = edited.from_pretrained(name, output_loading_info=True, **options)
+    model.__class__ = family
+    if name is None:
+        vars(model).pop("_weight_conversions", None)  # the mark of a model that came from files
+    return model, sorted(report["missing_keys"])
+
+
+def came_from_files(model: PreTrainedModel) -> bool:
+    return hasattr(model, "_weight_conversions")
+
+
+def apply_tensor_parallelism(model: Any, mesh: Any, plan: dict[str, str]) -> None:
+    try:  # imported late: it changes between releases, and only `parallel.tensor` needs it
+        from transformers.distributed import tensor_parallel
+
+        tensor_parallel.apply_tensor_parallelism(model, mesh, model._expand_parallel_plan(plan))
+    except (ImportError, AttributeError, TypeError) as error:
+        raise SpecloopError(
+            f"parallel.tensor was tested with transformers 5.27, and this one fails: {error}"
+        ) from error

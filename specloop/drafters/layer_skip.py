@@ -1,0 +1,32 @@
+"""Self-speculation: the target drafts with some of its own layers, as in Draft & Verify."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from specloop import Budget, Drafter, DraftTree, Sequences, SpecloopError, Target, TreeShape, draft_tree
+from specloop.errors import require_flag
+
+
+class LayerSkip(Drafter):
+    """Runs the target's `layers` alone, on the target's own cache. It needs no weights, training or memory of its own.
+
+    By default it keeps the first and last quarter of the layers, and every second one between them. `greedy` drafts
+    the likeliest tokens even for a sampled request.
+    """
+
+    capturable, remembers, uses_target_state = True, False, True
+
+    def __init__(self, *, layers: Sequence[int] | None = None, greedy: bool = False) -> None:
+        if layers is not None and (not isinstance(layers, Sequence) or not layers):
+            raise SpecloopError(f"drafter.layers must list the layers to keep, such as [0, 1, 4]; got {layers!r}")
+        require_flag("drafter.greedy", greedy)
+        self._layers, self._greedy = layers, greedy
+
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        count, ends = target.layer_count, target.layer_count // 4
+        usual = [layer for layer in range(count) if not ends <= layer < count - ends or (layer - ends) % 2 == 0]
+        self.layers = list(self._layers or usual)
+        self._score = target.layer_subset(self.layers)
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        return draft_tree(sequences, budget, partial(self._score, sequences), greedy=self._greedy)

@@ -1,0 +1,130 @@
+"""Any two drafters under one node budget."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from specloop import (
+    Budget,
+    Chain,
+    Drafter,
+    DraftTree,
+    Sequences,
+    SpecloopError,
+    StaticTree,
+    Target,
+    TargetOutput,
+    TreeShape,
+    Verdict,
+)
+
+
+def _to_both(hook: str) -> Callable[..., None]:
+    def forward(self: "Merged", *arguments: object) -> None:
+        for part in self.parts:
+            getattr(part, hook)(*arguments)
+
+    forward.__doc__ = "Tells both drafters."
+    return forward
+
+
+class Merged(Drafter):
+    """Each of two drafters fills the `tree`. Of the union of their paths, the `tree.nodes` likeliest are verified.
+
+    A path that both propose counts once, and as likelier. Under a chain, the likelier of the two chains is verified. A
+    drafter without probabilities drafts a chain where the tree needs them. A head must have been trained already.
+    """
+
+    def __init__(self, first: Drafter, second: Drafter) -> None:
+        if first is second or not all(isinstance(part, Drafter) for part in (first, second)):
+            raise SpecloopError("Merged takes two distinct Drafters; wrap a function in FunctionDrafter")
+        self.parts = first, second
+
+    @property
+    def name(self) -> str:
+        return " + ".join(part.name for part in self.parts)
+
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        for part in (parts := self.parts):
+            part.attach(target, _shape_for(part, shape))
+            if getattr(part, "needs_training", False):
+                raise SpecloopError(f"drafter {part.name} has no weights; train it alone, and merge its checkpoint")
+        self.taps = (*parts[0].taps, *parts[1].taps)
+        self._widths = [sum(map(target.feature_size, part.taps)) for part in parts]
+        self.capturable = all(part.capturable for part in parts)
+        for claim in ("on_host", "reads_logits", "uses_target_state"):
+            setattr(self, claim, any(getattr(part, claim) for part in parts))
+        self.remembers = any(part.remembers is not False for part in parts)
+        self.backlog = min((part.backlog for part in parts if part.backlog is not None), default=None)
+        limits = [part.context_limit for part in parts if part.context_limit is not None]
+        self.context_limit = max(limits) if len(limits) == 2 else None
+        self.execution_note = "; ".join(filter(None, (part.execution_note for part in parts)))
+
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
+        for part in self.parts:
+            part.allocate(sequences, _shape_for(part, shape))
+
+    def weights_revision(self) -> object:
+        return [part.weights_revision() for part in self.parts]
+
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        # Choosing among samples would bias a rejection rule, and every rule is exact on deterministic drafts.
+        draw = "greedy" if budget.draw == "sampled" else budget.draw
+        shape, floor = budget.shape, budget.depth.new_zeros((), dtype=torch.float32)
+        trees = []
+        for part in self.parts:
+            depth = budget.depth
+            if part.context_limit is not None:
+                depth = depth.minimum(part.context_limit - sequences.lengths).clamp(min=0)
+            own = replace(budget, shape=_shape_for(part, shape), depth=depth, draw=draw)
+            trees.append(part.propose(sequences, own if budget.floor is not None else replace(own, floor=floor)))
+        return _best_of(*trees, shape=shape)
+
+    def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
+        for part, own in zip(self.parts, self._split(features), strict=True):
+            part.observe_prompt(sequences, rows, span, own)
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        for part, own in zip(self.parts, self._split(output.features), strict=True):
+            part.observe(sequences, TargetOutput(output.logits, own), verdict)
+
+    def _split(self, features: Tensor | None) -> list[Tensor | None]:
+        if features is None:
+            return [None, None]
+        return [own if own.shape[-1] else None for own in features.split(self._widths, dim=-1)]
+
+    warm_up, start_request, catch_up = map(_to_both, ("warm_up", "start_request", "catch_up"))
+    end_request, forget_requests, release_graphs = map(_to_both, ("end_request", "forget_requests", "release_graphs"))
+    sleep, wake, close = map(_to_both, ("sleep", "wake", "close"))
+
+
+def _shape_for(part: Drafter, shape: TreeShape) -> TreeShape:
+    if part.needs_static_tree and not isinstance(shape, StaticTree):
+        return _chain(min(shape.depth, shape.nodes - 1))
+    return shape
+
+
+_chain = cache(Chain)  # a shape keeps tables on the device
+
+
+def _best_of(first: DraftTree, second: DraftTree, *, shape: TreeShape) -> DraftTree:
+    depth, offset = shape.depth, first.tokens.shape[1]
+    ours, theirs = first.survival(depth), second.survival(depth)
+    if shape.width == 1:
+        wins = (ours.sum(1) >= theirs.sum(1))[:, None]
+        ours, theirs = ours * (wins | (first.parents < 0)), theirs * ~wins
+    same = (second.path_keys(depth)[:, :, None] == first.path_keys(depth)[:, None]) & second.live[..., None]
+    same &= (ours > 0)[:, None]
+    repeated, twins = same.max(2)
+    shared = (same * theirs[..., None]).amax(1)
+    survival = torch.cat([1 - (1 - ours) * (1 - shared), theirs * ~repeated], dim=1).clamp(max=1)
+    places = twins.where(repeated, offset + torch.arange(twins.shape[1], device=twins.device))
+    parents = torch.cat([first.parents, second.of_parent(places).where(second.parents >= 0, -1)], dim=1)
+    union = DraftTree(torch.cat([first.tokens, second.tokens], dim=1), parents)
+    for _ in range(depth):  # so that rounding puts no child above its parent
+        survival = survival.minimum(union.of_parent(survival))
+    union = replace(union, confidence=survival / union.of_parent(survival).clamp(min=1e-30))
+    return union.best(survival.log(), shape.nodes)

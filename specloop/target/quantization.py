@@ -1,0 +1,117 @@
+"""Quantised models: quantising at load, naming the scheme, and testing what its layers do to activations.
+
+A quantised layer is always called whole, through its own library, so no fast path computes with other weights.
+"""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, TorchAoConfig
+from transformers.quantizers.auto import AutoHfQuantizer, AutoQuantizationConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from specloop.compat.torch import is_traceable_wrapper_subclass
+from specloop.errors import SpecloopError, require_choice
+
+Quantization = str | Mapping[str, Any] | QuantizationConfigMixin | None
+
+SCHEMES = ("int8", "int4", "fp8", "w8a8")
+
+
+def _torchao_schemes() -> dict[str, Any]:
+    """Those that run on any device, with no further package."""
+    from torchao import quantization as ao
+
+    local = dict(version=2, set_inductor_config=False)  # or torchao changes torch's settings for the whole process
+    return {
+        "int8": ao.Int8WeightOnlyConfig(**local),
+        "int4": ao.IntxWeightOnlyConfig(vars(torch)["int4"], ao.PerGroup(32), version=2),
+        "fp8": ao.Float8WeightOnlyConfig(**local),
+        "w8a8": ao.Int8DynamicActivationInt8WeightConfig(**local),
+    }
+
+
+def stored_quantization(config: PreTrainedConfig) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
+    )
+
+
+def quantization_config(setting: Quantization, name: str, config: PreTrainedConfig) -> QuantizationConfigMixin | None:
+    """What `from_pretrained` takes for this setting, given the checkpoint's own config."""
+    if stored := stored_quantization(config):
+        if setting is not None:
+            raise SpecloopError(f"{name!r} is already quantised, by {_method(stored)}; leave quantization unset")
+        if not AutoHfQuantizer.supports_quant_method(stored):  # transformers would load it without its scales
+            raise SpecloopError(f"{name!r} is quantised by {_method(stored)}, which transformers cannot read")
+    if setting is None or isinstance(setting, QuantizationConfigMixin):
+        return setting
+    if isinstance(setting, Mapping):
+        return AutoQuantizationConfig.from_dict(dict(setting))
+    require_choice("quantization", setting, SCHEMES)
+    if find_spec("torchao") is None:
+        raise SpecloopError(f"quantization={setting} needs torchao: pip install 'specloop[quantization]'")
+    return TorchAoConfig(_torchao_schemes()[setting])
+
+
+def _method(settings: Any) -> str:
+    method = settings.get("quant_method") if isinstance(settings, Mapping) else settings.quant_method
+    return str(getattr(method, "value", method))
+
+
+def is_quantized_tensor(tensor: Tensor) -> bool:
+    """A subclass that stands for floats, or plain codes."""
+    return is_traceable_wrapper_subclass(tensor) or tensor.itemsize == 1 or not tensor.is_floating_point()
+
+
+def is_quantized(layer: nn.Module) -> bool:
+    """GPTQ and AWQ keep their codes in a buffer, and compressed-tensors may keep rounded floats."""
+    marked = hasattr(layer, "qweight") or hasattr(layer, "quantization_scheme")
+    return marked or any(map(is_quantized_tensor, layer.parameters(recurse=False)))
+
+
+def describe(model: PreTrainedModel) -> str | None:
+    """The library and the scheme, by the layers that the model really has: transformers may have dequantised it."""
+    if not (layers := list(filter(is_quantized, model.modules()))):
+        return None
+    settings = stored_quantization(model.config)
+    if isinstance(settings, TorchAoConfig):
+        named = (name for name, scheme in _torchao_schemes().items() if scheme == settings.quant_type)
+        return f"torchao {next(named, type(settings.quant_type).__name__)}"
+    kinds = {type(weight) for layer in layers for weight in layer.parameters(recurse=False)} - {nn.Parameter}
+    names = ", ".join(sorted({kind.__name__ for kind in kinds or map(type, layers)}))
+    return f"{_method(settings)} ({names})" if settings else names
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """The floats that a quantised embedding or `lm_head` stands for."""
+    if not is_traceable_wrapper_subclass(getattr(layer, "weight", None)):
+        raise SpecloopError(f"a quantised {type(layer).__name__} has no weight that a draft head could borrow")
+    return layer.weight.dequantize().to(layer.weight.dtype)
+
+
+def rounds_activations(model: PreTrainedModel) -> bool:
+    """Whether a quantised linear layer rounds its inputs. If so, one bit of difference can grow to a whole step.
+
+    Refuses one whose rounding of a token depends on the other tokens of the pass.
+    """
+    rounds, generator = False, torch.Generator().manual_seed(0)
+    for name, layer in model.named_modules():
+        if not (is_quantized(layer) and isinstance(size := getattr(layer, "in_features", None), int)):
+            continue
+        a, b = torch.randn((2, size), generator=generator, device="cpu")
+        x = torch.stack([a, b, a + b, 0 * a])[None].to(model.device, model.dtype)
+        louder = torch.cat([x[:, :1], 37 * x[:, 1:]], dim=1)
+        y, again, beside = (layer(each)[0].double() for each in (x, x, louder))
+        noise = 3 * (again[0] - y[0]).norm() + 1e-5 * y[0].norm()  # a kernel that adds atomically does not repeat
+        if (beside[0] - y[0]).norm() > noise:
+            raise SpecloopError(
+                f"{type(model).__name__} cannot be served exactly: {name} quantises activations by all the tokens of a "
+                "pass, so a token's logits would depend on the tree and the batch; use per-token or static scales, "
+                "weight-only quantisation, or for LLM.int8 llm_int8_threshold=0"
+            )
+        rounds |= bool((y[0] + y[1] - y[2] - y[3]).norm() > 1e-4 * y[2].norm())
+    return rounds
