@@ -16,6 +16,7 @@ import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -58,6 +59,23 @@ DFLASH: dict[str, dict[str, Any]] = {
         layers=MIXED, taps=[4], kept=KEPT, options=dict(sample_from_anchor=True, sliding_window_non_causal=True)
     ),
 }
+DSPARK: dict[str, dict[str, Any]] = {
+    kind: dict(layers=dict(num_hidden_layers=2), taps=[1, 5], options=dict(sample_from_anchor=True), own=own, **rest)
+    for kind, own, rest in [
+        ("vanilla", dict(markov_rank=3), dict(kept=KEPT)),
+        ("gated", dict(markov_rank=3, markov_head_type="gated", confidence_head_with_markov=False), {}),
+        ("rnn", dict(markov_rank=5, markov_head_type="rnn"), {}),
+    ]
+}
+DFLASH2: dict[str, dict[str, Any]] = {
+    name: dict(
+        layers=dict(num_hidden_layers=2),
+        taps=[2, 6],
+        own=dict(conv_kernel_size=taps, conv_group_size=group, selector_rank=3, selector_top_k=5),
+    )
+    for name, taps, group in [("two_taps", 2, 4), ("three_taps", 3, 2)]
+}
+FAMILIES = {"eagle3": EAGLE3, "dflash": DFLASH, "dspark": DSPARK, "dflash2": DFLASH2}
 BLOCK = dict(block_size=4, mask_token_id=17)
 
 
@@ -76,7 +94,7 @@ def randomise(module: nn.Module, seed: str, frozen: bool = False) -> None:
 
 
 def export_ours() -> None:
-    from specloop import Target
+    from specloop import DFlash2Head, DSparkHead, Target
     from specloop.core.vocabulary import DraftVocabulary
     from specloop.drafters.dflash.checkpoint import save_dflash
     from specloop.drafters.dflash.head import DFlashHead
@@ -89,7 +107,7 @@ def export_ours() -> None:
     Path("target/generation_config.json").unlink()
     target = Target.from_pretrained("target", device="cpu")
 
-    for drafter, cases in [("eagle3", EAGLE3), ("dflash", DFLASH)]:
+    for drafter, cases in FAMILIES.items():
         for name, case in cases.items():
             options = dict(case.get("options", {}))
             reads = dict(taps=case["taps"], tap_sizes=[WIDTH] * len(case["taps"]))
@@ -99,7 +117,9 @@ def export_ours() -> None:
             else:
                 causal, from_anchor = not options.get("sliding_window_non_causal"), "sample_from_anchor" in options
                 reads |= BLOCK | dict(causal_windows=causal, from_anchor=from_anchor)
-                head = DFlashHead(layer_config("qwen3", **case["layers"]), **reads)
+                kind: Any = {"dflash": DFlashHead, "dspark": DSparkHead, "dflash2": DFlash2Head}[drafter]
+                reads |= dict(draft_size=len(case.get("kept", range(VOCAB))), **case.get("own", {}))
+                head = kind(layer_config("qwen3", **case["layers"]), **reads)
             vocabulary = DraftVocabulary.of(torch.tensor(case["kept"]), VOCAB) if "kept" in case else None
             randomise(head.set_tables(target, vocabulary=vocabulary), f"ours.{name}")
             for layout in ["specforge", "speculators"] if name == "classic" else ["speculators"]:
@@ -111,7 +131,7 @@ def export_theirs() -> None:
     import speculators as s  # type: ignore[import-not-found]
     from speculators.proposals.greedy import GreedyTokenProposalConfig  # type: ignore[import-not-found]
 
-    for drafter, cases in [("eagle3", EAGLE3), ("dflash", DFLASH)]:
+    for drafter, cases in FAMILIES.items():
         for name, case in cases.items():
             kept = torch.tensor(case.get("kept", range(VOCAB)))
             keys = dict(draft_vocab_size=len(kept), **case.get("options", {}))
@@ -128,8 +148,8 @@ def export_theirs() -> None:
                     s.Eagle3SpeculatorConfig(eagle_aux_hidden_state_layer_ids=case["taps"], **keys)
                 )
             else:
-                config = s.DFlashSpeculatorConfig(aux_hidden_state_layer_ids=case["taps"], **BLOCK, **keys)
-                head = s.DFlashDraftModel(config)
+                keys |= BLOCK | case.get("own", {}) | dict(aux_hidden_state_layer_ids=case["taps"])
+                head = s.SpeculatorModel.registry[drafter](s.SpeculatorModelConfig.registry[drafter](**keys))
             head.load_vocab_mappings(torch.isin(torch.arange(VOCAB), kept), kept - torch.arange(len(kept)))
             head.load_verifier_weights()
             randomise(head, f"theirs.{name}", frozen=drafter == "eagle3")  # which then has tables of its own
@@ -168,7 +188,16 @@ def logits_of(head: Any, states: tuple[Tensor, ...]) -> Tensor:
         return torch.stack(seen, dim=1)[: len(TOKENS) - DEPTHS].contiguous()
     anchors = len(TOKENS) - head.block_size - 1  # it takes all that it can: 1 and up
     usable = (torch.arange(len(TOKENS)) > 0)[None]
-    logits = head._backbone_forward(features, tokens, usable, states[-1], documents, max_anchors=anchors)[1]
+    inputs = features, tokens, usable, states[-1], documents
+    hidden, logits, _, _, places = head._backbone_forward(*inputs, max_anchors=anchors)
+    if head.config.speculators_model_type == "dflash2":
+        ids, scores = head.candidate_selector.select(logits, hidden, head._predecessor_ids(tokens, places).view(1, -1))
+        logits = torch.full_like(logits, -torch.inf).scatter(2, ids, scores)
+    elif head.config.speculators_model_type == "dspark":  # its confidence follows the logits, as one more column
+        with mock.patch("speculators.models.dspark.core.compute_metrics", return_value=(0, {})) as metrics:
+            head(*inputs, max_anchors=anchors)
+        logits, _, confidence, *_ = metrics.call_args.args
+        logits = torch.cat([logits, confidence.sigmoid()[..., None]], dim=2)
     return logits.view(anchors, head.block_size, -1)[:, 0 if head.config.sample_from_anchor else 1 :].contiguous()
 
 

@@ -5,23 +5,28 @@ import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 
+__all__ = ["SpecloopError", "require_choice", "require_flag", "require_int", "require_number"]
+
 
 class SpecloopError(ValueError):
     """A refusal whose message names the cause. The command line prints it without a traceback."""
 
 
 def require_int(name: str, value: object, minimum: int) -> None:
+    """Refuse the setting `name` unless it is an integer of at least `minimum`."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise SpecloopError(f"{name} must be an integer of at least {minimum}, got {value!r}")
 
 
 def require_number(name: str, value: object, low: float, high: float, expected: str) -> None:
+    """Refuse it unless it is a finite number from `low` to `high`, which `expected` puts in words."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not low <= number <= high or math.isinf(number):
         raise SpecloopError(f"{name} must be {expected}, got {value!r}")
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse it unless it is one of `choices`, and suggest the nearest."""
     choices = list(choices)
     if value not in choices:
         nearest = difflib.get_close_matches(str(value), choices, n=1)
@@ -30,6 +35,7 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def require_flag(name: str, value: object) -> None:
+    """Refuse it unless it is true or false."""
     if not isinstance(value, bool):
         raise SpecloopError(f"{name} must be true or false, got {value!r}")
 

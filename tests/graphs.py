@@ -51,6 +51,8 @@ class Tape(TorchDispatchMode):
             described = [
                 (leaf.shape, leaf.dtype, None if address(leaf) in made or not leaf.ndim else leaf.data_ptr())
                 if isinstance(leaf, torch.Tensor)
+                else repr(leaf)  # NaN would differ from itself
+                if isinstance(leaf, float)
                 else leaf
                 for leaf in tree_leaves((args, kwargs))
             ]

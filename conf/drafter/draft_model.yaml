@@ -4,3 +4,4 @@ revision: null
 load_format: auto
 trust_remote_code: false
 greedy: false  # true: guess the likeliest tokens even for a sampled request
+quantization: null  # as for the target. With the target's own name, its quantised copy drafts

@@ -117,7 +117,7 @@ def audit_verifier(
 ) -> AuditReport:
     """Run the engine on a four-token target, and test whether whole outputs have the target's distribution.
 
-    verifier, drafter, tree, policy and backend are as for `Engine`, but the drafter defaults to the audit's draft model.
+    verifier, drafter, tree, policy and backend are as for `Engine`, but the default drafter is its own draft model.
     samples  outputs to draw. Four times as many halve the detectable bias.
     length   tokens in each, at most 9. By default 6, or as many as the tree's full depth needs.
     alpha    the level of the test: about how often a lossless rule is called biased.

@@ -14,6 +14,7 @@ from specloop.drafters.base import Drafter
 from specloop.drafters.picking import Level, draft_tree
 from specloop.errors import SpecloopError, require_flag
 from specloop.target import Block, Target
+from specloop.target.quantization import Quantization
 
 _CATCH_UP_CHUNK = 64
 
@@ -21,9 +22,9 @@ _CATCH_UP_CHUNK = 64
 class DraftModel(Drafter):
     """`name` is a hub id or a folder, loaded with the target's device and dtype; or a model, or a `Target`.
 
-    For a sampled request it samples in the way that suits the verifier, unless `greedy` makes it always guess its
+    For a sampled request it samples in the way that suits the verifier, unless `greedy` makes it always draft its
     likeliest tokens. Its cache keeps committed text only. Each step feeds it the tokens emitted since the last one,
-    then one level of the tree at a time.
+    then one level of the tree at a time. `quantization` is as for `Target.from_pretrained`.
     """
 
     capturable, remembers = True, False
@@ -37,10 +38,13 @@ class DraftModel(Drafter):
         load_format: str = "auto",
         greedy: bool = False,
         trust_remote_code: bool = False,
+        quantization: Quantization = None,
     ) -> None:
         self._source, self._revision, self._load_format = name, revision, load_format
         require_flag("drafter.greedy", greedy)
-        self._greedy, self._trust_remote_code = greedy, trust_remote_code
+        if quantization is not None and not isinstance(name, str | os.PathLike):
+            raise SpecloopError("drafter.quantization acts at load, so it needs a hub id or a folder")
+        self._greedy, self._trust_remote_code, self._quantization = greedy, trust_remote_code, quantization
 
     def attach(self, target: Target, shape: TreeShape) -> None:
         model = self._source
@@ -52,6 +56,7 @@ class DraftModel(Drafter):
                 device=target.device,
                 dtype=target.dtype,
                 trust_remote_code=self._trust_remote_code,
+                quantization=self._quantization,
             )
         self._model = self._source = model if isinstance(model, Target) else Target(model)
         if self._model.device != target.device:

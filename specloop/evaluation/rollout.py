@@ -110,10 +110,11 @@ class Rollout:
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
         engine.verifier.check_sampling(self.schedule.sampling)
-        if RolloutCache(engine.target, self._cache_dir).key != self.cache.key:
+        same = engine.target is self.target and self.target.unknown_code is not None
+        if not same and RolloutCache(engine.target, self._cache_dir).key != self.cache.key:
             raise SpecloopError(
                 f"this is a rollout of {self.target.name}, and the engine's target, {engine.target.name}, differs from "
-                "it in weights, dtype or device; make a Rollout of engine.target"
+                "it in weights, code, dtype or device; make a Rollout of engine.target"
             )
 
     def answers_to(self, questions: Sequence[Question]) -> list[Output]:

@@ -28,7 +28,7 @@ _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDic
 class RolloutCache:
     def __init__(self, target: Target, cache_dir: str | os.PathLike[str] | None) -> None:
         require_unedited(target)
-        opened = _opened.setdefault(target, {})
+        opened = {} if target.unknown_code else _opened.setdefault(target, {})
         place = (cache_dir, os.environ.get("XDG_CACHE_HOME"), tuple(target.eos_ids))
         if place not in opened or not opened[place][0].folder.is_dir():
             opened[place] = Store(cache_dir, target), digest(target.tokenizer and target.tokenizer.get_vocab())

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
-from weakref import WeakKeyDictionary
 
 import torch
 from filelock import FileLock
@@ -26,8 +25,6 @@ _FORMAT = "1"
 
 _PROBE_TOKENS, _PROBE_LOGITS = 24, 512
 
-_uncached: WeakKeyDictionary[Target, str] = WeakKeyDictionary()
-
 
 class Store:
     """One target's folder. `notes` says if that folder is temporary, because the target's identity cannot be known."""
@@ -40,9 +37,9 @@ class Store:
         if target.unknown_code is None:
             ranks.own(self._open_own, root, target)
             return
-        self.target_key = _uncached[target] = _uncached.get(target) or ranks.first(lambda: f"uncached-{uuid4().hex}")
+        self.target_key = ranks.first(lambda: f"uncached-{uuid4().hex}")
         ranks.own(self._open, root / self.target_key)
-        weakref.finalize(target, shutil.rmtree, self.folder, ignore_errors=True)
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.notes.append(
             f"No rollout is cached and no training is resumed: the target has {target.unknown_code}, "
             "whose effect cannot be known from its weights and config."

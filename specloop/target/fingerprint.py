@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # What these compute follows from the weights and the config. `transformers_modules` holds the remote code of models.
 _KNOWN_PACKAGES = {
-    *("torch", "transformers", "transformers_modules", "specloop", "accelerate"),
+    *("torch", "transformers", "transformers_modules", "specloop", "accelerate", "kernels"),
     *("torchao", "bitsandbytes", "compressed_tensors", "gptqmodel"),
 }
 

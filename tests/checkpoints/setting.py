@@ -9,13 +9,14 @@ import torch
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 
-from specloop import MTP, Chain, DFlash, Eagle3, Target
+from specloop import MTP, Chain, DFlash, DFlash2, DraftTree, DSpark, Eagle3, Level, Target
 from specloop.core.batch import TrainingBatch
 from specloop.drafters.dflash.head import fill_blocks
 from specloop.drafters.recurrent import unroll
+from tests.drafters.test_learned import as_dense
 
 FIXTURES = Path(__file__).parent / "fixtures"
-DRAFTERS = {"eagle3": Eagle3, "dflash": DFlash, "mtp": MTP}
+DRAFTERS = {"eagle3": Eagle3, "dflash": DFlash, "mtp": MTP, "dspark": DSpark, "dflash2": DFlash2}
 EAGLE3, EAGLE3_SPECULATORS = "format_1/eagle3.specforge", "format_1/eagle3.speculators"
 DFLASH, DFLASH_SPECULATORS = "format_1/dflash.specforge", "format_1/dflash.speculators"
 MODULES = "format_1/mtp.deepseek"
@@ -46,8 +47,18 @@ def unrolled_logits(drafter, tokens=TOKENS, features=None):
         features = torch.cat([states[tap] for tap in head.taps], dim=-1)
     batch = TrainingBatch(tokens[None], features, tokens[None] > -1, None)
     if isinstance(drafter, DFlash):
-        return head.logits(fill_blocks(head, batch, torch.arange(len(tokens) - 1)[None]))[0]
+        return block_logits(head, batch, torch.arange(len(tokens) - 1))
     return head.logits(torch.stack(list(unroll(head, batch, head.stages if head.stages > 1 else 4)), dim=2))[0]
+
+
+def block_logits(head, batch, rows):
+    """[rows, depths, vocabulary], given the true tokens before each; then a column of confidence, if it has that."""
+    score, depths = head.scorer(fill_blocks(head, batch, rows[None])[0]), []
+    true = torch.stack([batch.ahead(1 + depth)[0, rows] for depth in range(head.depth)], dim=1)
+    for depth in range(head.depth):
+        chain = DraftTree.from_chain(true[:, 0], true[:, 1 : depth + 1])
+        depths.append(as_dense(score(Level(chain, slice(depth, depth + 1), depth, rows >= 0)), head.config.vocab_size))
+    return torch.cat(depths, dim=1)
 
 
 def config_of(folder):

@@ -78,7 +78,7 @@ def test_a_draft_model_grows_it_and_width_one_is_the_chain():
 
 @pytest.mark.parametrize("drafter", [NGram(), lambda history, max_tokens: []])
 def test_a_drafter_without_probabilities_is_refused(drafter):
-    with pytest.raises(SpecloopError, match="tree=dynamic ranks nodes by draft probability"):
+    with pytest.raises(SpecloopError, match="tree=dynamic and best_first rank nodes by draft probability"):
         Engine(tiny_target(), drafter=drafter, tree=DynamicTree())
 
 

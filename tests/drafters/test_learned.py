@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from specloop import MTP, Chain, DFlash, DynamicTree, Eagle3, Engine, Sampling, SpecloopError, StaticTree
+from specloop import MTP, Chain, DFlash, DynamicTree, Eagle3, Engine, Sampling, Scores, SpecloopError, StaticTree
 from specloop.core.batch import TrainingBatch
 from specloop.drafters import picking
-from specloop.drafters.dflash.head import fill_blocks
 from specloop.drafters.recurrent import unroll
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, random_prompts, reference, static, tiny_target, tokens_of
@@ -51,8 +50,17 @@ def training_logits(drafter, target, text, row, depth):
     states = target.model(tokens, output_hidden_states=True).hidden_states
     batch = TrainingBatch(tokens, torch.cat([states[tap] for tap in drafter.taps], -1), tokens > -1, None)
     if isinstance(drafter, DFlash):
-        return drafter.head.logits(fill_blocks(drafter.head, batch, torch.tensor([[0, row]]))[0, 1, depth - 1])
+        from tests.checkpoints.setting import block_logits
+
+        return block_logits(drafter.head, batch, torch.tensor([0, row]))[1, depth - 1]
     return drafter.head.logits(list(unroll(drafter.head, batch, depth))[-1][0, row])
+
+
+def as_dense(scores, vocab_size):
+    logits, ids, confidence, _ = scores if isinstance(scores, Scores) else Scores(scores)
+    if ids is not None:
+        logits = logits.new_full((*logits.shape[:2], vocab_size), -torch.inf).scatter(2, ids.expand_as(logits), logits)
+    return logits if confidence is None else torch.cat([logits, confidence[..., None]], dim=2)
 
 
 def record_drafts(monkeypatch):
@@ -61,7 +69,7 @@ def record_drafts(monkeypatch):
 
     def spying(sequences, budget, score, **options):
         def spy(level):
-            logits = (found := score(level)).logits
+            logits = as_dense(found := score(level), sequences.vocab_size)
             wanted = level.wanted[:, None] & level.tree.live[:, level.nodes]
             for row, index in wanted.nonzero().tolist():
                 node, path = level.nodes.start + index, []

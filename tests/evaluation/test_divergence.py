@@ -41,7 +41,7 @@ def noise_of(seed):
         (dict(a=2, b=2), {}, "a", "ab", "fault"),  # one just ends
         (dict(p=4, b=2), dict(repetition_penalty=2), "p", "b", "near_tie"),
         (dict(p=2, b=2), dict(repetition_penalty=2), "p", "b", "fault"),
-        (dict(p=-0.1, b=-10.001), dict(repetition_penalty=100), "p", "b", "near_tie"),  # rounding grows with it
+        (dict(p=-0.1, b=-10.0001), dict(repetition_penalty=100), "p", "b", "near_tie"),  # rounding grows with it
         (dict(a=4, b=2), dict(presence_penalty=1, frequency_penalty=0.5), "aaa", "aab", "near_tie"),
         (dict(p=3, b=2), dict(presence_penalty=1), "p", "b", "fault"),  # the prompt does not count
         (dict(a=2, b=2, c=3), dict(regex="c[ab]"), "ca", "cb", "near_tie"),

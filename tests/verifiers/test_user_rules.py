@@ -77,7 +77,7 @@ def test_output_repeats_whatever_the_batch_and_a_greedy_request_is_greedy(rule):
 def test_nan_logits_fail_their_own_request_where_the_path_meets_them(rule, node):
     class Poisoned(FunctionVerifier):
         def __call__(self, logits, tree, sequences, depths):
-            if logits.shape[1] > 1:
+            if logits.shape[1] > 1 and sequences.first_row == 0:
                 logits[0, node, 5] = torch.nan
             return super().__call__(logits, tree, sequences, depths)
 
