@@ -95,6 +95,8 @@ def tiny_target(family="llama", **options):
 def perturbed(model, scale=0.02):
     """A model that agrees with `model` often, but not always."""
     twin = type(model)(model.config).to(model.device, model.dtype).eval()
+    if model.get_output_embeddings().bias is not None:
+        twin.get_output_embeddings().bias = torch.nn.Parameter(model.get_output_embeddings().bias.clone())
     generator = torch.Generator().manual_seed(1)
     twin.load_state_dict(
         {name: w + scale * torch.randn(w.shape, generator=generator).to(w) for name, w in model.state_dict().items()}

@@ -51,7 +51,7 @@ class Confidence(Adaptive):
             # Some steps verify more, to learn what those nodes cost and how often they are accepted.
             price = self._prices[_bucket(batch_size)] * (0.3 if self._steps % _FIT_EVERY == 0 else 1)
             drafted, accepted = self._counts
-            calibrated = ((accepted + _PRIOR_NODES * self._middles) / (drafted + _PRIOR_NODES)).flip(0).cummax(0).values
+            calibrated = _falling_rates(accepted + _PRIOR_NODES * self._middles, drafted + _PRIOR_NODES)
             paying = (calibrated >= price).sum()
             self._floor.copy_(2.0 ** (-paying / _BINS_PER_HALVING))
         return shape
@@ -87,6 +87,14 @@ class Confidence(Adaptive):
 
 def _bucket(batch_size: int) -> int:
     return (batch_size - 1).bit_length()
+
+
+def _falling_rates(hits: Tensor, trials: Tensor) -> Tensor:
+    """Isotonic regression of hits / trials, by its minimax formula, which reads nothing on the host."""
+    in_run = torch.ones(len(hits), len(hits), device=hits.device).triu()
+    pooled = (in_run * hits).cumsum(1) / (in_run * trials).cumsum(1).clamp(min=1)  # [first bin, last bin]
+    highest = pooled.flip(1).cummax(1).values.flip(1)
+    return highest.where(in_run > 0, 1).amin(0)
 
 
 def _price(timings: deque[StepReport]) -> float:

@@ -50,7 +50,10 @@ class Peeking(Policy):
         return self.shape
 
     def prune_tree(self, sequences, tree):
-        q = tree.proposal.logits.softmax(2).gather(2, tree.tokens[:, 1:, None].clamp(min=0))[..., 0]
+        if tree.proposal is None:
+            return tree.live
+        rows = torch.arange(len(tree.tokens))[:, None]
+        q = tree.proposal.logits.softmax(2)[rows, tree.parents[:, 1:], tree.tokens[:, 1:]]
         return torch.cat([tree.live[:, :1], q > 0.3], dim=1)
 
 

@@ -7,7 +7,6 @@ import torch
 
 import specloop
 from specloop import Engine, Match, Sampling, SpecloopError, Target
-from specloop.data import Prompt
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.lossless import fidelity_of
 from specloop.evaluation.metrics import summarise
@@ -24,9 +23,7 @@ def evaluate(model, sampling=None, mode=lambda engine: engine, **parts):
     target = Target(model, matmul="torch")  # whose rounding, like a GPU's, depends on the shape of a pass
     draft = specloop.DraftModel(Target(perturbed(model, 0.01), matmul="torch"))
     engine = mode(Engine(target, **{"drafter": draft, "tree": specloop.StaticTree(), "batch_size": 2, **parts}))
-    prompts = [
-        Prompt(index, "all", ("",), input_ids=tuple(ids)) for index, ids in enumerate(random_prompts([3, 9, 14, 6]))
-    ]
+    prompts = random_prompts([3, 9, 14, 6])
     return summarise(list(LiveEvaluation(engine, prompts, max_new_tokens=40, sampling=sampling or Sampling())))
 
 
@@ -121,4 +118,4 @@ def test_large_attention_scores_load_in_bf16():
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.bias", "k_proj.bias")):
             weight.data.fill_(100)
-    assert Target(model).execution.startswith("fused")
+    assert count_faults(evaluate(model)) == 0
