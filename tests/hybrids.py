@@ -43,8 +43,11 @@ HYBRIDS = {
 
 
 def tiny_hybrid(family="qwen3_5_text", **options):
+    return remembering(tiny_model(family, **HYBRIDS.get(family, {}) | options))
+
+
+def remembering(model):
     """By default a state forgets within a token or two. These remember a whole test's text."""
-    model = tiny_model(family, **HYBRIDS.get(family, {}) | options)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):

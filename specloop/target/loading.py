@@ -79,6 +79,8 @@ def load_model(
             model = _load_packed(name, config, hub)
         else:
             model = _load_stored(name, config, trim, options, hub)
+    if model.get_output_embeddings() is None:  # a wrapper around a whole causal model
+        model = getattr(model, "language_model", model)
     if scheme is not None and describe(model) is None:
         raise SpecloopError(f"quantization={quantization} changed no layer of {name!r}")
     if dtype == torch.float64:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from inspect import signature
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,7 @@ from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.mixers import OneText, has_known_mixers, mixing_by
 from specloop.target.packed import pack_weights
+from specloop.target.survey import refusal
 from specloop.target.taps import AbsentLayer, Taps
 from specloop_kernels import native, resolve_backend
 from specloop_kernels.backend import HAS_TRITON
@@ -36,7 +38,7 @@ class Runner:
     ) -> None:
         self._model, self._taps, self._specs, self._setting = model, taps, specs, matmul
         self._lowered: Lowered | None = None
-        self._sdpa_only = False
+        self._sdpa_only, self._picks_rows = False, "logits_to_keep" in signature(model.forward).parameters
         self._numbers: list[int] | None = None
         self.kind, self.slowdown = "compiled" if compile else "modules", ""
         self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
@@ -163,6 +165,10 @@ class Runner:
             logits = self._model(
                 input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=scored, specloop=attend
             ).logits
+        if skipped := [tap for tap in taps if tap not in states]:
+            raise refusal(self._model, f"its pass over text skips layer {skipped[0]}, as one of cross-attention does")
+        if not self._picks_rows:
+            logits = logits[:, scored]
         return [logits, *(states[tap].flatten(0, -2) for tap in taps)]
 
     def _example(self, count: int) -> tuple[Tensor, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -20,19 +21,21 @@ from specloop.target.mixers import MixerRecorder, has_known_mixers, intercept, m
 
 _SURVEY, _WIDE_EAGER = "specloop_survey", "specloop_wide_eager"
 _KNOWN_STATES = "and specloop keeps state only for attention, convolutions, the gated delta rule and Mamba2"
+_BYPASSES = "its attention bypasses transformers' AttentionInterface"
+_OWN_MASK = "it builds or edits its attention mask"
 _SERVED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _HYBRID_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "mamba", "attention", "mlp", "moe"}
 
 
 def _span_as_mask(
-    *, mask_function: Callable[..., Tensor], local_size: int | None = None, **_ignored: Any
+    *, mask_function: Callable[..., Tensor], config: Any = None, local_size: int | None = None, **_ignored: Any
 ) -> AttentionSpan:
     """Stand in for transformers' mask builder, so that each layer is handed its span where it expects its mask.
 
     Some families state their window only through the mask, and some configs carry a window that the model ignores.
     """
-    if local_size is None:
-        return AttentionSpan()
+    if local_size is None or getattr(config, "attention_chunk_size", None) != local_size:
+        return AttentionSpan(window=local_size)
     zero = torch.tensor(0)
     sees_previous_chunk = mask_function(zero, zero, zero + local_size, zero + local_size - 1)
     return AttentionSpan(window=local_size) if sees_previous_chunk else AttentionSpan(chunk=local_size)
@@ -82,6 +85,12 @@ def refusal(model: PreTrainedModel, reason: str) -> SpecloopError:
     return SpecloopError(f"{type(model).__name__} cannot be served exactly: {reason}")
 
 
+def why_trees_differ(model: PreTrainedModel) -> str:
+    fault = "a tree's logits differ from its own eager logits"
+    placed = "position_ids" in signature(model.forward).parameters
+    return fault if placed else f"it takes no position_ids, so {fault}"
+
+
 def check_architecture(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise SpecloopError(f"a target is a transformers causal model, got {type(model).__name__}; see from_pretrained")
@@ -93,10 +102,12 @@ def check_architecture(model: PreTrainedModel) -> None:
     hybrid = has_known_mixers(model)
     served = _SERVED_LAYER_TYPES | _HYBRID_LAYER_TYPES if hybrid else _SERVED_LAYER_TYPES
     unserved = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - served
+    if any("index" in kind or "sparse" in kind or "compressed" in kind for kind in unserved):
+        raise refusal(model, "its attention is sparse: it selects or compresses keys, in a cache of its own")
     if unserved or (is_stateful(model) and not hybrid):
         raise refusal(model, f"it has {', '.join(sorted(unserved)) or 'recurrent'} layers, {_KNOWN_STATES}")
-    if not hybrid and not model.is_backend_compatible():
-        raise refusal(model, "its attention bypasses transformers' AttentionInterface")
+    if not hybrid and not any(map(_eager_of, model.modules())) and not model.is_backend_compatible():
+        raise refusal(model, _BYPASSES)
     if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
         raise refusal(model, f"its weights lie on several devices ({', '.join(sorted(devices))})")
 
@@ -118,7 +129,9 @@ def survey_layers(model: PreTrainedModel) -> list[KVSpec]:
 
     def record(query: Tensor, key: Tensor, value: Tensor, mask: AttentionSpan | None, **options: Any) -> Tensor:
         if not isinstance(mask, AttentionSpan | None):
-            raise refusal(model, "it builds an attention mask of its own")
+            raise refusal(model, _OWN_MASK)
+        if getattr(options["module"], "is_causal", True) is False and not getattr(model.config, "is_decoder", True):
+            raise refusal(model, "its attention is bidirectional, since its config has is_decoder=False")
         span, output = mask or AttentionSpan(window=options.get("sliding_window")), recorder(query, key, value, mask)
         same = (call for call, each in enumerate(given) if each[0] is key and each[1] is value and each[2] == span)
         layer = getattr(options["module"], "layer_idx", None)
@@ -127,10 +140,15 @@ def survey_layers(model: PreTrainedModel) -> list[KVSpec]:
         return output
 
     tokens = torch.zeros((1, 2), dtype=torch.int64, device=model.device)
-    with attending_by(model, _SURVEY), attending_with(record):
-        model(input_ids=tokens, use_cache=False)
+    try:
+        with attending_by(model, _SURVEY), attending_with(record):
+            model(input_ids=tokens, use_cache=False, logits_to_keep=tokens[0])
+    except (AttributeError, TypeError) as error:
+        if AttentionSpan.__name__ in str(error):
+            raise refusal(model, _OWN_MASK) from error
+        raise
     if not specs and not has_known_mixers(model):
-        raise refusal(model, "its attention bypasses transformers' AttentionInterface")
+        raise refusal(model, _BYPASSES)
     numbered = all(isinstance(spec.layer, int) for spec in specs)
     return specs if numbered else [replace(spec, layer=None) for spec in specs]
 

@@ -17,7 +17,7 @@ class Taps:
         self._count = layer_count
         stacks = (
             (parent, child)
-            for parent in model.modules()
+            for parent in getattr(model, "get_decoder", lambda: model)().modules()
             for child in parent.children()
             if isinstance(child, nn.ModuleList) and len(child) == layer_count
         )

@@ -114,7 +114,7 @@ class Target:
                     self._model, self._taps, self._specs, matmul=matmul, compile=compile, owns=self._owns_model
                 )
                 self._check("the convolutions and scans differ from its own", partial(self._mixer_error, mixers))
-                self._check("a tree's logits differ from its own eager logits", partial(self._probe_error, expected))
+                self._check(survey.why_trees_differ(model), partial(self._probe_error, expected))
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error
@@ -151,7 +151,7 @@ class Target:
         target = cls.__new__(cls)
         target._owns_model = True  # noqa: SLF001
         cls.__init__(target, model, tokenizer=load_tokenizer(name, **hub), matmul=matmul, compile=compile)
-        target.revision = loaded_commit(name, hub["revision"])
+        target.revision, target._tokenizer_source = loaded_commit(name, hub["revision"]), ""  # noqa: SLF001
         return target
 
     @cached_property

@@ -23,7 +23,8 @@ from specloop import (
 )
 from specloop.evaluation.likelihood import log_likelihoods
 from specloop.parallel import Parallel
-from tests.models import FAMILIES, perturbed, random_prompts, reference, static, tiny_model
+from tests.hybrids import tiny_hybrid
+from tests.models import FAMILIES, perturbed, random_prompts, reference, static, tiny_model, tokens_of
 from tests.parallel.ranks import launch
 
 LAYOUTS = {
@@ -231,3 +232,16 @@ def test_families(layout, families, tmp_path):
         return [output.token_ids for output in engine.generate(prompts, max_new_tokens=6)]
 
     assert launch(lambda p: {family: tokens(p, family) for family in families}, **LAYOUTS[layout]) == [expected] * 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.slow)])
+def test_stages_of_a_hybrid(tmp_path, family):
+    (model := tiny_hybrid(family, vocab_size=VOCAB)).save_pretrained(tmp_path)
+
+    def generate(parallel):
+        target = parallel.load_target(tmp_path, dtype="float64")
+        engine = parallel.engine(target, batch_size=2, max_num_tokens=5, **CASES["eagle3 tree"]())
+        return {"tokens": tokens_of(engine.generate(PROMPTS, max_new_tokens=12))}
+
+    for found in succeeded(launch(generate, pipeline=2)):
+        assert found["tokens"] == [reference(model, prompt, 12) for prompt in PROMPTS]
