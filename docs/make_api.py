@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = [
     "specloop",
     "specloop.audit",
     "specloop.data",
+    "specloop.errors",
     "specloop.evaluation",
     "specloop.parallel",
     "specloop.planning",
@@ -52,7 +53,10 @@ def public_names() -> dict[Any, str]:
 
 def entries(public: Any) -> list[Entry]:
     """The object itself, and then its members. What a public base class documents is left to that class."""
-    name, node = public_names()[public], _syntax(public)
+    name = public_names()[public]
+    if get_origin(public):
+        return [Entry(name, re.sub(r"(\w+\.)+", "", str(public)), "A type alias.")]
+    node = _syntax(public)
     if isinstance(node, ast.FunctionDef):
         return [Entry(name, _signature(node.name, node), ast.get_docstring(node) or "")]
     ours = [base for base in public.__mro__ if base.__module__.startswith("specloop")]

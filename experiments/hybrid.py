@@ -4,29 +4,33 @@ import argparse
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from experiments.common import interleaved_medians, print_table
 from experiments.step_cost import Fixed
 from specloop import Chain, Engine, Target
 
-NODES = (1, 8, 16, 64)
+NODES = (1, 8, 64)
 
 
-def peak_bytes(build_and_step: Callable[[], object], device: torch.device) -> int:
-    """The most that torch's allocator holds meanwhile, above what it held before."""
+def peak_bytes(build: Callable[[], Callable[[], object]], device: torch.device) -> int:
+    """What an engine holds in torch's allocator once it is built, and the most that one more step adds."""
     if device.type == "cuda":
+        before, step = torch.cuda.memory_allocated(), build()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        build_and_step()
+        step()
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        build_and_step()
+        step = build()
+        with record_function("step"):
+            step()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max())
+    held = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
+    return max(held[[event.name() for event in events].index("step") :])
 
 
 @torch.inference_mode()
@@ -46,11 +50,12 @@ def main() -> None:
         drafter = Fixed([0] * (nodes - 1), target.device) if nodes > 1 else None
         engine = Engine(target, drafter=drafter, tree=Chain(max(nodes - 1, 1)), max_length=context + 200)
         engine.add_request(list(range(context)), max_new_tokens=200)
-        engine.step()
+        engine.step(), engine.step()
         return engine.step
 
+    step(1, 1)()  # what the target itself keeps from its first step is no tree's
+    peaks = [peak_bytes(partial(step, nodes, 1), target.device) for nodes in NODES]
     times = interleaved_medians({str(nodes): step(nodes, options.context) for nodes in NODES}, options.repeats)
-    peaks = [peak_bytes(partial(lambda nodes: step(nodes, 1)(), nodes), target.device) for nodes in NODES]
     state = 3 * 4 * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
     rows = [
         [nodes, f"{time:.1f}", f"{time / times['1']:.2f}", f"{extra / 2**20:.1f}", f"{extra / (nodes * state):.3f}"]

@@ -122,7 +122,11 @@ LIBRARY_FAULTS = {
     ("engine/step.py", "engine/test_requests.py engine/test_row_budgets.py"): [
         ("a later pass keeps the first rows' paths", "batch.kernels, start)", "batch.kernels, 0)"),
         ("a pass takes one row too many", "row < spans[-1][0] + most", "row <= spans[-1][0] + most"),
-        ("a row's budget is not enforced", "roots, starts, granted,", "roots, starts, replace(asked, nodes=None),"),
+        (
+            "a row's budget is not enforced",
+            "check_draft(tree, roots, starts, granted,",
+            "check_draft(tree, roots, starts, replace(asked, nodes=None),",
+        ),
     ],
     ("target/flat_block.py", "pitfalls/test_decoding.py -k behind"): [
         ("the window goes by cache entry", "starts + depths.gather(1, node))", "entries)"),

@@ -85,10 +85,10 @@ def shrunk(config):
         values |= {"head_dim": 8} if "head_dim" in values else {}
     elif "head_dim" in values:
         values["head_dim"] = 16
-    if rope := values.get("rope_parameters"):
-        if "mrope_section" in rope or "vl" in config.model_type or config.model_type.startswith("glm"):
-            pairs = int(8 * rope.get("partial_rotary_factor", 1))
-            values["rope_parameters"] = rope | {"mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]}
+    rope = values.get("rope_parameters")
+    if rope and ("mrope_section" in rope or "vl" in config.model_type or config.model_type.startswith("glm")):
+        pairs = int(8 * rope.get("partial_rotary_factor", 1))
+        values["rope_parameters"] = rope | {"mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]}
     return values | _SPECIAL.get(config.model_type, {})
 
 

@@ -228,3 +228,11 @@ def test_the_command_in_the_docstring_runs(file, run):  # noqa: F811
     metrics = run(*command.split()[3:]).results["metrics"]
     assert metrics["identical_fraction"] == 1
     assert metrics["acceptance_rate"] is not None
+
+
+@pytest.mark.parametrize("file", ["gated_eagle3.py", "reverse_kl.py", "entropy_stop.py"])
+def test_the_command_of_a_changed_part_trains_and_decodes(file, run):  # noqa: F811
+    command = (EXAMPLES / file).read_text().split("\n\n")[1].replace("examples/", f"{EXAMPLES}/")
+    small = "train.data.limit=10", "train.data.max_new_tokens=8", "train.max_steps=2"
+    results = run(*command.splitlines()[0].split()[3:], *small).results
+    assert results["metrics"]["identical_fraction"] == 1 and results["training"]["steps"] == 2
