@@ -14,13 +14,11 @@ from specloop import Target
 from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation
 from specloop.evaluation.conditions import device_name
+from specloop.evaluation.spec_bench import TASKS
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 SMALL_MODELS = ["135M", "360M"]
 MODELS_HELP = "135M, 360M, 1.7B, a hub id, a folder or tiny"
-
-MT_BENCH = ["writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"]
-TASKS = {"MT-Bench": MT_BENCH, **{n: [n] for n in ["translation", "summarization", "qa", "math_reasoning", "rag"]}}
 
 say = partial(print, file=sys.stderr, flush=True)
 

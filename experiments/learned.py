@@ -15,7 +15,7 @@ from functools import partial
 import torch
 
 from experiments import decodings
-from experiments.common import MODELS, MODELS_HELP, TASKS, print_table, say, spec_bench, with_interval
+from experiments.common import MODELS, MODELS_HELP, print_table, say, spec_bench, with_interval
 from experiments.decodings import PLAIN, WARM_UP, Decoding, by_specloop, in_turns, speedup
 from experiments.presets import HEAD_PRESET, TREE_HELP, parse_tree, preset_tree
 from specloop import MTP, DFlash, DynamicTree, Eagle3, Engine, Output, Sampling, Target
@@ -25,6 +25,7 @@ from specloop.data.conversation import Conversation
 from specloop.engine.prompts import next_request
 from specloop.engine.request import Request
 from specloop.evaluation.intervals import rate_interval
+from specloop.evaluation.spec_bench import TASKS
 from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests
 from specloop.rollouts.store import Store

@@ -17,13 +17,14 @@ from tempfile import TemporaryDirectory
 import torch
 
 from experiments import decodings, llama_cpp
-from experiments.common import MODELS, TASKS, first_turns, interleaved_medians, now, print_table, spec_bench
+from experiments.common import MODELS, first_turns, interleaved_medians, now, print_table, spec_bench
 from experiments.decodings import NGRAM, PLAIN, WARM_UP, Decoding, Method, by_specloop, in_turns, speed, speedup
 from experiments.llama_cpp import LlamaCpp
 from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
 from experiments.step_cost import repeatable_step
 from specloop import DraftModel, Eagle3, Engine, NGram, Sampling, SpecloopError, Target
 from specloop.data import load_prompts
+from specloop.evaluation.spec_bench import TASKS
 from specloop.storage import digest
 
 _TRIAL_STEPS, _PAIRED_STEPS = 20, 100

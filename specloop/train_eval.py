@@ -1,6 +1,8 @@
 """python -m specloop.train_eval: build the parts from a config, train, evaluate, and report."""
 
 import gc
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ def _job(config: dict[str, Any]) -> float | None:
     # Imported late, so that --help and the errors above do not wait for them.
     from transformers.utils.logging import disable_progress_bar
 
-    from specloop.cli.evaluation import EvaluationJob, report_results, require_success
+    from specloop.cli.evaluation import EvaluationJob, logged_as, report_results, require_success
     from specloop.cli.training import TrainingJob
     from specloop.reporting.files import RunFolder
 
@@ -50,7 +52,15 @@ def _job(config: dict[str, Any]) -> float | None:
     with assemble_on(parallel, settings, parts) as engine:
         evaluation_job = EvaluationJob(engine, settings, parallel)
         folder = RunFolder(path) if parallel.writes else None
-        training = training_job.run(engine, path, settings.prompts, group=parallel.data_group)
+        with ExitStack() as untimed:
+            on_entry = None
+            if parallel.writes and hasattr(logger, "begin"):
+                logger.begin(settings.config, **logged_as(path))
+                untimed.callback(logger.pause)
+                on_entry, evaluation_job.on_progress = (
+                    partial(logger.progress, each) for each in ("train", "progress")
+                )
+            training = training_job.run(engine, path, settings.prompts, group=parallel.data_group, on_entry=on_entry)
         results, turns = evaluation_job.run(folder, training)
         outputs = folder.save(results, turns, engine.target.tokenizer) if folder else []
         if settings.profile:

@@ -48,6 +48,10 @@ assert sum(by_reference.accepted_per_step)
 assert all(audits) and count.max() > 2
 assert abs(audits[0].acceptance_length - audits[1].acceptance_length) < 5 * audits[0].acceptance_error
 """,
+    "6_idea_to_paper": """
+assert len(steps) and "Lossless" in Path("runs/table/comparison.tex").read_text()
+assert specloop.load_results("runs/paper")["final_number_difference"].count() == 3
+""",
 }
 
 

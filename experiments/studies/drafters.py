@@ -8,10 +8,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from experiments.common import TASKS, print_table, say, with_interval
+from experiments.common import print_table, say, with_interval
 from experiments.studies.setting import COLOURS, drafters, load_target, parser_for, reporting, roll_out
 from specloop import Chain, Drafter, DynamicTree, Engine, NGram, Output, StaticTree, TreeShape
 from specloop.evaluation.intervals import rate_interval, ratio
+from specloop.evaluation.spec_bench import TASKS
 
 SHAPES = ("a chain of 4", "a tree of 8 nodes")
 

@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 
 from examples.merged import Merged
 from examples.suffix_tree import SuffixTree
-from experiments.common import MODELS, MODELS_HELP, TASKS, describe_machine, say, spec_bench
+from experiments.common import MODELS, MODELS_HELP, describe_machine, say, spec_bench
 from specloop import MTP, DFlash, Drafter, DraftModel, Eagle3, NGram, Target
 from specloop.data import Prompt
 from specloop.evaluation import Rollout
+from specloop.evaluation.spec_bench import TASKS
 
 HEADS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
 INK = "#808890"  # legible on a light page and on a dark one

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -19,11 +19,13 @@ from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.evaluation import conditions
 from specloop.evaluation.conditions import write_trace
+from specloop.evaluation.diagnosis import diagnose
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
+from specloop.evaluation.tasks import score_turn
 from specloop.parallel import Parallel
 from specloop.reporting.files import RunFolder
 from specloop.reporting.stored import count_faults, printable
@@ -45,6 +47,7 @@ class EvaluationJob:
         self._engine, self._settings, self._parallel = engine, settings, parallel
         self._evaluation: LiveEvaluation | ReplayEvaluation
         self._notes: list[str] = []
+        self.on_progress: Callable[[dict[str, float]], None] = lambda _values: None
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
         # Bad rows go once, here, so that the rollout, the evaluation and the results all have the same prompts.
@@ -56,17 +59,23 @@ class EvaluationJob:
             self._evaluation = ReplayEvaluation(engine, self._rollout(asked), trace=settings.trace)
         else:
             rollout = self._rollout(asked) if settings.cached_baseline else None
-            asked |= dict(rollout=rollout, trace=settings.trace, arrival_rate=settings.arrival_rate)
+            asked |= dict(
+                rollout=rollout, trace=settings.trace, arrival_rate=settings.arrival_rate, unmixed=settings.unmixed
+            )
             self._evaluation = LiveEvaluation(engine, settings.prompts, copies=parallel.copies, **asked)
 
     def run(self, folder: RunFolder | None, training: dict[str, Any] | None) -> tuple[dict[str, Any], list[Turn]]:
         """The contents of results.json, and the turns in input order. Only the rank that writes has a folder."""
         settings, copies = self._settings, self._parallel.copies
         # A user's part may draw from generators that earlier jobs have used.
-        set_seed((settings.sampling.seed + copies.rank) % 2**32)
+        set_seed(((settings.sampling.seed or 0) + copies.rank) % 2**32)
         coming = self._rounds(folder)
         rounds = list(coming) if folder is None else self._recorded(coming, folder)
         turns = in_input_order(rounds)
+        for turn in turns:
+            turn.findings.update(score_turn(settings.metrics, settings.prompts[turn.prompt_index], turn))
+        if isinstance(self._evaluation, LiveEvaluation):
+            diagnose(self._engine, self._evaluation.traced)
         notes, *others = copies.each(conditions.notes, self._evaluation, turns)
         notes += [note for note in dict.fromkeys(chain(*others)) if note not in notes]
         results = {
@@ -91,11 +100,12 @@ class EvaluationJob:
         write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), path)
 
     def _recorded(self, coming: Iterable[Round], folder: RunFolder) -> list[Round]:
-        rounds = []
+        rounds, total = [], sum(len(prompt.turns) for prompt in self._settings.prompts)
         try:
-            for round in with_progress(coming, sum(len(prompt.turns) for prompt in self._settings.prompts)):
+            for round in with_progress(coming, total):
                 folder.save_progress(round.turns)
                 rounds.append(round)
+                self.on_progress({"turns": sum(len(each.turns) for each in rounds), "all_turns": total})
         except KeyboardInterrupt:
             _say(f"Interrupted. To resume, repeat the command with the same run folder, {folder.path}")
             raise
@@ -150,16 +160,21 @@ def report_results(
 
             Report(folder).save()
     if logger is not None:
-        job, training = HydraConfig.get(), results["training"]
+        training = results["training"]
         with _as_warning("The logger failed", folder):
             logger.log(
                 results,
                 outputs,
-                folder=folder,
-                name=_run_name(list(job.overrides.task), job.job.num if job.mode is RunMode.MULTIRUN else None),
-                group=Path(job.sweep.dir).name if job.mode is RunMode.MULTIRUN else None,
+                **logged_as(folder),
                 history=training["history"] if training else (),
             )
+
+
+def logged_as(folder: Path) -> dict[str, Any]:
+    job = HydraConfig.get()
+    swept = job.mode is RunMode.MULTIRUN
+    name = _run_name(list(job.overrides.task), job.job.num if swept else None)
+    return {"folder": folder, "name": name, "group": Path(job.sweep.dir).name if swept else None}
 
 
 def _run_name(overrides: list[str], number: int | None) -> str:

@@ -102,7 +102,14 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
     named = [file for group in config if group not in ("data", "train") for file in _named_files(config[group])]
     drafter = engine.drafter.part if isinstance(engine.drafter, Relay) else engine.drafter
     sampling = _sampling_text(settings.sampling)
-    asked = settings.cached_baseline, settings.batch_size, settings.trace, settings.arrival_rate, sampling
+    asked: tuple[object, ...] = (
+        settings.cached_baseline,
+        settings.batch_size,
+        settings.trace,
+        settings.arrival_rate,
+        sampling,
+    )
+    asked = (*asked, *["unmixed"] * settings.unmixed)
     prompts, stamps = conditions.fingerprint(settings.prompts), [*map(_stamp, named), *_helper_stamps(named)]
     weights = weights_digest(drafter.state_dict()) if isinstance(drafter, torch.nn.Module) else None
     now = conditions.environment(engine)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import secrets
 from typing import Any
 
 from specloop.cli.config import build, require_keys
@@ -28,6 +29,7 @@ _GROUPS = (
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
 OPTIONAL_DATA_KEYS = {"system": None, "template_kwargs": None, "bad_rows": "refuse"}  # older configs lack them
 _EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
+_OPTIONAL_EVAL_KEYS: dict[str, Any] = {"metrics": [], "unmixed": False}
 _SIZES = ("pipeline", "tensor", "data")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
@@ -49,7 +51,8 @@ class Settings:
             require_one_process(config)
         data = OPTIONAL_DATA_KEYS | config["data"]
         _require_exactly("data", data, (*_DATA_KEYS, *OPTIONAL_DATA_KEYS))
-        _require_exactly("eval", options := config["eval"], _EVAL_KEYS)
+        _require_exactly("eval", options := _OPTIONAL_EVAL_KEYS | config["eval"], (*_EVAL_KEYS, *_OPTIONAL_EVAL_KEYS))
+        require_flag("eval.unmixed", unmixed := options["unmixed"])
         require_choice("eval.mode", options["mode"], ["live", "replay"])
         require_choice("eval.baseline", options["baseline"], ["timed", "cached"])
         require_int("eval.batch_size", options["batch_size"], 1)
@@ -74,10 +77,20 @@ class Settings:
             )
         if self.arrival_rate and self.sizes["data"] > 1:
             raise SpecloopError("eval.arrival_rate measures one engine's queue, so it needs parallel.data=1")
-        self.objective = self._objective(options["objective"])
+        if unmixed and (self.arrival_rate or self.sizes["data"] > 1):
+            raise SpecloopError("eval.unmixed cannot go with eval.arrival_rate or parallel.data, which make the rounds")
         self.cache_dir = None if config["cache_dir"] is None else str(config["cache_dir"])
         self.prompts, self.max_new_tokens = _prompts(data), data["max_new_tokens"]
-        self.bad_rows = data["bad_rows"]
+        self.bad_rows, self.unmixed, self.metrics = data["bad_rows"], unmixed, {}
+        if options["metrics"]:
+            from specloop.evaluation.tasks import load_metrics  # which imports transformers
+
+            self.metrics = load_metrics(options["metrics"], self.prompts)
+        self.objective = self._objective(options["objective"])
+        if config["sampling"].get("seed", 0) is None:
+            if math.prod(self.sizes.values()) > 1:
+                raise SpecloopError("several ranks need one sampling.seed, so it cannot be null")
+            config["sampling"]["seed"] = secrets.randbits(31)
         config["sampling"]["stop"] = _unescaped(config["sampling"].get("stop"))
         self.sampling = build("sampling", config["sampling"])
 
@@ -96,7 +109,8 @@ class Settings:
             cause, choices = " with eval.mode=replay, which times nothing,", _UNTIMED
         elif self.cached_baseline:
             cause, choices = " with eval.baseline=cached, which does not time the baseline,", _ONE_SIDE
-        require_choice(f"eval.objective{cause}", name, ["auto", *choices])
+        scores = [form.format(metric) for metric in self.metrics for form in ("{}", "baseline_{}", "{}_difference")]
+        require_choice(f"eval.objective{cause}", name, ["auto", *choices, *scores])
         return choices[0] if name == "auto" else name
 
 

@@ -1,6 +1,6 @@
 """The `train` group of a job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,13 @@ class TrainingJob:
         evaluation_prompts: Sequence[Prompt],
         *,
         group: "torch.distributed.ProcessGroup | None" = None,
+        on_entry: Callable[[dict[str, float]], None] | None = None,
     ) -> dict[str, Any] | None:
         """None if the drafter is not to be trained. Every rank of `group` calls it, and gets the same result."""
         if not (getattr(engine.drafter, "needs_training", False) if self._enabled == "auto" else self._enabled):
             return None
         prompts = self._prompts or read_prompts(self._data)
         settings = self._data, self._training, self._cache_dir
-        return train_on(engine, prompts, folder, *settings, evaluation_prompts, self._drafter, group=group)
+        return train_on(
+            engine, prompts, folder, *settings, evaluation_prompts, self._drafter, group=group, on_entry=on_entry
+        )

@@ -26,7 +26,7 @@ _CONDITIONS = {
         "so speeds are not like for like",
     ),
     "another load": (
-        "engine.batch_size engine.max_num_tokens eval.arrival_rate parallel.",
+        "engine.batch_size engine.max_num_tokens eval.arrival_rate eval.unmixed parallel.",
         "so the baselines differ",
     ),
     "another policy": ("policy engine.max_concurrency", "and length counts the steps that drafted less or nothing"),
@@ -62,8 +62,9 @@ def compare(paths: Sequence[str], *, reference: str | None = None, by: str | Non
     base = runs[0] if reference is None else _reference(reference, runs)
     if not any(run is base for run in runs):
         runs.insert(0, base)
-    names, keys = names_of(runs), _differing([run.results.settings for run in runs])
-    entries = [_entry(name, run, base, keys) for name, run in zip(names, runs, strict=True)]
+    names, keys = names_of(runs), differing([run.results.settings for run in runs])
+    metrics = list(dict.fromkeys(name for run in runs for name in run.results.task_metrics))
+    entries = [_entry(name, run, base, keys, metrics) for name, run in zip(names, runs, strict=True)]
     if by is None:
         timed = all(entry.figures["speedup"].value is not None for entry in entries)
         by = "speedup" if timed else "acceptance_length"
@@ -87,7 +88,7 @@ def _reference(given: str, runs: list[StoredRun]) -> StoredRun:
     return next((run for run in runs if run.folder.samefile(found[0].folder)), found[0])
 
 
-def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str]) -> Entry:
+def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str], metrics: Sequence[str]) -> Entry:
     results, settings = run.results, run.results.settings
     figures = {
         "acceptance_length": _own(results, "acceptance_length"),
@@ -96,6 +97,7 @@ def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str])
         "speedup_ratio": Estimate() if run is reference else compare_speed(run, reference),
         "tokens_per_second": Estimate() if results.interpreted else _own(results, "tokens_per_second"),
         "log_likelihood_difference": _own(results, "log_likelihood_difference"),
+        **{key: _own(results, key) for name in metrics for key in (name, f"{name}_difference")},
     }
     fidelity = "NOT LOSSLESS" if results.faults else "failed turns" if results.counts.failed_turns else results.fidelity
     return Entry(name, run is reference, fidelity, {key: settings[key] for key in keys if key in settings}, figures)
@@ -105,7 +107,7 @@ def _own(results: Results, key: str) -> Estimate:
     return Estimate(results.metrics.get(key), *(results.intervals.get(key) or ()))
 
 
-def _differing(configs: Sequence[dict[str, Any]]) -> list[str]:
+def differing(configs: Sequence[dict[str, Any]]) -> list[str]:
     """An option that only one kind of part has is no difference of its own: the part's name already says it."""
 
     def differs(key: str) -> bool:
@@ -126,11 +128,13 @@ def label(entry: Entry) -> str:
     return f"{printable(entry.name, 30)}{flag}{': ' if settings else ''}{settings}"
 
 
-def caveats(runs: Sequence[StoredRun], names: Sequence[str], reference: StoredRun) -> list[str]:
-    """Each once, after the names of the runs that it applies to."""
+def caveats(
+    runs: Sequence[StoredRun], names: Sequence[str], reference: StoredRun, meant: Sequence[str] = ()
+) -> list[str]:
+    """Each once, after the names of the runs that it applies to. Differences in the keys `meant` are none."""
     affected = defaultdict(list)
     for name, run in zip(names, runs, strict=True):
-        for caveat in (*_of_run(run), *_against(run, reference)):
+        for caveat in (*_of_run(run), *_against(run, reference, meant)):
             affected[caveat].append(name)
     return [f"{'Runs' if len(of) > 1 else 'Run'} {', '.join(of)}: {caveat}" for caveat, of in affected.items()]
 
@@ -149,7 +153,7 @@ def _of_run(run: StoredRun) -> Iterator[str]:
         yield "kernels in Triton's interpreter, so the speeds mean nothing."
 
 
-def _against(run: StoredRun, reference: StoredRun) -> Iterator[str]:
+def _against(run: StoredRun, reference: StoredRun, meant: Sequence[str]) -> Iterator[str]:
     ours, theirs = prompts_of(run).keys(), prompts_of(reference).keys()
     if not ours & theirs:
         yield "other prompts than the reference's, or other tokens for them, so no difference is given."
@@ -160,7 +164,7 @@ def _against(run: StoredRun, reference: StoredRun) -> Iterator[str]:
         )
     elif len(run.rows) != len(reference.rows):
         yield f"other turns of the same prompts ({len(run.rows)} against the reference's {len(reference.rows)})."
-    a, b = _facts(run), _facts(reference)
+    a, b = {key: value for key, value in _facts(run).items() if key not in meant}, _facts(reference)
     for condition, (prefixes, consequence) in _CONDITIONS.items():
         keys = [key for key in a if key.startswith(tuple(prefixes.split())) and key in b and a[key] != b[key]]
         if keys:

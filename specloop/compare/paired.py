@@ -52,7 +52,8 @@ def _timings(run: StoredRun) -> list[list[Any]]:
 def _schedule(run: StoredRun) -> tuple[Any, ...]:
     """What decides which turns each round holds."""
     order = list(prompts_of(run)), [row.turn for row in run.rows]
-    return order, run.results.settings.get("engine.batch_size"), len(run.results.rounds or ())
+    settings = run.results.settings
+    return order, settings.get("engine.batch_size"), bool(settings.get("eval.unmixed")), len(run.results.rounds or ())
 
 
 def length_difference(ours: ArrayLike, reference: ArrayLike) -> Estimate:

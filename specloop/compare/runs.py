@@ -4,11 +4,12 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloop.errors import SpecloopError, require_choice
-from specloop.reporting.stored import Results, Row, StoredRun, flattened, printable, read_run
+from specloop.reporting.stored import Results, Row, StoredRun, Trial, flattened, printable, read_run
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -19,13 +20,13 @@ _SWEEP_FILES = ("multirun.yaml", "optimization_results.yaml")  # which `sweep/*`
 
 
 def load_results(*paths: _Path | Iterable[_Path], per: str = "run") -> "DataFrame":
-    """A row for each run in these folders of runs or sweeps; with `per="turn"`, for each turn of each run.
+    """A row for each run in these folders of runs or sweeps; with `per="turn"` or `"step"`, for each of those.
 
     A job that failed, or a sweep's run that is damaged, is left out with a warning that names it.
     """
     import pandas as pd  # the command line has no need of it
 
-    require_choice("per", per, ["run", "turn"])
+    require_choice("per", per, ["run", "turn", "step"])
     found, left_out = find_runs(
         path for given in paths for path in ([given] if isinstance(given, str | os.PathLike) else given)
     )
@@ -35,11 +36,13 @@ def load_results(*paths: _Path | Iterable[_Path], per: str = "run") -> "DataFram
     records = []
     for name, run in zip(names_of(runs), runs, strict=True):
         about = {"run": name, "folder": str(run.folder), "mode": run.results.mode, "fidelity": run.results.fidelity}
-        figures = [_run_figures(run.results)] if per == "run" else map(_turn_figures, run.rows)
+        figures: Iterable[dict[str, Any]] = [_run_figures(run.results)]
+        if per != "run":
+            figures = map(_turn_figures, run.rows) if per == "turn" else chain.from_iterable(map(_steps, run.rows))
         settings = _cells(run.results.settings.items())
         records += [{**settings, **about, **each} for each in figures]
     first = {**about, **{key: None for record in records for key in record if "." not in key}}
-    frame = pd.DataFrame(records)
+    frame = pd.DataFrame(records, columns=None if records else list(first))
     return frame[[*first, *(column for column in frame if column not in first)]]
 
 
@@ -62,7 +65,28 @@ def _turn_figures(row: Row) -> dict[str, Any]:
         "proposed": sum(row.proposed_per_step),
         "accepted": sum(row.accepted_per_step),
         "acceptance_length": emitted / steps if steps else float("nan"),
+        **row.model_dump(include={"baseline_text", "reference", "loop"}),
+        **row.scores,
+        **{f"baseline_{name}": score for name, score in row.baseline_scores.items()},
     }
+
+
+def _steps(row: Row) -> Iterator[dict[str, Any]]:
+    """A traced step that ended in a rejection has that trial's figures."""
+    done, pieces = 1, row.tree_pieces or {}
+    for step, (emitted, accepted) in enumerate(zip(row.emitted_per_step, row.accepted_per_step, strict=True)):
+        trials = row.trials[step] if row.trials else None
+        last = trials[-1] if trials and len(trials) > accepted else None
+        yield {
+            **{key: getattr(row, key) for key in ("id", "turn", "category")},
+            **dict(step=step, position=done, emitted=emitted, accepted=accepted, proposed=row.proposed_per_step[step]),
+            "rejected": None if trials is None else last is not None,
+            **(last.model_dump() if last else dict.fromkeys(Trial.model_fields)),
+            "draft_text": last and pieces.get(str(last.draft_token)),
+            "right_text": row.pieces[done + accepted] if last and row.pieces else None,
+            **{f"logged.{name}": values[step] for name, values in row.logged.items() if step < len(values)},
+        }
+        done += emitted
 
 
 def _cells(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from specloop.compare.comparison import Comparison
+from specloop.compare.pivot import Pivot
 from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import printable
 
@@ -37,11 +38,14 @@ _LATEX = {
 
 
 def as_text(comparison: Comparison) -> str:
-    rows = _cells(comparison, width=40)
+    return text_table(_cells(comparison, width=40), _caption(comparison))
+
+
+def text_table(rows: list[list[str]], caption: str) -> str:
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "\n".join([*("  ".join(row).rstrip() for row in padded), "", _caption(comparison), ""])
+    return "\n".join([*("  ".join(row).rstrip() for row in padded), "", caption, ""])
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -53,35 +57,51 @@ def as_csv(comparison: Comparison) -> str:
         numbers = [number for key in figures for number in entry.figures[key]]
         rows.append([entry.name, entry.is_reference, entry.fidelity, *map(entry.settings.get, comparison.settings)])
         rows[-1] += numbers
+    return csv_table(rows)
+
+
+def csv_table(rows: list[list[Any]]) -> str:
     file = io.StringIO()
     csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(_inert, row) for row in rows)
     return file.getvalue()
 
 
 def as_markdown(comparison: Comparison) -> str:
-    header, *rows = ([_markdown(cell) for cell in row] for row in _cells(comparison))
+    return markdown_table(_cells(comparison), [_caption(comparison), *warnings(comparison)])
+
+
+def markdown_table(cells: list[list[str]], remarks: list[str]) -> str:
+    header, *rows = ([_markdown(cell) for cell in row] for row in cells)
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-    return "\n\n".join(["\n".join(lines), *map(_markdown, [_caption(comparison), *warnings(comparison)])]) + "\n"
+    return "\n\n".join(["\n".join(lines), *map(_markdown, remarks)]) + "\n"
 
 
 def as_latex(comparison: Comparison) -> str:
     """A tabular for booktabs. The caption and the warnings are comments above it."""
     cells = _cells(comparison)
-    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in cells)
-    # TeX reads ^^M as the end of a line.
-    comments = [f"% {line}".replace("^^", "^ ^ ") for line in (_caption(comparison), *warnings(comparison))]
+    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in cells)
+    comments = map(latex_comment, (_caption(comparison), *warnings(comparison)))
     table = [rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*comments, *table, r"\end{tabular}", ""])
 
 
-def warnings(comparison: Comparison) -> list[str]:
+def latex_comment(line: str) -> str:
+    return f"% {line}".replace("^^", "^ ^ ")  # TeX reads ^^M as the end of a line
+
+
+def heading(key: str) -> str:
+    """Any other key is a task metric's."""
+    return FIGURES[key][0] if key in FIGURES else printable(re.sub("_difference$", " − plain", key))
+
+
+def warnings(comparison: Comparison | Pivot) -> list[str]:
     return [f"Warning: {printable(warning)}" for warning in comparison.warnings]
 
 
 def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
     labelled = any(entry.fidelity != "identical" for entry in comparison.entries)
     rows = [["run", *map(printable, comparison.settings), *["fidelity"] * labelled]]
-    rows[0] += [FIGURES[key][0] for key in comparison.figures]
+    rows[0] += [heading(key) for key in comparison.figures]
     for entry in comparison.entries:
         settings = [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
         figures = [
@@ -95,7 +115,8 @@ def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
 def _figure(key: str, estimate: Estimate) -> str:
     if estimate.value is None:
         return "–"
-    value, low, high = (number is not None and FIGURES[key][1].format(number).replace("-", "−") for number in estimate)
+    form = FIGURES[key][1] if key in FIGURES else "{:+.3f}" if key.endswith("_difference") else "{:.3f}"
+    value, low, high = (number is not None and form.format(number).replace("-", "−") for number in estimate)
     if key not in _PAIRED:
         return f"{value} ({low}, {high})" if low and key != "tokens_per_second" else f"{value}"
     if estimate.low is None or estimate.high is None:
@@ -125,5 +146,5 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$@{}]|:(?=\S)|(?<=www)\.", r"\\\g<0>", text)
 
 
-def _latex(text: str) -> str:
+def latex_text(text: str) -> str:
     return "".join(_LATEX.get(character, character) for character in text)

@@ -6,17 +6,19 @@ import math
 import os
 import re
 import reprlib
+import secrets
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specloop.errors import SpecloopError, require_int, require_number
+from specloop.errors import SpecloopError, require_flag, require_int, require_number
 
 # Dividing by a smaller temperature overflows float32 logits.
 _LOWEST_TEMPERATURE = 1e-6
+_MOST_LOGPROBS = 20
 # Lark's start rule, with any modifier, priority or attributes; or GBNF's root.
 _FIRST_RULE = re.compile(r"(?m)^\s*(?:[?!]*start\s*(?:\.-?\d+\s*)?(?:\[.*\]\s*)?:(?!:)|root\s*::=)")
 
@@ -28,6 +30,10 @@ class Sampling:
     Temperature 0 is greedy. The defaults switch each filter off, and tokens tied at a filter's edge are all kept.
     The repetition penalty is transformers' and counts the prompt; presence and frequency count the output alone.
     The output ends with the token that completes one of the `stop` strings, and its text ends before that string.
+
+    seed         None draws a fresh one at each call, which `Output.seed` records.
+    ignore_eos   go on past an EOS, to the length limit.
+    logprobs     fill `Output.logprobs`, and `Output.top_logprobs` with this many of the likeliest tokens, at most 20.
 
     At most one of these guides the output. A file is read at once, and the field then holds its text.
     json_schema  a dict, JSON text, or the path of a .json file.
@@ -42,15 +48,22 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    seed: int = 0
+    seed: int | None = 0
     stop: Sequence[str] = ()
     json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None
     regex: str | None = None
     grammar: str | os.PathLike[str] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         require_int("sampling.top_k", self.top_k, 0)
-        require_int("sampling.seed", self.seed, 0)
+        if self.seed is not None:
+            require_int("sampling.seed", self.seed, 0)
+        require_flag("sampling.ignore_eos", self.ignore_eos)
+        if self.logprobs is not None:
+            require_int("sampling.logprobs", self.logprobs, 0)
+            require_number("sampling.logprobs", self.logprobs, 0, _MOST_LOGPROBS, f"at most {_MOST_LOGPROBS}")
         if self.temperature != 0:
             require_number(
                 "sampling.temperature", self.temperature, _LOWEST_TEMPERATURE, math.inf, "0 (greedy) or positive"
@@ -71,7 +84,13 @@ class Sampling:
         if len(guides) > 1:
             raise SpecloopError(f"a request takes at most one of {', '.join(_GUIDES)}; got {' and '.join(guides)}")
         for name in guides:
+            if self.ignore_eos:
+                raise SpecloopError(f"sampling.ignore_eos cannot go with sampling.{name}, which ends with an EOS")
             object.__setattr__(self, name, _GUIDES[name](getattr(self, name)))
+
+    def seeded(self) -> "Sampling":
+        """Itself, or a copy with a fresh seed if it has none."""
+        return replace(self, seed=secrets.randbits(48)) if self.seed is None else self
 
     @property
     def guide(self) -> tuple[str, str] | None:
@@ -90,6 +109,13 @@ class Sampling:
     def penalises(self) -> bool:
         """Whether any penalty is on."""
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+def cache_fields(sampling: Sampling) -> dict[str, Any]:
+    """What shapes the tokens. Stored rollouts are named by it, so a newer field counts only when it is set."""
+    fields = asdict(sampling)
+    del fields["logprobs"]
+    return {key: value for key, value in fields.items() if key != "ignore_eos" or value}
 
 
 def _schema_text(schema: Any) -> str:
@@ -153,7 +179,8 @@ class Streams:
     def __init__(self, first: int = 0) -> None:
         self._first, self._repeats = first, Counter[bytes]()
 
-    def next(self, seed: int, prompt_ids: Sequence[int]) -> int:
+    def next(self, seed: int | None, prompt_ids: Sequence[int]) -> int:
+        assert seed is not None, "see Sampling.seeded"
         request = _request_digest(seed, prompt_ids)
         self._repeats[request] += 1
         return noise_stream(seed, prompt_ids, self._first + self._repeats[request] - 1)

@@ -112,9 +112,19 @@ class Sequences:
         return view
 
     @property
-    def traits(self) -> tuple[bool, ...]:
+    def traits(self) -> tuple[object, ...]:
         """Which kinds of sampling the batch uses. They decide the ops of a step, so they key its CUDA graph."""
-        return self.any_sampled, self.any_truncated, self._any_penalised, self._any_top_k, self._any_top_p
+        filters = self.any_truncated, self._any_penalised, self._any_top_k, self._any_top_p
+        return self.any_sampled, *filters, self._any_ignores_eos, self.most_logprobs
+
+    @property
+    def most_logprobs(self) -> int | None:
+        """The most `top_logprobs` that any request wants, or None if none wants logprobs."""
+        return max((each.logprobs for each in self.sampling.values() if each.logprobs is not None), default=None)
+
+    @property
+    def _any_ignores_eos(self) -> bool:
+        return any(sampling.ignore_eos for sampling in self.sampling.values())
 
     @property
     def roots(self) -> Tensor:
@@ -227,7 +237,9 @@ class Sequences:
     def commit(self, verdict: Verdict) -> Verdict:
         """For the engine: append the emitted tokens up to an EOS, the limit or a failure, and return those kept."""
         state = self.tokens, self.lengths, self.limits, self.steps, self.active
-        return Verdict(*commit_tokens(*state, self._eos_ids, *verdict, backend=self.kernels))
+        # The host then ends the other requests at their EOS, as it does at a stop string.
+        eos_ids = self._eos_ids[:0] if self._any_ignores_eos else self._eos_ids
+        return Verdict(*commit_tokens(*state, eos_ids, *verdict, backend=self.kernels))
 
 
 def _upload(values: Sequence[object], like: Tensor) -> Tensor:

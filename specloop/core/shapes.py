@@ -178,6 +178,7 @@ class Budget:
                that many, in the tree's order.
     floor      None, or a scalar tensor: the tree should have `confidence`, and nodes whose survival is below this will
                be dropped, so drafting them is wasted.
+    listen     None, except in an untimed diagnosis. `draft_tree` gives it each level's tree, nodes and logits.
     """
 
     shape: TreeShape
@@ -186,6 +187,7 @@ class Budget:
     constrain: Constraint | None = None
     nodes: Tensor | None = None
     floor: Tensor | None = None
+    listen: Callable[[DraftTree, slice, Tensor], None] | None = None
 
 
 def _checked_paths(choices: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

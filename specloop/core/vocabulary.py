@@ -26,6 +26,7 @@ class DraftVocabulary:
 
     @classmethod
     def of(cls, kept_ids: Tensor, target_size: int) -> Self:
+        """From the target's ids that it keeps."""
         return cls(kept_ids.sort().values - torch.arange(len(kept_ids), device=kept_ids.device), target_size)
 
     @classmethod

@@ -211,7 +211,7 @@ class Conversation:
         return self._decode([*word, *token_ids]).removeprefix(self._decode(word))
 
     def _remark_on_raw_text(self) -> None:
-        if self.prompt.chat and self._template is None:
+        if self.prompt.chat and not self.prompt.input_ids and self._template is None:
             self.remark(f"{self._target.name} has no chat template, so the prompt was continued as plain text")
         if self.prompt.template_kwargs:
             self.remark(f"no chat template applies, so {', '.join(self.prompt.template_kwargs)} had no effect")

@@ -20,6 +20,7 @@ PROMPT_FIELDS = (*_LIST_FIELDS, *_TEXT_FIELDS, *_TOKEN_FIELDS, "text")
 # Beside a question, these usually hold the rest of it. Only for an instruction's input is there a way to join them.
 _INPUT_FIELDS = ("input", "context")
 _COMPANION_FIELDS = ("passage", "choices", "options")
+_REFERENCE_FIELDS = ("reference", "target", "ground_truth", "answerkey", "answer_key", "answer")
 _REPLY_FIELDS = ("output", "response", "completion", "answer")
 _ID_FIELDS = ("id", "question_id", "task_id", "uid")
 _MASK_FIELDS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
@@ -83,6 +84,7 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
         str(_label(fields, ("category",), "all")).strip(),
         **parts,
         source=source,
+        reference=_reference(fields, name) or parts.get("reply"),
         template_kwargs=kwargs,
         max_new_tokens=_max_new_tokens(fields),
         unread=tuple(key for key in unread if key not in kwargs),
@@ -178,6 +180,15 @@ def _split_chat(messages: list[Message], *, has_reply: bool) -> dict[str, Any]:
         "exchange": tuple(messages[last:end]),
         "reply_messages": tuple(filter(_says_something, messages[end:])),
     }
+
+
+def _reference(fields: dict[str, Any], name: str) -> str | None:
+    """Spec-Bench lists one for each turn."""
+    for key in filled(fields, *(key for key in _REFERENCE_FIELDS if key != name)):
+        value = fields[key][-1] if isinstance(fields[key], list) else fields[key]
+        if isinstance(value, str | int | float) and str(value).strip():
+            return str(value)
+    return None
 
 
 def _reply(fields: dict[str, Any], name: str) -> tuple[Message, ...]:

@@ -45,6 +45,8 @@ class Prompt:
     """Whether a turn that is already in the template's markup is taken as it is: in a file, if `chat` is unset."""
     unread: tuple[str, ...] = field(default=(), compare=False)
     """The row's fields that would shape a request, and that specloop does not apply."""
+    reference: str | None = field(default=None, compare=False)
+    """The right answer to its last turn, for task metrics: its reference field if it has one, else `reply`."""
 
 
 class Prompts(list[Prompt]):

@@ -127,6 +127,7 @@ class Head(nn.Module, ABC):
         return twin
 
     def lower_in_place(self, matmuls: Matmuls, backend: str) -> None:
+        """For `for_decoding`: put fused ops in place of its methods."""
         if matmuls.native:
             pack_weights(self)
         try:

@@ -79,7 +79,7 @@ class Merged(Drafter):
             depth = budget.depth
             if part.context_limit is not None:
                 depth = depth.minimum(part.context_limit - sequences.lengths).clamp(min=0)
-            own = replace(budget, shape=_shape_for(part, shape), depth=depth, draw=draw)
+            own = replace(budget, listen=None, shape=_shape_for(part, shape), depth=depth, draw=draw)
             trees.append(part.propose(sequences, own if budget.floor is not None else replace(own, floor=floor)))
         return _best_of(*trees, shape=shape)
 

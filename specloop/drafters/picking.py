@@ -122,6 +122,9 @@ def draft_tree(
         if candidates is not None:
             reduced, scores = None, scores.masked_fill(candidates == EMPTY, -torch.inf)
             candidates = candidates.expand_as(scores)
+        if budget.listen is not None:
+            ids = candidates if reduced is None else reduced.ids.expand_as(scores)
+            budget.listen(tree, nodes, scores.clone() if ids is None else _dense(scores, ids, sequences.vocab_size))
         if stop is not None:
             parents = parents.masked_fill(_stopped(stop, scores, states, parents), EMPTY)
         if candidates is not None and (draw != "greedy" or budget.constrain is not None):

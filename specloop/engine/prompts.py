@@ -1,6 +1,7 @@
 """From what a caller passes to checked requests, and notes on what of it does not reach the model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from specloop import data
@@ -48,7 +49,8 @@ def make_requests(
         try:
             check_settings(target, limit, setting)
             conversations.append(conversation := Conversation(target, prompt, index, template_kwargs=template_kwargs))
-            requests.append(next_request(target, conversation, limit, setting, streams))
+            request = next_request(target, conversation, limit, setting.seeded(), streams)
+            requests.append(replace(request, drew_seed=True) if setting.seed is None else request)
         except SpecloopError as error:
             raise SpecloopError(f"{source_of(prompt, index)}: {error}") from error
         if len(conversation.prompt.turns) > 1:

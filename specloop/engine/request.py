@@ -1,7 +1,7 @@
 """One request as the host sees it: what was asked, how far it has come, and what came back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -25,6 +25,7 @@ class Request:
     stream: int
     arrival: float | None = None  # seconds into the call; None is whenever a slot is free
     trace: bool = False
+    drew_seed: bool = False
 
     @property
     def described(self) -> str:
@@ -51,6 +52,9 @@ class Output:
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
     logged             what the drafter gave `Sequences.log`, by name and step; None for a step without a finite value.
+    logprobs           with `Sampling.logprobs`, each new token's, from the target's raw logits.
+    top_logprobs       then also each position's likeliest tokens, by id, best first.
+    seed               the one that was drawn for `Sampling(seed=None)`.
 
     `time_to_first_token` (TTFT) runs from the request's arrival: its `add_request`, its time under an arrival rate, or
     else when it got a slot. `time_per_token` (TPOT) is the mean over the later tokens. Both are in seconds, and None
@@ -72,6 +76,9 @@ class Output:
     time_to_first_token: float | None = field(default=None, compare=False)
     time_per_token: float | None = field(default=None, compare=False)
     logged: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
+    logprobs: list[float] | None = field(default=None, repr=False)
+    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    seed: int | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +103,11 @@ class RequestState:
     ) -> None:
         self.output = Output(id=request.id, category=request.category, prompt_ids=request.prompt_ids)
         self.output.trees = [] if request.trace else None
-        self.index, self.request, self._target, self._eos_ids = index, request, target, eos_ids
+        self.output.seed = request.sampling.seed if request.drew_seed else None
+        if request.sampling.logprobs is not None:
+            self.output.logprobs, self.output.top_logprobs = [], []
+        self.index, self.request, self._target = index, request, target
+        self._eos_ids = () if request.sampling.ignore_eos else eos_ids
         self.finished = False
         self.in_flight = 0  # its steps that are launched and not yet read
         self.grammar: GrammarState | None = None
@@ -159,6 +170,15 @@ class RequestState:
             column, value = logged.setdefault(name, []), values.get(name, math.nan)
             if (missing := len(self.output.emitted_per_step) - len(column)) > 0:
                 column += [*[None] * (missing - 1), value if math.isfinite(value) else None]
+
+    def add_logprobs(self, table: Sequence[list[float]]) -> None:
+        """For the tokens that were just recorded."""
+        own, tops = self.output.logprobs, self.output.top_logprobs
+        if own is not None and tops is not None:
+            for chosen, *best in table[: len(self.output.token_ids) - len(own)]:
+                own.append(chosen)
+                ids = best[len(best) // 2 :][: self.request.sampling.logprobs]
+                tops.append(dict(zip(map(int, ids), best, strict=False)))
 
     def fail(self, cause: str) -> None:
         self.finished, self.output.finish_reason, self.output.error = True, "error", cause

@@ -1,6 +1,6 @@
 """All that the host needs of a step, packed so that one copy brings it over."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,23 +14,40 @@ from specloop.engine.validation import CheckedDraft
 from specloop_kernels.step_result import COUNTS, pack_result
 
 Rows = dict[int, list[int]]
+Logprobs = dict[tuple[bool, int], list[list[float]]]
 
 
 class StepTables(NamedTuple):
     """For each pass, its first row and its table: of the rows that decoded, and of those whose prefill has ended.
 
-    `logged` has what the drafter logged for each row, by name.
+    `logged` has what the drafter logged for each row, by name. `logprobs` has each pass's `tabulate_logprobs`, after
+    whether it ended a prefill and its first row.
     """
 
     decoded: list[tuple[int, Tensor]]
     started: list[tuple[int, Tensor]]
     logged: Mapping[str, Tensor] = {}
+    logprobs: Sequence[tuple[bool, int, Tensor]] = ()
 
 
 def tabulate(draft: CheckedDraft, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
     """[B, 6 + 4 N] int64; `RowResult` reads a row."""
     trees = draft.tree.tokens, draft.tree.parents, draft.proposed.tokens, draft.proposed.parents, draft.flaw
     return pack_result(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.kernels)
+
+
+def raw_logprobs(logits: Tensor, sequences: Sequences) -> Tensor | None:
+    """If any request wants them. Taken before the verifier, which may edit the logits in place."""
+    wanted = sequences.most_logprobs is not None
+    return logits.log_softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32)) if wanted else None
+
+
+def tabulate_logprobs(logprobs: Tensor, kept: Verdict, sequences: Sequences) -> Tensor:
+    """[B, N, 1 + 2 k] float64, for each emitted token: its own, and then the k highest with their ids."""
+    rows, nodes = torch.arange(len(logprobs), device=logprobs.device)[:, None], kept.path.clamp(min=0)
+    values, ids = logprobs.topk(min(sequences.most_logprobs or 0, logprobs.shape[2]))
+    parts = logprobs[rows, nodes, kept.emitted.clamp(min=0)][..., None], values[rows, nodes], ids[rows, nodes]
+    return torch.cat([part.double() for part in parts], dim=2)
 
 
 class RowResult:
@@ -71,16 +88,21 @@ class StepResult:
             self._arrived = torch.cuda.current_stream(device).record_event()
         self._read = None if self._arrived else _as_lists(tables)
 
-    def wait(self) -> tuple[Rows, Rows, dict[str, list[float]]]:
+    def wait(self) -> tuple[Rows, Rows, dict[str, list[float]], Logprobs]:
         """`StepTables` by row. It waits for this step alone, not for any launched since."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._read or _as_lists(self._tables)
 
 
-def _as_lists(tables: StepTables) -> tuple[Rows, Rows, dict[str, list[float]]]:
+def _as_lists(tables: StepTables) -> tuple[Rows, Rows, dict[str, list[float]], Logprobs]:
     decoded, started = (
         {row: values for first, table in passes for row, values in enumerate(table.tolist(), first)}
         for passes in (tables.decoded, tables.started)
     )
-    return decoded, started, {name: values.tolist() for name, values in tables.logged.items()}
+    logprobs = {
+        (starts, row): values
+        for starts, first, table in tables.logprobs
+        for row, values in enumerate(table.tolist(), first)
+    }
+    return decoded, started, {name: values.tolist() for name, values in tables.logged.items()}, logprobs

@@ -205,15 +205,17 @@ class Scheduler:
 
     def _read(self, step: _Launched) -> list[RequestState]:
         with profiled("read"):
-            decoded, started, logged = step.result.wait()
+            decoded, started, logged, logprobs = step.result.wait()
             now = self._stopwatch.now()
             decoding = {row: state for row, state in step.decoding.items() if not state.finished}
             starting = {row: state for row, state in step.starting.items() if not state.finished}
             counts = [self._record(row, state, decoded[row], now) for row, state in decoding.items()]
             for row, state in decoding.items():
                 state.log({name: values[row] for name, values in logged.items()})
+                state.add_logprobs(logprobs.get((False, row), ()))
             for row, state in starting.items():
                 self._record(row, state, started[row], now)
+                state.add_logprobs(logprobs.get((True, row), ()))
         if counts:
             emitted, accepted, proposed = map(sum, zip(*counts, strict=True))
             self.steps += 1

@@ -16,7 +16,7 @@ from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import validation
 from specloop.engine.policies import Policy, allot, allots, prune, prunes, report_tree
-from specloop.engine.results import StepTables, tabulate
+from specloop.engine.results import StepTables, raw_logprobs, tabulate, tabulate_logprobs
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.validation import CheckedDraft
 from specloop.guided import GrammarState, mask_logits
@@ -81,17 +81,20 @@ class Stepper:
         with self.stopwatch.phase("draft"):
             drafts = self._propose(sequences, shape)
         sequences.tree = drafts.tree
-        tables, observed, prefilled = [], [], list[TargetOutput]()
+        tables, logprobs, observed, prefilled = [], [], [], list[TargetOutput]()
         for start, stop, riders in self._passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
             batch, draft = sequences.of_rows(start, stop), drafts.of_rows(start, stop)
             with self.stopwatch.phase("verify"):
                 trees = Block.after(batch, draft.tree.tokens, draft.starts, draft.depths, draft.visible)
                 output, *prefilled = (forward or self.forward)([trees, *riders])
+                raw = raw_logprobs(output.logits, batch)
                 verdict = self._verify(batch, output.logits, draft)
             with self.stopwatch.phase("commit"):
                 kept = batch.commit(verdict)
                 self.state.keep_path(draft.starts, kept, batch.kernels, start)
                 tables.append((start, tabulate(draft, verdict, kept, batch)))
+                if raw is not None:
+                    logprobs.append((False, start, tabulate_logprobs(raw, kept, batch)))
             if self.drafter is not None:
                 observed.append((start, *self._for_drafter(output, batch is sequences), *kept))
         if self.drafter is not None:
@@ -100,12 +103,12 @@ class Stepper:
                 self.tell_drafter("observe", sequences, TargetOutput(logits, features), Verdict(path, emitted, count))
                 if shape is not None and self.policy is not None and prunes(self.policy):
                     report_tree(self.policy, sequences, Verdict(path, emitted, count))
-        started = self._start(chunks, prefilled) if prefilled else self.prefill(chunks).started
-        return StepTables(tables, started, dict(sequences.logged))
+        first = self._start(chunks, prefilled) if prefilled else self.prefill(chunks)
+        return StepTables(tables, first.started, dict(sequences.logged), [*logprobs, *first.logprobs])
 
     def prefill(self, chunks: Sequence[Block]) -> StepTables:
         """A step without trees."""
-        return StepTables([], self._start(chunks, self.forward(list(chunks))) if chunks else [])
+        return self._start(chunks, self.forward(list(chunks)) if chunks else [])
 
     def tell_drafter(self, hook: str, *arguments: object) -> None:
         if self.drafter is not None:
@@ -180,7 +183,7 @@ class Stepper:
         """The logits of several passes are kept only if the drafter reads them."""
         return output if whole or self._gives_logits else TargetOutput(output.logits.new_empty(0), output.features)
 
-    def _start(self, chunks: Sequence[Block], outputs: Sequence[TargetOutput]) -> list[tuple[int, Tensor]]:
+    def _start(self, chunks: Sequence[Block], outputs: Sequence[TargetOutput]) -> StepTables:
         """Show the drafter the prefill chunks, and commit the first token of each prompt that they complete."""
         ends = []
         for chunk, output in zip(chunks, outputs, strict=True):
@@ -188,7 +191,7 @@ class Stepper:
             if chunk.ends_prompt:
                 ends.append((chunk, output.logits))
         if not ends:
-            return []
+            return StepTables([], [])
         start, stop = min(chunk.first_row for chunk, _ in ends), max(chunk.rows.stop for chunk, _ in ends)
         batch = self.sequences.of_rows(start, stop) if self.verifier.capturable else self.sequences
         roots, logits = torch.full_like(batch.lengths, EMPTY), ends[0][1].new_zeros(len(batch), 1, self.vocab_size)
@@ -197,8 +200,10 @@ class Stepper:
             logits[rows], roots[rows] = scores, chunk.tokens[:, -1]
         batch.active |= roots != EMPTY
         draft = self._undrafted.rooted_at(roots, batch.lengths - 1)
-        verdict = self._verify(batch, logits, draft)
-        return [(batch.first_row, tabulate(draft, verdict, batch.commit(verdict), batch))]
+        raw, verdict = raw_logprobs(logits, batch), self._verify(batch, logits, draft)
+        kept, row = batch.commit(verdict), batch.first_row
+        logprobs = [] if raw is None else [(True, row, tabulate_logprobs(raw, kept, batch))]
+        return StepTables([], [(row, tabulate(draft, verdict, kept, batch))], logprobs=logprobs)
 
 
 def _joined(passes: Sequence[tuple[Any, ...]], rows: int) -> Sequence[Any]:

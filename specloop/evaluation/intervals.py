@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
 
 Array = NDArray[np.float64]
 # Of column sums. It must not change when all are scaled alike, and must take complex arrays, as arithmetic and log do.
@@ -21,6 +21,7 @@ _RESAMPLES = 2000
 _FEWEST_UNITS = 5
 _MOST_UNITS = 2000  # a resample's memory grows with them, and the skew fades
 _ROUNDING = 1e-9
+_Z = 1.959964
 
 
 class Estimate(NamedTuple):
@@ -74,6 +75,26 @@ def ratio_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float] | N
 def difference_of_rates_interval(units: Sequence[Sequence[float]]) -> list[float] | None:
     """For Σa / Σb − Σc / Σd over units (a, b, c, d)."""
     return jackknife_interval(units, lambda a, b, c, d: a / b - c / d, lowest=-math.inf)
+
+
+def proportion_interval(hits: float, count: int) -> list[float]:
+    """Wilson's."""
+    middle, radius = hits + _Z**2 / 2, _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
+    return [min(max((middle + sign * radius) / (count + _Z**2), 0), 1) for sign in (-1, 1)]
+
+
+def discordance_interval(gained: int, lost: int, count: int) -> list[float]:
+    """Bonett and Price's, for a difference of paired proportions. It keeps a width where no pair differs."""
+    up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
+    radius = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    return [max(up - down - radius, -1), min(up - down + radius, 1)]
+
+
+def quantile_interval(values: Sequence[float], quantile: float) -> list[float] | None:
+    """Between two order statistics, for any distribution. None if the values are too few to bound both sides."""
+    below = bdtr(np.arange(len(values)), len(values), quantile)  # the chance that at most k lie below the quantile
+    low, high = int((below <= 0.025).sum()) - 1, int((below < 0.975).sum())
+    return [sorted(values)[low], sorted(values)[high]] if low >= 0 and high < len(values) else None
 
 
 def _on_log_scale(units: Sequence[Sequence[float]], statistic: Statistic) -> list[float] | None:

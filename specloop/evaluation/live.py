@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from specloop.core.ranks import ALONE, Ranks
 from specloop.core.sampling import Sampling
 from specloop.data import Prompt
-from specloop.engine import Engine
+from specloop.engine import Engine, Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.lossless import LosslessCheck, fidelity_of
@@ -42,15 +42,22 @@ class LiveEvaluation:
         trace: int = 0,
         arrival_rate: float | None = None,
         copies: Ranks = ALONE,
+        unmixed: bool = False,
     ) -> None:
         engine.verifier.check_sampling(sampling)
         self.engine, self.fidelity, self.copies = engine, fidelity_of(engine.verifier), copies
         self.schedule = Schedule(
-            engine.target, prompts, max_new_tokens=max_new_tokens, sampling=sampling, limits=engine.length_limits
+            engine.target,
+            prompts,
+            max_new_tokens=max_new_tokens,
+            sampling=sampling,
+            limits=engine.length_limits,
+            unmixed=unmixed,
         )
         self.baseline = engine.variant(drafter=None, verifier=Match(), policy=None, max_concurrency=None)
         self._check = LosslessCheck(engine) if self.fidelity == "identical" else None
         self.notes = list(rollout.cache.store.notes) if rollout else []
+        self.traced: list[tuple[Request, Turn]] = []
         self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
         if arrival_rate:
             self.notes.append(
@@ -79,6 +86,7 @@ class LiveEvaluation:
                 done += 1
                 for question, turn in zip(questions, round.turns, strict=True):
                     self.schedule.answer(question, turn.baseline)
+                    self.traced += [(question.request, turn)] * (turn.output.trees is not None)
                 yield round
 
     def _round(self, journal: Journal | None, task: tuple[int, list[Question]], *, baseline_first: bool) -> Round:

@@ -4,22 +4,27 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from operator import truediv
 from typing import Any
 
 import numpy as np
 
 from specloop.engine.engine import Run
+from specloop.evaluation.diagnosis import diagnosis_figures
 from specloop.evaluation.intervals import (
     difference_of_rates_interval,
     jackknife_interval,
+    quantile_interval,
     rate_interval,
     ratio,
     ratio_of_rates_interval,
 )
 from specloop.evaluation.rounds import Round, Turn, in_input_order
+from specloop.evaluation.spec_bench import task_of
+from specloop.evaluation.tasks import task_figures
 
+_LOOP_TOKENS, _LOOP_REPEATS = 24, 3
 _PREFIXES = {"speculative": "", "baseline": "baseline_"}
 
 
@@ -83,6 +88,10 @@ def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
     # A replay's tokens are the rollout's by construction, which shows nothing.
     unchecked = {"identical_fraction": None} if replayed else {}
     batch_steps = None if replayed else sum(round.speculative.steps for round in rounds if round.speculative)
+    (scores, score_intervals), (latencies, latency_intervals) = task_figures(turns), _latencies(rounds)
+    categories = _grouped(turns, lambda turn: turn.output.category)
+    tasks = _grouped(turns, lambda turn: task_of(turn.output.category))
+    straight = [turn for turn in turns if not (is_loop(turn.output.token_ids) or is_loop(turn.baseline.token_ids))]
     return {
         "mode": "replay" if replayed else "live",
         "fidelity": turns[0].fidelity,
@@ -90,32 +99,77 @@ def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
             **quality(turns),
             **unchecked,
             **_speeds(rounds),
-            **_latencies(rounds),
+            **latencies,
+            **scores,
             "mean_batch_size": ratio(counts.steps, batch_steps),
         },
-        "intervals": {**quality_intervals(turns), **_speed_intervals(rounds)},
+        "intervals": {**quality_intervals(turns), **_speed_intervals(rounds), **latency_intervals, **score_intervals},
         "counts": {**asdict(counts), "batch_steps": batch_steps},
         "log_likelihood_sums": dict(zip(("speculative", "baseline"), _likelihood_sums(turns), strict=True)),
         "by_depth": [
             {"depth": index + 1, "rate": ratio(accepted, counts.steps), "conditional_rate": ratio(accepted, tried)}
             for index, (accepted, tried) in enumerate(zip(counts.accepted_by_depth, counts.tried_by_depth, strict=True))
         ],
-        "by_category": {
-            category: {
-                **quality(members),
-                **unchecked,
-                "intervals": quality_intervals(members),
-                "counts": asdict(Counts.of(members)),
-            }
-            for category, members in _grouped(turns, lambda turn: turn.output.category).items()
-        },
+        "by_category": {name: _part(members, rounds) | unchecked for name, members in categories.items()},
+        "by_task": {name: _part(members, rounds) | unchecked for name, members in tasks.items() if None not in tasks},
+        "by_position": _by_position(turns),
+        "looping_turns": len(turns) - len(straight),
+        "without_loops": _part(straight, rounds) | unchecked if 0 < len(straight) < len(turns) else None,
+        "diagnosis": diagnosis_figures(turns),
         "seconds": _seconds(rounds),
-        "rounds": _rows(rounds),
+        "rounds": [row | {"category": _category(round)} for round in rounds if (row := _row(round))],
         "divergences": [
             {"id": turn.output.id, "turn": turn.number, **asdict(turn.divergence)} for turn in turns if turn.divergence
         ],
         "check": _check(turns),
     }
+
+
+def _part(turns: Sequence[Turn], rounds: Sequence[Round]) -> dict[str, Any]:
+    """The figures of some turns. They have a speed only if no round holds both some of them and others."""
+    members = set(map(id, turns))
+    own = [round for round in rounds if any(id(turn) in members for turn in round.turns)]
+    own = own if sum(len(round.turns) for round in own) == len(turns) else []
+    scores, score_intervals = task_figures(turns)
+    return {
+        **quality(turns),
+        **_speeds(own),
+        **scores,
+        "intervals": {**quality_intervals(turns), **_speed_intervals(own), **score_intervals},
+        "counts": asdict(Counts.of(turns)),
+    }
+
+
+def _category(round: Round) -> str | None:
+    first, *others = {turn.output.category for turn in round.turns}
+    return None if others else first
+
+
+def is_loop(tokens: Sequence[int]) -> bool:
+    """Whether the output ends in repeats of one run of tokens."""
+    text = list(tokens)
+    for period in range(1, len(text) // _LOOP_REPEATS + 1):
+        span = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
+        if span <= len(text) and text[-1] == text[-1 - period] and text[period - span :] == text[-span:-period]:
+            return True
+    return False
+
+
+def _by_position(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    """Steps by the new tokens before them, in bins that double."""
+    bins: dict[int, Counter[tuple[int, str]]] = defaultdict(Counter)
+    for turn in turns:
+        emitted = turn.output.emitted_per_step
+        for done, count in zip(accumulate(emitted, initial=1), emitted, strict=False):
+            first = 0 if done < 8 else 1 << done.bit_length() - 1
+            bins[first].update({(turn.prompt_index, "emitted"): count, (turn.prompt_index, "steps"): 1})
+    rows = []
+    for first, sums in sorted(bins.items()):
+        units = [(sums[prompt, "emitted"], count) for (prompt, key), count in sums.items() if key == "steps"]
+        tokens, steps = map(sum, zip(*units, strict=True))
+        figures = {"acceptance_length": tokens / steps, "interval": jackknife_interval(units, truediv, lowest=1)}
+        rows.append({"first": first, "last": max(2 * first, 8) - 1, "steps": steps, **figures})
+    return rows
 
 
 def _check(turns: Sequence[Turn]) -> dict[str, Any] | None:
@@ -241,13 +295,14 @@ def _timed(round: Round) -> Iterator[tuple[str, Run]]:
     return ((side, run) for side in _PREFIXES if (run := getattr(round, side)) is not None)
 
 
-def _latencies(rounds: Sequence[Round]) -> dict[str, float | None]:
-    """TTFT and TPOT over requests; None for a side that was not timed."""
-    figures: dict[str, float | None] = {}
+def _latencies(rounds: Sequence[Round]) -> tuple[dict[str, float | None], dict[str, list[float] | None]]:
+    """TTFT and TPOT over requests, and their intervals; None for a side that was not timed."""
+    figures, intervals = {}, {}
     for side, prefix in _PREFIXES.items():
         outputs = [output for round in rounds if (run := getattr(round, side)) for output in run.outputs]
         for name in ("time_to_first_token", "time_per_token"):
             times = [time for output in outputs if (time := getattr(output, name)) is not None]
             for label, percent in (("median", 50), ("p99", 99)):
                 figures[f"{prefix}{name}_{label}"] = float(np.percentile(times, percent)) if times else None
-    return figures
+                intervals[f"{prefix}{name}_{label}"] = quantile_interval(times, percent / 100)
+    return figures, intervals

@@ -52,6 +52,11 @@ class Rollout:
     ) -> None:
         require_whole(target)
         self.target, self._cache_dir, self.copies = target, cache_dir, Ranks(group)
+        sampling = sampling.seeded() if isinstance(sampling, Sampling) else sampling
+        if getattr(sampling, "logprobs", None) is not None:
+            raise SpecloopError(
+                "a rollout keeps no logits, so sampling.logprobs needs a live run with a timed baseline"
+            )
         self.plain = Engine(target, batch_size=batch_size)
         self._new_schedule = partial(
             Schedule,
@@ -86,6 +91,7 @@ class Rollout:
         return summarise(list(self.rounds(engine)))
 
     def rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
+        """For evaluation and planning: a replay, batch by batch."""
         self._check(engine)
         if engine.drafter is not None:
             engine.drafter.forget_requests()
@@ -118,6 +124,7 @@ class Rollout:
             )
 
     def answers_to(self, questions: Sequence[Question]) -> list[Output]:
+        """For evaluation and planning: plain decoding's outputs for some of its turns."""
         return [self._answers[question.place] for question in questions]
 
     def _as_live(self, batch_size: int) -> Iterator[list[list[Question]]]:

@@ -4,7 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Turn:
     log_likelihood: float | None = None  # summed over the new tokens
     baseline_log_likelihood: float | None = None
     check: Check | None = None
+    findings: dict[str, Any] = field(default_factory=dict)  # more fields of outputs.jsonl, added once all is timed
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,13 @@ def _round(entry: dict[str, Any]) -> Round:
     turns = []
     for row in entry["turns"]:
         outputs = {side: Output(**row[side]) for side in ("output", "baseline")}
+        for output in outputs.values():  # JSON's keys are text
+            if output.top_logprobs:
+                output.top_logprobs = [{int(key): value for key, value in top.items()} for top in output.top_logprobs]
         found = {key: kind(**row[key]) for key, kind in (("divergence", Divergence), ("check", Check)) if row.get(key)}
         turns.append(Turn(**(row | outputs | found)))
     ours, plain = (
-        entry[side] and Run(**{**entry[side], "outputs": [getattr(turn, field) for turn in turns]})
-        for side, field in (("speculative", "output"), ("baseline", "baseline"))
+        entry[side] and Run(**{**entry[side], "outputs": [getattr(turn, name) for turn in turns]})
+        for side, name in (("speculative", "output"), ("baseline", "baseline"))
     )
     return Round(turns, ours, plain)

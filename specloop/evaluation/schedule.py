@@ -37,6 +37,7 @@ class Schedule:
     prompts   anything that `Engine.generate` takes. The attribute holds those that were kept, and `skipped_rows`.
     bad_rows  whether to "refuse" or "skip" a prompt that cannot be asked.
     limits    an engine's `length_limits`.
+    unmixed   whether a round holds one category alone, so that its time is that category's.
     """
 
     def __init__(
@@ -48,17 +49,19 @@ class Schedule:
         sampling: Sampling,
         bad_rows: str = "refuse",
         limits: Mapping[str, int] | None = None,
+        unmixed: bool = False,
     ) -> None:
         if isinstance(prompts, str | Mapping | Prompt) or not len(prompts):
             raise SpecloopError("prompts must be a list of one or more; for a single prompt, pass [prompt]")
         if not isinstance(sampling, Sampling):
             raise SpecloopError(f"sampling must be one Sampling for all prompts, got {type(sampling).__name__}")
         check_settings(target, max_new_tokens, sampling)
-        self.target, self.sampling, self._limits = target, sampling, limits or {}
+        self.target, self.sampling, self._limits = target, sampling.seeded(), limits or {}
         self._max_new_tokens, self._streams, self._bad = max_new_tokens, Streams(), BadRows(bad_rows, prompts)
         self._conversations: list[Conversation] = []
         self._waiting: deque[Question] = deque()
         self._unasked: list[str] = []
+        self._unmixed = unmixed
         for index, prompt in enumerate(prompts):
             try:
                 conversation = Conversation(target, prompt, index)
@@ -87,8 +90,15 @@ class Schedule:
             while self._waiting and len(wave) < width:
                 if len(self._waiting) < size and any(self._goes_on(each) for round in wave for each in round):
                     break
-                wave.append([self._waiting.popleft() for _ in range(min(size, len(self._waiting)))])
+                wave.append(self._take(size))
             yield wave
+
+    def _take(self, size: int) -> list[Question]:
+        if self._unmixed:
+            category = self._waiting[0].request.category
+            self._waiting = deque(sorted(self._waiting, key=lambda each: each.request.category != category))
+            size = min(size, sum(each.request.category == category for each in self._waiting))
+        return [self._waiting.popleft() for _ in range(min(size, len(self._waiting)))]
 
     def answer(self, question: Question, plain: Output) -> None:
         """With plain decoding's output, so that later turns are the same prompts whatever the drafter or verifier."""
@@ -129,7 +139,7 @@ def traced(questions: Sequence[Question], count: int) -> list[Request]:
     return [replace(request, trace=True) if index < count else request for (index, _), request in questions]
 
 
-def arriving(requests: Sequence[Request], rate: float, seed: int) -> list[Request]:
+def arriving(requests: Sequence[Request], rate: float, seed: int | None) -> list[Request]:
     """A Poisson process of `rate` requests a second, whose first comes at once."""
     draw = random.Random(seed)
     times = accumulate((draw.expovariate(rate) for _ in requests[1:]), initial=0.0)

@@ -67,6 +67,8 @@ class SplitEngine(Engine):
         return super()._add_all(requests)
 
     def _check(self, request: Request) -> None:
+        if request.sampling.logprobs is not None or request.drew_seed:
+            raise SpecloopError("a split target needs sampling.seed, and its ranks do not share sampling.logprobs")
         self._require_same([request])
         super()._check(request)
 

@@ -39,7 +39,7 @@ class Bars:
 
 @dataclass(frozen=True)
 class Curves:
-    """Each series is a list of (training step, value)."""
+    """Each series is a list of (x, y)."""
 
     title: str
     caption: str
@@ -63,10 +63,10 @@ def charts_of(results: Results) -> dict[str, Bars | Curves]:
     """Only those that the run has figures for."""
     bars = {
         name: chart
-        for name, chart in (*_acceptance(results), *_time(results))
+        for name, chart in (*_acceptance(results), *_speed(results), *_failures(results), *_time(results))
         if any(known(bar.value) for _, row in chart.rows for bar in row)
     }
-    return {**bars, **{name: chart for name, chart in _training(results) if chart.series}}
+    return {**bars, **{name: chart for name, chart in (*_calibration(results), *_training(results)) if chart.series}}
 
 
 def _acceptance(results: Results) -> Iterator[tuple[str, Bars]]:
@@ -79,6 +79,33 @@ def _acceptance(results: Results) -> Iterator[tuple[str, Bars]]:
     ]
     caption = "Tokens a step, with 95% intervals; plain decoding is 1. Turns are in brackets."
     yield "category", Bars("Acceptance length by category", caption, ["length"], categories, "{:.2f}")
+
+
+def _speed(results: Results) -> Iterator[tuple[str, Bars]]:
+    kind, groups = ("task", results.by_task) if results.by_task else ("category", results.by_category)
+    rows = [(name, [Bar(row.speedup, row.intervals.get("speedup"))]) for name, row in groups.items()]
+    yield (
+        "speedup",
+        Bars(f"Speed-up by {kind}", "Against plain decoding, with 95% intervals.", ["ratio"], rows, "{:.2f}×"),
+    )
+
+
+def _failures(results: Results) -> Iterator[tuple[str, Bars]]:
+    rows = [(f"{row.first} to {row.last}", [Bar(row.acceptance_length, row.interval)]) for row in results.by_position]
+    caption = "Tokens a step, by the new tokens before it, with 95% intervals."
+    yield "position", Bars("Acceptance length along the answer", caption, ["length"], rows, "{:.2f}")
+    if found := results.diagnosis:
+        rows = [(f"top {width} at each node", [Bar(gain)]) for width, gain in found.wider.items()]
+        rows.append(("one level deeper", [Bar(found.deeper)]))
+        caption = f"More tokens a step, over {found.steps} traced steps: at least this if wider, an estimate if deeper."
+        yield "gains", Bars("What a larger tree would gain", caption, ["gain"], rows, "{:+.2f}")
+
+
+def _calibration(results: Results) -> Iterator[tuple[str, Curves]]:
+    if results.diagnosis and (bins := results.diagnosis.calibration):
+        series = {"drafter": [(row.draft_probability, row.right) for row in bins], "calibrated": [(0, 0), (1.0, 1.0)]}
+        caption = "Share of first candidates that were right, by their draft probability."
+        yield "calibration", Curves("Calibration", caption, series)
 
 
 def _time(results: Results) -> Iterator[tuple[str, Bars]]:

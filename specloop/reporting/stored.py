@@ -31,6 +31,16 @@ class Tree(_Record):
         return self
 
 
+class Trial(_Record):
+    draft_token: int
+    right_token: int
+    candidates: int
+    draft_probability: float | None
+    target_probability: float
+    target_entropy: float
+    rank: int | None
+
+
 class Row(_Record):
     """A line of outputs.jsonl."""
 
@@ -49,12 +59,21 @@ class Row(_Record):
     pieces: list[str] | None = None
     trees: list[Tree] | None = None
     tree_pieces: dict[str, str] | None = None
+    baseline_text: str | None = None
+    reference: str | None = None
+    loop: bool | None = None
+    scores: dict[str, float] = {}
+    baseline_scores: dict[str, float] = {}
+    trials: list[list[Trial]] | None = None
+    logged: dict[str, list[float | None]] = {}
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
         steps, tokens = len(self.emitted_per_step), len(self.token_ids)
         if not steps == len(self.accepted_per_step) == len(self.proposed_per_step):
             raise ValueError("its lists by step differ in length")
+        if (self.trials and len(self.trials) != steps) or any(len(each) > steps for each in self.logged.values()):
+            raise ValueError("its trials or logs do not match its steps")
         if sum(self.emitted_per_step) != max(tokens - 1, 0) or (self.pieces and len(self.pieces) != tokens):
             raise ValueError("its steps or pieces do not add up to its tokens")
         return self
@@ -75,6 +94,7 @@ class Counts(_Record):
 
 class Category(_Record):
     acceptance_length: float | None = None
+    speedup: float | None = None
     intervals: dict[str, Interval | None] = {}
     counts: Counts
 
@@ -83,6 +103,27 @@ class Depth(_Record):
     depth: int
     rate: float | None
     conditional_rate: float | None
+
+
+class Position(_Record):
+    first: int
+    last: int
+    acceptance_length: float
+    interval: Interval | None
+
+
+class Calibration(_Record):
+    trials: int
+    draft_probability: float
+    right: float
+
+
+class Diagnosis(_Record):
+    steps: int
+    rejections: int
+    wider: dict[str, float]
+    deeper: float
+    calibration: list[Calibration]
 
 
 class Divergence(_Record):
@@ -126,6 +167,7 @@ class Round(_Record):
     seconds: float | None = None
     baseline_new_tokens: int | None = None
     baseline_seconds: float | None = None
+    category: str | None = None
 
 
 class Training(_Record):
@@ -144,6 +186,11 @@ class Results(_Record):
     counts: Counts
     by_depth: list[Depth] = []
     by_category: dict[str, Category] = {}
+    by_task: dict[str, Category] = {}
+    by_position: list[Position] = []
+    looping_turns: int = 0
+    without_loops: Category | None = None
+    diagnosis: Diagnosis | None = None
     seconds: dict[str, dict[str, float | None] | None] | None = None
     rounds: list[Round] | None = None
     divergences: list[Divergence] = []
@@ -156,6 +203,10 @@ class Results(_Record):
         return dict(flattened(self.config))
 
     @property
+    def task_metrics(self) -> list[str]:
+        return task_metrics(self.metrics)
+
+    @property
     def replayed(self) -> bool:
         return self.mode == "replay"
 
@@ -166,6 +217,21 @@ class Results(_Record):
     @property
     def faults(self) -> int:
         return count_faults(self.model_dump(include={"divergences", "check"}))
+
+
+def task_metrics(metrics: Mapping[str, Any]) -> list[str]:
+    return [name for name in metrics if f"{name}_difference" in metrics and name != "log_likelihood"]
+
+
+def describe_loops(results: Mapping[str, Any]) -> str:
+    """Empty if there are none."""
+    if not (count := results.get("looping_turns")):
+        return ""
+    text = f"{count} of {results['counts']['turns']} turns end in a loop, which flatters a drafter that looks text up."
+    rest = results["without_loops"] or {}
+    labels = {"acceptance_length": "acceptance length", "speedup": "speed-up"}
+    figures = [f"{label} {rest[key]:.2f}" for key, label in labels.items() if rest.get(key) is not None]
+    return f"{text} Without them: {', '.join(figures)}." if figures else text
 
 
 def count_faults(results: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from specloop.evaluation.rounds import Round
-from specloop.reporting.stored import Check, count_faults, printable
+from specloop.reporting.stored import Check, count_faults, describe_loops, printable, task_metrics
 
 _SHOWN_DIVERGENCES = 10
 _NOT_COMPARED = {
@@ -36,9 +36,12 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
 
 def print_results(results: Mapping[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
-    for table in (_headline(results), _categories(results), _depths(results), _latency(results), _seconds(results)):
+    groups = [_groups(f"By {kind}", results.get(f"by_{kind}", {})) for kind in ("category", "task")]
+    for table in (_headline(results), *groups, _depths(results), _latency(results), _seconds(results)):
         if table.row_count:
             console.print(table)
+    if loops := describe_loops(results):
+        console.print(loops, style="yellow", soft_wrap=True)
     for note in results["notes"]:
         console.print(f"Note: {note}", style="yellow", soft_wrap=True)
     divergences = sorted(results["divergences"], key=lambda divergence: divergence["kind"] != "fault")
@@ -83,20 +86,26 @@ def _headline(results: Mapping[str, Any]) -> Table:
             ("baseline_log_likelihood", "Log-likelihood per token, plain", "{:.3f}"),
             ("log_likelihood_difference", "Difference in log-likelihood", "{:+.3f}"),
         ]
+    for name in task_metrics(results["metrics"]):
+        rows += [(name, name, "{:.3f}"), (f"baseline_{name}", f"{name}, plain", "{:.3f}")]
+        rows += [(f"{name}_difference", f"Difference in {name}", "{:+.3f}")]
     for key, label, form in rows:
         table.add_row(label, _figure(results["metrics"][key], form), _interval(results["intervals"].get(key), form))
     return table
 
 
-def _categories(results: Mapping[str, Any]) -> Table:
-    table = _table("By category", "", "turns", "length", "95% interval", "rate")
-    for name, row in results["by_category"].items():
+def _groups(title: str, groups: Mapping[str, Any]) -> Table:
+    timed = any(row.get("speedup") for row in groups.values())
+    table = _table(title, "", "turns", "length", "95% interval", "rate", *["speed-up", "95% interval"] * timed)
+    for name, row in groups.items():
+        speed = [_figure(row.get("speedup"), "{:.2f}×"), _interval(row["intervals"].get("speedup"), "{:.2f}")]
         table.add_row(
             printable(name),
             str(row["counts"]["turns"]),
             _figure(row["acceptance_length"], "{:.2f}"),
             _interval(row["intervals"]["acceptance_length"], "{:.2f}"),
             _figure(row["acceptance_rate"], "{:.1%}"),
+            *speed * timed,
         )
     return table
 

@@ -74,6 +74,8 @@ def headlines(results: Results) -> Iterator[Headline]:
         ("tokens_per_second", "Tokens/s", "{:,.1f}", "baseline_tokens_per_second", "plain decoding: {}"),
         ("acceptance_rate", "Acceptance rate", "{:.1%}", "", "of proposed draft tokens"),
         ("log_likelihood_difference", "Log-likelihood", "{:+.3f}", "", "nats per token, less plain decoding's"),
+        *((name, name, "{:.3f}", f"baseline_{name}", "plain decoding: {}") for name in results.task_metrics),
+        *((f"{name}_difference", f"Δ {name}", "{:+.3f}", "", "paired with plain") for name in results.task_metrics),
     ):
         if known(value := results.metrics.get(key)):
             if twin:

@@ -1,12 +1,16 @@
 """One W&B run for each job."""
 
 import io
+import json
 import logging
+import math
 import netrc
 import os
 import threading
+import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,15 +19,21 @@ from pydantic import ValidationError
 
 from specloop.errors import SpecloopError, require_choice, require_number
 from specloop.reporting.report import Report
+from specloop.reporting.stored import task_metrics
+from specloop.storage import replacing
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 30
+_PROGRESS_SECONDS = 120
+_LIVE_FILE = "wandb_run.json"  # the id of an unfinished job's run, and the last training step that it has
 _GRACE_SECONDS = 60  # for starting and drawing, on top of the upload's own limit
 _COLUMNS = ["id", "turn", "category", "prompt", "text", "finish_reason", "new_tokens", "steps", "identical", "fidelity"]
 
 
 class WandbLogger:
-    """Logs a finished job. W&B starts only then, so that its service never competes with the code being timed.
+    """Logs a job. No run is open while anything is timed, so W&B's service never competes with it.
+
+    Online, training is logged as it goes, and an evaluation's progress between its rounds, every two minutes.
 
     `project`, `entity`, `name`, `group` and `tags` default to W&B's environment variables, and the project then to
     "specloop". In a sweep, WANDB_RUN_ID is the prefix of each job's id. What W&B would reject is refused at once.
@@ -46,6 +56,51 @@ class WandbLogger:
         require_number("logger.timeout", timeout, 1, 1e6, "a number of seconds from 1 to 1000000")
         self._mode, self._timeout = mode, timeout
         self._run_settings = _run_settings(project=project, entity=entity, name=name, group=group, tags=tags)
+        self._job: tuple[Mapping[str, Any], Path, str, str | None] | None = None
+        self._live: Any = None
+        self._paused_at = time.monotonic()
+
+    def begin(self, config: Mapping[str, Any], *, folder: Path, name: str, group: str | None) -> None:
+        """Names the job that `progress` reports on."""
+        self._job, self._paused_at = (config, Path(folder), name, group), time.monotonic()
+
+    def progress(self, section: str, values: Mapping[str, float]) -> None:
+        """Online, send these now as `<section>/<key>`. After "train" the run stays open, until `pause`."""
+        if section == "train" or time.monotonic() - self._paused_at >= _PROGRESS_SECONDS:
+            self._while_live(partial(self._send_progress, section, values))
+            if section != "train":
+                self.pause()
+
+    def pause(self) -> None:
+        """Send what is left, and close the run until there is more."""
+        if self._live is not None:
+            run, self._live = self._live, None
+            self._while_live(run.finish)
+        self._paused_at = time.monotonic()
+
+    def _while_live(self, work: Callable[[], None]) -> None:
+        """After one failure the job goes on, and is logged when it ends."""
+        if self._job is not None and not self._attempt(work, self._job[1]):
+            self._job = None
+
+    def _send_progress(self, section: str, values: Mapping[str, float]) -> None:
+        import wandb
+
+        assert self._job is not None
+        folder = self._job[1]
+        if self._live is None:
+            if self._resolved_mode(wandb.setup().settings) != "online":
+                self._job = None
+                return
+            self._live = wandb.init(mode="online", resume="allow", **self._options(*self._job))
+            self._live.define_metric("train/*", step_metric="train/step")
+        sent = _live_state(folder).get("step", -1)
+        if values.get("step", math.inf) > sent:  # a resumed job repeats the steps since its last save
+            self._live.log({f"{section}/{key}": value for key, value in values.items()})
+        with replacing(folder / _LIVE_FILE) as scratch:
+            scratch.write_text(
+                json.dumps({"format": 1, "id": self._live.id, "step": max(sent, values.get("step", -1))})
+            )
 
     def log(
         self,
@@ -63,11 +118,18 @@ class WandbLogger:
         """
         if not all("step" in point for point in history):
             raise SpecloopError('each entry of history needs a "step"')
+        self.pause()
+        if self._attempt(partial(self._send, results, outputs, Path(folder), name, group, history), folder):
+            Path(folder, _LIVE_FILE).unlink(missing_ok=True)
+
+    def _attempt(self, work: Callable[[], None], folder: Path) -> bool:
+        done = threading.Event()
 
         def attempt() -> None:
             try:
-                self._send(results, outputs, Path(folder), name, group, history)
-            except Exception as error:  # the job's own files are already whole
+                work()
+                done.set()
+            except Exception as error:
                 _log.warning("W&B failed, and the results in %s are unaffected: %r", folder, error)
 
         # Some of the client's calls retry without a limit, and only a daemon thread can be left behind.
@@ -76,6 +138,7 @@ class WandbLogger:
         thread.join(self._timeout + _GRACE_SECONDS)
         if thread.is_alive():
             _log.warning("W&B did not answer in time; upload the run later with `wandb sync` in %s", folder)
+        return done.is_set()
 
     def _send(
         self,
@@ -91,32 +154,13 @@ class WandbLogger:
         fidelity, mode = results["fidelity"], self._resolved_mode(wandb.setup().settings)
         if mode == "disabled":
             return
-        settings = wandb.Settings(
-            silent=True,
-            console="off",
-            x_disable_stats=True,
-            init_timeout=min(self._timeout, _START_SECONDS),
-            finish_timeout=self._timeout,
-            finish_timeout_raises=True,
-        )
-        chosen = self._run_settings
-        name, run_id = chosen.run_name or name, chosen.run_id
-        if run_id and group is not None:  # by folder, so that a resumed sweep's jobs keep their ids
-            run_id = f"{run_id}-{zlib.crc32(bytes(folder.absolute())):08x}"
-        options: dict[str, Any] = {
-            "project": chosen.project or "specloop",
-            "entity": chosen.entity,
-            "id": run_id,
-            "tags": [*(chosen.run_tags or ()), fidelity],
-            "name": f"[{fidelity}] {name}" if fidelity in ("lossy", "unproven") else name,
-            "group": group if chosen.run_group is None else chosen.run_group,
-            "dir": os.environ.get("WANDB_DIR") or folder,
-            "config": results["config"],
-            "reinit": "create_new",
-            "settings": settings,
-        }
+        options = self._options(results["config"], folder, name, group)
+        options["tags"].append(fidelity)
+        options["name"] = f"[{fidelity}] " * (fidelity in ("lossy", "unproven")) + options["name"]
+        live = _live_state(folder) if mode == "online" else {}
         try:
-            run = wandb.init(mode=mode, **options)
+            run = wandb.init(mode=mode, resume="allow" if live else None, **options)
+            history = [point for point in history if point["step"] > live.get("step", -1)]
         except Exception as error:
             if mode != "online":
                 raise
@@ -131,6 +175,34 @@ class WandbLogger:
             place = f"not all sent within {self._timeout:g} seconds; {sync}"
         print(f"W&B run: {place}")
 
+    def _options(self, config: Mapping[str, Any], folder: Path, name: str, group: str | None) -> dict[str, Any]:
+        import wandb
+
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            x_disable_stats=True,
+            init_timeout=min(self._timeout, _START_SECONDS),
+            finish_timeout=self._timeout,
+            finish_timeout_raises=True,
+        )
+        chosen = self._run_settings
+        name, run_id = chosen.run_name or name, chosen.run_id
+        if run_id and group is not None:  # by folder, so that a resumed sweep's jobs keep their ids
+            run_id = f"{run_id}-{zlib.crc32(bytes(folder.absolute())):08x}"
+        return {
+            "project": chosen.project or "specloop",
+            "entity": chosen.entity,
+            "id": _live_state(folder).get("id", run_id),
+            "tags": list(chosen.run_tags or ()),
+            "name": name,
+            "group": group if chosen.run_group is None else chosen.run_group,
+            "dir": os.environ.get("WANDB_DIR") or folder,
+            "config": config,
+            "reinit": "create_new",
+            "settings": settings,
+        }
+
     def _resolved_mode(self, settings: Any) -> Any:
         """Never "online" without credentials, because W&B would then prompt for them."""
         wanted = settings.mode if self._mode == "auto" else self._mode
@@ -141,6 +213,11 @@ class WandbLogger:
         if self._mode == "online":
             _log.warning("logger.mode=online needs `wandb login`; the run is kept offline")
         return "offline"
+
+
+def _live_state(folder: Path) -> dict[str, Any]:
+    path = folder / _LIVE_FILE
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _run_settings(**given: Any) -> Any:
@@ -214,7 +291,7 @@ def _plots(folder: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    named = dict(results["metrics"])
+    named, scores = dict(results["metrics"]), task_metrics(results["metrics"])
     for key, bounds in results["intervals"].items():
         named |= zip((f"intervals/{key}_low", f"intervals/{key}_high"), bounds or (), strict=False)
     named |= {f"counts/{key}": count for key, count in results["counts"].items()}
@@ -222,8 +299,8 @@ def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         named |= {f"by_depth/{key}_{row['depth']}": row[key] for key in ("rate", "conditional_rate")}
     for category, row in results["by_category"].items():
         named |= {
-            f"by_category/{category}/{key}": row[key]
-            for key in ("acceptance_length", "acceptance_rate", "log_likelihood_difference")
+            f"by_category/{category}/{key}": row.get(key)
+            for key in ("acceptance_length", "acceptance_rate", "log_likelihood_difference", "speedup", *scores)
         }
     for side, phases in results["seconds"].items():
         named |= {f"seconds/{side}_{phase}": seconds for phase, seconds in phases.items()}

@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
 
+from specloop.core.sampling import cache_fields
 from specloop.engine import Engine, Output
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
@@ -37,7 +37,7 @@ class RolloutCache:
 
     def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
-        store, asked = self.store, [(r.prompt_ids, r.limit, asdict(r.sampling), r.stream) for r in requests]
+        store, asked = self.store, [(r.prompt_ids, r.limit, cache_fields(r.sampling), r.stream) for r in requests]
         backend = resolve_backend(plain.backend, self._target.device)
         key = self._key((asked, self._vocabulary, plain.batch_size, backend), store.answers)
         with store.making(key):

@@ -66,6 +66,7 @@ def train_on(
     drafter_settings: object = None,
     *,
     group: "distributed.ProcessGroup | None" = None,
+    on_entry: Callable[[dict[str, float]], None] | None = None,
 ) -> dict[str, Any]:
     drafter, ranks = engine.drafter, Ranks(group)
     if not isinstance(drafter, TrainableDrafter):
@@ -91,7 +92,7 @@ def train_on(
         }
         store = Store(cache_dir, engine.target, ranks)
         sources.notes += store.notes
-        return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks)
+        return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks, on_entry)
 
 
 def _train(
@@ -104,6 +105,7 @@ def _train(
     store: Store,
     recipe: dict[str, str],
     ranks: Ranks,
+    on_entry: Callable[[dict[str, float]], None] | None,
 ) -> dict[str, Any]:
     teacher, say = Teacher(engine.target, drafter.taps, training, engine.requested_backend), partial(_say, ranks)
     held_out = shard_requests(sources.held_out, data.batch_size)
@@ -122,6 +124,7 @@ def _train(
     with blamed_on(f"drafter {drafter.name}"):
         ranks.own(lambda: drafter.prepare(teacher.statistics(texts)))
     trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks)
+    trainer.on_entry = on_entry or trainer.on_entry
     fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
     try:
         state = trainer.run(folder / STATE_FILE, recipe, fresh=fresh)

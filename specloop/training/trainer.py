@@ -48,6 +48,7 @@ class Trainer:
         self._drafter, self._teacher, self._training = drafter, teacher, training
         self._validate, self._say, self._ranks = validate, say, ranks
         self.resumed_at = 0
+        self.on_entry: Callable[[dict[str, float]], None] = lambda _entry: None
         self._parameters = [weight for weight in drafter.parameters() if weight.requires_grad]
         if not self._parameters:
             raise SpecloopError(f"drafter {drafter.name} has no parameters to train; create its layers in `attach`")
@@ -76,6 +77,7 @@ class Trainer:
             elif not fresh:  # training may only make a loaded head worse
                 state.best, state.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
                 state.history.append(state.best)
+                self.on_entry(state.best)
             with reusing_memory(self._device):
                 self._train(state, path)
         except BaseException:
@@ -102,6 +104,7 @@ class Trainer:
                 if entry[ACCEPTANCE] > state.best.get(ACCEPTANCE, 0):
                     state.best, state.best_weights = entry, self._weights()
             state.history.append(entry)
+            self.on_entry(entry)
             if (seconds := now() - saved) > _SECONDS_PER_SAVE or state.step in validated:
                 state.seconds, saved = state.seconds + seconds, saved + seconds
                 self._ranks.first(self._save, state, path)

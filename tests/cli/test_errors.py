@@ -85,7 +85,7 @@ def test_a_wrapped_verifier_kernel(refusal, tmp_path, wrapper):
 def test_help_does_not_wait_for_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", f"specloop.{command}", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert ("--reference" if command == "compare" else "tree: chain, dynamic") in done.stdout
+    assert ("--reference" if command == "compare" else "tree: best_first, chain, dynamic") in done.stdout
     assert not {"torch", "transformers"} & set(done.stderr.split())
 
 

@@ -46,7 +46,7 @@ def test_combinations(run, refusal, drafter, tree, verifier):
     overrides += ["data.categories=maths", "engine.batch_size=2"]
     causes = []
     if tree == "dynamic" and drafter in ("ngram", "user"):
-        causes.append("tree=dynamic ranks nodes")
+        causes.append("rank nodes by draft probability")
     if verifier == "block" and (tree != "chain" or drafter == "user"):  # the example drafter branches under any shape
         causes.append("verifier=traversal")
     if causes:

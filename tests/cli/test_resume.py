@@ -108,3 +108,40 @@ def test_a_failing_logger_loses_nothing(run, monkeypatch, capsys):
     folder = run("logger=wandb", "eval.report=true", "eval.mode=replay")
     assert "outage" in capsys.readouterr().out
     assert len(folder.outputs) == folder.results["counts"]["turns"] and (folder.path / "report.html").exists()
+
+
+def test_an_online_run_is_live_closed_while_timing_and_continued(run, wandb_runs, monkeypatch, tmp_path):
+    """The real client writes each stretch offline, in place of a server."""
+    import wandb
+
+    from specloop.engine import Engine
+    from specloop.reporting import wandb_logger
+
+    opened, logged, init, decode, log = [], [], wandb.init, Engine.run, wandb.Run.log
+
+    def open_offline(*, mode, resume, **options):
+        opened.append((init(mode="offline", **options), mode, resume))
+        return opened[-1][0]
+
+    def timed(engine, requests):
+        if engine.scorer is None and any(request.trace for request in requests):
+            assert opened and all(each._is_finished for each, *_ in opened)
+            if not (tmp_path / "went on").exists() and any("progress/turns" in row for row in logged):
+                (tmp_path / "went on").touch()
+                raise KeyboardInterrupt
+        return decode(engine, requests)
+
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setattr(wandb, "init", open_offline)
+    monkeypatch.setattr(wandb.Run, "log", lambda own, row, **k: (logged.append(row), log(own, row, **k)))
+    monkeypatch.setattr(wandb_logger, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(Engine, "run", timed)
+    job = "logger=wandb", "drafter=eagle3", "train.data.limit=10", "train.data.max_new_tokens=8", "train.epochs=2"
+    with pytest.raises(KeyboardInterrupt):
+        run(*job, name="job")
+    steps = [row["train/step"] for row in logged if "train/step" in row]
+    folder = run(*job, name="job")
+    assert steps == [point["step"] for point in folder.results["training"]["history"]]
+    assert steps == [row["train/step"] for row in logged if "train/step" in row]
+    assert {(each.id, mode, resume) for each, mode, resume in opened} == {(opened[0][0].id, "online", "allow")}
+    assert not (folder.path / "wandb_run.json").exists()

@@ -109,6 +109,7 @@ def test_a_verifier_that_breaks_its_promise_fails_loudly_and_keeps_the_evidence(
     (tmp_path / "liar.py").write_text(
         "import specloop\n"
         "class Liar(specloop.Match):\n"
+        "    identical = True\n"
         "    def __call__(self, logits, *rest):\n"
         "        return super().__call__(-logits, *rest)\n"
     )

@@ -16,7 +16,7 @@ PROMPTS = random_prompts([3, 8, 5, 11])
 
 
 def decode(seconds_per_node, confidence=None):
-    """The draft is right about half the time."""
+    """The draft is right many the time."""
 
     class Timed(Confidence):
         def observe(self, report: StepReport):
@@ -62,11 +62,11 @@ def test_the_audit_catches_a_policy_that_looks_at_a_drafts_own_value():
 
 
 class Pricey(Confidence):
-    """A price at which about half of the audit's drafts are cut."""
+    """A price at which many of the audit's drafts are cut."""
 
     def choose(self, batch_size):
         if hasattr(self, "_floor"):
-            self._floor.fill_(0.15)
+            self._floor.fill_(0.35)
         return self.shape
 
 
@@ -80,7 +80,7 @@ class Pricey(Confidence):
     ],
 )
 def test_confidence_passes_the_audit(verifier, tree):
-    whole, cut = (audit_verifier(verifier(), tree=tree, policy=policy) for policy in (None, Pricey()))
+    whole, cut = (audit_verifier(verifier(), tree=tree, policy=policy, samples=8000) for policy in (None, Pricey()))
     assert cut.lossless and cut.tried < 0.97 * whole.tried
 
 

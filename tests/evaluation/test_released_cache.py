@@ -75,4 +75,4 @@ def test_a_matmul_that_is_asked_for_by_name_keeps_its_own_rounding(tmp_path):
     target = make_target("mixed", matmul="torch")
     folder = restored("mixed", target, tmp_path)
     roll_out(target, tmp_path)
-    assert len(list(folder.glob("*.safetensors"))) == 4
+    assert len(list(folder.glob("[!.]*.safetensors"))) == 4

@@ -97,6 +97,7 @@ class DFlashHead(Head):
         return self.block_size - (not self.from_anchor)
 
     def spans(self) -> list[AttentionSpan]:
+        """How far back each layer attends."""
         windows = layer_windows(self.config)
         return [AttentionSpan(window=window, causal=self.causal_windows and window is not None) for window in windows]
 

@@ -12,7 +12,7 @@ import jinja2
 
 from specloop.errors import SpecloopError
 from specloop.reporting.charts import known
-from specloop.reporting.stored import Divergence, Row, printable
+from specloop.reporting.stored import Divergence, Row, Trial, printable
 from specloop.storage import replacing
 
 _PAGE = Path(__file__).parent
@@ -44,6 +44,7 @@ def _turn(row: Row, divergence: Divergence | None) -> dict[str, Any]:
     """What page/turns.js reads."""
     return {
         **row.model_dump(include={"category", "turn", "prompt", "pieces", "trees", "tree_pieces", "error"}),
+        "rejections": list(map(_rejection, row.trials or (), row.accepted_per_step)),
         "id": str(row.id),  # JavaScript would round a long integer
         "text": None if row.pieces else row.text,
         "tokens": len(row.token_ids),
@@ -53,6 +54,18 @@ def _turn(row: Row, divergence: Divergence | None) -> dict[str, Any]:
         "proposed": row.proposed_per_step,
         "divergence": divergence and {"position": divergence.position, "kind": divergence.kind.replace("_", " ")},
     }
+
+
+def _rejection(trials: Sequence[Trial], accepted: int) -> str:
+    if len(trials) <= accepted:
+        return ""
+    last = trials[-1]
+    stated = "" if last.draft_probability is None else f" and {last.draft_probability:.2f} for the drafter"
+    rank = "" if last.rank is None else f" The right token had rank {last.rank} in the draft."
+    return (
+        f" Rejected at depth {len(trials)}: the first candidate's probability was {last.target_probability:.2f} for "
+        f"the target{stated}, and the target's entropy {last.target_entropy:.2f} nats.{rank}"
+    )
 
 
 @cache

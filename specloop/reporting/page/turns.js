@@ -86,6 +86,7 @@ function showStep(step) {
     shown.proposed[step]
       ? `${shown.accepted[step]} of ${counted(shown.proposed[step], "draft token")} accepted.`
       : "Nothing was drafted.",
+    shown.rejections[step] ?? "",
     tree ? "" : " No tree was recorded for this turn.",
   );
   $("tree").hidden = !tree;

@@ -1,0 +1,33 @@
+defaults:
+  - config  # the main job's groups and overrides
+  - _self_
+
+serve:
+  host: 127.0.0.1
+  port: 8000  # 0 takes a free one
+  name: null  # of the model, as clients give it; by default the target's
+  api_key: null  # by default $SPECLOOP_API_KEY, which other users of the machine cannot see
+  max_new_tokens: 512  # for a request that sets no limit
+  max_requests: 256  # running and waiting; more get status 429
+  max_bytes: 1000000  # of one request
+  record: null  # a .jsonl file that gets each prompt, for data.path
+
+engine:
+  batch_size: 16
+
+sampling:  # for what a request leaves out
+  temperature: 1.0
+
+hydra:
+  output_subdir: null  # it would hold the API key
+  run:
+    dir: .
+  job_logging:
+    root:
+      handlers: [console]
+    handlers:
+      file:
+        delay: true
+  help:
+    app_name: specloop.serve
+    header: Serve a speculative engine behind OpenAI's completions and chat completions routes.

@@ -1,0 +1,87 @@
+"""A `Pivot` as text, CSV, Markdown and LaTeX."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from specloop.compare import tables
+from specloop.compare.pivot import Line, Pivot
+from specloop.evaluation.intervals import Estimate
+from specloop.reporting.stored import printable
+
+_CAPTION = "Length is tokens a step. Brackets hold 95% intervals, over prompts and over the runs of a line."
+_SYMBOLS = {"speedup": r"$\times$", "acceptance_length": r"$\tau$"}
+
+
+def name_of(line: Line) -> str:
+    return printable(line.method) + f" [{line.flag}]" * bool(line.flag)
+
+
+def as_text(pivot: Pivot) -> str:
+    return tables.text_table(list(_cells(pivot)), _CAPTION)
+
+
+def as_markdown(pivot: Pivot) -> str:
+    return tables.markdown_table(list(_cells(pivot)), [_CAPTION, *tables.warnings(pivot)])
+
+
+def as_csv(pivot: Pivot) -> str:
+    rows: list[list[Any]] = [
+        [line.group, line.method, line.flag, line.runs, figure, column, *line.cells[figure][column]]
+        for line in pivot.lines
+        for figure in pivot.figures
+        for column in pivot.columns
+    ]
+    return tables.csv_table([["group", "method", "flag", "runs", "figure", "column", "value", "low", "high"], *rows])
+
+
+def as_latex(pivot: Pivot) -> str:
+    """For booktabs and graphicx. It shrinks to the line's width if it is wider."""
+    width = 2 + len(pivot.columns)
+    caption = "Scripts give the 95% interval. Bold: the best lossless method of a group, significant or not."
+    lines = [
+        *map(tables.latex_comment, (caption, *tables.warnings(pivot))),
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        r"\setlength{\tabcolsep}{4pt}\renewcommand{\arraystretch}{1.2}%",
+        rf"\begin{{tabular}}{{@{{}}ll{'c' * len(pivot.columns)}@{{}}}}",
+        r"\toprule",
+        " & ".join(["", "", *map(_stacked, pivot.columns)]) + r" \\",
+    ]
+    for group, members in groupby(pivot.lines, lambda line: line.group):
+        title = rf"\multicolumn{{{width}}}{{@{{}}l}}{{\itshape {tables.latex_text(printable(group))}}} \\"
+        lines += [r"\midrule", *[title] * bool(group)]
+        for line in members:
+            for place, figure in enumerate(pivot.figures):
+                name = "" if place else tables.latex_text(name_of(line))
+                cells = [_latex(line.cells[figure][c], pivot.is_best(line, figure, c)) for c in pivot.columns]
+                symbol = _SYMBOLS.get(figure) or tables.latex_text(printable(figure))
+                lines.append(" & ".join([name, symbol, *cells]) + r" \\")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
+
+
+def _stacked(heading: str) -> str:
+    """A long heading breaks at its spaces and underscores, since the widest sets its column's width."""
+    words = printable(heading).replace("_", " ").split() if len(heading) > 9 else [printable(heading)]
+    return r"\shortstack{" + r"\\".join(map(tables.latex_text, words)) + "}"
+
+
+def _latex(estimate: Estimate, bold: bool) -> str:
+    value, low, high = estimate
+    if value is None:
+        return "--"
+    scripts = "" if low is None or high is None else rf"\,_{{{low:.2f}}}^{{{high:.2f}}}"
+    return rf"$\mathbf{{{value:.2f}}}{scripts}$" if bold else f"${value:.2f}{scripts}$"
+
+
+def _cells(pivot: Pivot) -> Iterator[list[str]]:
+    grouped = any(line.group for line in pivot.lines)
+    yield [*["group"] * grouped, "method", "runs", "figure", *(printable(column) for column in pivot.columns)]
+    for line in pivot.lines:
+        for figure in pivot.figures:
+            cells = (line.cells[figure][column] for column in pivot.columns)
+            start = [*[printable(line.group)] * grouped, name_of(line), str(line.runs), tables.heading(figure)]
+            yield start + [_plain(*cell) for cell in cells]
+
+
+def _plain(value: float | None, low: float | None, high: float | None) -> str:
+    return "–" if value is None else f"{value:.2f}" + ("" if low is None else f" ({low:.2f}, {high:.2f})")

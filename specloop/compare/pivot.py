@@ -1,0 +1,189 @@
+"""A paper's table: methods down, categories or a setting across, in groups, and pooled over seeds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from operator import truediv
+from typing import Any
+
+import numpy as np
+
+from specloop.compare.comparison import caveats, differing
+from specloop.compare.pooled import Units, pooled
+from specloop.compare.runs import find_runs, names_of
+from specloop.errors import SpecloopError, require_choice
+from specloop.evaluation.intervals import Estimate, from_log, proportion_interval
+from specloop.evaluation.spec_bench import TASKS, task_of
+from specloop.reporting.stored import Row, StoredRun, printable
+
+OVERALL = "all"
+_PARTS = ("category", "task")
+
+
+@dataclass(frozen=True)
+class Line:
+    """One method in one group. `cells` is by figure, and then by column."""
+
+    group: str
+    method: str
+    flag: str  # empty if it is lossless
+    runs: int
+    cells: dict[str, dict[str, Estimate]]
+
+
+@dataclass(frozen=True)
+class Pivot:
+    lines: list[Line]
+    columns: list[str]
+    figures: list[str]
+    warnings: list[str]
+
+    def is_best(self, line: Line, figure: str, column: str) -> bool:
+        """Among the lossless methods of its own group."""
+        rivals = [each for each in self.lines if each.group == line.group and not each.flag]
+        values = [value for each in rivals if (value := each.cells[figure][column].value) is not None]
+        return not line.flag and len(values) > 1 and line.cells[figure][column].value == max(values)
+
+
+def pivot(
+    paths: Sequence[str],
+    *,
+    rows: Sequence[str] = (),
+    columns: str | None = None,
+    within: Sequence[str] = (),
+    mean_over: Sequence[str] = (),
+    labels: Mapping[str, str] | None = None,
+    figures: Sequence[str] = (),
+) -> Pivot:
+    """Runs share a line only if they differ in nothing but `mean_over`. Any other difference goes into its name."""
+    found, warnings = find_runs(paths)
+    runs, rows, labels = list({run.folder.resolve(): run for run in found}.values()), rows or ["drafter"], labels or {}
+    across = [] if columns is None or columns in _PARTS else [columns]
+    for flag, keys in (("--rows", rows), ("--columns", across), ("--within", within), ("--mean-over", mean_over)):
+        _require_settings(flag, keys, runs)
+    metrics = list(dict.fromkeys(name for run in runs for name in run.results.task_metrics))
+    known = ["speedup", "acceptance_length", *metrics]
+    for figure in figures:
+        require_choice("--figures", figure, known)
+
+    names, lines, seen = dict(zip(map(id, runs), names_of(runs), strict=True)), list[Line](), set(labels)
+    parts = _parts(runs, columns)
+    for group, members in _grouped(runs, within).items():
+        title = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in zip(within, group, strict=True))
+        warnings += caveats(members, [names[id(run)] for run in members], members[0], [*mean_over, *across])
+        for method, alike in _methods(members, rows, [*mean_over, *across]):
+            by_column = _grouped(alike, across)
+            cells = {
+                figure: {
+                    labels.get(column, column): _estimate(figure, by_column.get((column,) * len(across), []), part)
+                    for column, part in parts.items()
+                }
+                for figure in figures or known
+            }
+            seen -= {method, title, *parts}
+            lines.append(Line(labels.get(title, title), labels.get(method, method), _flag(alike), len(alike), cells))
+    if seen:
+        choices = ", ".join(dict.fromkeys(line.method for line in lines))
+        raise SpecloopError(f"--label: the table has no {min(seen)!r}; its methods are {choices}")
+    shown = [f for f in figures or known if any(c.value is not None for line in lines for c in line.cells[f].values())]
+    return Pivot(lines, [labels.get(column, column) for column in parts], shown, warnings)
+
+
+def _require_settings(flag: str, keys: Sequence[str], runs: Sequence[StoredRun]) -> None:
+    settings = {key for run in runs for key in run.results.settings}
+    if unknown := [key for key in keys if key not in settings]:
+        near = get_close_matches(unknown[0], [*settings, *_PARTS * (flag == "--columns")], cutoff=0.4)
+        raise SpecloopError(f"{flag}: no run has a setting {unknown[0]!r}; the nearest are {', '.join(near) or 'none'}")
+
+
+def _grouped(runs: Sequence[StoredRun], keys: Sequence[str]) -> dict[tuple[str, ...], list[StoredRun]]:
+    groups = defaultdict(list)
+    for run in runs:
+        settings = run.results.settings
+        groups[tuple(_text(settings.get(key)) for key in keys)].append(run)
+    return groups
+
+
+def _text(value: Any) -> str:
+    return "none" if value is None else f"{value:g}" if isinstance(value, float) else printable(value)
+
+
+def _methods(
+    runs: Sequence[StoredRun], rows: Sequence[str], free: Sequence[str]
+) -> Iterator[tuple[str, list[StoredRun]]]:
+    for values, members in _grouped(runs, rows).items():
+        keys = [key for key in differing([run.results.settings for run in members]) if key not in free]
+        for others, alike in _grouped(members, keys).items():
+            named = (f"{key}={value}" for key, value in zip(keys, others, strict=True) if value != "none")
+            yield " ".join([*values, *named]), alike
+
+
+def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Sequence[str] | None]:
+    """Each column's categories, or None for all."""
+    categories = list(dict.fromkeys(row.category for run in runs for row in run.rows))
+    if columns == "task":
+        if others := [name for name in categories if task_of(name) is None]:
+            raise SpecloopError(f"--columns task is for Spec-Bench, which has no {others[0]!r}; use --columns category")
+        return {**{task: names for task, names in TASKS.items() if {*names} & {*categories}}, OVERALL: None}
+    if columns == "category":
+        return {
+            **{"'all'" if name == OVERALL else name: [name] for name in categories if categories[1:]},
+            OVERALL: None,
+        }
+    return dict.fromkeys([OVERALL] if columns is None else [value for (value,) in _grouped(runs, [columns])])
+
+
+def _flag(runs: Sequence[StoredRun]) -> str:
+    if any(run.results.faults for run in runs):
+        return "NOT LOSSLESS"
+    if any(run.results.counts.failed_turns for run in runs):
+        return "failed turns"
+    return next((run.results.fidelity for run in runs if run.results.fidelity in ("lossy", "unproven")), "")
+
+
+def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] | None) -> Estimate:
+    if figure == "speedup":
+        logs = pooled([_rounds(run, categories) for run in runs], lambda a, b, c, d: np.log(a / b / (c / d)))
+        return Estimate(*(None if log is None else from_log(log) for log in logs))
+    units = [_prompts(run, figure, categories) for run in runs]
+    value, low, high = estimate = pooled(units, truediv)
+    if value is None or low is None or high is None:
+        return estimate
+    if figure == "acceptance_length":
+        return Estimate(value, max(low, 1), high)
+    if any(score not in (0, 1) for run in units for score, _ in run.values()):
+        return estimate
+    # Wilson's over the prompts keeps a width where every score is the same.
+    count = len({key for run in units for key in run})
+    least, most = proportion_interval(value * count, count)
+    return Estimate(value, *((least, most) if len(runs) == 1 else (max(min(low, least), 0), min(max(high, most), 1))))
+
+
+def _prompts(run: StoredRun, figure: str, categories: Sequence[str] | None) -> Units:
+    def sums(row: Row) -> tuple[float, int]:
+        if figure == "acceptance_length":
+            return sum(row.emitted_per_step), len(row.emitted_per_step)
+        return row.scores.get(figure, 0), figure in row.scores
+
+    units: dict[Hashable, Any] = defaultdict(lambda: np.zeros(2))
+    repeats, first = Counter[tuple[int, ...]](), tuple[int, ...]()
+    for row in run.rows:
+        if row.turn == 0:
+            repeats[first := tuple(row.prompt_ids)] += 1
+        if categories is None or row.category in categories:
+            units[first, repeats[first]] += sums(row)
+    return units
+
+
+def _rounds(run: StoredRun, categories: Sequence[str] | None) -> Units:
+    """Empty unless each of these categories' turns was timed in a round without other categories."""
+    if run.results.metrics.get("speedup") is None or run.results.interpreted:
+        return {}
+    units: dict[Hashable, Any] = {
+        place: [round.new_tokens, round.seconds, round.baseline_new_tokens, round.baseline_seconds]
+        for place, round in enumerate(run.results.rounds or ())
+        if categories is None or round.category in categories
+    }
+    tokens = sum(len(row.token_ids) for row in run.rows if categories is None or row.category in categories)
+    return units if sum(unit[0] or 0 for unit in units.values()) == tokens else {}
