@@ -5,22 +5,33 @@ python -m experiments.adaptive --data question.jsonl --eagle3 runs/eagle3/drafte
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from experiments.common import MODELS, MODELS_HELP, first_turns, now, print_table, with_interval
-from specloop import Adaptive, Chain, Drafter, DynamicTree, Eagle3, Engine, NGram, Target, TreeShape
+from specloop import Adaptive, Chain, Drafter, DynamicTree, Eagle3, Engine, NGram, Output, Target, TreeShape
 from specloop.data import load_prompts
 from specloop.engine.prompts import Prompt
 from specloop.evaluation.intervals import ratio_of_rates_interval
 
-Timings = list[tuple[int, float]]  # tokens and seconds, for each prompt
+
+class Decoded(NamedTuple):
+    tokens: int
+    seconds: float
+    output: Output
 
 
-def in_lockstep(engines: Mapping[str, Engine], prompts: Sequence[Prompt], max_new_tokens: int) -> dict[str, Timings]:
+Timings = Sequence[Decoded]  # one for each prompt
+
+
+def in_lockstep(
+    engines: Mapping[str, Engine], prompts: Sequence[Prompt], max_new_tokens: int
+) -> dict[str, list[Decoded]]:
     """The engine that is furthest behind takes the next step, so a drifting machine slows all alike."""
-    timings: dict[str, Timings] = {name: [] for name in engines}
+    timings: dict[str, list[Decoded]] = {name: [] for name in engines}
     for prompt in prompts:
         streams = {name: engine.stream([prompt], max_new_tokens=max_new_tokens) for name, engine in engines.items()}
         tokens, seconds = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
+        outputs = {name: stream.outputs[0] for name, stream in streams.items()}
         while streams:
             name, started = min(streams, key=tokens.__getitem__), now()
             if (delta := next(streams[name], None)) is None:
@@ -29,16 +40,16 @@ def in_lockstep(engines: Mapping[str, Engine], prompts: Sequence[Prompt], max_ne
                 tokens[name] += len(delta.token_ids)
             seconds[name] += now() - started
         for name in engines:
-            timings[name].append((tokens[name], seconds[name]))
+            timings[name].append(Decoded(tokens[name], seconds[name], outputs[name]))
     return timings
 
 
 def rate(timings: Timings) -> float:
-    return sum(tokens for tokens, _ in timings) / sum(seconds for _, seconds in timings)
+    return sum(each.tokens for each in timings) / sum(each.seconds for each in timings)
 
 
 def ratio(ours: Timings, theirs: Timings) -> str:
-    units = [(*a, *b) for a, b in zip(ours, theirs, strict=True)]
+    units = [(*a[:2], *b[:2]) for a, b in zip(ours, theirs, strict=True)]
     return with_interval(rate(ours) / rate(theirs), ratio_of_rates_interval(units))
 
 

@@ -10,9 +10,8 @@ from itertools import cycle, islice
 
 from experiments.common import MODELS_HELP, first_turns, print_table, say, with_interval
 from experiments.studies.batch import CPU_TREE, figures, time_rounds
-from experiments.studies.drafters import shapes_for
 from experiments.studies.setting import add_drafter_options, drafters, load_target
-from specloop import Chain, Engine, StaticTree, TreeShape
+from specloop import Chain, DynamicTree, Engine, StaticTree, TreeShape
 from specloop.data import load_prompts
 from specloop.evaluation import Rollout
 from specloop.planning import measure_costs, predict
@@ -45,8 +44,9 @@ def main() -> None:
     costs = {}
     for name, drafter in chosen.items():
         say(f"measuring the costs of {name}")
-        engine = Engine(target, drafter=drafter, tree=shapes_for(drafter)[1])
-        nodes = 16 if name == "merged" else 8
+        tree = StaticTree() if drafter.needs_static_tree else DynamicTree(nodes=8, depth=4, top_k=4)
+        engine = Engine(target, drafter=drafter, tree=tree)
+        nodes = 8
         costs[name] = measure_costs(engine, nodes=nodes, context=context, repeats=options.repeats)
         if costs[name].noisy:
             print(f"The timings for {name} scattered widely: the machine is not quiet.")

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 
 from experiments.common import first_turns, now, print_table, say, with_interval
 from experiments.presets import HEAD_PRESET, preset_tree
-from experiments.studies.drafters import shapes_for
 from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, prompts_of, reporting
 from specloop import Chain, Engine, Output
 from specloop.evaluation.intervals import ratio_of_rates_interval
@@ -97,7 +96,7 @@ def main() -> None:
         say(f"batch size {size}")
         engines = {"plain": Engine(target, batch_size=size)}
         for name, drafter in chosen.items():
-            tree = CPU_TREE if shapes_for(drafter)[1].pruned else Chain(depth=3)
+            tree = Chain(depth=3) if drafter.needs_static_tree else CPU_TREE
             engines[name] = Engine(target, drafter=drafter, tree=tree, batch_size=size)
         # Whole passes over the prompts, so that every batch size decodes the same mix.
         whole = math.lcm(len(prompts), size)

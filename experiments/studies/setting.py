@@ -11,25 +11,42 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from examples.merged import Merged
-from examples.suffix_tree import SuffixTree
 from experiments.common import MODELS, MODELS_HELP, describe_machine, say, spec_bench
-from specloop import MTP, DFlash, Drafter, DraftModel, Eagle3, NGram, Target
+from specloop import (
+    MTP,
+    DFlash,
+    DFlash2,
+    Drafter,
+    DraftModel,
+    DSpark,
+    Eagle3,
+    LayerSkip,
+    Merged,
+    NGram,
+    SuffixDecoding,
+    Target,
+    TokenRecycling,
+)
 from specloop.data import Prompt
 from specloop.evaluation import Rollout
 from specloop.evaluation.spec_bench import TASKS
 
-HEADS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash}
+HEADS = {"eagle3": Eagle3, "mtp": MTP, "dflash": DFlash, "dspark": DSpark, "dflash2": DFlash2}
 INK = "#808890"  # legible on a light page and on a dark one
 COLOURS = {
     "plain": INK,
     "ngram": "#3b8fd9",
-    "suffix_tree": "#1fa67a",
+    "suffix": "#1fa67a",
+    "token_recycling": "#22b8cf",
+    "layer_skip": "#5c6f82",
     "eagle3": "#e08a1e",
     "mtp": "#9a77d1",
     "dflash": "#8a9a2b",
+    "dspark": "#d4b106",
+    "dflash2": "#5f7a1f",
     "draft_model": "#a9745b",
-    "merged": "#e0566b",
+    "suffix+token_recycling": "#c45bb0",
+    "suffix+eagle3": "#e0566b",
 }
 
 
@@ -46,7 +63,7 @@ def parser_for(description: str | None, *, limit: int, max_new_tokens: int) -> a
 
 
 def add_drafter_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--heads", nargs="*", type=_head, default=[], help="eagle3=FOLDER, mtp=FOLDER, dflash=FOLDER")
+    parser.add_argument("--heads", nargs="*", type=_head, default=[], help="such as eagle3=FOLDER dspark=FOLDER")
     parser.add_argument("--drafters", nargs="+", choices=list(COLOURS)[1:], help="these alone")
 
 
@@ -62,14 +79,16 @@ def load_target(options: argparse.Namespace) -> Target:
 
 
 def drafters(options: argparse.Namespace, default: list[str] | None = None) -> dict[str, Drafter]:
-    """`merged` is the suffix tree with the strongest kind of drafter at hand. A FOLDER of "dummy" is a random head."""
-    found: dict[str, Drafter] = {"ngram": NGram(), "suffix_tree": SuffixTree()}
+    """A FOLDER of "dummy" is a random head."""
+    found: dict[str, Drafter] = {"ngram": NGram(), "suffix": SuffixDecoding(), "token_recycling": TokenRecycling()}
+    found |= {"layer_skip": LayerSkip(), "suffix+token_recycling": Merged(SuffixDecoding(), TokenRecycling())}
     for kind, folder in options.heads:
-        found[kind] = HEADS[kind](load_format="dummy") if folder == "dummy" else HEADS[kind](checkpoint=folder)
+        source: dict[str, Any] = {"load_format": "dummy"} if folder == "dummy" else {"checkpoint": folder}
+        found[kind] = HEADS[kind](**source)
+        if kind == "eagle3":
+            found["suffix+eagle3"] = Merged(SuffixDecoding(), Eagle3(**source))
     if options.target in ("360M", MODELS["360M"]):
         found["draft_model"] = DraftModel(MODELS["135M"])
-    partner = next(found[name] for name in [*HEADS, "draft_model", "ngram"] if name in found)
-    found["merged"] = Merged(partner, SuffixTree())
     if missing := set(options.drafters or ()) - set(found):
         sys.exit(f"no {', '.join(sorted(missing))}: a head needs --heads, and draft_model needs --target 360M")
     return {name: found[name] for name in options.drafters or default or found if name in found}

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from experiments.common import print_table, say
-from experiments.studies.drafters import shapes_for
 from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, reporting, roll_out
 from specloop import Chain, DynamicTree, Engine
 from specloop.planning import plan, predict
@@ -43,7 +42,7 @@ def main() -> None:
     for name, drafter in chosen.items():
         say(f"planning {name}")
         dynamic = [DynamicTree(nodes=nodes, depth=min(options.depth, nodes - 1), top_k=3) for nodes in options.nodes]
-        *others, own = dynamic if shapes_for(drafter)[1].pruned else [Chain(depth=1)]
+        *others, own = [Chain(depth=1)] if drafter.needs_static_tree else dynamic
         sizes = dict(depth=options.depth, nodes=options.nodes, repeats=options.repeats)
         found = plan(Engine(target, drafter=drafter, tree=own), rollout, batch_sizes=[1], **sizes)
         if found.costs.noisy:

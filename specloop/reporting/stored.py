@@ -156,8 +156,9 @@ class Check(_Record):
         )
         error = "not finite" if self.largest_error is None else f"{self.largest_error:.2g}"
         return (
-            f"Checked at every position of {self.turns} outputs. The verifier picks exactly what plain sampling does: "
-            f"{verifier}. The target's logits agree with a plain pass: {target} (largest error {error}, measured "
+            f"Checked at every position of {self.turns} output{'s' * (self.turns != 1)}. "
+            f"The verifier picks exactly what plain sampling does: {verifier}. "
+            f"The target's logits agree with a plain pass: {target} (largest error {error}, measured "
             f"rounding {self.rounding:.2g})."
         )
 
