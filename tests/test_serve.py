@@ -95,6 +95,7 @@ def test_completions_with_stops_ids_schemas_and_fresh_seeds(server, engine):
         ({"model": "other"}, 404, "tiny"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": 399}, 400, "limit of 400"),
+        ({"add_generation_prompt": False}, 400, "add_generation_prompt"),
         ({"n": 41}, 400, "holds 40"),
         ({"logit_bias": {"1": 5}}, 400, "logit_bias is not supported"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, 413, "9000 bytes"),

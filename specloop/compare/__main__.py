@@ -46,8 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"--label takes NAME=LABEL, got {unsplit[0]!r}")
     try:
         comparison = compare(options.runs, reference=options.reference, by=options.by)
-        labels = dict(label.rsplit("=", 1) for label in options.label)
-        shown: Any = pivot(options.runs, labels=labels, **layout) if layout or labels else comparison
+        shown: Any = pivot(options.runs, labels=options.label, **layout) if layout or options.label else comparison
         writers = tables if shown is comparison else paper
         print(writers.as_text(shown), end="", flush=True)
         for warning in tables.warnings(shown):

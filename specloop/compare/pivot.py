@@ -1,7 +1,7 @@
 """A paper's table: methods down, categories or a setting across, in groups, and pooled over seeds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from operator import truediv
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from specloop.compare.comparison import caveats, differing
+from specloop.compare.comparison import LATER_DEFAULTS, caveats, differing
 from specloop.compare.pooled import Units, pooled
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
@@ -53,12 +53,20 @@ def pivot(
     columns: str | None = None,
     within: Sequence[str] = (),
     mean_over: Sequence[str] = (),
-    labels: Mapping[str, str] | None = None,
+    labels: Sequence[str] = (),
     figures: Sequence[str] = (),
 ) -> Pivot:
     """Runs share a line only if they differ in nothing but `mean_over`. Any other difference goes into its name."""
     found, warnings = find_runs(paths)
-    runs, rows, labels = list({run.folder.resolve(): run for run in found}.values()), rows or ["drafter"], labels or {}
+    runs, rows = list({run.folder.resolve(): run for run in found}.values()), rows or ["drafter"]
+    unused = set(labels)
+
+    def named(name: str) -> str:
+        """Either side of NAME=LABEL may hold an =, so a label is found by its name."""
+        label = next((label for label in labels if label.startswith(f"{name}=")), None)
+        unused.discard(label)
+        return name if label is None else label[len(name) + 1 :]
+
     across = [] if columns is None or columns in _PARTS else [columns]
     for flag, keys in (("--rows", rows), ("--columns", across), ("--within", within), ("--mean-over", mean_over)):
         _require_settings(flag, keys, runs)
@@ -67,7 +75,7 @@ def pivot(
     for figure in figures:
         require_choice("--figures", figure, known)
 
-    names, lines, seen = dict(zip(map(id, runs), names_of(runs), strict=True)), list[Line](), set(labels)
+    names, lines = dict(zip(map(id, runs), names_of(runs), strict=True)), list[Line]()
     parts = _parts(runs, columns)
     for group, members in _grouped(runs, within).items():
         title = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in zip(within, group, strict=True))
@@ -76,18 +84,21 @@ def pivot(
             by_column = _grouped(alike, across)
             cells = {
                 figure: {
-                    labels.get(column, column): _estimate(figure, by_column.get((column,) * len(across), []), part)
+                    named(column): _estimate(figure, by_column.get((column,) * len(across), []), part)
                     for column, part in parts.items()
                 }
                 for figure in figures or known
             }
-            seen -= {method, title, *parts}
-            lines.append(Line(labels.get(title, title), labels.get(method, method), _flag(alike), len(alike), cells))
-    if seen:
+            lines.append(Line(named(title), named(method), _flag(alike), len(alike), cells))
+    if unused:
         choices = ", ".join(dict.fromkeys(line.method for line in lines))
-        raise SpecloopError(f"--label: the table has no {min(seen)!r}; its methods are {choices}")
+        raise SpecloopError(f"--label: {min(unused)!r} names nothing in the table, whose methods are {choices}")
+    if len({named(column) for column in parts}) < len(parts):
+        raise SpecloopError("--label gives two columns the same name")
+    if len({(line.group, line.method, line.flag) for line in lines}) < len(lines):
+        raise SpecloopError("--label gives two lines the same name")
     shown = [f for f in figures or known if any(c.value is not None for line in lines for c in line.cells[f].values())]
-    return Pivot(lines, [labels.get(column, column) for column in parts], shown, warnings)
+    return Pivot(lines, [named(column) for column in parts], shown, warnings)
 
 
 def _require_settings(flag: str, keys: Sequence[str], runs: Sequence[StoredRun]) -> None:
@@ -101,7 +112,7 @@ def _grouped(runs: Sequence[StoredRun], keys: Sequence[str]) -> dict[tuple[str, 
     groups = defaultdict(list)
     for run in runs:
         settings = run.results.settings
-        groups[tuple(_text(settings.get(key)) for key in keys)].append(run)
+        groups[tuple(_text(settings.get(key, LATER_DEFAULTS.get(key))) for key in keys)].append(run)
     return groups
 
 
@@ -115,8 +126,8 @@ def _methods(
     for values, members in _grouped(runs, rows).items():
         keys = [key for key in differing([run.results.settings for run in members]) if key not in free]
         for others, alike in _grouped(members, keys).items():
-            named = (f"{key}={value}" for key, value in zip(keys, others, strict=True) if value != "none")
-            yield " ".join([*values, *named]), alike
+            pairs = (f"{key}={value}" for key, value in zip(keys, others, strict=True) if value != "none")
+            yield " ".join([*values, *pairs]), alike
 
 
 def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Sequence[str] | None]:

@@ -27,7 +27,7 @@ Path = tuple[int, ...]
 
 def diagnose(engine: Engine, asked: Sequence[tuple[Request, Turn]]) -> None:
     """Gives each turn its `trials`: for each step, the first candidate at each depth that was on trial."""
-    if engine.drafter is None or not (asked := [each for each in asked if any(each[1].output.tried_per_step)]):
+    if engine.drafter is None or not asked:
         return
     listener = _Listener(engine.drafter, {request.stream: turn.output for request, turn in asked})
     if not engine.drafter.needs_static_tree:
@@ -41,17 +41,17 @@ def _draft_again(engine: Engine, listener: "_Listener", asked: Sequence[tuple[Re
     """By replay where that gives the timed steps, since it is much cheaper."""
     require_whole(engine.target)
     again = engine.variant(drafter=listener, graphs=False, overlap=False)
-    requests = [replace(request, trace=False) for request, _ in asked]
+    asked = [(replace(request, trace=False), turn) for request, turn in asked if any(turn.output.tried_per_step)]
     try:
         require_replayable(engine)
         listener.forget_requests()
-        for request, (_, turn) in zip(requests, asked, strict=True):
+        for request, turn in asked:
             replay(again, [Recording.read(engine.target, request, turn.output.token_ids, listener.taps)])
             if not listener.found:  # it does not draft through `draft_tree`
                 return
     except SpecloopError:
         listener.forget_requests()
-        again.run(requests)
+        again.run([request for request, _ in asked])
 
 
 def _paths(tokens: Sequence[int], parents: Sequence[int]) -> list[Path | None]:
@@ -121,7 +121,11 @@ def _trials(engine: Engine, request: Request, output: Output, listener: _Listene
                 draft_token=offered[0], right_token=right, candidates=len(offered), draft_probability=probability
             )
             steps[-1].append(trial)
-            trial["rank"] = rank
+            trial |= {
+                "rank": rank,
+                "deepest": depth + 1 == engine.tree.depth,
+                "greedy": not request.sampling.temperature,
+            }
     for span, logits in TeacherForcing(engine.target, request.prompt_ids, len(tokens)).logits(tokens):
         p = logits.float().softmax(1)
         for position, (row, entropy) in enumerate(zip(p, torch.special.entr(p).sum(1), strict=True), span.start):
@@ -141,12 +145,13 @@ def diagnosis_figures(turns: Sequence[Turn]) -> dict[str, Any] | None:
         return None
     rejections = [trials[-1] for trials, accepted in steps if len(trials) > accepted]
     bins = defaultdict(list)
-    for trial in (trial for trials, _ in steps for trial in trials if trial["draft_probability"] is not None):
+    # A sampled token is right by its noise, and not by its rank or its probability.
+    for trial in (trial for trials, _ in steps for trial in trials if trial["greedy"] and trial["draft_probability"]):
         bins[min(int(trial["draft_probability"] * _BINS), _BINS - 1)].append(trial)
-    # A step that ran out of draft would try one more token, as likely to be accepted as others after an accepted one.
+    # A step that filled the depth would try one more token, as likely to be accepted as others after an accepted one.
     later = [depth < accepted for trials, accepted in steps for depth in range(1, len(trials))]
     later = later or [accepted > 0 for trials, accepted in steps if trials]
-    ran_out = sum(0 < len(trials) == accepted for trials, accepted in steps)
+    ran_out = sum(0 < len(trials) == accepted and trials[-1]["deepest"] for trials, accepted in steps)
     return {
         "steps": len(steps),
         "rejections": len(rejections),

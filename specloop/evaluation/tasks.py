@@ -4,7 +4,7 @@ import math
 import re
 import string
 from collections.abc import Callable, Sequence
-from decimal import Decimal
+from fractions import Fraction
 from numbers import Real
 from operator import truediv
 from typing import Any
@@ -17,18 +17,24 @@ from specloop.evaluation.rounds import Turn
 
 Metric = Callable[[Prompt, str], float]
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)-?\.\d+")
-_MARK = re.compile(r"####|\\boxed\{")
-_STATED_CHOICE = re.compile(r"(?i:answer)(?: is)?\W*([A-J])\b")
+_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/0*[1-9]\d*)?|(?<!\w)\.\d+)"
+_MARKED = re.compile(rf"####[ *]*({_NUMBER})(?![.)] [A-Z])|\\boxed\{{[^}}]*?({_NUMBER})")
+_STATED_CHOICE = re.compile(r"(?i:(?:answer|option|choice)\W*(?:is|:)|choose)\W*(?![AI] [a-z])([A-J])\b")
 _LONE_CHOICE = re.compile(r"^\W*([A-J])(?:[.):]|\W*$)|\(([A-J])\)", re.MULTILINE)
-_TAKEN = re.compile(r"baseline_|speedup$|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch")
+# The names that the results, and the columns of `load_results`, already have.
+_TAKEN = re.compile(
+    r"baseline_|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch|(speedup|run|folder|mode|"
+    r"fidelity|faults|id|turn|category|prompt|text|finish_reason|prompt_tokens|new_tokens|steps|emitted|proposed|"
+    r"accepted|reference|loop|counts|intervals|target|drafter|tree|verifier|policy|.*_difference)$"
+)
 
 
-def _number(text: str) -> Decimal | None:
-    """The first after GSM8K's #### or a \\boxed, and otherwise the last."""
-    *before, tail = _MARK.split(text.replace("\u2212", "-"))
-    found = _NUMBER.findall(tail)
-    return Decimal(re.sub("[$,]", "", found[0 if before else -1])) if found else None
+def _number(text: str) -> Fraction | None:
+    """The last that GSM8K's #### or a \\boxed marks, and otherwise the last of all."""
+    text = re.sub(r"\\?\$|\\!|\{,\}", "", text.replace("\u2212", "-"))
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    found = [a or b for a, b in _MARKED.findall(text)] or re.findall(_NUMBER, text)
+    return Fraction(found[-1].replace(",", "")[:1000]) if found else None
 
 
 def _words(text: str) -> list[str] | None:

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from specloop.errors import SpecloopError, require_choice, require_number
 from specloop.reporting.report import Report
 from specloop.reporting.stored import task_metrics
-from specloop.storage import replacing
+from specloop.storage import digest, replacing
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 30
@@ -87,19 +87,21 @@ class WandbLogger:
         import wandb
 
         assert self._job is not None
-        folder = self._job[1]
+        config, folder, *_ = self._job
         if self._live is None:
             if self._resolved_mode(wandb.setup().settings) != "online":
                 self._job = None
                 return
             self._live = wandb.init(mode="online", resume="allow", **self._options(*self._job))
             self._live.define_metric("train/*", step_metric="train/step")
-        sent = _live_state(folder).get("step", -1)
+        sent = _live_state(folder, config).get("step", -1)
         if values.get("step", math.inf) > sent:  # a resumed job repeats the steps since its last save
             self._live.log({f"{section}/{key}": value for key, value in values.items()})
         with replacing(folder / _LIVE_FILE) as scratch:
             scratch.write_text(
-                json.dumps({"format": 1, "id": self._live.id, "step": max(sent, values.get("step", -1))})
+                json.dumps(
+                    {"format": 1, "job": digest(config), "id": self._live.id, "step": max(sent, values.get("step", -1))}
+                )
             )
 
     def log(
@@ -157,7 +159,7 @@ class WandbLogger:
         options = self._options(results["config"], folder, name, group)
         options["tags"].append(fidelity)
         options["name"] = f"[{fidelity}] " * (fidelity in ("lossy", "unproven")) + options["name"]
-        live = _live_state(folder) if mode == "online" else {}
+        live = _live_state(folder, results["config"]) if mode == "online" else {}
         try:
             run = wandb.init(mode=mode, resume="allow" if live else None, **options)
             history = [point for point in history if point["step"] > live.get("step", -1)]
@@ -193,7 +195,7 @@ class WandbLogger:
         return {
             "project": chosen.project or "specloop",
             "entity": chosen.entity,
-            "id": _live_state(folder).get("id", run_id),
+            "id": _live_state(folder, config).get("id", run_id),
             "tags": list(chosen.run_tags or ()),
             "name": name,
             "group": group if chosen.run_group is None else chosen.run_group,
@@ -215,9 +217,11 @@ class WandbLogger:
         return "offline"
 
 
-def _live_state(folder: Path) -> dict[str, Any]:
+def _live_state(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty unless this very job began a run in the folder."""
     path = folder / _LIVE_FILE
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    state = json.loads(path.read_bytes()) if path.exists() else {}
+    return state if state.get("job") == digest(config) else {}
 
 
 def _run_settings(**given: Any) -> Any:

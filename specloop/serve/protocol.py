@@ -11,7 +11,13 @@ Count = Annotated[int, Field(ge=1)]
 _SAMPLING = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "stop")
 # Fields that change no answer, and the values of others at which they ask for nothing.
 _IGNORED = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key"}
-_NEUTRAL = {"best_of": 1, "tool_choice": "auto", "modalities": ["text"]}
+_NEUTRAL: dict[str, list[Any]] = {
+    **{key: [True] for key in ("add_generation_prompt", "skip_special_tokens")},
+    **{key: [False] for key in ("echo", "use_beam_search", "continue_final_message")},
+    "best_of": [1],
+    "tool_choice": ["auto", "none"],
+    "modalities": [["text"]],
+}
 
 
 class Refusal(Exception):
@@ -64,7 +70,7 @@ class Body(BaseModel):
     @model_validator(mode="after")
     def _asks_for_nothing_else(self) -> Self:
         for key, value in (self.model_extra or {}).items():
-            if value and key not in _IGNORED and value != _NEUTRAL.get(key):
+            if key not in _IGNORED and value not in (None, "", [], {}, *_NEUTRAL.get(key, ())):
                 raise ValueError(f"{key} is not supported")
         if any(len(stop) > 1000 for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ())):
             raise ValueError("a stop string has at most 1000 characters")
@@ -143,4 +149,6 @@ class Chat(Body):
     @property
     def template_kwargs(self) -> dict[str, Any]:
         named = {key: value for key in ("tools", "reasoning_effort") if (value := getattr(self, key))}
+        if (self.model_extra or {}).get("tool_choice") == "none":
+            named.pop("tools", None)
         return named | (self.chat_template_kwargs or {})

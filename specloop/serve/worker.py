@@ -139,10 +139,10 @@ class Worker:
         return requests
 
     def _write(self, body: Body, requests: list[Request]) -> None:
-        """A chat that ends with the assistant's words would be read as an answer, so it is kept as tokens."""
+        """A chat that does not end with the user's words is kept as tokens: a file would not give it back."""
         if self._record is None:
             return
-        is_chat = isinstance(body, Chat) and body.messages[-1].get("role") != "assistant"
+        is_chat = isinstance(body, Chat) and body.messages[-1].get("role") == "user"
         try:
             for request in requests[:: body.n or 1]:
                 chat = {"messages": body.prompts[0], "template_kwargs": body.template_kwargs}

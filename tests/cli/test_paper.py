@@ -11,6 +11,7 @@ import pytest
 
 import specloop
 from specloop.compare.__main__ import main as compare
+from specloop.compare.pivot import pivot
 from specloop.compare.pooled import pooled
 
 CATEGORIES = ["writing", "coding", "qa"]
@@ -55,6 +56,9 @@ def test_the_table_of_a_sweep(run, data, tmp_path, capsys):
     assert frame["rejected"].sum() == frame["target_entropy"].count() == jobs[0].results["diagnosis"]["rejections"]
     with pytest.raises(SystemExit, match=r"the nearest are sampling\.seed"):
         compare([str(sweep.path), "--mean-over", "sampling.sed"])
+    for labels in (["0=T=0", "0.05=T=0"], ["Match=x", "Other=y"]):
+        with pytest.raises(SystemExit, match="--label"):
+            compare([str(sweep.path), "--columns=sampling.temperature", *(f"--label={label}" for label in labels)])
     if shutil.which("pdflatex"):
         start = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}\noindent"
         (tmp_path / "paper.tex").write_text(start + r"\input{out/comparison}\end{document}")
@@ -68,6 +72,15 @@ def test_a_category_has_a_speed_only_from_rounds_of_its_own(run, data):
         speedup = row["new_tokens"] / row["seconds"] / (row["baseline_new_tokens"] / row["baseline_seconds"])
         assert apart["by_category"][row["category"]]["speedup"] == pytest.approx(speedup)
     assert list(apart["by_task"]) == ["MT-Bench", "qa"] and apart["counts"]["emitted"] == mixed["counts"]["emitted"]
+
+
+def test_a_run_from_before_the_newer_keys_joins_its_like(run):
+    old, new = run(), run()
+    results = old.results
+    for group, key in (("sampling", "ignore_eos"), ("data", "bad_rows"), ("eval", "metrics"), ("eval", "unmixed")):
+        del results["config"][group][key]
+    (old.path / "results.json").write_text(json.dumps(results))
+    assert [(line.method, line.runs) for line in pivot([old.path, new.path]).lines] == [("NGram", 2)]
 
 
 def test_a_drawn_seed_is_recorded_and_shared_with_the_baseline(run):

@@ -8,7 +8,7 @@ from specloop import Chain, Engine, Sampling
 from specloop.evaluation.diagnosis import diagnose
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
-from tests.models import perturbed, random_prompts, tiny_target
+from tests.models import perturbed, random_prompts, reference, tiny_target
 
 
 def diagnosed(engine, sampling):
@@ -55,7 +55,7 @@ def test_each_trial_has_both_models_figures(tree, verifier, temperature):
                 ranks += [trial["rank"]] * (depth == accepted)
             done, steps = done + emitted, steps + 1
     assert len(turns) == 2 and 0 < figures["rejections"] == len(ranks) < steps == figures["steps"]
-    assert figures["wider"]["4"] == sum(rank <= 4 for rank in ranks) / steps
+    assert figures["wider"].get("4") == (None if temperature else sum(rank <= 4 for rank in ranks) / steps)
 
 
 @pytest.mark.parametrize(
@@ -72,3 +72,14 @@ def test_other_drafters(make, has_probabilities):
     trials = [trial for turn in turns for step in turn.findings["trials"] for trial in step]
     assert {trial["draft_probability"] is not None for trial in trials} == {has_probabilities}
     assert sum(row["trials"] for row in figures["calibration"]) == len(trials) * has_probabilities
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_a_deeper_tree_gains_only_where_the_drafter_fills_this_one(depth):
+    """It drafts two right tokens for one prompt, and nothing for the other."""
+    prompts = random_prompts([3, 8, 5])
+    text = prompts[0] + reference(tiny_target().model, prompts[0], 20)
+    drafter = lambda history, most: text[len(history) :][: min(most, 2)] * (history[:3] == text[:3])  # noqa: E731
+    turns, figures = diagnosed(Engine(tiny_target(), drafter=drafter, tree=Chain(depth)), Sampling())
+    assert figures["steps"] == sum(len(turn.output.emitted_per_step) for turn in turns) == 7 + 19
+    assert figures["deeper"] == pytest.approx(6 / 26 if depth == 2 else 0)

@@ -17,6 +17,9 @@ from specloop.evaluation.tasks import load_metrics
         ("final_number", "6*3=18\n#### 18", ["So $18.", "18.00 eggs", "#### 18, for 2", "20-18"], ["-18", "180", ""]),
         ("final_number", "1,200", ["1200", r"\boxed{1,200} of 7", "It is $1,200."], ["1,2000", "1.2", "1200 or 3"]),
         ("final_number", "-0.5", ["= \u22120.5", "x is -.5"], ["0.5"]),
+        ("final_number", "3/4", [r"\boxed{\frac{3}{4}}", "0.75", "#### Step 2\nSo 3/4"], ["It is 1/4", "4", "3/0"]),
+        ("final_number", "-1000", [r"\boxed{-1{,}000}", r"-\$1,\!000", "#### 2. Check\n-1000"], ["1000"]),
+        ("choice", "B", ["Answer: I think (B)", "I choose B.", "The answer is B. Answer A is wrong", "Option: B"], []),
         ("exact_match", "New York", [" new  york.\n", '"New York"'], ["York", "in New York"]),
         ("exact_match", "-1", ["-1."], ["1"]),
         ("choice", "B", ["B", "(B) two", "B. Two", "A cat? The answer is **B**"], ["A", "Because", "B? Answer: C"]),
@@ -36,6 +39,11 @@ def test_references_are_read_and_a_missing_one_is_refused(tmp_path):
         load_metrics(["final_number"], load_prompts(path))
     with pytest.raises(SpecloopError, match="exact_match"):
         load_metrics(["accuracy"], [])
+
+    def steps(prompt, text): ...
+
+    with pytest.raises(SpecloopError, match="rename"):
+        load_metrics([steps], [])
 
 
 def test_loops():
