@@ -89,4 +89,4 @@ class Merged(specloop.Drafter):
 
     allocate, start_request, end_request = map(to_both, ["allocate", "start_request", "end_request"])
     warm_up, catch_up, release_graphs = map(to_both, ["warm_up", "catch_up", "release_graphs"])
-    sleep, wake, close = map(to_both, ["sleep", "wake", "close"])
+    sleep, wake, close, forget_requests = map(to_both, ["sleep", "wake", "close", "forget_requests"])

@@ -5,6 +5,7 @@ defaults:
 
 enabled: auto  # auto: when the drafter has no weights. true: go on from its checkpoint
 epochs: 3
+max_steps: null  # it ends sooner if this comes first
 batch_size: 8  # texts in one pass
 accumulation: 1  # passes in one optimiser step
 loss: soft_ce  # or lk_log, lk_hybrid

@@ -56,7 +56,7 @@ class Store:
         for number in count():
             self.target_key = f"{key}-{number}" if number else key
             self._open(root / self.target_key)
-            with self.making("probe"):
+            with self.making(".probe"):
                 if not self.has(probe := self.folder / ".probe.safetensors"):
                     self.write(probe, logits=logits)
                 if (self.read(probe)["logits"] - logits).norm() <= target.rounding_bound * logits.norm():

@@ -25,7 +25,8 @@ class Folder(NamedTuple):
 
     @property
     def untimed(self):
-        return [{key: value for key, value in row.items() if not key.startswith("time_")} for row in self.outputs]
+        """Nor do the probabilities of `trials` repeat to the last bit."""
+        return [{key: row[key] for key in row if not key.startswith(("time_", "trials"))} for row in self.outputs]
 
     @property
     def tokens(self):

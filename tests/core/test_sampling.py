@@ -26,7 +26,7 @@ def test_streams_are_pinned():
         dict(top_p=0),
         dict(top_p=1.1),
         dict(min_p=2),
-        dict(seed=None),
+        dict(seed=1.5),
         dict(stop=[""]),
         dict(stop=3),
         dict(repetition_penalty=0),

@@ -106,7 +106,7 @@ def test_two_copies_give_one_processs_results_for_each_method(run):
         sweeps.append([*map(ngram.job, range(4)), *map(heads.job, range(8))])
     for alone, shared in zip(*sweeps, strict=True):
         assert_same(shared, alone)
-        assert has_note(shared, "Tokens a second are per copy") and not has_note(shared, "may remember")
+        assert has_note(shared, "Tokens/s are per copy") and not has_note(shared, "may remember")
 
 
 def test_every_layout_gives_one_processs_results(run):

@@ -1,4 +1,4 @@
-"""Types beyond the hand-made tiny models. `python -m experiments.families` sweeps them all."""
+"""Types beyond those of tests.models. `python -m experiments.families` sweeps them all."""
 
 import pytest
 

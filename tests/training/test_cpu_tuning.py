@@ -1,22 +1,31 @@
 import platform
-import resource
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from specloop.training.cpu_tuning import attending_by_matmuls, reusing_memory
+from specloop.training.cpu_tuning import attending_by_matmuls
+
+PAGE_FAULTS = """
+import resource, torch
+from specloop.training.cpu_tuning import reusing_memory
+
+def page_faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(2**24)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+with reusing_memory(torch.device("cpu")):
+    print(min(page_faults() for _ in range(12)))
+"""
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
 def test_a_freed_tensor_s_pages_are_used_again():
-    def page_faults():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        torch.ones(2**24)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    with reusing_memory(torch.device("cpu")):
-        assert min(page_faults() for _ in range(12)) < 16  # 64 MB are 32 pages even if those are huge
+    """In a new process, since what earlier tests did to the allocator can keep it from reusing pages."""
+    assert int(subprocess.check_output([sys.executable, "-c", PAGE_FAULTS])) < 16  # 64 MB are 32 huge pages
 
 
 @pytest.mark.parametrize(("length", "mixed", "flash"), [(9, True, False), (9, False, True), (2048, True, True)])

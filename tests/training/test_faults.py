@@ -15,13 +15,13 @@ from specloop.training import trainer
 from specloop.training.state import TrainingState
 from tests.training.processes import forked, needs_fork, signal_at
 
-# A run syncs 2 shards of 3 taps and their answers, then 2 states, then the export's 2 files.
-SYNCS = 12
+# A run syncs a probe, 2 shards of 3 taps and their answers, then 2 states, then the export's 2 files.
+SYNCS = 13
 PLACES = {
     "answering": (FeatureCapture, "end_request", 7),
-    "between the files of a shard": (os, "fsync", 6),
+    "between the files of a shard": (os, "fsync", 7),
     "learning": (trainer.Trainer, "_backward", 4),
-    "saving the state": (os, "fsync", 10),
+    "saving the state": (os, "fsync", 11),
     "exporting": (os, "fsync", SYNCS),
 }
 
