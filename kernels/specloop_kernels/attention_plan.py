@@ -73,7 +73,8 @@ class TreePlan(NamedTuple):
     merged_rows: int
 
 
-def plan_tree(queries: Tensor, cache: Tensor, *, chunked: bool = False) -> TreePlan:
+def plan_tree(queries: Tensor, cache: Tensor, *, masked: bool = False) -> TreePlan:
+    """`masked`: a chunk or causality also bounds the nodes from above."""
     (batch, new, heads, key_size), (_, groups, capacity, channels) = queries.shape, cache.shape
     key, value, rows = map(_padded, (key_size, channels - key_size, new * heads // groups))
     if runtime.is_interpreted(cache.device):
@@ -81,8 +82,8 @@ def plan_tree(queries: Tensor, cache: Tensor, *, chunked: bool = False) -> TreeP
         return TreePlan(tiles, min(tiles.text, 32), min(cdiv(capacity, tiles.text), 3), tiles.rows)
 
     gpu = hardware(cache.device)
-    # The most rows that registers hold. Without async matmuls, the operands need registers too, beside a chunk's mask.
-    most = 128 // (2 if key + value > 256 else 1) // (1 if gpu.has_async_matmul else 4 if chunked else 2)
+    # The most rows that registers hold. Without async matmuls, the operands need registers too, beside that mask.
+    most = 128 // (2 if key + value > 256 else 1) // (1 if gpu.has_async_matmul else 4 if masked else 2)
     tiles = _gpu_tiles(cache, min(rows, most), key, value, warps=8 if rows >= most else 4)
     programs = max(batch * groups * cdiv(new * heads // groups, tiles.rows), 1)
     splits = min(max(gpu.processors * _WARPS_PER_PROCESSOR // (programs * tiles.warps), 1), MAX_SPLITS)

@@ -53,7 +53,7 @@ def attend_triton(
     out: Tensor,
 ) -> None:
     (batch, new, heads, key_size), (groups, value_size) = queries.shape, values.shape[2:]
-    tiles, node_tile, splits, merged_rows = plan_tree(queries, cache, chunked=span.chunk is not None)
+    tiles, node_tile, splits, merged_rows = plan_tree(queries, cache, masked=span.chunk is not None or span.causal)
     parts, totals, rows = out, None, batch * new * heads
     if splits > 1:
         parts = queries.new_empty(rows, splits, value_size, dtype=compute_dtype(queries))
