@@ -3,6 +3,7 @@
 import random
 from functools import cache
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -170,3 +171,8 @@ def forbid_decoding(monkeypatch):
         return run(engine, requests)
 
     monkeypatch.setattr(specloop.Engine, "run", replay_only)
+
+
+def quick_first(cases, count=1):
+    """Parameters of which `make test` runs only the first `count`."""
+    return [pytest.param(case, marks=[pytest.mark.slow] * (place >= count)) for place, case in enumerate(cases)]

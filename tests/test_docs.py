@@ -67,7 +67,11 @@ def examples(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page) and page.name not in ("api.md", "scaling.md")],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name == "audit.md"))
+        for page in PAGES
+        if examples(page) and page.name not in ("api.md", "scaling.md")
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):

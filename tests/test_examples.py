@@ -16,7 +16,7 @@ from specloop.engine.policies import Policy
 from tests.cli.conftest import run  # noqa: F401
 from tests.graphs import graphed
 from tests.host_reads import no_host_reads
-from tests.models import random_prompts, reference, tiny_target, tokens_of
+from tests.models import quick_first, random_prompts, reference, tiny_target, tokens_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PROMPTS = random_prompts([1, 5, 17, 2, 9], vocab=6)
@@ -230,7 +230,7 @@ def test_the_command_in_the_docstring_runs(file, run):  # noqa: F811
     assert metrics["acceptance_rate"] is not None
 
 
-@pytest.mark.parametrize("file", ["gated_eagle3.py", "reverse_kl.py", "entropy_stop.py"])
+@pytest.mark.parametrize("file", quick_first(["gated_eagle3.py", "reverse_kl.py", "entropy_stop.py"]))
 def test_the_command_of_a_changed_part_trains_and_decodes(file, run):  # noqa: F811
     command = (EXAMPLES / file).read_text().split("\n\n")[1].replace("examples/", f"{EXAMPLES}/")
     small = "train.data.limit=10", "train.data.max_new_tokens=8", "train.max_steps=2"

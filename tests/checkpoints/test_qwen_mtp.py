@@ -12,7 +12,7 @@ from specloop import MTP, Chain, Engine, SpecloopError, Target
 from tests.checkpoints.setting import tensors_of
 from tests.drafters.test_learned import record_drafts
 from tests.hybrids import tiny_hybrid
-from tests.models import random_prompts, reference, tokens_of
+from tests.models import quick_first, random_prompts, reference, tokens_of
 
 FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 PROMPTS = random_prompts([1, 7], vocab=6)
@@ -32,7 +32,7 @@ def write_checkpoint(family, folder, *, fused=False):
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_first(FAMILIES))
 @torch.no_grad()
 def test_draft_logits_equal_those_of_transformers(monkeypatch, tmp_path, family):
     target, seen = Target.from_pretrained(write_checkpoint(family, tmp_path)), record_drafts(monkeypatch)

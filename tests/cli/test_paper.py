@@ -90,6 +90,7 @@ def test_a_drawn_seed_is_recorded_and_shared_with_the_baseline(run):
     assert run(f"sampling.seed={seed}", "sampling.temperature=1").tokens == first.tokens != second.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [0, 0.2])
 def test_a_pooled_interval_counts_the_seeds(spread):
     """Each of 3 runs has an effect of its own, as a head trained from another seed has."""

@@ -11,7 +11,7 @@ from specloop import Engine, Sampling
 from tests.graphs import graphed
 from tests.host_reads import guard_steps
 from tests.hybrids import hybrid_target
-from tests.models import random_prompts, reference, static, tiny_target, tokens_of
+from tests.models import quick_first, random_prompts, reference, static, tiny_target, tokens_of
 
 PROMPTS = random_prompts([1, 5, 17, 2, 9], vocab=6)
 SAMPLED = Sampling(temperature=1.5, top_k=5, seed=3)
@@ -40,7 +40,7 @@ def plain(kind):
 
 
 @pytest.mark.parametrize("kind", TARGETS)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", quick_first(reversed(SHAPES)))
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_output_equals_plain_decoding(drafter, shape, kind):
     for batch_size in (1, 4):
@@ -52,7 +52,7 @@ def test_output_equals_plain_decoding(drafter, shape, kind):
         assert sum(sum(output.accepted_per_step) for output in outputs) > 0
 
 
-@pytest.mark.parametrize("policy", [None, specloop.Confidence])
+@pytest.mark.parametrize("policy", quick_first([specloop.Confidence, None]))
 @pytest.mark.parametrize("drafter", [name for name in DRAFTERS if name != "suffix"])
 def test_device_drafters_read_nothing_on_the_host_and_fit_in_a_graph(monkeypatch, drafter, policy):
     def engine():

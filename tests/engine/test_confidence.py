@@ -70,13 +70,14 @@ class Pricey(Confidence):
         return self.shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verifier", "tree"),
     [
         (Rejection, Chain(depth=3)),
-        pytest.param(Rejection, specloop.StaticTree(), marks=pytest.mark.slow),
-        pytest.param(specloop.BlockVerification, Chain(depth=3), marks=pytest.mark.slow),
-        pytest.param(specloop.Traversal, specloop.StaticTree(), marks=pytest.mark.slow),
+        (Rejection, specloop.StaticTree()),
+        (specloop.BlockVerification, Chain(depth=3)),
+        (specloop.Traversal, specloop.StaticTree()),
     ],
 )
 def test_confidence_passes_the_audit(verifier, tree):

@@ -13,9 +13,9 @@ from specloop.evaluation.metrics import summarise
 from specloop.reporting.stored import Check, count_faults
 from specloop.target import Block, ModelState
 from tests.hybrids import tiny_hybrid
-from tests.models import perturbed, random_prompts, static, tiny_model
+from tests.models import perturbed, quick_first, random_prompts, static, tiny_model
 
-each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+each_dtype = pytest.mark.parametrize("dtype", quick_first([torch.bfloat16, torch.float16]))
 SAMPLED = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1, seed=2)
 
 
@@ -39,7 +39,7 @@ def confident_model(dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("sampling", [None, SAMPLED])
+@pytest.mark.parametrize("sampling", quick_first([SAMPLED, None]))
 @pytest.mark.parametrize(
     "make", [confident_model, lambda dtype: tiny_model("mixtral", dtype=dtype), lambda dtype: tiny_hybrid(dtype=dtype)]
 )

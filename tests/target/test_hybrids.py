@@ -14,6 +14,7 @@ from tests.hybrids import HYBRIDS, hybrid_target, tiny_hybrid
 from tests.models import (
     last_sibling_is_right,
     perturbed,
+    quick_first,
     random_prompts,
     reference,
     right_up_to,
@@ -32,7 +33,7 @@ def expected(family):
     return [reference(hybrid_target(family).model, prompt, NEW) for prompt in PROMPTS]
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("dtype", quick_first([torch.float32, torch.float64]))
 @pytest.mark.parametrize("family", HYBRIDS)
 @torch.no_grad()
 def test_every_nodes_logits_are_those_of_its_path(family, dtype):
@@ -64,7 +65,7 @@ def test_partial_full_and_empty_accepts_in_reused_slots(family):
     assert decode(family, mode=static) == expected(family)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "falcon_h1"])
+@pytest.mark.parametrize("family", quick_first(["qwen3_5_text", "lfm2", "falcon_h1"]))
 @pytest.mark.parametrize("mode", [lambda engine: engine, graphed])
 def test_a_hybrid_drafts_for_a_hybrid(family, mode):
     target = hybrid_target(family)
@@ -101,7 +102,7 @@ def test_the_triton_kernels_decode(family):
     ]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "nemotron_h"])
+@pytest.mark.parametrize("family", quick_first(["qwen3_5_text", "lfm2", "nemotron_h"]))
 @pytest.mark.parametrize("fault", ["a stale state", "a leak between rows", "no commit"])
 def test_planted_faults_change_the_output(monkeypatch, family, fault):
     hybrid_target(family)
@@ -117,7 +118,7 @@ def test_planted_faults_change_the_output(monkeypatch, family, fault):
     assert tokens_of(engine.generate(PROMPTS, max_new_tokens=NEW)) != expected(family)
 
 
-@pytest.mark.parametrize("kind", [specloop.Eagle3, specloop.MTP, specloop.DFlash])
+@pytest.mark.parametrize("kind", quick_first([specloop.Eagle3, specloop.MTP, specloop.DFlash]))
 def test_a_head_trains_decodes_and_replays(tmp_path, kind):
     target = hybrid_target(dtype=torch.float32, vocab_size=6)
     engine, prompts = (
