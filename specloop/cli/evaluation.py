@@ -100,12 +100,13 @@ class EvaluationJob:
         write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), path)
 
     def _recorded(self, coming: Iterable[Round], folder: RunFolder) -> list[Round]:
-        rounds, total = [], sum(len(prompt.turns) for prompt in self._settings.prompts)
+        rounds, done, total = [], 0, sum(len(prompt.turns) for prompt in self._settings.prompts)
         try:
             for round in with_progress(coming, total):
                 folder.save_progress(round.turns)
                 rounds.append(round)
-                self.on_progress({"turns": sum(len(each.turns) for each in rounds), "all_turns": total})
+                done += len(round.turns)
+                self.on_progress({"turns": done, "all_turns": total})
         except KeyboardInterrupt:
             _say(f"Interrupted. To resume, repeat the command with the same run folder, {folder.path}")
             raise

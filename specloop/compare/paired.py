@@ -7,24 +7,31 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from specloop.evaluation.intervals import Array, Estimate, Statistic, from_log, studentised
-from specloop.reporting.stored import StoredRun
+from specloop.reporting.stored import Row, StoredRun
 
 _TIMINGS = ("new_tokens", "seconds", "baseline_new_tokens", "baseline_seconds")
 _RESAMPLES = 2000
 
 
-def prompts_of(run: StoredRun) -> dict[Any, list[int]]:
-    """[emitted, steps] over all turns, by the first turn's tokens and its repeat. Ids may be mere line numbers."""
-    prompts: dict[Any, list[int]] = {}
+def turns_by_prompt(run: StoredRun) -> dict[Any, list[Row]]:
+    """By the first turn's tokens and its repeat. Ids may be mere line numbers."""
+    prompts: dict[Any, list[Row]] = {}
     repeats: Counter[tuple[int, ...]] = Counter()
     for row in run.rows:
         if row.turn == 0 or not prompts:
             tokens = tuple(row.prompt_ids)
             repeats[tokens] += 1
-            sums = prompts[tokens, repeats[tokens]] = [0, 0]
-        sums[0] += sum(row.emitted_per_step)
-        sums[1] += len(row.emitted_per_step)
+            turns = prompts[tokens, repeats[tokens]] = []
+        turns.append(row)
     return prompts
+
+
+def prompts_of(run: StoredRun) -> dict[Any, list[int]]:
+    """[emitted, steps] over all turns of each prompt."""
+    return {
+        key: [sum(sum(row.emitted_per_step) for row in turns), sum(len(row.emitted_per_step) for row in turns)]
+        for key, turns in turns_by_prompt(run).items()
+    }
 
 
 def compare_length(run: StoredRun, reference: StoredRun) -> Estimate:
@@ -36,13 +43,14 @@ def compare_length(run: StoredRun, reference: StoredRun) -> Estimate:
 
 def compare_speed(run: StoredRun, reference: StoredRun) -> Estimate:
     """Only over the same prompts: a round's time cannot be split among its prompts."""
-    ours, theirs = _timings(run), _timings(reference)
+    ours, theirs = timings(run), timings(reference)
     if not ours or not theirs or prompts_of(run).keys() != prompts_of(reference).keys():
         return Estimate()
     return speedup_ratio(ours, theirs, paired=_schedule(run) == _schedule(reference))
 
 
-def _timings(run: StoredRun) -> list[list[Any]]:
+def timings(run: StoredRun) -> list[list[Any]]:
+    """For each round: tokens, seconds, and the same of the baseline. Empty unless both sides were truly timed."""
     if run.results.metrics.get("speedup") is None or run.results.interpreted:
         return []
     rows = [[getattr(round, name) for name in _TIMINGS] for round in run.results.rounds or ()]

@@ -1,7 +1,7 @@
 """A paper's table: methods down, categories or a setting across, in groups, and pooled over seeds."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from operator import truediv
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from specloop.compare.comparison import LATER_DEFAULTS, caveats, differing
+from specloop.compare.paired import prompts_of, timings, turns_by_prompt
 from specloop.compare.pooled import Units, pooled
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
 from specloop.evaluation.intervals import Estimate, from_log, proportion_interval
 from specloop.evaluation.spec_bench import TASKS, task_of
-from specloop.reporting.stored import Row, StoredRun, printable
+from specloop.reporting.stored import StoredRun, printable
 
 OVERALL = "all"
 _PARTS = ("category", "task")
@@ -172,29 +173,20 @@ def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] 
 
 
 def _prompts(run: StoredRun, figure: str, categories: Sequence[str] | None) -> Units:
-    def sums(row: Row) -> tuple[float, int]:
-        if figure == "acceptance_length":
-            return sum(row.emitted_per_step), len(row.emitted_per_step)
-        return row.scores.get(figure, 0), figure in row.scores
-
-    units: dict[Hashable, Any] = defaultdict(lambda: np.zeros(2))
-    repeats, first = Counter[tuple[int, ...]](), tuple[int, ...]()
-    for row in run.rows:
-        if row.turn == 0:
-            repeats[first := tuple(row.prompt_ids)] += 1
-        if categories is None or row.category in categories:
-            units[first, repeats[first]] += sums(row)
-    return units
+    prompts = {
+        key: rows for key, rows in turns_by_prompt(run).items() if not categories or rows[0].category in categories
+    }
+    if figure == "acceptance_length":
+        return {key: sums for key, sums in prompts_of(run).items() if key in prompts}
+    scores = {key: [row.scores[figure] for row in rows if figure in row.scores] for key, rows in prompts.items()}
+    return {key: [sum(values), len(values)] for key, values in scores.items()}
 
 
 def _rounds(run: StoredRun, categories: Sequence[str] | None) -> Units:
     """Empty unless each of these categories' turns was timed in a round without other categories."""
-    if run.results.metrics.get("speedup") is None or run.results.interpreted:
-        return {}
-    units: dict[Hashable, Any] = {
-        place: [round.new_tokens, round.seconds, round.baseline_new_tokens, round.baseline_seconds]
-        for place, round in enumerate(run.results.rounds or ())
-        if categories is None or round.category in categories
+    rounds = enumerate(zip(run.results.rounds or (), timings(run), strict=False))
+    units: Units = {
+        place: sums for place, (round, sums) in rounds if categories is None or round.category in categories
     }
     tokens = sum(len(row.token_ids) for row in run.rows if categories is None or row.category in categories)
-    return units if sum(unit[0] or 0 for unit in units.values()) == tokens else {}
+    return units if sum(unit[0] for unit in units.values()) == tokens else {}

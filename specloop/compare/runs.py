@@ -36,9 +36,11 @@ def load_results(*paths: _Path | Iterable[_Path], per: str = "run") -> "DataFram
     records = []
     for name, run in zip(names_of(runs), runs, strict=True):
         about = {"run": name, "folder": str(run.folder), "mode": run.results.mode, "fidelity": run.results.fidelity}
-        figures: Iterable[dict[str, Any]] = [_run_figures(run.results)]
-        if per != "run":
-            figures = map(_turn_figures, run.rows) if per == "turn" else chain.from_iterable(map(_steps, run.rows))
+        figures: Iterable[dict[str, Any]]
+        if per == "step":
+            figures = chain.from_iterable(map(_steps, run.rows))
+        else:
+            figures = [_run_figures(run.results)] if per == "run" else map(_turn_figures, run.rows)
         settings = _cells(run.results.settings.items())
         records += [{**settings, **about, **each} for each in figures]
     first = {**about, **{key: None for record in records for key in record if "." not in key}}

@@ -157,15 +157,15 @@ def is_loop(tokens: Sequence[int]) -> bool:
 
 def _by_position(turns: Sequence[Turn]) -> list[dict[str, Any]]:
     """Steps by the new tokens before them, in bins that double."""
-    bins: dict[int, Counter[tuple[int, str]]] = defaultdict(Counter)
+    bins: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # each prompt's tokens by step
     for turn in turns:
         emitted = turn.output.emitted_per_step
         for done, count in zip(accumulate(emitted, initial=1), emitted, strict=False):
             first = 0 if done < 8 else 1 << done.bit_length() - 1
-            bins[first].update({(turn.prompt_index, "emitted"): count, (turn.prompt_index, "steps"): 1})
+            bins[first][turn.prompt_index].append(count)
     rows = []
-    for first, sums in sorted(bins.items()):
-        units = [(sums[prompt, "emitted"], count) for (prompt, key), count in sums.items() if key == "steps"]
+    for first, prompts in sorted(bins.items()):
+        units = [(sum(counts), len(counts)) for counts in prompts.values()]
         tokens, steps = map(sum, zip(*units, strict=True))
         figures = {"acceptance_length": tokens / steps, "interval": jackknife_interval(units, truediv, lowest=1)}
         rows.append({"first": first, "last": max(2 * first, 8) - 1, "steps": steps, **figures})

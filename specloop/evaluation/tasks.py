@@ -54,7 +54,7 @@ _READERS: dict[str, Callable[[str], object]] = {"final_number": _number, "exact_
 def load_metrics(names: Any, prompts: Sequence[Prompt]) -> dict[str, Metric]:
     """By name. A row that a built-in one could not score is refused now, before any decoding."""
     metrics: dict[str, Metric] = {}
-    for given in names if isinstance(names, list | tuple) else [] if names is None else [names]:
+    for given in names if isinstance(names, list | tuple) else [names]:
         if isinstance(given, str) and ":" not in given:
             require_choice("eval.metrics", given, [*_READERS, "file.py:name"])
             name, metric = given, _built_in(given, prompts)

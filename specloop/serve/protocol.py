@@ -1,6 +1,5 @@
 """OpenAI's requests and errors. No field is ever read as a path or as code."""
 
-import secrets
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
@@ -100,9 +99,9 @@ class Body(BaseModel):
         if (form := self.response_format) and form.type != "text":
             schema = form.json_schema.body if form.json_schema else {"type": "object"}
             given |= {"json_schema": schema, "regex": None, "grammar": None}
-        seed = secrets.randbits(48) if self.seed is None else self.seed % 2**64
+        seed = None if self.seed is None else self.seed % 2**64
         given |= {"seed": seed, "logprobs": self.top_count}
-        return Sampling(**defaults | given)
+        return Sampling(**defaults | given).seeded()
 
 
 class Completion(Body):

@@ -25,7 +25,7 @@ class Folder(NamedTuple):
 
     @property
     def untimed(self):
-        """Nor do the probabilities of `trials` repeat to the last bit."""
+        """Without `trials` too: they hold floats, and a split target leaves out the drafter's side."""
         return [{key: row[key] for key in row if not key.startswith(("time_", "trials"))} for row in self.outputs]
 
     @property
