@@ -1,6 +1,5 @@
 """An engine's buffers and graphs: when they are made, and whether they still serve."""
 
-import gc
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -84,9 +83,7 @@ class Buffers:
         return self.launcher
 
     def free(self) -> None:
-        had_graphs, self.launcher = self.launcher is not None and self.launcher.has_graphs, None
-        if had_graphs:
-            gc.collect()  # the graphs refer back to their launcher
+        self.launcher = None
 
 
 def forget_allocation(drafter: Drafter) -> None:

@@ -27,7 +27,8 @@ class Launcher:
     def __init__(self, stepper: Stepper, new_capture: Callable[[], "GraphCapture"] | None = None) -> None:
         self.stepper, self.has_graphs, self.pool_tokens = stepper, new_capture is not None, 0
         self._new_capture = new_capture
-        self._steps, self._forwards = Graphs(self._rehearsal), Graphs(self._rehearsal)
+        rehearsal = partial(_rehearsal, stepper)  # no method: a cycle would hold the pools until a collection
+        self._steps, self._forwards = Graphs(rehearsal), Graphs(rehearsal)
         parts = {"drafter": stepper.drafter, "verifier": stepper.verifier}
         self._eager = [
             f"{role} {part.name}" for role, part in parts.items() if part is not None and not part.capturable
@@ -131,17 +132,18 @@ class Launcher:
                 return graphs.failure is None
             graphs.prepare(key, work, inputs())
 
-    @contextmanager
-    def _rehearsal(self) -> Iterator[None]:
-        """Untimed, and with every row idle: a step then changes nothing."""
-        active = self.stepper.sequences.active
-        with self.stepper.stopwatch.paused():
-            saved = active.clone()
-            active.zero_()
-            try:
-                yield
-            finally:
-                active.copy_(saved)
+
+@contextmanager
+def _rehearsal(stepper: Stepper) -> Iterator[None]:
+    """Untimed, and with every row idle: a step then changes nothing."""
+    active = stepper.sequences.active
+    with stepper.stopwatch.paused():
+        saved = active.clone()
+        active.zero_()
+        try:
+            yield
+        finally:
+            active.copy_(saved)
 
 
 class GraphCapture(Protocol):

@@ -53,12 +53,19 @@ class RecurrentPool(StatePool):
     def __init__(
         self, specs: Sequence[RecurrentSpec], *, slots: int, dtype: torch.dtype, device: torch.device, backend: str
     ) -> None:
-        self.backend, self._spec = backend, specs[0]
-        self.calls = [RecurrentLayer(spec, self, plane) for plane, spec in enumerate(specs)]
-        self.layers = {call.spec.layer: call for call in reversed(self.calls) if call.spec.layer is not None}
+        self.backend, self._spec, self._specs = backend, specs[0], specs
         like = torch.empty(len(specs), slots, 0, dtype=torch.promote_types(dtype, torch.float32), device=device)
         (self.states,) = _zeros(like, [self._spec.state], f"the recurrent state of {slots} requests")
         self.nodes = [like.new_zeros(len(specs), slots, 1, *shape) for shape in self._spec.node]
+
+    @property
+    def calls(self) -> list[RecurrentLayer]:
+        """Not kept: they refer to the pool, and a cycle would hold its memory until a collection."""
+        return [RecurrentLayer(spec, self, plane) for plane, spec in enumerate(self._specs)]
+
+    @property
+    def layers(self) -> dict[int, RecurrentLayer]:  # type: ignore[override]
+        return {call.spec.layer: call for call in reversed(self.calls) if call.spec.layer is not None}
 
     def open(self, row: int, length: int) -> None:
         self.states[:, row].zero_()

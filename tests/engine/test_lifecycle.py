@@ -1,8 +1,13 @@
+import gc
+
 import pytest
 import torch
 
-from specloop import DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, Target
+from specloop import Chain, DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, Target
+from specloop.target.state import StatePool
 from tests.engine.parts import DRAFTERS, prompts, target
+from tests.graphs import graphed
+from tests.hybrids import hybrid_target
 
 
 class Owned:
@@ -88,3 +93,27 @@ def test_a_drafter_may_bring_its_own_guided_decoder():
     (unmasked,) = Engine(tiny, drafter=drafter).generate(["go"], **call)
     assert asked and unmasked.token_ids == masked.token_ids
     assert sum(unmasked.accepted_per_step) < sum(masked.accepted_per_step)
+
+
+@pytest.mark.parametrize("kind", [*DRAFTERS, "hybrid", "graphs"])
+def test_state_is_freed_without_the_cycle_collector(kind):
+    """Python collects by the count of objects, not by their size, so a cycle would pile up whole caches."""
+
+    def pools():
+        return sum(issubclass(type(each), StatePool) for each in gc.get_objects())
+
+    engine = Engine(
+        hybrid_target() if kind == "hybrid" else target(), drafter=DRAFTERS.get(kind, NGram)(), tree=Chain(3)
+    )
+    engine = graphed(engine) if kind == "graphs" else engine
+    engine.generate(prompts([3]), max_new_tokens=3)
+    engine.release_graphs()
+    gc.collect()
+    gc.disable()
+    try:
+        before = pools()
+        engine.generate(prompts([3]), max_new_tokens=3)
+        engine.release_graphs()
+        assert pools() == before
+    finally:
+        gc.enable()
