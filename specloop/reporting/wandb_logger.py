@@ -58,15 +58,17 @@ class WandbLogger:
         self._run_settings = _run_settings(project=project, entity=entity, name=name, group=group, tags=tags)
         self._job: tuple[Mapping[str, Any], Path, str, str | None] | None = None
         self._live: Any = None
-        self._paused_at = time.monotonic()
+        self._folder, self._paused_at = Path(), time.monotonic()
 
     def begin(self, config: Mapping[str, Any], *, folder: Path, name: str, group: str | None) -> None:
         """Names the job that `progress` reports on."""
-        self._job, self._paused_at = (config, Path(folder), name, group), time.monotonic()
+        self._folder, self._paused_at = Path(folder), time.monotonic()
+        self._job = config, self._folder, name, group
 
     def progress(self, section: str, values: Mapping[str, float]) -> None:
         """Online, send these now as `<section>/<key>`. After "train" the run stays open, until `pause`."""
-        if section == "train" or time.monotonic() - self._paused_at >= _PROGRESS_SECONDS:
+        is_due = section == "train" or time.monotonic() - self._paused_at >= _PROGRESS_SECONDS
+        if self._job is not None and is_due:
             self._while_live(partial(self._send_progress, section, values))
             if section != "train":
                 self.pause()
@@ -80,7 +82,7 @@ class WandbLogger:
 
     def _while_live(self, work: Callable[[], None]) -> None:
         """After one failure the job goes on, and is logged when it ends."""
-        if self._job is not None and not self._attempt(work, self._job[1]):
+        if not self._attempt(work, self._folder):
             self._job = None
 
     def _send_progress(self, section: str, values: Mapping[str, float]) -> None:

@@ -174,3 +174,28 @@ def test_a_broken_or_stuck_client_does_not_stop_the_job(log, monkeypatch, caplog
     for thread in set(threading.enumerate()) - before:
         if "attempt" in thread.name:  # it must end while the client is still patched
             thread.join()
+
+
+@pytest.mark.parametrize("section", ["train", "progress"])
+def test_a_run_whose_live_send_failed_is_closed_before_timing(wandb_runs, monkeypatch, tmp_path, section):
+    import wandb
+
+    opened, init = [], wandb.init
+
+    def open_offline(*, mode, resume, **options):
+        opened.append(init(mode="offline", **options))
+        return opened[-1]
+
+    def outage(*_arguments):
+        raise ConnectionError("outage")
+
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setattr(wandb, "init", open_offline)
+    monkeypatch.setattr(wandb.Run, "log", outage)
+    monkeypatch.setattr(wandb_logger, "_PROGRESS_SECONDS", 0)
+    logger = WandbLogger()
+    logger.begin({}, folder=tmp_path, name="a job", group=None)
+    for step in (1, 2):
+        logger.progress(section, {"step": step})
+        logger.pause()
+    assert [run._is_finished for run in opened] == [True]
