@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from specloop.compare import paper, tables
@@ -45,19 +46,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if unsplit := [label for label in options.label if "=" not in label]:
         parser.error(f"--label takes NAME=LABEL, got {unsplit[0]!r}")
     try:
-        comparison = compare(options.runs, reference=options.reference, by=options.by)
-        shown: Any = pivot(options.runs, labels=options.label, **layout) if layout or options.label else comparison
-        writers = tables if shown is comparison else paper
+        shown: Any
+        writers: ModuleType
+        if layout or options.label:
+            shown, writers = pivot(options.runs, labels=options.label, **layout), paper
+        else:
+            shown, writers = compare(options.runs, reference=options.reference, by=options.by), tables
         print(writers.as_text(shown), end="", flush=True)
         for warning in tables.warnings(shown):
             print(warning, file=sys.stderr)
         if options.out is not None:
-            _save(comparison, shown, writers, options.out.expanduser())
+            _save(shown if writers is tables else compare(options.runs), shown, writers, options.out.expanduser())
     except SpecloopError as error:
         sys.exit(f"error: {error}")
 
 
-def _save(comparison: Comparison, shown: Any, writers: Any, folder: Path) -> None:
+def _save(comparison: Comparison, shown: Any, writers: ModuleType, folder: Path) -> None:
     from specloop.compare.plot import plot, plot_pivot, plot_quality  # matplotlib is slow to import
 
     for suffix, write in (("csv", writers.as_csv), ("md", writers.as_markdown), ("tex", writers.as_latex)):

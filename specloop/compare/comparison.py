@@ -105,8 +105,8 @@ def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str],
         "log_likelihood_difference": _own(results, "log_likelihood_difference"),
         **{key: _own(results, key) for name in metrics for key in (name, f"{name}_difference")},
     }
-    fidelity = "NOT LOSSLESS" if results.faults else "failed turns" if results.counts.failed_turns else results.fidelity
-    return Entry(name, run is reference, fidelity, {key: settings[key] for key in keys if key in settings}, figures)
+    own = {key: settings[key] for key in keys if key in settings}
+    return Entry(name, run is reference, results.standing, own, figures)
 
 
 def _own(results: Results, key: str) -> Estimate:

@@ -147,11 +147,8 @@ def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Sequence
 
 
 def _flag(runs: Sequence[StoredRun]) -> str:
-    if any(run.results.faults for run in runs):
-        return "NOT LOSSLESS"
-    if any(run.results.counts.failed_turns for run in runs):
-        return "failed turns"
-    return next((run.results.fidelity for run in runs if run.results.fidelity in ("lossy", "unproven")), "")
+    standings = {run.results.standing for run in runs}
+    return next((flag for flag in ("NOT LOSSLESS", "failed turns", "lossy", "unproven") if flag in standings), "")
 
 
 def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] | None) -> Estimate:

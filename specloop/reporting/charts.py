@@ -118,9 +118,13 @@ def _time(results: Results) -> Iterator[tuple[str, Bars]]:
     for key, title in (("time_to_first_token", "Time to first token"), ("time_per_token", "Time per token")):
         rows = []
         for quantile in ("median", "p99"):
-            values = [results.metrics.get(f"{side}{key}_{quantile}") for side in _SIDES]
-            rows.append((quantile, [Bar(value and value * 1000) for value in values]))
+            rows.append((quantile, [_milliseconds(results, f"{side}{key}_{quantile}") for side in _SIDES]))
         yield key, Bars(title, "Milliseconds, over requests.", names, rows, "{:,.1f} ms")
+
+
+def _milliseconds(results: Results, key: str) -> Bar:
+    seconds, bounds = results.metrics.get(key), results.intervals.get(key)
+    return Bar(seconds and 1000 * seconds, bounds and [1000 * bound for bound in bounds])
 
 
 def _training(results: Results) -> Iterator[tuple[str, Curves]]:

@@ -219,6 +219,11 @@ class Results(_Record):
     def faults(self) -> int:
         return count_faults(self.model_dump(include={"divergences", "check"}))
 
+    @property
+    def standing(self) -> str:
+        """The fidelity, unless something worse has to be said."""
+        return "NOT LOSSLESS" if self.faults else "failed turns" if self.counts.failed_turns else self.fidelity
+
 
 def task_metrics(metrics: Mapping[str, Any]) -> list[str]:
     return [name for name in metrics if f"{name}_difference" in metrics and name != "log_likelihood"]

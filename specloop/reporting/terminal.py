@@ -118,11 +118,13 @@ def _depths(results: Mapping[str, Any]) -> Table:
 
 
 def _latency(results: Mapping[str, Any]) -> Table:
-    table, metrics = _table("Milliseconds", "", "TTFT", "p99", "TPOT", "p99"), results["metrics"]
-    keys = [f"{name}_{figure}" for name in ("time_to_first_token", "time_per_token") for figure in ("median", "p99")]
-    for side, prefix in (("speculative", ""), ("plain", "baseline_")):
-        if any(times := [metrics.get(prefix + key) for key in keys]):
-            table.add_row(side, *(_figure(time and 1000 * time, "{:.1f}") for time in times))
+    table = _table("Milliseconds", "", "median", "95% interval", "p99")
+    for label, name in (("TTFT", "time_to_first_token"), ("TPOT", "time_per_token")):
+        for side, key in ((label, name), (f"{label}, plain", f"baseline_{name}")):
+            if median := results["metrics"].get(f"{key}_median"):
+                bounds, p99 = results["intervals"].get(f"{key}_median"), results["metrics"].get(f"{key}_p99")
+                interval = _interval(bounds and [1000 * bound for bound in bounds], "{:.1f}")
+                table.add_row(side, f"{1000 * median:.1f}", interval, _figure(p99 and 1000 * p99, "{:.1f}"))
     return table
 
 

@@ -35,3 +35,11 @@ def test_a_fault_is_shown_before_any_number_of_near_ties(job, capsys):
     print_results({**job()[0], "divergences": [tie] * 30 + [{**tie, "margin": 2.5, "kind": "fault"}]})
     printed = capsys.readouterr().out
     assert "new token 3: 1 for 2, margin 2.5" in printed and "NOT LOSSLESS: 1 outputs" in printed
+
+
+def test_a_latency_has_its_interval_in_milliseconds(job, capsys):
+    results = job()[0]
+    results["metrics"] |= {"baseline_time_per_token_median": 0.02, "baseline_time_per_token_p99": 0.05}
+    results["intervals"]["baseline_time_per_token_median"] = [0.0125, 0.03]
+    print_results(results)
+    assert "TPOT, plain 20.0 12.5 to 30.0 50.0" in " ".join(capsys.readouterr().out.split())
