@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from experiments.common import first_turns, now, print_table, say, with_interval
 from experiments.presets import HEAD_PRESET, preset_tree
 from experiments.studies.setting import COLOURS, INK, drafters, load_target, parser_for, prompts_of, reporting
-from specloop import Chain, Engine, Output
+from specloop import Chain, Engine, Output, Sampling
 from specloop.evaluation.intervals import ratio_of_rates_interval
 
 SHORT_TASKS = ["MT-Bench", "translation", "qa", "math_reasoning"]
@@ -38,14 +38,17 @@ class Timed(NamedTuple):
         return sum(len(output.token_ids) for output in self.outputs)
 
 
-def time_rounds(engines: Mapping[str, Engine], rounds: Sequence[Any], max_new_tokens: int) -> dict[str, list[Timed]]:
+def time_rounds(
+    engines: Mapping[str, Engine], rounds: Sequence[Any], max_new_tokens: int, sampling: Sampling | None = None
+) -> dict[str, list[Timed]]:
     for engine in engines.values():
-        engine.generate(["one, two, three, one,"] * engine.batch_size, max_new_tokens=4)
+        engine.generate(["one, two, three, one,"] * engine.batch_size, max_new_tokens=4, sampling=sampling)
     order, timed = list(engines), {name: list[Timed]() for name in engines}
-    for prompts in rounds:
+    for number, prompts in enumerate(rounds, 1):
+        say(f"round {number} of {len(rounds)}")
         for name in order:
             started = now()
-            outputs = engines[name].generate(prompts, max_new_tokens=max_new_tokens)
+            outputs = engines[name].generate(prompts, max_new_tokens=max_new_tokens, sampling=sampling)
             timed[name].append(Timed(outputs, now() - started))
         order.append(order.pop(0))
     return timed

@@ -152,3 +152,18 @@ def test_replay_speed(tables, tmp_path):
     drafter.save(tmp_path / "head")
     rows = tables("replay_speed", "--target", "tiny", "--head", tmp_path / "head", "--limit", 2, "--max-new-tokens", 6)
     assert [(row[1], row[-1]) for row in rows[2:]] == [("4 of 24", "0.00%")] * 2 + [("4 of 12", "0.00%")] * 2
+
+
+def test_the_lossy_study_scores_each_rule_against_plain_decoding(tables, tmp_path, monkeypatch):
+    from experiments.studies import lossy
+
+    rows = [{"question": f"Problem {number}", "answer": number} for number in range(4)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    marks = iter([1, 1, 0, 0] * 2 + [1, 0, 0, 0] + [0, 0, 1, 1] + [1, 1, 1, 0])
+    monkeypatch.setattr(lossy, "load_metrics", lambda name, _: {name: lambda _prompt, _text: next(marks)})
+    options = ["--target", "tiny", "--draft", "tiny", "--batch-size", 1, "--max-new-tokens", 5, "--out", tmp_path]
+    found = tables("studies.lossy", "--data", tmp_path / "rows.jsonl", *options)[2:]
+    assert [row[1].split()[0] for row in found] == ["50%", "50%", "25%", "50%", "75%"]
+    assert [row[3] for row in found] == ["0, 0", "0, 0", "0, 1", "2, 2", "1, 0"]
+    assert found[1][2] == "the same text" and found[2][2].startswith("-25%")
+    assert ElementTree.parse(tmp_path / "lossy.svg").getroot().tag.endswith("svg")
