@@ -1,6 +1,8 @@
 import logging
 import os
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,3 +21,16 @@ def own_root_logger(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    sampled = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sample")) and not item.get_closest_marker("slow"):
+            sampled[item.function, *mark.args].append(item)
+    for (_, count), cases in sampled.items():
+        kept = set(np.linspace(0, len(cases) - 1, count).round())
+        for place, case in enumerate(cases):
+            if place not in kept:
+                case.add_marker(pytest.mark.slow)

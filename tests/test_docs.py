@@ -85,6 +85,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     assert eval(OUTCOME[page.name], names) if page.name in OUTCOME else capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_example_for_torchrun(tmp_path):
     (tmp_path / "example.py").write_text(examples(ROOT / "docs/scaling.md")[0].replace(".text)", ".finish_reason)"))
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -209,6 +209,7 @@ def test_every_hook_is_forwarded():
 
 
 @pytest.mark.parametrize("verifier", [specloop.Match, specloop.Rejection, specloop.Traversal])
+@pytest.mark.sample(1)
 def test_a_merged_sampler_is_lossless(verifier):
     drafter = Merged(specloop.DraftModel(specloop.audit.draft_model()), NGram())
     assert specloop.audit_verifier(verifier(), drafter=drafter, tree=Chain(2), samples=4000, length=4).lossless

@@ -75,6 +75,7 @@ def kernel(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.sample(2)
 def test_it_runs(path, kernel):
     if "triton" in path.stem:
         pytest.importorskip("triton")

@@ -33,6 +33,7 @@ def audit(monkeypatch, tmp_path, own_root_logger):
         "drafter=dflash",
     ],
 )
+@pytest.mark.sample(2)
 def test_lossless_exits_with_0(audit, arguments, capsys, tmp_path):
     assert audit(arguments) == 0
     assert capsys.readouterr().out.startswith("lossless")
@@ -57,6 +58,7 @@ def test_biased_exits_with_1(audit, arguments, capsys):
         ("-m verifier=typical,greedy", "cannot sample"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_run_that_fails_exits_with_2(audit, arguments, cause, capsys):
     assert audit(arguments) == 2
     assert cause in capsys.readouterr().err

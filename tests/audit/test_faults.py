@@ -7,6 +7,7 @@ ENOUGH_SAMPLES = {"a wrong q": 6000, "no step in the verifier's key": 12000, "no
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sample(3)
 def test_a_small_audit_catches_each_fault(fault):
     report = audit_verifier(**FAULTS[fault](), samples=ENOUGH_SAMPLES.get(fault, 1500))
     assert not report and report.verdict == "biased" and str(report).startswith("biased")

@@ -60,6 +60,7 @@ def test_draft_logits_equal_those_of_transformers(monkeypatch, tmp_path, family)
 @pytest.mark.parametrize(
     ("family", "fused"), [("qwen3_5_text", False), ("qwen3_next", False), ("qwen3_5_moe_text", True)]
 )
+@pytest.mark.sample(1)
 def test_it_is_fine_tuned_and_written_back(tmp_path, family, fused):
     source = write_checkpoint(family, tmp_path / "target", fused=fused)
     engine = Engine(Target.from_pretrained(source), drafter=(drafter := MTP()), tree=Chain(depth=3))

@@ -82,6 +82,7 @@ def test_a_wrapped_verifier_kernel(refusal, tmp_path, wrapper):
 
 
 @pytest.mark.parametrize("command", ["train_eval", "audit", "planning", "compare"])
+@pytest.mark.sample(1)
 def test_help_does_not_wait_for_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", f"specloop.{command}", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

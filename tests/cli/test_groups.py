@@ -39,6 +39,7 @@ def combinations():
 
 
 @pytest.mark.parametrize(("drafter", "tree", "verifier"), list(combinations()))
+@pytest.mark.sample(10)
 def test_combinations(run, refusal, drafter, tree, verifier):
     overrides = [f"drafter={drafter}", *DRAFTERS[drafter], f"tree={tree}", f"verifier={verifier}"]
     overrides += [f"verifier.fn='{EXAMPLES}/rejection.py:verify'"] * (verifier == "user")
@@ -74,6 +75,7 @@ def test_every_choice_of_every_group_composes():
     assert len(choices) > 20
 
 
+@pytest.mark.slow
 def test_jobs_of_a_sweep_equal_the_same_runs_apart(run, tmp_path):
     (tmp_path / "stateful.py").write_text(
         "from itertools import count\n"
@@ -93,6 +95,7 @@ def test_a_refused_job_does_not_end_a_sweep(refusal, tmp_path):
     assert [(tmp_path / "run0" / job / "results.json").exists() for job in "01"] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_refused_job_does_not_keep_an_earlier_sweeps_results(run, refusal, tmp_path):
     earlier = run("tree.depth=1,2", sweep=True, name="again").job(1).results
     refusal("tree.depth=1,0", sweep=True, name="again")
@@ -126,6 +129,7 @@ def test_each_job_of_a_sweep_is_one_wandb_run_in_one_group(run, wandb_runs):
         assert all(row["prompt"].startswith("<|start|>user") for row in logged.table)
 
 
+@pytest.mark.slow
 def test_a_long_sweeps_names_keep_the_swept_keys(run, monkeypatch):
     names = []
     monkeypatch.setattr(WandbLogger, "log", lambda *_, name, **__: names.append(name))

@@ -41,6 +41,7 @@ def most_proposed(sweep, jobs):
     return [max(sweep.job(number).outputs[0]["proposed_per_step"]) for number in range(jobs)]
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_its_own_helper(run):
     sweep = run("drafter=user", f"drafter.fn={write_versions(DRAFTER)}", "data.limit=1", sweep=True)
     assert most_proposed(sweep, 2) == [1, 2]
@@ -55,6 +56,7 @@ def test_so_has_a_verifier_function(run):
     assert set(marks) == {"1", "2"} and list(marks) == sorted(marks)
 
 
+@pytest.mark.slow
 def test_so_has_a_loss(run):
     sweep = run("drafter=eagle3", f"drafter._target_={write_versions(LEARNER)}", *BRIEF, "data.limit=1", sweep=True)
     first, second = (
@@ -71,6 +73,7 @@ def test_a_helpers_state_does_not_reach_the_next_job(run):
     assert most_proposed(sweep, 2) == [1, 1]
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_function_that_the_loss_calls_is_another_run(run, refusal):
     write_versions(LEARNER)
     job = ["drafter=eagle3", "drafter._target_=v1/mine.py:part", *BRIEF, "data.limit=1"]

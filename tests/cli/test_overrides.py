@@ -48,6 +48,7 @@ def test_build_engine(overrides, message):
         ("--config-name=audit audit.sample=9", "Did you mean 'samples'"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_command(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine" / "tree").mkdir(parents=True)

@@ -56,6 +56,7 @@ def edit(path, **keys):
         "drafter=draft_model drafter.name=model target.trust_remote_code=true",
     ],
 )
+@pytest.mark.sample(2)
 def test_a_model_that_needs_its_code_is_refused(refusal, folder, marker, overrides):
     edit(folder / "config.json", **MODEL, model_type="homemade")
     assert "custom code" in refusal(*overrides.split())

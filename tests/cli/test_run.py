@@ -139,6 +139,7 @@ def test_a_users_drafter_by_function_and_by_class(run, tmp_path):
     assert [folder.outputs[0]["proposed_per_step"][0] for folder in (by_function, by_class)] == [1, 3]
 
 
+@pytest.mark.slow
 def test_the_triton_interpreter_gives_the_same_tokens_and_disowns_its_speed(run):
     pytest.importorskip("triton")
     by_triton = run("engine.backend=triton", "data.limit=1", "data.max_new_tokens=4")

@@ -13,6 +13,7 @@ from specloop.evaluation.schedule import arriving
 @pytest.mark.parametrize(
     "override", ["policy=adaptive", "policy=schedule", "policy=acceptance_gate", "engine.max_concurrency=0"]
 )
+@pytest.mark.sample(2)
 def test_a_policy_keeps_the_tokens_and_the_run_says_what_it_did(run, override):
     folder = run(override, "engine.overlap=true")
     proposed = [count for row in folder.outputs for count in row["proposed_per_step"]]

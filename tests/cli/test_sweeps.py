@@ -43,6 +43,7 @@ def test_a_replayed_sweep_loads_and_rolls_out_once_and_equals_a_live_run(run, ca
     assert results["prompts_fingerprint"] == live.results["prompts_fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_parts_first_weights_do_not_depend_on_the_job_before(run, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
         "import random, numpy, specloop, torch\ndef make():\n"

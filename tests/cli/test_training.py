@@ -14,6 +14,7 @@ BRIEF = ["train.data.limit=10", "train.data.max_new_tokens=6", "train.epochs=1",
         ["drafter=dflash", "drafter.vocab_size=100", "tree=static", "train.data.features=recompute"],
     ],
 )
+@pytest.mark.sample(1)
 def test_one_command_trains_and_its_export_decodes_the_same(run, overrides):
     trained = run(*overrides, *BRIEF)
     assert trained.results["training"]["texts"] == 8 and trained.results["metrics"]["identical_fraction"] == 1
@@ -46,6 +47,7 @@ def test_a_users_module_trains_and_overlap_is_reported(run, capsys):
         ("drafter.checkpoint=/no/such/head", "/no/such/head"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_bad_setting_is_refused_before_any_rollout(refusal, override, cause):
     assert cause in refusal("drafter=eagle3", "cache_dir=cache", override)
     assert not Path("cache").exists()

@@ -51,6 +51,7 @@ CASES = ["a deeper chain", "another drafter", "one category gains", "paired spee
 
 @pytest.mark.parametrize("count", [10, 20, 80])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sample(3)
 def test_coverage(case, count, monkeypatch):
     monkeypatch.setattr(bootstrap, "_RESAMPLES", 300)
     covered, given = coverage(case, count, 400)

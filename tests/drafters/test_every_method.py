@@ -42,6 +42,7 @@ def plain(kind):
 @pytest.mark.parametrize("kind", TARGETS)
 @pytest.mark.parametrize("shape", quick_first(reversed(SHAPES)))
 @pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.sample(6)
 def test_output_equals_plain_decoding(drafter, shape, kind):
     for batch_size in (1, 4):
         engine = Engine(TARGETS[kind](), drafter=DRAFTERS[drafter](), tree=SHAPES[shape], batch_size=batch_size)
@@ -54,6 +55,7 @@ def test_output_equals_plain_decoding(drafter, shape, kind):
 
 @pytest.mark.parametrize("policy", quick_first([specloop.Confidence, None]))
 @pytest.mark.parametrize("drafter", [name for name in DRAFTERS if name != "suffix"])
+@pytest.mark.sample(2)
 def test_device_drafters_read_nothing_on_the_host_and_fit_in_a_graph(monkeypatch, drafter, policy):
     def engine():
         parts = dict(drafter=DRAFTERS[drafter](), tree=SHAPES["best_first"], policy=policy and policy())

@@ -28,6 +28,7 @@ def small_target():
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sample(4)
 def test_output_equals_plain_decoding(kind, shape):
     target, drafter = small_target(), KINDS[kind](vocab_size=5)
     greedy = [reference(target.model, prompt, 12) for prompt in PROMPTS]
@@ -102,6 +103,7 @@ def test_draft_logits_equal_the_training_unroll_at_every_depth(monkeypatch, kind
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sample(4)
 def test_the_draft_loop_reads_nothing_on_the_host(monkeypatch, kind, shape):
     engine = Engine(small_target(), drafter=KINDS[kind](vocab_size=5), tree=SHAPES[shape], batch_size=2)
     trimmed = engine.generate(PROMPTS[:3], max_new_tokens=6, sampling=SAMPLED)

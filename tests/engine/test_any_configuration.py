@@ -172,7 +172,8 @@ def check_configuration(monkeypatch, seed, backend):
         assert run.outputs == Engine(target, **parts).run(requests).outputs
 
 
-@pytest.mark.parametrize("seed", [*range(66), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(66, 198))])
+@pytest.mark.parametrize("seed", range(198))
+@pytest.mark.sample(30)
 def test_any_configuration(monkeypatch, seed):
     check_configuration(monkeypatch, seed, "torch")
 

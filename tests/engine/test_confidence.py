@@ -40,6 +40,7 @@ def test_dearer_nodes_mean_fewer_and_each_row_gets_its_own_share():
     assert cheap.mean() > dear.mean() + 1 and len(set(dear)) > 2
 
 
+@pytest.mark.slow
 def test_a_drafter_that_overstates_its_confidence_is_found_out():
     """At its word, all six tokens would be worth their price."""
     assert decode(0.2, confidence=0.85).mean() < 4

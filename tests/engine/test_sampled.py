@@ -43,6 +43,7 @@ def test_sampled_output_equals_plain_decoding(plain, shape, drafter, batch_size,
 
 
 @pytest.mark.parametrize("drafter", [NGram, lambda: DraftModel(perturbed(tiny_target().model))], ids=["ngram", "model"])
+@pytest.mark.sample(1)
 def test_the_triton_back_end_gives_the_same_tokens_and_counts(drafter):
     pytest.importorskip("triton")
     by_torch, by_triton = (
@@ -79,6 +80,7 @@ def test_seeds_and_repeats_differ_and_order_does_not_matter():
     ids=["temperature", "top_k", "top_p", "min_p", "all"],
 )
 @torch.inference_mode()
+@pytest.mark.sample(2)
 def test_whole_sequences_follow_transformers_distribution(settings, warpers):
     vocab, length, draws, prompt = 5, 3, 4000, [1, 2, 1]
     target = tiny_target(vocab_size=vocab)

@@ -54,6 +54,7 @@ def repeat_two(history, max_tokens):
     ],
     ids=["ngram", "user", "draft_model", "eagle3", "mtp", "dflash"],
 )
+@pytest.mark.sample(6)
 def test_replay_equals_live_step_for_step_and_then_needs_no_target(drafter, tree, sampling, monkeypatch):
     target, options = small_target(), dict(max_new_tokens=14, sampling=sampling)
     engine = Engine(target, drafter=drafter(), tree=tree, batch_size=2, max_num_tokens=8)

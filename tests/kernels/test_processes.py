@@ -86,6 +86,7 @@ def interpret():
         pytest.param("import specloop_kernels; from transformers import LlamaForCausalLM", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sample(1)
 def test_interpreting_and_compiling_share_a_process(imports, tmp_path):
     script = """
     from tests.kernels.offline import compile_calls

@@ -65,6 +65,7 @@ def checked_places(sweep):
     return places
 
 
+@pytest.mark.slow
 def test_joblib(run, overrides):  # noqa: F811
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     from joblib.externals.loky import get_reusable_executor

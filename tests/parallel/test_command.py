@@ -109,6 +109,7 @@ def test_two_copies_give_one_processs_results_for_each_method(run):
         assert has_note(shared, "Tokens/s are per copy") and not has_note(shared, "may remember")
 
 
+@pytest.mark.slow
 def test_every_layout_gives_one_processs_results(run):
     job = ["drafter=eagle3", "drafter.load_format=dummy", "tree=dynamic", "sampling.temperature=0.8"]
     job += ["data.max_new_tokens=4", "profile=true"]
@@ -122,6 +123,7 @@ def test_every_layout_gives_one_processs_results(run):
         assert not has_note(split, "may remember")
 
 
+@pytest.mark.slow
 def test_two_copies_replay_and_use_a_cached_baseline(run):
     job = ["eval.mode=live,replay", "eval.baseline=cached", "eval.batch_size=1", "sampling.temperature=0.8"]
     alone, shared = (run(n, *job, f"parallel.data={n}", f"cache_dir=cache{n}", sweep=True) for n in (1, 2))
@@ -129,6 +131,7 @@ def test_two_copies_replay_and_use_a_cached_baseline(run):
         assert_same(shared.job(number), alone.job(number))
 
 
+@pytest.mark.slow
 def test_two_copies_train_and_then_evaluate(run):
     job = ["drafter=eagle3", "train.data.limit=10", "train.data.max_new_tokens=6", "train.epochs=1"]
     job += ["train/optimizer=adamw", "train.precision=full", "data.limit=2"]
@@ -138,6 +141,7 @@ def test_two_copies_train_and_then_evaluate(run):
 
 
 @pytest.mark.parametrize("layout", ["parallel.data=2", "parallel.pipeline=2"])
+@pytest.mark.sample(1)
 def test_a_killed_rank_ends_the_job_and_the_same_command_carries_on(command, run, tmp_path, layout):
     copies, job, folder = layout.endswith("data=2"), [*MINE, layout], Folder(tmp_path / "job")
     whole = run(2, *job, writer=0 if copies else 1)
@@ -167,6 +171,7 @@ def test_a_killed_rank_ends_the_job_and_the_same_command_carries_on(command, run
         (2, ["parallel.data=2", "cache_dir=${oc.env:RANK}"], "the ranks differ in cache_dir"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_refusal_is_said_once(command, size, overrides, message):
     ended = command(size, *overrides)
     assert ended.codes == [1] * size

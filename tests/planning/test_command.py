@@ -49,6 +49,7 @@ def test_a_plan_is_labelled_and_its_tree_is_a_config(run, capsys):
     assert list(map(list, engine.tree.paths[1:])) == plan["static_trees"]["4"]
 
 
+@pytest.mark.slow
 def test_costs_are_measured_again_only_when_they_must_be(run, monkeypatch):
     measured, measure = [], planner.measure_costs
     monkeypatch.setattr(planner, "measure_costs", lambda *a, **k: measured.append(1) or measure(*a, **k))
@@ -89,6 +90,7 @@ def test_a_head_is_planned_as_deep_as_it_drafts(run):
         ("data.max_new_tokens=1", "raise max_new_tokens"),
     ],
 )
+@pytest.mark.sample(3)
 def test_refusals(run, override, message):
     with pytest.raises(SystemExit, match=message):
         run(override)

@@ -59,6 +59,7 @@ def decode(family, guess=last_sibling_is_right, mode=lambda engine: engine, **op
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.sample(3)
 def test_partial_full_and_empty_accepts_in_reused_slots(family):
     for guess in (last_sibling_is_right, right_up_to(9), right_up_to(0), lambda truth, position: truth[: position % 3]):
         assert decode(family, guess) == expected(family)

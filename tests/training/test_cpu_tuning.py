@@ -23,6 +23,7 @@ with reusing_memory(torch.device("cpu")):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+@pytest.mark.slow
 def test_a_freed_tensor_s_pages_are_used_again():
     """In a new process, since what earlier tests did to the allocator can keep it from reusing pages."""
     assert int(subprocess.check_output([sys.executable, "-c", PAGE_FAULTS])) < 16  # 64 MB are 32 huge pages

@@ -55,6 +55,7 @@ def assert_carries_on(job, tmp_path):
         for place in PLACES
     ],
 )
+@pytest.mark.sample(3)
 def test_after_a_signal_the_same_call_gives_the_same_weights(job, tmp_path, number, place):
     (outcome,) = forked(lambda: (signal_at(*PLACES[place], number), job()))
     assert isinstance(outcome, KeyboardInterrupt) if number == signal.SIGINT else outcome == number

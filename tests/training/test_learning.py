@@ -31,6 +31,7 @@ def acceptance_length(engine, prompts):
         ("user", "soft_ce"),
     ],
 )
+@pytest.mark.sample(2)
 def test_acceptance_length_rises_on_unseen_prompts(train, kind, loss):
     target = tiny_target(vocab_size=16, dtype=torch.float32, initializer_range=0.08)
     unseen = random_prompts([9] * 12, seed=5, vocab=16)

@@ -59,6 +59,7 @@ class Squashed(specloop.DSparkHead):
 @pytest.mark.parametrize(
     ("kind", "head"), [(Eagle3, GatedHead), (Eagle3, Negated), (specloop.MTP, BiasedMTP), (specloop.DSpark, Squashed)]
 )
+@pytest.mark.sample(2)
 def test_a_changed_head_is_evaluated_as_it_was_trained(train, tmp_path, kind, head):
     engine, result = train(kind(head=head))
     assert type(engine.drafter.head) is head and engine.drafter.name == head.__name__ and result[HELD_OUT] > 1.5
@@ -131,6 +132,7 @@ def test_a_loss_function_trains_as_the_built_in_one(train):
         (lambda: Eagle3(stop=stop), "examples/reverse_kl.py:loss"),
     ],
 )
+@pytest.mark.sample(2)
 def test_each_family_learns_and_replays(train, tmp_path, make, loss):
     engine, result = train(make(), loss=loss)
     first, last = (entry["loss"] for entry in (result["history"][0], result["history"][-1]))

@@ -58,6 +58,7 @@ def assert_same_run(tmp_path, folder, expected):
 
 
 @pytest.mark.parametrize(("count", "kinds"), [(2, list(DRAFTERS)), (3, ["dflash", "user"])])
+@pytest.mark.sample(1)
 def test_ranks_train_what_one_process_does(train, tmp_path, count, kinds):
     for kind in kinds:
         train(DRAFTERS[kind](), folder=f"one/{kind}", **OPTIONS)

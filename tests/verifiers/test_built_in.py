@@ -42,6 +42,7 @@ def test_static_steps_read_nothing_on_the_host_and_the_batch_does_not_matter(mon
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+@pytest.mark.sample(2)
 def test_the_triton_back_end_gives_the_same_tokens(rule):
     pytest.importorskip("triton")
     assert decode(engine(rule, batch_size=3, backend="triton")) == decode(engine(rule, batch_size=3, backend="torch"))
