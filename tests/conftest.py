@@ -27,7 +27,7 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     sampled = defaultdict(list)
     for item in items:
-        if (mark := item.get_closest_marker("sample")) and not item.get_closest_marker("slow"):
+        if (mark := item.get_closest_marker("sample")) and not any(map(item.get_closest_marker, ("slow", "gpu"))):
             sampled[item.function, *mark.args].append(item)
     for (_, count), cases in sampled.items():
         kept = set(np.linspace(0, len(cases) - 1, count).round())

@@ -208,8 +208,7 @@ def test_every_hook_is_forwarded():
     assert calls == list(parts)
 
 
-@pytest.mark.parametrize("verifier", [specloop.Match, specloop.Rejection, specloop.Traversal])
-@pytest.mark.sample(1)
+@pytest.mark.parametrize("verifier", quick_first([specloop.Rejection, specloop.Match, specloop.Traversal]))
 def test_a_merged_sampler_is_lossless(verifier):
     drafter = Merged(specloop.DraftModel(specloop.audit.draft_model()), NGram())
     assert specloop.audit_verifier(verifier(), drafter=drafter, tree=Chain(2), samples=4000, length=4).lossless

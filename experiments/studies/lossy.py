@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from experiments.common import MODELS, MODELS_HELP, first_turns, print_table, with_interval
 from experiments.studies.batch import Timed, figures, time_rounds
 from experiments.studies.setting import INK, load_target, reporting
-from specloop import Chain, DraftModel, Engine, Match, Output, Relaxed, Sampling, Typical
+from specloop import Chain, DraftModel, Engine, Match, Output, Relaxed, Sampling, Target, Typical
 from specloop.data import load_prompts
 from specloop.evaluation.intervals import discordance_interval, proportion_interval, rate_interval
 from specloop.evaluation.tasks import load_metrics
@@ -70,10 +70,10 @@ def draw(figure: Figure, results: dict[str, dict[str, Any]]) -> None:
 
 
 def cells(row: dict[str, Any]) -> list[str]:
-    same_text = row["equal_to_plain"] == row["requests"] and not row["lossy"]
+    bounds = row["difference_interval"]
     return [
         with_interval(row["accuracy"], row["accuracy_interval"], ".0%"),
-        "the same text" if same_text else with_interval(row["difference"], row["difference_interval"], "+.0%"),
+        with_interval(row["difference"], bounds, "+.0%") if bounds else "the same text",
         f"{row['gained']}, {row['lost']}",
         f"{row['acceptance_length']:.2f}",
         with_interval(row["speedup"], row["interval"]),
@@ -96,9 +96,10 @@ def main() -> None:
     options = parser.parse_args()
     problems = load_prompts(options.data, limit=options.limit)
     score, target = load_metrics("final_number", problems)["final_number"], load_target(options)
-    drafter, size = DraftModel(MODELS.get(options.draft, options.draft)), options.batch_size
+    draft, size = Target.from_pretrained(MODELS.get(options.draft, options.draft)), options.batch_size
     engines = {"plain": Engine(target, batch_size=size)}
     for name, (rule, _) in RULES.items():
+        drafter = DraftModel(draft)  # each its own, or every turn would capture its graphs again
         engines[name] = Engine(target, drafter=drafter, tree=Chain(options.depth), verifier=rule, batch_size=size)
     prompts = first_turns(target, problems)
     rounds = [prompts[start : start + 2 * size] for start in range(0, len(prompts), 2 * size)]
@@ -115,6 +116,9 @@ def main() -> None:
         | accuracy(right[name], right["plain"])
         for name, each in timed.items()
     }
+    for row in results.values():
+        if not row["lossy"] and row["equal_to_plain"] == row["requests"]:
+            row["difference_interval"] = None
     with reporting("lossy", target, options, results) as figure:
         draw(figure, results)
     header = ["", "accuracy", "less plain's", "gained, lost", "τ", "tokens/s ÷ plain", "problems/s ÷ plain"]

@@ -18,7 +18,7 @@ from specloop.errors import SpecloopError, require_flag, require_int, require_nu
 
 # Dividing by a smaller temperature overflows float32 logits.
 _LOWEST_TEMPERATURE = 1e-6
-_MOST_LOGPROBS = 20
+MOST_LOGPROBS = 20
 # Lark's start rule, with any modifier, priority or attributes; or GBNF's root.
 _FIRST_RULE = re.compile(r"(?m)^\s*(?:[?!]*start\s*(?:\.-?\d+\s*)?(?:\[.*\]\s*)?:(?!:)|root\s*::=)")
 
@@ -63,7 +63,7 @@ class Sampling:
         require_flag("sampling.ignore_eos", self.ignore_eos)
         if self.logprobs is not None:
             require_int("sampling.logprobs", self.logprobs, 0)
-            require_number("sampling.logprobs", self.logprobs, 0, _MOST_LOGPROBS, f"at most {_MOST_LOGPROBS}")
+            require_number("sampling.logprobs", self.logprobs, 0, MOST_LOGPROBS, f"at most {MOST_LOGPROBS}")
         if self.temperature != 0:
             require_number(
                 "sampling.temperature", self.temperature, _LOWEST_TEMPERATURE, math.inf, "0 (greedy) or positive"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.memory import require_memory
-from specloop.core.sampling import Sampling
+from specloop.core.sampling import MOST_LOGPROBS, Sampling
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
@@ -119,8 +119,9 @@ class Sequences:
 
     @property
     def most_logprobs(self) -> int | None:
-        """The most `top_logprobs` that any request wants, or None if none wants logprobs."""
-        return max((each.logprobs for each in self.sampling.values() if each.logprobs is not None), default=None)
+        """How many `top_logprobs` to find, or None if no request wants logprobs. One graph serves every count."""
+        wanted = [each.logprobs for each in self.sampling.values() if each.logprobs is not None]
+        return MOST_LOGPROBS if wanted and self.static else max(wanted, default=None)
 
     @property
     def _any_ignores_eos(self) -> bool:

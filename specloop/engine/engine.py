@@ -78,7 +78,6 @@ class Engine:
     """
 
     _next_index: int
-    _stream: Stream | None
 
     def __init__(
         self,
@@ -256,8 +255,8 @@ class Engine:
         requests = self.make_requests(
             prompts, max_new_tokens=max_new_tokens, sampling=sampling, template_kwargs=template_kwargs
         )
-        self._stream = Stream(self, self._add_all(requests))
-        return self._stream
+        self._streamed = self._add_all(requests)
+        return Stream(self, self._streamed)
 
     def make_requests(
         self,
@@ -349,7 +348,7 @@ class Engine:
         self._waiting: deque[RequestState] = deque()
         self._next_index, self._totals = 0, Run([], {}, 0)
         self._all_known = False  # whether no more requests will come until these have ended
-        self._stream = None
+        self._streamed: list[int] = []  # the last stream's requests
         self._stopwatch: Stopwatch | None = None  # it runs while there are requests
         self._scheduler: Scheduler | None = None
 
@@ -417,9 +416,8 @@ class Engine:
             )
 
     def _close_stream(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            stream.close()
+        while self._streamed:
+            self.abort(self._streamed.pop(0))
 
     # Before a step
 

@@ -15,9 +15,10 @@ class Stream(Iterator[Delta]):
     """The deltas of `Engine.stream`. It decodes only while iterated; `outputs` has each request's result so far."""
 
     def __init__(self, engine: "Engine", indices: Sequence[int]) -> None:
+        """The engine empties `indices` at its next call. It holds no stream, since a cycle would keep its buffers."""
         self.outputs = [engine.output(index) for index in indices]
-        self._engine, self._indices, self._closed = engine, indices, False
-        self._deltas = self._follow()
+        self._engine, self._indices = engine, tuple(indices)
+        self._deltas = _follow(engine, indices)
 
     def __next__(self) -> Delta:
         return next(self._deltas)
@@ -30,7 +31,6 @@ class Stream(Iterator[Delta]):
 
     def close(self) -> None:
         """Cancel every request that is unfinished."""
-        self._closed = True
         for index in self._indices:
             self._engine.abort(index)
 
@@ -40,9 +40,9 @@ class Stream(Iterator[Delta]):
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def _follow(self) -> Iterator[Delta]:
-        places = {index: place for place, index in enumerate(self._indices)}
-        while places and not self._closed and self._engine.has_unfinished_requests():
-            for delta in self._engine.step():
-                yield replace(delta, index=places[delta.index])
-        self._closed = True
+
+def _follow(engine: "Engine", indices: Sequence[int]) -> Iterator[Delta]:
+    places = {index: place for place, index in enumerate(indices)}
+    while indices and engine.has_unfinished_requests():
+        for delta in engine.step():
+            yield replace(delta, index=places[delta.index])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,18 @@ class _Readout(NamedTuple):
     matmul: Callable[[Tensor], Tensor] | None = None  # over a packed copy of them
 
 
+@torch.no_grad()
+def _readout(target: Target, vocabulary: DraftVocabulary | None) -> _Readout:
+    head: Any = target.held_model.get_output_embeddings()
+    weight = target.table(head)
+    if vocabulary is None:
+        return _Readout(weight, head.bias, None)
+    weight, bias = weight[vocabulary.ids], None if head.bias is None else head.bias[vocabulary.ids]
+    # On an AMD CPU, `linear` takes three times as long as oneDNN.
+    packs = weight.device.type == "cpu" and weight.dtype == torch.float32 and works_here("onednn")
+    return _Readout(weight, bias, vocabulary.t2d, PACKERS["onednn"](weight, bias) if packs else None)
+
+
 class Teacher:
     """Makes batches, and counts by depth the drafts that they are asked to judge."""
 
@@ -42,9 +54,9 @@ class Teacher:
         self.taps = (*taps, target.layer_count)
         self._dtype = torch.promote_types(target.dtype, torch.float32)
         self._counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64, device=target.device))
-        self._whole = self._readout(None)
+        self._whole = _readout(target, None)
         # Kept for the last vocabulary alone, in case a drafter makes a new one at each call.
-        self._reduced = lru_cache(maxsize=1)(self._readout)
+        self._reduced = lru_cache(maxsize=1)(partial(_readout, target))
         self._check_readout()
 
     def statistics(self, texts: Sequence[Text]) -> Statistics:
@@ -124,17 +136,6 @@ class Teacher:
         whole = (self._logits(rows, self._whole).to(self._dtype) for rows in final.split(_COVERAGE_ROWS))
         total = torch.cat([(rows / temperature).logsumexp(1) for rows in whole])
         return logits, (logits.to(self._dtype).logsumexp(1) - total).exp().clamp(max=1)
-
-    @torch.no_grad()
-    def _readout(self, vocabulary: DraftVocabulary | None) -> _Readout:
-        head: Any = self._target.held_model.get_output_embeddings()
-        weight = self._target.table(head)
-        if vocabulary is None:
-            return _Readout(weight, head.bias, None)
-        weight, bias = weight[vocabulary.ids], None if head.bias is None else head.bias[vocabulary.ids]
-        # On an AMD CPU, `linear` takes three times as long as oneDNN.
-        packs = weight.device.type == "cpu" and weight.dtype == torch.float32 and works_here("onednn")
-        return _Readout(weight, bias, vocabulary.t2d, PACKERS["onednn"](weight, bias) if packs else None)
 
     def _logits(self, final: Tensor, readout: _Readout) -> Tensor:
         config = self._target.held_model.config.get_text_config()

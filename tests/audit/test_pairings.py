@@ -79,7 +79,6 @@ def accepted(rule, drafter, tree):
         if accepted(*pairing)
     ],
 )
-@pytest.mark.sample(8)
 def test_lossless(rule, drafter, tree):
     report = audit_verifier(RULES[rule](), drafter=DRAFTERS[drafter](), tree=TREES[tree], samples=3000, length=5)
     assert report, str(report)

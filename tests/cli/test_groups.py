@@ -39,7 +39,6 @@ def combinations():
 
 
 @pytest.mark.parametrize(("drafter", "tree", "verifier"), list(combinations()))
-@pytest.mark.sample(10)
 def test_combinations(run, refusal, drafter, tree, verifier):
     overrides = [f"drafter={drafter}", *DRAFTERS[drafter], f"tree={tree}", f"verifier={verifier}"]
     overrides += [f"verifier.fn='{EXAMPLES}/rejection.py:verify'"] * (verifier == "user")

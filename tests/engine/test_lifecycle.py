@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import pytest
 import torch
@@ -117,3 +118,11 @@ def test_state_is_freed_without_the_cycle_collector(kind):
         assert pools() == before
     finally:
         gc.enable()
+
+
+def test_an_engine_is_freed_with_its_unfinished_stream():
+    engine = Engine(target())
+    stream, watched = engine.stream(prompts(), max_new_tokens=5), weakref.ref(engine)
+    next(stream)
+    del engine, stream
+    assert watched() is None

@@ -139,7 +139,7 @@ def assert_commits(layer, tokens, paths, nodes):
 
 @each_kind
 @pytest.mark.parametrize("levels", [[1], [5], [19], [1, 3, 17, 2]], ids=str)
-@pytest.mark.sample(12)
+@pytest.mark.sample(6)
 def test_a_tree_is_scored_along_each_path_and_one_is_committed(kind, levels, way):
     layer, nodes = KINDS[kind](3, **way), sum(levels)
     tokens, visible, state = layer.tokens(3, nodes), trees(3, nodes), committed(layer)

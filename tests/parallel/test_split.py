@@ -168,7 +168,6 @@ def test_the_single_process_is_a_fair_oracle(alone):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sample(2)
 def test_every_rank_has_the_single_process_tokens_and_counts(layout, ranks_of, alone):
     cases = [*cases_of(layout), "greedy", "static", "tied", "stream", "arrivals", *["grammar"] * (layout != "3 stages")]
     for found in ranks_of(layout):
