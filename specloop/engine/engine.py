@@ -78,6 +78,7 @@ class Engine:
     """
 
     _next_index: int
+    _streamed: list[int]  # the last stream's requests
 
     def __init__(
         self,
@@ -348,7 +349,7 @@ class Engine:
         self._waiting: deque[RequestState] = deque()
         self._next_index, self._totals = 0, Run([], {}, 0)
         self._all_known = False  # whether no more requests will come until these have ended
-        self._streamed: list[int] = []  # the last stream's requests
+        self._streamed = []
         self._stopwatch: Stopwatch | None = None  # it runs while there are requests
         self._scheduler: Scheduler | None = None
 
