@@ -173,6 +173,7 @@ def test_huge_scores_and_a_node_that_sees_nothing(agrees):
 
 
 @pytest.mark.parametrize("dim", range(3))
+@pytest.mark.large
 def test_large_offsets(agrees, device, dim):
     tensors = case([1, 1, 0], 2, heads=3, groups=3, dtype=torch.float16)
     tensors[3] = tensors[3][:, :, :3].contiguous()
@@ -302,6 +303,7 @@ def test_one_chunks_nan_reaches_no_other(backend, device):
 
 
 @pytest.mark.parametrize("dim", range(2))
+@pytest.mark.large
 def test_prefill_with_large_offsets(backend, device, dim):
     arguments, expected, expected_pool = prefill_case([(0, 3)], heads=3, groups=3, dtype=torch.float16)
     arguments[3:5] = arguments[3][:, 1:4].contiguous(), ints([0])

@@ -7,6 +7,8 @@ import specloop_kernels as kernels
 from tests.kernels import oracles
 from tests.kernels.inputs import floats, ints, sampling
 
+pytestmark = pytest.mark.large
+
 # Each stride fits int32, so only a kernel that widens before it multiplies finds the last row.
 STRIDE = 2**30 + 64
 
