@@ -1,7 +1,7 @@
 """All that the host needs of a step, packed so that one copy brings it over."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +50,14 @@ def tabulate_logprobs(logprobs: Tensor, kept: Verdict, sequences: Sequences) -> 
     return torch.cat([part.double() for part in parts], dim=2)
 
 
+class TracedTree(dict[str, list[int]]):
+    """An entry of `Output.trees`. Rounding depends on its padding: it lay in these `slots` of a row of `width`."""
+
+    def __init__(self, entries: Any, *, slots: Sequence[int] = (), width: int = 0) -> None:
+        super().__init__(entries)
+        self.slots, self.width = slots, width
+
+
 class RowResult:
     """flaw  the first node that breaks a tree's rules, or -1. `tokens` and `parents` are then the drafter's own."""
 
@@ -66,16 +74,17 @@ class RowResult:
     def parents(self) -> list[int]:
         return self._row[-self._nodes :]
 
-    def tree(self, kept: int) -> dict[str, list[int]]:
+    def tree(self, kept: int) -> TracedTree:
         """The live nodes, renumbered, and the first `kept` nodes of the path."""
         tokens, parents, path = self.tokens, self.parents, self._row[COUNTS + self._nodes :][:kept]
         live = [node for node, token in enumerate(tokens) if token != EMPTY]
         number = {EMPTY: EMPTY} | {node: index for index, node in enumerate(live)}
-        return {
+        entries = {
             "tokens": [tokens[node] for node in live],
             "parents": [number[parents[node]] for node in live],
             "path": [number[node] for node in path],
         }
+        return TracedTree(entries, slots=live, width=len(tokens))
 
 
 class StepResult:

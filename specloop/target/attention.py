@@ -151,7 +151,8 @@ def _explicit_attention(
     sinks: Tensor | None,
 ) -> Tensor:
     """What SDPA cannot express: capped scores, and a sink for each head that takes weight and gives no value."""
-    scores = (queries @ keys.mT).to(torch.promote_types(queries.dtype, torch.float32)) * scale
+    wide = torch.promote_types(queries.dtype, torch.float32)  # as in SDPA: a score in 16 bits is the larger error
+    scores = (queries.to(wide) @ keys.to(wide).mT) * scale
     if softcap is not None:
         scores = (scores / softcap).tanh() * softcap
     scores = scores + bias

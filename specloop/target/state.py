@@ -10,8 +10,9 @@ from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
 
 if TYPE_CHECKING:
+    from specloop.target.attention import CachedAttention
     from specloop.target.kv_cache import KVCache
-    from specloop.target.recurrent import RecurrentLayer
+    from specloop.target.recurrent import CachedRecurrence, RecurrentLayer
 
 
 class StatePool(ABC):
@@ -64,6 +65,10 @@ class ModelState:
     def backend(self) -> str:
         """Of the attention over it."""
         return self.kv.backend
+
+    def watch(self, attention: "CachedAttention", recurrence: "CachedRecurrence | None") -> tuple[Any, Any]:
+        """What serves the layers of one forward pass. The lossless check's state wraps both, to see each call."""
+        return attention, recurrence
 
     def mark(self) -> Callable[[], None]:
         """A function that returns every row to its text of now. KV needs nothing, since later text overwrites it."""

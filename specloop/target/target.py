@@ -220,9 +220,11 @@ class Target:
                 torch.cat([flat.positions for flat in flats]),
                 torch.cat([own + first for own, first in zip(scored, accumulate([0, *counts]), strict=False)]),
             )
-        mixing = mixing_by(CachedRecurrence(cache.recurrent, flats)) if cache.recurrent else nullcontext()
+        recurrence = CachedRecurrence(cache.recurrent, flats) if cache.recurrent else None
+        attention, recurrence = cache.watch(CachedAttention(cache.kv, flats), recurrence)
+        mixing = nullcontext() if recurrence is None else mixing_by(recurrence)
         with mixing, self._experts.for_pass(sum(counts), prefill=any(block.is_prompt for block in blocks)):
-            logits, states = self.runner(*inputs, CachedAttention(cache.kv, flats), taps)
+            logits, states = self.runner(*inputs, attention, taps)
         if len(flats) == 1:
             return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
         parts = logits.split([len(tokens) for tokens in scored])
