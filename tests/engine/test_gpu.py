@@ -27,7 +27,8 @@ def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Matc
 def as_loaded(family, dtype):
     """With the grouped experts that a checkpoint gets. `tiny_model` asks for eager ones, to serve float64."""
     model = tiny_model(family, dtype=dtype).cuda()
-    model.config._experts_implementation = "grouped_mm"
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        model.config._experts_implementation = "grouped_mm"
     return model
 
 
@@ -133,7 +134,9 @@ def test_training_lowers_the_loss(tmp_path, drafter):
 
 
 def test_a_long_prompt_builds_no_cudnn_plan():
-    engine = Engine(specloop.Target(tiny_model(dtype=torch.bfloat16, max_position_embeddings=512).cuda()))
+    """On the torch back end, since Triton's prefill calls no SDPA."""
+    target = specloop.Target(tiny_model(dtype=torch.bfloat16, max_position_embeddings=512).cuda())
+    engine = Engine(target, backend="torch")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         engine.generate(random_prompts([300]), max_new_tokens=1)
     names = [event.name for event in profile.events() if "scaled_dot_product" in event.name]
