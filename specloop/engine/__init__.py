@@ -4,6 +4,7 @@ from specloop.engine.engine import Engine, Run
 from specloop.engine.policies import AcceptanceGate, Adaptive, DepthSchedule, Policy, StepReport
 from specloop.engine.request import Delta, Output, Request
 from specloop.engine.stream import Stream
+from specloop.engine.treatment import Treatment
 
 __all__ = [
     "AcceptanceGate",
@@ -17,4 +18,5 @@ __all__ = [
     "Run",
     "StepReport",
     "Stream",
+    "Treatment",
 ]

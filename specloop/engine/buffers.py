@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from specloop.core.sequences import Sequences
 from specloop.drafters.base import Drafter, WrappedDrafter
+from specloop.engine.budget import KVBudget
 from specloop.engine.graphs import CudaCapture, GraphCapture, Launcher
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
@@ -19,16 +20,21 @@ if TYPE_CHECKING:
     from specloop.engine.engine import Engine
 
 _LENGTH_STEP = 512  # buffers that graphs hold grow by this many positions, so that few calls have to capture again
+_POOL_STEP = 4096  # and their pools by this many tokens
 
 # A drafter may serve several engines in turn. This holds the `Sequences` that its buffers were last made for.
 _allocated: Any = WeakIdKeyDictionary()
 
 
 class Buffers:
-    """Graphs hold the buffers' addresses, so with graphs both outlive a call."""
+    """Graphs hold the buffers' addresses, so with graphs both outlive a call.
 
-    def __init__(self, capture: Callable[[torch.device], GraphCapture] = CudaCapture) -> None:
-        self.capture = capture
+    busy  whether requests are using them.
+    """
+
+    def __init__(self, budget: KVBudget, capture: Callable[[torch.device], GraphCapture] = CudaCapture) -> None:
+        self.budget, self.capture, self.busy = budget, capture, False
+        budget.join(self)
         self.launcher: Launcher | None = None
         self._parts: tuple[object, ...] = ()
         self._revision: object = None
@@ -81,6 +87,37 @@ class Buffers:
         self.launcher = Launcher(stepper, partial(self.capture, target.device) if engine.graphs else None)
         self._parts, self._revision = _parts_of(engine), _revision_of(engine)
         return self.launcher
+
+    @property
+    def pool_bytes(self) -> int:
+        return 0 if self.launcher is None else self.launcher.pool_tokens * self.launcher.token_bytes
+
+    def take_up(self) -> int:
+        """Requests are about to use them. Returns the bytes that the pools may take."""
+        assert self.launcher is not None
+        self.busy = True
+        return self.budget.measure(self, self.launcher.stepper.logit_bytes)
+
+    def resize_pools(self, tokens: int, most: int) -> None:
+        """Make room for requests whose lengths sum to `tokens`, and for no more than `most`."""
+        launcher = self.launcher
+        assert launcher is not None
+        if launcher.has_graphs:
+            tokens = -(-tokens // _POOL_STEP) * _POOL_STEP
+        tokens = min(tokens, most)
+        self.budget.make_room(self, tokens * launcher.token_bytes)
+        launcher.resize_pools(tokens)
+
+    def rest(self) -> None:
+        """The last request has ended."""
+        self.busy = False
+        self.budget.rest(self)
+
+    def evict(self) -> None:
+        """Another engine needs the memory. A drafter keeps hold of its pools, so they are emptied first."""
+        if self.launcher is not None:
+            self.launcher.resize_pools(0)
+        self.free()
 
     def free(self) -> None:
         self.launcher = None

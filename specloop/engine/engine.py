@@ -14,13 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 import specloop_kernels
-from specloop.core.memory import free_memory, require_memory
+from specloop.core.memory import require_memory
 from specloop.core.sampling import Sampling
 from specloop.core.seeding import seeded
 from specloop.core.shapes import Chain, TreeShape
 from specloop.core.user_code import blamed_on, is_function
 from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
+from specloop.engine.budget import KVBudget
 from specloop.engine.buffers import Buffers, forget_allocation
 from specloop.engine.graphs import Launcher
 from specloop.engine.policies import Policy
@@ -30,13 +31,13 @@ from specloop.engine.scheduler import Limits, Scheduler
 from specloop.engine.step import Scorer
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.stream import Stream
+from specloop.engine.treatment import Treatment
 from specloop.errors import SpecloopError, require_choice, require_instance, require_int
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Match, Verifier
 from specloop.verifiers.function import VerifyFunction
 
 _OPEN_LENGTH = 4096  # what the buffers hold when nothing bounds the requests that may yet arrive
-_KV_SHARE = 0.9  # of the free memory; the rest is for activations
 
 # A part may serve several engines in turn. This holds the target that it was last attached to.
 _attached: Any = WeakIdKeyDictionary()
@@ -48,12 +49,14 @@ class Run(NamedTuple):
     seconds        by phase; they sum to the wall time.
     steps          of the whole batch.
     decode_tokens  emitted by the steps without prefill.
+    treatment      the concurrency, memory and graphs that the run got.
     """
 
     outputs: list[Output]
     seconds: dict[str, float]
     steps: int
     decode_tokens: int = 0
+    treatment: Treatment = Treatment()
 
 
 class Engine:
@@ -129,7 +132,7 @@ class Engine:
             raise SpecloopError("engine.graphs needs a CUDA device, and the target is on a CPU; use auto")
         self.scorer: Scorer | None = None  # what stands in for the target's forward pass
         self.requested_backend = backend  # `backend` does not say whether the C kernels serve
-        self._buffers = Buffers()
+        self._buffers = Buffers(KVBudget(target.device))
         self._warm = self._asleep = self._closed = False
         self._begin_empty()
         with ExitStack() as on_error:
@@ -295,6 +298,7 @@ class Engine:
     def variant(self, **changes: Any) -> Self:
         """Another engine with the same parts and settings, but for these attributes. It has its own buffers.
 
+        The two share one memory budget, which whichever of them runs may use in full.
         With the same tree, the parts that both have are not attached again, so a drafter keeps what it remembers.
         """
         if unknown := [name for name in changes if name.startswith("_") or name not in vars(self)]:
@@ -356,7 +360,7 @@ class Engine:
     def _begin_variant(self, tree: TreeShape, policy: Policy | None) -> None:
         """With the original's tree and policy."""
         self._begin_empty()
-        self._buffers = Buffers(self._buffers.capture)
+        self._buffers = Buffers(self._buffers.budget, self._buffers.capture)
         if self.policy is not None and self.policy is not policy:
             self.policy.attach(self.tree)
         self._attach(again=self.tree is not tree)
@@ -392,7 +396,7 @@ class Engine:
         self._require_memory(request.limit * self.target.kv_bytes_per_token, f"the KV cache of {request.described}")
 
     def _require_memory(self, size: int, what: str) -> None:
-        held = 0 if self._buffers.launcher is None else self._buffers.launcher.pool_bytes
+        held = self._buffers.budget.reclaimable(self._buffers)
         require_memory(size, self.target.device, what, "lower max_new_tokens", held=held)
 
     def _add_all(self, requests: Sequence[Request]) -> list[int]:
@@ -446,14 +450,19 @@ class Engine:
         parts = {"drafter": self.drafter, "verifier": self.verifier}
         on_host = [f"The {role} {part.name}" for role, part in parts.items() if part is not None and part.on_host]
         self._note(*(f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap))
-        kv_tokens = self.max_kv_tokens or self._kv_tokens_in_memory(launcher)
-        limits = Limits(self.batch_size, self.max_concurrency, kv_tokens, by_memory=self.max_kv_tokens is None)
-        overlap = self.overlap and not on_host
-        self._scheduler = Scheduler(launcher, self._waiting, limits, clock=self._clock(stopwatch), overlap=overlap)
+        kv_budget = buffers.take_up()
+        kv_tokens = self.max_kv_tokens or self._kv_tokens_in(kv_budget, launcher)
+        self._scheduler = Scheduler(
+            launcher,
+            self._waiting,
+            Limits(self.batch_size, self.max_concurrency, kv_tokens, self.max_kv_tokens is None, kv_budget),
+            clock=self._clock(stopwatch),
+            resize_pools=buffers.resize_pools,
+            overlap=self.overlap and not on_host,
+        )
         return self._scheduler
 
-    def _kv_tokens_in_memory(self, launcher: Launcher) -> int:
-        room = int(_KV_SHARE * free_memory(self.target.device)) + launcher.pool_bytes
+    def _kv_tokens_in(self, room: int, launcher: Launcher) -> int:
         trees = len(launcher.stepper.sequences) * launcher.stepper.shape.nodes
         return max(room // max(launcher.token_bytes, 1) - trees, 0)
 
@@ -466,8 +475,12 @@ class Engine:
     def _retire_scheduler(self) -> None:
         scheduler, self._scheduler = self._scheduler, None
         if scheduler is not None:
-            _, _, steps, tokens = self._totals
-            self._totals = Run([], {}, steps + scheduler.steps, tokens + scheduler.decode_tokens)
+            before = self._totals
+            self._totals = before._replace(
+                steps=before.steps + scheduler.steps,
+                decode_tokens=before.decode_tokens + scheduler.decode_tokens,
+                treatment=before.treatment.followed_by(scheduler.treatment(overlap=self.overlap)),
+            )
             self._note(*scheduler.launcher.notes(self.overlap))
 
     def _become_idle(self) -> None:
@@ -476,6 +489,7 @@ class Engine:
         if stopwatch is not None:
             self._totals = self._totals._replace(seconds=stopwatch.stop())
             self.startup_seconds["graphs"] += stopwatch.paused_seconds
+        self._buffers.rest()
         if not self.graphs:
             self._buffers.free()
 

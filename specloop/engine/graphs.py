@@ -18,8 +18,6 @@ from specloop.engine.step import Stepper
 from specloop.errors import SpecloopError
 from specloop.target import Block, TargetOutput
 
-_POOL_STEP = 4096  # pools that graphs hold grow by this many tokens, so that few calls have to capture again
-
 
 class Launcher:
     """pool_tokens  what the lengths of the requests in flight may sum to before the state pools must grow."""
@@ -42,6 +40,7 @@ class Launcher:
         self._missed = 0  # steps since the drafter last proposed or caught up
         self._generations: list[int] | None = None  # of the pools that the graphs hold
         self._guided = False
+        self.replays = 0
 
     @property
     def token_bytes(self) -> int:
@@ -49,11 +48,11 @@ class Launcher:
         return sum(pool.token_bytes for pool in self.stepper.sequences.pools)
 
     @property
-    def pool_bytes(self) -> int:
-        return self.pool_tokens * self.token_bytes
+    def failure(self) -> str | None:
+        return self._forwards.failure or self._steps.failure
 
-    def resize_pools(self, tokens: int, most: int) -> None:
-        self.pool_tokens = min(-(-tokens // _POOL_STEP) * _POOL_STEP if self.has_graphs else tokens, most)
+    def resize_pools(self, tokens: int) -> None:
+        self.pool_tokens = tokens
         for pool in self.stepper.sequences.pools:
             pool.resize(self.pool_tokens)
 
@@ -73,6 +72,7 @@ class Launcher:
         key = (repr(shape), len(sequences), Block.context_for(sequences, 0), sequences.traits)
         if whole and self._prepare(self._steps, key, partial(stepper.step, sequences, shape, rows)):
             with stepper.stopwatch.phase("graph"):
+                self.replays += 1
                 return self._steps.replay(key)
         return stepper.step(sequences, shape, rows, forward=self._forward)
 
@@ -113,6 +113,7 @@ class Launcher:
         # Idle tokens, since a rehearsal must leave no trace in the target's state.
         if not self._prepare(self._forwards, key, work, lambda: (torch.full_like(block.tokens, EMPTY), *inputs[1:])):
             return stepper.forward(blocks)
+        self.replays += 1
         logits, features = self._forwards.replay(key, inputs)
         # A part may keep what it is given, and the next replay overwrites these.
         return [TargetOutput(logits.clone(), None if features is None else features.clone())]

@@ -15,6 +15,7 @@ from specloop.engine.policies import StepReport, choose_shape, concurrency_allow
 from specloop.engine.request import RequestState
 from specloop.engine.results import RowResult, StepResult
 from specloop.engine.stopwatch import profiled
+from specloop.engine.treatment import Treatment
 from specloop.target import Block
 
 # Trees that would leave prefill less than this share of the token budget wait for it.
@@ -26,12 +27,14 @@ _GROWTH = 1.5
 class Limits(NamedTuple):
     """kv_tokens  the most that the running requests' lengths may sum to.
     by_memory  whether that is all the memory there is, so that a pool which grows must fit beside its old self.
+    kv_budget  the bytes that the pools may take.
     """
 
     batch_size: int
     max_concurrency: int | None
     kv_tokens: int
     by_memory: bool
+    kv_budget: int
 
 
 class _Launched(NamedTuple):
@@ -53,6 +56,7 @@ class Scheduler:
     clock          seconds since the engine became busy, against which a request's `arrival` is read.
     steps          of the whole batch, but for those that only finished requests took part in.
     decode_tokens  emitted by the steps without prefill.
+    resize_pools   makes room for requests whose lengths sum to its first argument, and no more than its second.
     """
 
     def __init__(
@@ -62,12 +66,16 @@ class Scheduler:
         limits: Limits,
         *,
         clock: Callable[[], float],
+        resize_pools: Callable[[int, int], None],
         overlap: bool,
     ) -> None:
         self.launcher, self._stepper = launcher, launcher.stepper
         self._sequences, self._stopwatch = self._stepper.sequences, self._stepper.stopwatch
         self._waiting, self._limits, self._clock, self._overlap = waiting, limits, clock, overlap
+        self._resize_pools = resize_pools
         self.steps = self.decode_tokens = 0
+        self._launches = self._eager_launches = self._peak_concurrency = 0
+        self._waited_for_memory = False
         self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
         self._in_flight: deque[_Launched] = deque()
@@ -83,6 +91,20 @@ class Scheduler:
             updated += self._read(self._in_flight.popleft())
         self.release_finished()
         return updated
+
+    def treatment(self, *, overlap: bool) -> Treatment:
+        """`overlap` is the engine's setting, which a part on the host may have ruled out."""
+        return Treatment(
+            peak_concurrency=self._peak_concurrency,
+            launches=self._launches,
+            eager_launches=self._eager_launches,
+            graphs=self.launcher.has_graphs,
+            overlap=overlap,
+            kv_budget=self._limits.kv_budget,
+            kv_tokens=self._limits.kv_tokens,
+            waited_for_memory=self._waited_for_memory,
+            capture_failure=self.launcher.failure,
+        )
 
     def release_finished(self) -> None:
         ended = [row for row, state in self.running.items() if state.finished]
@@ -110,7 +132,10 @@ class Scheduler:
                     f"its {request.limit} tokens do not fit in memory, which holds the target's and the drafter's KV "
                     f"cache for {self._limits.kv_tokens}"
                 )
-            elif (request.arrival or 0) > now or tokens + request.limit > most or (row := next(free, None)) is None:
+            elif (request.arrival or 0) > now or (row := next(free, None)) is None:
+                break
+            elif tokens + request.limit > most:
+                self._waited_for_memory = True
                 break
             else:
                 admitted[row], tokens = waiting.popleft(), tokens + request.limit
@@ -119,14 +144,16 @@ class Scheduler:
         return failed
 
     def _most_tokens(self) -> int:
-        held, (*_, kv_tokens, by_memory) = self.launcher.pool_tokens, self._limits
-        return max(held, kv_tokens - held) if by_memory and self.running else kv_tokens
+        held, kv_tokens = self.launcher.pool_tokens, self._limits.kv_tokens
+        if self._limits.by_memory and self.running:
+            return max(held, kv_tokens - held)
+        return kv_tokens
 
     def _start(self, admitted: dict[int, RequestState], tokens: int, most: int, now: float) -> None:
         if tokens > self.launcher.pool_tokens:
             known = [*self.running.values(), *admitted.values(), *self._waiting]
             peak = sum(nlargest(len(self._sequences), (state.request.limit for state in known)))
-            self.launcher.resize_pools(max(peak, int(_GROWTH * self.launcher.pool_tokens)), most)
+            self._resize_pools(max(peak, int(_GROWTH * self.launcher.pool_tokens)), most)
         requests = [state.request for state in admitted.values()]
         self._sequences.admit(
             list(admitted),
@@ -141,6 +168,7 @@ class Scheduler:
             if state.grammar:
                 self._stepper.grammars[row] = state.grammar
             self._stepper.tell_drafter("start_request", self._sequences, row)
+        self._peak_concurrency = max(self._peak_concurrency, len(self.running))
 
     def _await_arrival(self) -> None:
         if self._waiting and not self.running and (arrival := self._waiting[0].request.arrival):
@@ -156,9 +184,12 @@ class Scheduler:
         self._sequences.longest = min(longest, self._sequences.max_length)
         if decoding:
             self.launcher.ready_drafter(shape)
-        end_lap = self._stopwatch.lap()
+        end_lap, replays = self._stopwatch.lap(), self.launcher.replays
         with profiled("step"):
             tables = self.launcher.launch(shape, sorted(decoding), chunks)
+        self._launches += 1
+        if self.launcher.replays == replays:
+            self._eager_launches += 1
         seconds, starting = end_lap(), self._mark_prefilled(chunks)
         for state in (*decoding.values(), *starting.values()):
             state.in_flight += 1

@@ -65,6 +65,12 @@ class Stepper:
         self._gives_logits = drafter is not None and drafter.reads_logits
         self.tell_drafter("allocate", sequences, shape)
 
+    @property
+    def logit_bytes(self) -> int:
+        """What the logits of the largest pass can take: with penalties and logprobs, four copies in fp32."""
+        nodes = self.shape.nodes
+        return min(len(self.sequences) * nodes, max(self.max_num_tokens, nodes)) * self.vocab_size * 16
+
     def step(
         self,
         sequences: Sequences,

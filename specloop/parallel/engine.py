@@ -82,8 +82,8 @@ class SplitEngine(Engine):
     def _require_memory(self, size: int, what: str) -> None:
         self.target.replica.together("the KV cache", partial(super()._require_memory, size, what))
 
-    def _kv_tokens_in_memory(self, launcher: Launcher) -> int:
-        return min(self.target.replica.ranks.each(super()._kv_tokens_in_memory, launcher))
+    def _kv_tokens_in(self, room: int, launcher: Launcher) -> int:
+        return min(self.target.replica.ranks.each(partial(super()._kv_tokens_in, room), launcher))
 
     def _clock(self, stopwatch: Stopwatch) -> Callable[[], float]:
         return partial(self.target.replica.decide, "the clock", stopwatch.now)

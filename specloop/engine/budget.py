@@ -1,0 +1,76 @@
+"""One memory budget for the KV pools of an engine and its variants, which run in turn."""
+
+from typing import Protocol
+from weakref import WeakSet
+
+import torch
+
+from specloop.core.memory import free_memory
+
+_KV_SHARE = 0.9  # of the free memory; the rest is for activations and graphs
+_MOST_KV_SHARE = 0.97  # a shared budget keeps its size until other allocations push it past this share
+_IDLE_SHARE = 0.5  # of the budget, which idle engines may keep, so that they need not capture their graphs again
+
+
+class Holder(Protocol):
+    """One engine's buffers."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def pool_bytes(self) -> int: ...
+
+    def evict(self) -> None: ...
+
+
+class KVBudget:
+    """Whichever engine runs may use the whole budget: the idle ones give up their pools when it needs the room.
+
+    While several engines share it, it is measured once, so that both sides of a comparison get the same bytes.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._holders: WeakSet[Holder] = WeakSet()
+        self._size: int | None = None
+
+    def join(self, holder: Holder) -> None:
+        if len(self._holders) < 2:
+            self._size = None
+        self._holders.add(holder)
+
+    def measure(self, holder: Holder, activations: int) -> int:
+        """The bytes that this holder's pools may take. Its largest step needs `activations` bytes beside them."""
+        shared = self._size if len(self._holders) > 1 else None
+        if shared is not None and shared > _MOST_KV_SHARE * self._available(holder):
+            self._evict_idle(holder)  # their graphs and recurrent states take memory too
+        available = self._available(holder)
+        if shared is None or shared > _MOST_KV_SHARE * available:
+            shared = max(min(int(_KV_SHARE * available), available - activations), 0)
+        self._size = shared
+        return shared
+
+    def reclaimable(self, holder: Holder) -> int:
+        """The bytes of its own pools, and of those that it may evict."""
+        return sum(each.pool_bytes for each in self._holders if each is holder or not each.busy)
+
+    def make_room(self, holder: Holder, size: int) -> None:
+        """This holder's pools are about to take `size` bytes."""
+        others = sum(each.pool_bytes for each in self._holders if each is not holder)
+        if self._size is not None and others + size > _IDLE_SHARE * self._size:
+            self._evict_idle(holder)
+
+    def rest(self, holder: Holder) -> None:
+        """This holder's engine is idle. What follows, such as the lossless check, may need memory outside any pool."""
+        shared = self._size is not None and len(self._holders) > 1
+        if shared and holder.pool_bytes > _IDLE_SHARE * (self._size or 0):
+            holder.evict()
+
+    def _available(self, holder: Holder) -> int:
+        return free_memory(self._device) + self.reclaimable(holder)
+
+    def _evict_idle(self, holder: Holder) -> None:
+        for other in self._holders:
+            if other is not holder and not other.busy:
+                other.evict()
