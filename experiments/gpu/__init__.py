@@ -1,5 +1,9 @@
 """The GPU benchmark: python -m experiments.gpu"""
 
-from experiments.gpu.command import main
+import sys
+from pathlib import Path
 
-__all__ = ["main"]
+ROOT = Path(__file__).parents[2]
+
+# The checkout need not be installed.
+sys.path.insert(1, str(ROOT / "kernels"))

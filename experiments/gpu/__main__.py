@@ -1,3 +1,3 @@
-from experiments.gpu import main
+from experiments.gpu.command import main
 
 main()
