@@ -18,6 +18,26 @@ def own_root_logger(monkeypatch):
     monkeypatch.setattr(root, "level", root.level)
 
 
+@pytest.fixture
+def simulated_gpu(request):
+    """Switches the simulated CUDA device on, with the settings of the test's `simulated_gpu` marker."""
+    from tests.simulated_cuda import simulated_cuda
+
+    mark = request.node.get_closest_marker("simulated_gpu")
+    with simulated_cuda(**(mark.kwargs if mark else {})) as gpu:
+        yield gpu
+
+
+@pytest.fixture(autouse=True)
+def _simulated_gpu_if_marked(request):
+    if request.node.get_closest_marker("simulated_gpu"):
+        request.getfixturevalue("simulated_gpu")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated_gpu(**settings): runs on the simulated CUDA device")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

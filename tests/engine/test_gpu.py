@@ -12,8 +12,13 @@ from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
 
-pytestmark = pytest.mark.gpu
 PROMPTS = [prompt * 2 for prompt in random_prompts([1, 5, 17, 3])]
+
+
+@pytest.fixture(autouse=True, params=[pytest.param("real", marks=pytest.mark.gpu), "simulated"])
+def card(request):
+    if request.param == "simulated":
+        request.getfixturevalue("simulated_gpu")
 
 
 def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Match", **settings):
@@ -32,6 +37,7 @@ def as_loaded(family, dtype):
     return model
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_generate(family):
     model = tiny_model(family).cuda()
@@ -40,6 +46,7 @@ def test_greedy_equals_generate(family):
     assert tokens_of(engine.generate(PROMPTS, max_new_tokens=20)) == [reference(model, p, 20) for p in PROMPTS]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_sampled_output_differs_from_plain_only_at_near_ties(family, dtype):
@@ -71,6 +78,7 @@ PARTS = [
 ]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("parts", PARTS)
 def test_graphs_and_overlap_change_nothing(monkeypatch, parts):
     model, runs, replays, replay = tiny_model().cuda(), [], [], Graphs.replay
@@ -83,6 +91,7 @@ def test_graphs_and_overlap_change_nothing(monkeypatch, parts):
     assert runs[1:] == runs[:1] * 3
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_routed_experts_run_in_the_graph(family, dtype):
@@ -114,6 +123,7 @@ def test_sleep_returns_the_memory():
     assert engine.generate(PROMPTS, max_new_tokens=8) == before
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("parts", PARTS)
 def test_the_step_never_waits_for_the_device(monkeypatch, parts):
     engine = engine_on_gpu(tiny_model(dtype=torch.bfloat16).cuda(), *parts, graphs=False)
@@ -124,6 +134,7 @@ def test_the_step_never_waits_for_the_device(monkeypatch, parts):
     assert steps
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("drafter", ["Eagle3", "MTP", "DFlash"])
 def test_training_lowers_the_loss(tmp_path, drafter):
     target = specloop.Target(tiny_model(dtype=torch.bfloat16).cuda())
