@@ -2,55 +2,57 @@
 
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-import specloop_kernels as kernels
-from experiments.gpu.bench import Bench, Goal, Section, microseconds, ratio
-from specloop import DraftTree
+from experiments.gpu.bench import Bench, microseconds, ratio
+from experiments.gpu.findings import Figure, Findings, Goal, Row, Title
+from specloop_kernels.ancestry import tree_mask
+from specloop_kernels.attention import pooled_tree_attention
 from specloop_kernels.attention_prefill import prefill_attention
+from specloop_kernels.flatten import flatten_block
 
-# Calls take turns over caches of this many bytes in all, as a model's layers do, so that none is read from L2.
-_CACHE_BYTES = 2**29
 _TOLERANCE = 0.02
 
 
 @torch.inference_mode()
-def measure_attention(bench: Bench) -> Section:
-    size = bench.size
-    section = Section(
-        f"Attention of one layer over {size.attention_context} entries, {size.heads} heads and {size.kv_heads} KV "
-        f"heads, {bench.dtype}. SDPA is the faster of two forms: a group's heads as extra rows, and `enable_gqa`",
-        [_compare(bench, batch, nodes) for batch, nodes in size.attended],
+def measure_attention(bench: Bench) -> Findings:
+    size, shape = bench.size, bench.size.model
+    yield Title(
+        f"Attention of one layer over {size.attention_context} entries, {shape.heads} heads and {shape.kv_heads} KV "
+        f"heads, {bench.dtype}. SDPA is the faster of two forms: a group's heads as extra rows, and `enable_gqa`"
     )
-    gains, (batch, nodes) = [row["SDPA ÷ Triton"] for row in section.rows], size.attended[0]
-    section.goals += [
-        Goal(f"masked SDPA ÷ tree attention, batch {batch} and {nodes} nodes", 2, gains[0]),
-        Goal("masked SDPA ÷ tree attention, worst shape", 2, min(gains) if bench.on_gpu else None),
-    ]
-    return section
+    gains = []
+    for batch, nodes in size.attended:
+        row = _compare(bench, batch, nodes)
+        gains.append(row["SDPA ÷ Triton"])
+        yield row
+    yield Figure(Goal.ATTENTION_GAIN, min(gains) if bench.on_gpu else None)
 
 
-def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
-    heads, kv_heads, context = bench.size.heads, bench.size.kv_heads, bench.size.attention_context
-    width, text = bench.size.hidden // heads, context - nodes
-    randn = partial(torch.randn, batch, dtype=bench.dtype, device=bench.device)
-    queries, keys, values = (randn(nodes, count, width) for count in (heads, kv_heads, kv_heads))
-    caches = [randn(kv_heads, context, 2 * width)]
-    caches += [caches[0].clone() for _ in range(_CACHE_BYTES // caches[0].nbytes if bench.on_gpu else 0)]
+def _compare(bench: Bench, batch: int, nodes: int) -> Row:
+    shape, context = bench.size.model, bench.size.attention_context
+    heads, kv_heads, width, text = shape.heads, shape.kv_heads, shape.head_size, context - nodes
+    randn = partial(torch.randn, dtype=bench.dtype, device=bench.device)
+    queries, keys, values = (randn(batch, nodes, count, width) for count in (heads, kv_heads, kv_heads))
+    # Calls take turns over several pools, as a model's layers do, so that none is read from L2.
+    pools = [randn(kv_heads, batch * context, 2 * width)]
+    pools += [pools[0].clone() for _ in range(bench.size.uncached_bytes // pools[0].nbytes)]
     parents = ((torch.arange(nodes, device=bench.device) - 1) // 2).repeat(batch, 1)
-    tree = parents.new_full((batch,), text), *kernels.tree_ancestry(parents)
+    offsets, starts = context * torch.arange(batch, device=bench.device), parents.new_full((batch,), text)
+    depths, visible = tree_mask(parents)
+    tree = flatten_block(torch.zeros_like(parents), starts, depths, visible)[3:]
     bias = queries.new_zeros(batch, 1, nodes, context)
-    bias[:, 0, :, text:].masked_fill_(~DraftTree(parents, parents).ancestry()[1], -torch.inf)
+    bias[:, 0, :, text:].masked_fill_(~visible, -torch.inf)
     folded_bias = bias.repeat(1, 1, heads // kv_heads, 1)
 
-    def kernel(cache: Tensor) -> Tensor:
-        return kernels.tree_attention(queries, keys, values, cache, *tree, backend="triton")
+    def kernel(pool: Tensor) -> Tensor:
+        return pooled_tree_attention(queries, keys, values, pool, offsets, starts, *tree, backend="triton")
 
-    def sdpa(cache: Tensor, fold: bool) -> Tensor:
+    def sdpa(pool: Tensor, fold: bool) -> Tensor:
+        cache = pool.unflatten(1, (batch, context)).transpose(0, 1)
         cache[:, :, text:] = torch.cat([keys, values], dim=3).transpose(1, 2)
         rows = queries.transpose(1, 2)
         rows, mask = (rows.reshape(batch, kv_heads, -1, width), folded_bias) if fold else (rows, bias)
@@ -58,9 +60,9 @@ def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
         output = scaled_dot_product_attention(rows, all_keys, all_values, attn_mask=mask, enable_gqa=not fold)
         return output.reshape(batch, heads, nodes, width).transpose(1, 2)
 
-    error = _checked_error(kernel(caches[0]), sdpa(caches[0], fold=True), f"at batch {batch} and {nodes} nodes")
+    error = _checked_error(kernel(pools[0]), sdpa(pools[0], fold=True), f"at batch {batch} and {nodes} nodes")
     forms = kernel, partial(sdpa, fold=True), partial(sdpa, fold=False)
-    kernel_time, *sdpa_times = (bench.seconds(*(partial(form, cache) for cache in caches)) for form in forms)
+    kernel_time, *sdpa_times = bench.seconds(*([partial(form, pool) for pool in pools] for form in forms))
     sdpa_time = min(filter(None, sdpa_times), default=None)
     return {
         "batch": batch,
@@ -68,27 +70,27 @@ def _compare(bench: Bench, batch: int, nodes: int) -> dict[str, Any]:
         "Triton, µs": microseconds(kernel_time),
         "SDPA, µs": microseconds(sdpa_time),
         "SDPA ÷ Triton": ratio(sdpa_time, kernel_time),
-        "share of bandwidth": bench.share_of_bandwidth(caches[0].nbytes, kernel_time),
+        "share of bandwidth": bench.share_of_bandwidth(pools[0].nbytes, kernel_time),
         "relative error": error,
     }
 
 
 @torch.inference_mode()
-def measure_prefill(bench: Bench) -> Section:
-    size = bench.size
-    whole = size.attention_context
+def measure_prefill(bench: Bench) -> Findings:
+    size, whole = bench.size.model, bench.size.attention_context
     ragged = [max(whole * share // 136, 1) for share in range(1, 17)]  # about `whole` tokens in all
     passes = [(0, [whole]), (whole - whole // 8, [whole // 8]), (0, ragged)]
-    return Section(
+    yield Title(
         f"Prefill attention of one layer, {size.heads} heads and {size.kv_heads} KV heads, {bench.dtype}. Triton "
-        "launches once and SDPA once for each prompt. These are device times, without the host's cost of a launch",
-        [_compare_prefill(bench, cached, lengths) for cached, lengths in passes],
+        "launches once and SDPA once for each prompt. These are device times, without the host's cost of a launch"
     )
+    for cached, lengths in passes:
+        yield _compare_prefill(bench, cached, lengths)
 
 
-def _compare_prefill(bench: Bench, cached: int, lengths: list[int]) -> dict[str, Any]:
+def _compare_prefill(bench: Bench, cached: int, lengths: list[int]) -> Row:
     """Chunks of these lengths, each after `cached` tokens."""
-    heads, kv_heads, width = bench.size.heads, bench.size.kv_heads, bench.size.hidden // bench.size.heads
+    heads, kv_heads, width = bench.size.model.heads, bench.size.model.kv_heads, bench.size.model.head_size
     randn = partial(torch.randn, dtype=bench.dtype, device=bench.device)
     queries, keys, values = (randn(sum(lengths), count, width) for count in (heads, kv_heads, kv_heads))
     rooms = [cached + length for length in lengths]
@@ -110,7 +112,7 @@ def _compare_prefill(bench: Bench, cached: int, lengths: list[int]) -> dict[str,
         return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
     error = _checked_error(kernel(), sdpa(), f"on chunks of {lengths} after {cached} tokens")
-    kernel_time, sdpa_time = bench.seconds(kernel), bench.seconds(sdpa)
+    kernel_time, sdpa_time = bench.seconds([kernel], [sdpa])
     scores = heads * sum(length * cached + length * (length + 1) // 2 for length in lengths)
     return {
         "prompts": len(lengths),

@@ -1,125 +1,102 @@
-"""Measures the engine's speed goals on a Llama with dummy weights. It needs no download.
+"""A GPU's first half hour: the GPU tests, the benchmarks and the main job, on models with random weights.
 
-Without a GPU it runs the same code at a small size, and says what it could not measure.
+It needs torch, triton, transformers and pytest, and no install or download. Each part has its own process and deadline.
 """
 
 import argparse
-import gc
-import json
-import time
-import traceback
-from collections.abc import Callable
-from importlib.metadata import version
+import signal
+import sys
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-import torch
+from experiments.gpu.parts import MOST_MINUTES, PARTS, SECTIONS, USUAL_PARTS
+from experiments.gpu.report import Device, Report
+from experiments.gpu.sizes import SIZES
+from experiments.gpu.supervisor import run_part
 
-from experiments.common import describe_machine, print_table
-from experiments.gpu.attention import measure_attention, measure_prefill
-from experiments.gpu.bench import SIZES, Bench, Goal, Section
-from experiments.gpu.decoding import DEPTH, measure_compiled, measure_decoding
-from experiments.gpu.ops import measure_ops
-from experiments.gpu.recurrent import measure_recurrent
-from experiments.gpu.verification import measure_verification
-from specloop_kernels.backend import HAS_TRITON
-
-FORMAT = 1
-# Those with goals come first, in case time runs out.
-SECTIONS: dict[str, Callable[[Bench], Section]] = {
-    "verification": measure_verification,
-    "attention": measure_attention,
-    "prefill": measure_prefill,
-    "decoding": measure_decoding,
-    "compiled": measure_compiled,
-    "ops": measure_ops,
-    "recurrent": measure_recurrent,
-}
+SIMULATOR = "tests.simulated_cuda"
 
 
 def main() -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    options = _parse(on_gpu=device.type == "cuda")
-    deadline = time.monotonic() + 60 * options.minutes
-    bench = Bench(SIZES[options.size], device, options.repeats, options.accepted)
-    results: dict[str, Any] = {
-        "format": FORMAT,
-        "machine": f"{describe_machine(device)}, triton {version('triton')}",
-        "size": {"name": options.size, **bench.size._asdict()},
-        "repeats": options.repeats,
-        "bandwidth_bytes_per_second": bench.bandwidth,
-        "sections": {},
-        "goals": [],
-        "unfinished": {},
-    }
-    goals: list[Goal] = []
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.sections:
-        if time.monotonic() > deadline:
-            results["unfinished"][name] = f"not begun within {options.minutes:g} minutes"
-        elif isinstance(section := _measure(name, bench), str):
-            results["unfinished"][name] = section
-        else:
-            rows = [map(_cell, row.values()) for row in section.rows]
-            print_table(section.title, device, list(section.rows[0]), [list(row) for row in rows])
-            results["sections"][name] = {"title": section.title, "rows": section.rows}
-            results["goals"] += [goal._asdict() | {"met": goal.met} for goal in section.goals]
-            goals += section.goals
-        options.output.write_text(json.dumps(results, indent=1, ensure_ascii=False), encoding="utf-8")
-    _print_goals(goals, bench, options.size)
-    print(f"\nWrote {options.output}")
-    if results["unfinished"]:
-        raise SystemExit("\n".join(f"Section {name}: {why}" for name, why in results["unfinished"].items()))
+    options = _parse()
+    report = Report(options.size or ("small" if options.simulated else "8b"), _device(options))
+    path = options.output if options.output.suffix == ".json" else options.output / "gpu.json"
+    log = path.with_suffix(".log")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        log.write_bytes(b"")
+    except OSError as error:
+        sys.exit(f"Cannot write to {path.parent}: {error}")
+    worker = [
+        *python_module("experiments.gpu.worker", report.device),
+        *(f"--size={report.size}", f"--device={report.device}"),
+        *(f"--repeats={options.repeats}", f"--accepted={options.accepted}"),
+    ]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for part, sections in _chosen(options).items():
+            minutes = options.minutes or PARTS[part].minutes
+            print(f"# {part}: {', '.join(sections)}; at most {minutes:g} minutes\n", flush=True)
+            for name, section in run_part(worker, sections, 60 * minutes, log):
+                report.sections[name] = section
+                report.save(path)
+                if section.status != "running":
+                    print(f"{report.describe(name)}\n", flush=True)
+    finally:
+        print(f"{report.summary()}\n\nWrote {path}, {path.with_suffix('.md').name} and {log.name}", flush=True)
+    if any(section.went_wrong for section in report.sections.values()):
+        sys.exit(1)
 
 
-def _parse(*, on_gpu: bool) -> argparse.Namespace:
+def python_module(module: str, device: Device) -> list[str]:
+    """The command that runs `module` on this kind of device."""
+    return [sys.executable, "-m", SIMULATOR, module] if device == "simulated" else [sys.executable, "-m", module]
+
+
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m experiments.gpu", description=__doc__)
-    parser.add_argument("--size", choices=SIZES, default="8b" if on_gpu else "small")
-    usual = [name for name in SECTIONS if on_gpu or name != "compiled"]
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=usual, help="on a CPU, all but compiled")
-    parser.add_argument("--repeats", type=int, default=20, help="replays of each kernel")
-    parser.add_argument("--accepted", type=int, choices=range(DEPTH + 1), default=2, help="draft tokens in each step")
-    parser.add_argument("--minutes", type=float, default=7, help="no section begins after this long")
-    parser.add_argument("--output", type=Path, default=Path("runs/gpu.json"))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but the last")
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=[], help="single sections of the parts")
+    parser.add_argument("--size", choices=SIZES, help="8b; 1b suits a card with less than 80 GB")
+    parser.add_argument("--simulated", action="store_true", help="rehearse on the tests' simulated CUDA device")
+    parser.add_argument("--repeats", type=int, default=20, help="replays of each kernel in each round")
+    parser.add_argument("--accepted", type=int, choices=range(5), default=2, help="draft tokens in each step")
+    parser.add_argument("--minutes", type=float, help=f"for each part, in place of its own; at most {MOST_MINUTES}")
+    parser.add_argument("--output", type=Path, default=Path("runs"), help="a folder, or the JSON file in it")
     options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if not HAS_TRITON:
-        parser.error("Triton is not installed")
+    if options.minutes is not None and not 0 < options.minutes <= MOST_MINUTES:
+        parser.error(f"--minutes must be above 0, and at most {MOST_MINUTES}")
+    if options.simulated and options.size not in (None, "small"):
+        parser.error("the simulated device runs --size small alone")
     return options
 
 
-def _measure(name: str, bench: Bench) -> Section | str:
-    """The section, or why it failed: time on a GPU is too scarce to let one failure lose the rest."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.manual_seed(0)
-    try:
-        return SECTIONS[name](bench)
-    except Exception as error:
-        traceback.print_exc()
-        return f"{type(error).__name__}: {error}"
+def _device(options: argparse.Namespace) -> Device:
+    if missing := [name for name in ("torch", "triton", "transformers") if find_spec(name) is None]:
+        sys.exit(f"{sys.executable} lacks {' and '.join(missing)}.")
+    if options.simulated:
+        return "simulated"
+    import torch  # late, so that a mistyped option does not wait for it
+
+    if torch.cuda.is_available():
+        return "gpu"
+    if options.size != "small":
+        sys.exit(
+            f"There is no GPU: torch {torch.__version__} sees no CUDA device, so nothing was measured. "
+            "--simulated rehearses every part on a CPU."
+        )
+    return "cpu"
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-    return "not measured" if value is None else value
-
-
-def _print_goals(goals: list[Goal], bench: Bench, size: str) -> None:
-    rows = [
-        [
-            goal.name,
-            f"{'at most' if goal.at_most else 'at least'} {goal.bound:g}",
-            _cell(goal.measured),
-            {None: "–", True: "yes", False: "NO"}[goal.met],
-        ]
-        for goal in goals
-    ]
-    basis = (
-        f"Bandwidth is {bench.bandwidth / 1e12:.2f} TB/s, as measured here" if bench.bandwidth else "There is no GPU"
-    )
-    title = f"Goals, which are set for size 8b on an H100; this is size {size}. {basis}"
-    if rows:
-        print_table(title, bench.device, ["goal", "wanted", "measured", "met"], rows)
+def _chosen(options: argparse.Namespace) -> dict[str, list[str]]:
+    """The sections to run, by part."""
+    whole = options.parts if options.parts or options.sections else USUAL_PARTS
+    chosen = {name: list(PARTS[name].sections) for name in whole}
+    for name, part in PARTS.items():
+        if named := [section for section in part.sections if section in options.sections]:
+            chosen.setdefault(name, named)
+    return chosen

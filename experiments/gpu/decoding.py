@@ -1,84 +1,109 @@
-"""The engine's whole step at batch 1: plain and with Eagle3, with graphs, overlap and compilation on and off."""
+"""The engine's whole step, plain and with Eagle3: by batch size, context, and kind of target."""
 
-import time
-from collections.abc import Sequence
-from itertools import product
+import random
+from importlib.util import find_spec
 from statistics import median
-from typing import Any
 
-import torch
+from experiments.gpu.bench import Bench
+from experiments.gpu.findings import Figure, Findings, Goal, Title, Unavailable
+from experiments.gpu.pairs import DEPTH, Side, alternate, compare_runs, compare_steps, step_seconds
+from specloop import Engine, Target
 
-from experiments.gpu.bench import Bench, Goal, Section, ratio
-from experiments.gpu.synthetic import SyntheticAcceptance
-from specloop import Chain, Eagle3, Engine, Target
-
-DEPTH = 4
-_RUNS = 3
-_LIMIT = "share of the weight-bandwidth limit"
+_LIMIT = "plain: share of the weight-bandwidth limit"
 
 
-def measure_decoding(bench: Bench) -> Section:
-    return _measure(bench, Target(bench.model), "without torch.compile", list(product([True, False], [True, False])))
+def measure_decoding(bench: Bench) -> Findings:
+    """The goals are judged with the default settings, which come first."""
+    length, weight_bytes = bench.size.short_prompt, bench.size.model.dense_weights * bench.dtype.itemsize
+    bandwidth = "not measured" if bench.bandwidth is None else f"{bench.bandwidth / 1e12:.3g} TB/s, as measured here"
+    yield _title(bench, bench.target, f"A step reads {weight_bytes / 1e9:.3g} GB of weights. Bandwidth is {bandwidth}")
+    switches = {"": {}, ", no overlap": {"overlap": False}, ", no graphs": {"graphs": False}}
+    for label, options in switches.items():
+        steps = compare_steps(bench, bench.target, f"1 × {length}{label}", [length], **options)
+        share = bench.share_of_bandwidth(weight_bytes, steps.plain_seconds)
+        yield steps.row | {_LIMIT: share}
+        if not options:
+            yield Figure(Goal.PLAIN_SHARE, share)
+            yield Figure(Goal.STEP_RATIO, steps.ratio)
 
 
-def measure_compiled(bench: Bench) -> Section:
-    return _measure(bench, Target(bench.model, compile=True), "with torch.compile", [(True, True), (False, True)])
+def measure_batches(bench: Bench) -> Findings:
+    length = bench.size.prompt
+    yield _title(bench, bench.target)
+    for batch in bench.size.batches:
+        yield compare_steps(bench, bench.target, f"{batch} × {length}", [length] * batch).row
 
 
-def _measure(bench: Bench, target: Target, label: str, switches: Sequence[tuple[bool, bool]]) -> Section:
-    """`switches` are (graphs, overlap). The goals are judged at the first."""
-    drafter, model = Eagle3(load_format="dummy"), bench.model
-    prompt = torch.randint(bench.size.vocab, (bench.size.prompt,)).tolist()
-    looked_up = model.get_input_embeddings().get_parameter("weight")
-    weight_bytes = sum(weight.nbytes for weight in model.parameters() if weight is not looked_up)
-    section = Section(
-        f"A greedy step at batch 1 after {len(prompt)} tokens, {label}, on {weight_bytes / 1e9:.3g} GB of dummy "
-        f"weights in {bench.dtype}. Eagle3 drafts a chain of {DEPTH}. "
-        f"Its acceptance is SYNTHETIC: {bench.accepted} draft tokens a step"
+def measure_arrivals(bench: Bench) -> Findings:
+    size, rng = bench.size, random.Random(0)
+    yield Title(
+        f"Greedy runs of twice as many requests as slots, with prompts of about {size.short_prompt} tokens and answers "
+        f"of about {size.answer}. {_acceptance(bench)}",
+        bench.target.execution,
     )
-    for graphs, overlap in switches:
-        plain = eagle3 = None
-        notes: list[str] = []
-        if bench.on_gpu or not graphs:
-            options: dict[str, Any] = dict(graphs=graphs, overlap=overlap, tree=Chain(depth=DEPTH))
-            engine = Engine(target, **options)
-            speculating = Engine(target, drafter=drafter, verifier=SyntheticAcceptance(bench.accepted), **options)
-            plain = step_seconds(engine, prompt, steps=bench.size.steps, emitted=1)
-            eagle3 = step_seconds(speculating, prompt, steps=bench.size.steps, emitted=bench.accepted + 1)
-            notes = engine.notes + speculating.notes
-        section.rows.append(
-            {
-                "graphs": "on" if graphs else "off",
-                "overlap": "on" if overlap else "off",
-                "plain, ms": ratio(plain, 1e-3),
-                _LIMIT: bench.share_of_bandwidth(weight_bytes, plain),
-                "Eagle3, ms": ratio(eagle3, 1e-3),
-                "Eagle3 ÷ plain": ratio(eagle3, plain),
-                "synthetic speed-up": ratio(plain, ratio(eagle3, bench.accepted + 1)),
-                "notes": " ".join(notes),
-            }
+    for batch in size.batches:
+        lengths, answers = (
+            [rng.randint(mean // 2, mean * 3 // 2) for _ in range(2 * batch)]
+            for mean in (size.short_prompt, size.answer)
         )
-    judged = section.rows[0]
-    section.goals += [
-        Goal(f"plain decoding {label}: {_LIMIT}", 0.75, judged[_LIMIT]),
-        Goal(f"Eagle3 step of depth {DEPTH} ÷ plain step, {label}", 1.3, judged["Eagle3 ÷ plain"], at_most=True),
-    ]
-    return section
+        yield compare_runs(bench, batch, lengths, answers)
 
 
-def step_seconds(engine: Engine, prompt: list[int], *, steps: int, emitted: int) -> float:
-    """The wall time from one step's tokens to the next's, over `steps` steps in mid-stream that each give `emitted`.
+def measure_long(bench: Bench) -> Findings:
+    long, short, batch = bench.size.long_prompt, bench.size.short_prompt, bench.size.uneven_batch
+    yield _title(
+        bench, bench.target, "The last case should add to the one before only the reading of the long KV cache"
+    )
+    cases = {
+        f"1 × {long}": [long],
+        f"{batch} × {short}": [short] * batch,
+        f"1 × {long} and {batch - 1} × {short}": [long] + [short] * (batch - 1),
+    }
+    for case, lengths in cases.items():
+        yield compare_steps(bench, bench.target, case, lengths).row
 
-    The ends are left out: there overlap shifts a launch in or out of the span, and the length limit trims the draft.
-    """
-    means = []
-    for _ in range(1 + _RUNS):  # the first compiles and captures
-        stream = engine.stream([prompt], max_new_tokens=(steps + 3) * emitted + DEPTH)
-        times, counts = zip(*((time.perf_counter(), len(delta.token_ids)) for delta in stream), strict=True)
-        if counts[2 : steps + 2] != (emitted,) * steps:
-            raise RuntimeError(
-                f"each step should give {emitted} tokens, but they gave {counts}: {stream.outputs[0].error}"
-            )
-        means.append((times[steps + 1] - times[1]) / steps)
-    engine.release_graphs()
-    return median(means[1:])
+
+def measure_experts(bench: Bench) -> Findings:
+    shape, length = bench.size.mixture, bench.size.short_prompt
+    target = bench.load(shape)
+    yield _title(bench, target, f"{shape.layers} layers, with {shape.active_experts} of {shape.experts} experts active")
+    for batch in bench.size.batches[:2]:
+        yield compare_steps(bench, target, f"experts, {batch} × {length}", [length] * batch).row
+
+
+def measure_fp8(bench: Bench) -> Findings:
+    if find_spec("torchao") is None:
+        raise Unavailable("torchao is not installed")
+    length = bench.size.short_prompt
+    target = bench.load(bench.size.model, quantization="fp8")
+    yield _title(bench, target, f"The target is quantised: {target.quantization}")
+    for batch in bench.size.batches[:2]:
+        row = compare_steps(bench, target, f"fp8, {batch} × {length}", [length] * batch).row
+        yield row | {"plain: fp8 ÷ unquantised": _against_usual_target(bench, target, [length] * batch)}
+
+
+def measure_compiled(bench: Bench) -> Findings:
+    length = bench.size.short_prompt
+    target = bench.load(bench.size.model, compile=True)
+    yield _title(bench, target)
+    row = compare_steps(bench, target, f"compiled, 1 × {length}", [length]).row
+    yield row | {"plain: compiled ÷ default": _against_usual_target(bench, target, [length])}
+
+
+def _against_usual_target(bench: Bench, target: Target, lengths: list[int]) -> float:
+    """A plain step of `target` ÷ one of the bench's own."""
+    with Engine(bench.target, batch_size=len(lengths)) as usual, Engine(target, batch_size=len(lengths)) as other:
+        sides = Side(usual, 1), Side(other, 1)
+        for side in sides:
+            step_seconds(side, bench.prompts(lengths), bench.size.steps)  # compiles and captures
+        timings = alternate(bench, sides, lengths, lambda side, prompts: step_seconds(side, prompts, bench.size.steps))
+    return median(timings.ratios())
+
+
+def _title(bench: Bench, target: Target, *remarks: str) -> Title:
+    what = f"One greedy step of requests × prompt tokens, in {bench.dtype}"
+    return Title(". ".join([what, _acceptance(bench), *remarks]), target.execution)
+
+
+def _acceptance(bench: Bench) -> str:
+    return f"Eagle3 drafts a chain of {DEPTH}, and its acceptance is SYNTHETIC: {bench.accepted} draft tokens a step"

@@ -7,33 +7,35 @@ from typing import Any
 import torch
 
 import specloop_kernels as kernels
-from experiments.gpu.bench import Bench, Section, microseconds, ratio
+from experiments.gpu.bench import Bench
+from experiments.gpu.findings import Findings, Title
 from experiments.gpu.verification import sampling_params
-from specloop_kernels import layers
+from specloop_kernels import ancestry, compact, drafting, flatten, layers, ring, step_result, text, validate
 
 NODES = 8
 
 
 @torch.inference_mode()
-def measure_ops(bench: Bench) -> Section:
+def measure_ops(bench: Bench) -> Findings:
     size = bench.size
-    section = Section(
-        f"Ops on a chain of {NODES} nodes, vocabulary {size.vocab}, context {size.prompt}, {bench.dtype}. "
+    yield Title(
+        f"Ops on a chain of {NODES} nodes, vocabulary {size.model.vocab}, context {size.prompt}, {bench.dtype}. "
         "Small inputs stay in the GPU's cache"
     )
-    copies = 5 if bench.on_gpu else 1  # in one graph, whose launch takes longer than the smallest ops
     for batch in size.op_batches:
-        for name, call in (_layer_calls(bench, batch) | _calls(bench, batch)).items():
-            kernel, twin = (bench.seconds(*copies * [partial(call, backend=each)]) for each in ("triton", "torch"))
-            times = {"Triton, µs": microseconds(kernel), "torch, µs": microseconds(twin)}
-            section.rows.append({"op": f"`{name}`", "batch": batch, **times, "torch ÷ Triton": ratio(twin, kernel)})
-    return section
+        for name, call in op_calls(bench, batch).items():
+            yield {"op": f"`{name}`", "batch": batch, **bench.beside_twin(call, size.copies)}
+
+
+def op_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
+    """Calls that lack only `backend`: those of every step first, and then those that a drafter or a verifier adds."""
+    return _layer_calls(bench, batch) | _bookkeeping_calls(bench, batch) | _sampling_calls(bench, batch)
 
 
 def _layer_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
-    """What a Llama layer computes between its matmuls, as calls that lack only `backend`."""
-    size, tokens = bench.size, batch * NODES
-    head_size = size.hidden // size.heads
+    """What a Llama layer computes between its matmuls."""
+    size, tokens = bench.size.model, batch * NODES
+    head_size = size.head_size
     with bench.device:
         states = torch.randn(tokens, 1, size.hidden, dtype=bench.dtype)
         gate, up = torch.randn(tokens, 1, 2 * size.intermediate, dtype=bench.dtype).chunk(2, dim=2)
@@ -47,9 +49,37 @@ def _layer_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
-    """Calls that lack only `backend`, on a chain of the target's likeliest tokens, so that walks go deep."""
-    size, context, dtype = bench.size, bench.size.prompt, bench.dtype
+def _bookkeeping_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
+    """What a step does around the target's pass, when every other node is kept."""
+    shape, context = bench.size.model, bench.size.prompt
+    with bench.device:
+        depths, rows = torch.arange(NODES).repeat(batch, 1), torch.arange(batch)
+        history = torch.randint(shape.vocab, (batch, 2 * context))
+        pool = torch.randn(shape.layers, shape.kv_heads, batch * 2 * NODES, 2 * shape.head_size, dtype=bench.dtype)
+        features = torch.randn(batch, NODES, 3 * shape.hidden, dtype=bench.dtype)
+    tokens, parents, active = history[:, :NODES].clone(), depths - 1, rows >= 0
+    zeros, lengths, count = torch.zeros_like(rows), torch.full_like(rows, context), torch.full_like(rows, NODES // 2)
+    limits, path = 2 * lengths - NODES, torch.where(depths < NODES // 2, 2 * depths, -1)
+    visible = ancestry.tree_mask(parents)[1]
+    verdict = path, tokens, count
+    committed = history.clone(), lengths.clone(), limits, zeros.clone(), active.clone(), zeros[:1] + shape.vocab
+    backlog = features.new_zeros(batch, 4 * NODES, features.shape[2])
+    return {
+        "step_bounds": partial(text.step_bounds, history, lengths, limits, active, depth=NODES - 1),
+        "validate_tree": partial(validate.validate_tree, tokens, parents, tokens[:, 0].clone(), lengths, shape.vocab),
+        "flatten_block": partial(flatten.flatten_block, tokens, lengths, depths, visible),
+        "commit_tokens": partial(text.commit_tokens, *committed, *verdict),
+        "compact_pool": partial(compact.compact_pool, pool, 2 * NODES * rows, zeros, path, count),
+        "pack_result": partial(
+            step_result.pack_result, tokens, parents, tokens, parents, zeros - 1, path, count, *verdict, active
+        ),
+        "store_path": partial(ring.store_path, backlog, features, path, count, lengths, most=NODES),
+    }
+
+
+def _sampling_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
+    """On a chain of the target's likeliest tokens, so that walks go deep."""
+    size, context, dtype = bench.size.model, bench.size.prompt, bench.dtype
     with bench.device:
         logits = (4 * torch.randn(batch, NODES, size.vocab)).to(dtype)
         draft_logits = logits + torch.randn_like(logits)
@@ -57,14 +87,12 @@ def _calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
         path = torch.arange(NODES).repeat(batch, 1)
         lengths, ones = torch.full((batch,), context), torch.ones(batch, dtype=torch.float64)
         history = torch.randint(50, (batch, context))
-        cache = torch.zeros(size.layers, batch, size.kv_heads, 2 * NODES, 2 * size.hidden // size.heads, dtype=dtype)
     parents, params = path - 1, sampling_params(batch, bench.device)
     sampled = (logits, tokens, parents, params, lengths[:, None] + path)
     ratio_rule = {"draft_logits": draft_logits, "replacement": False, "depth": NODES - 1, "width": 1}
     return {
-        "tree_ancestry": partial(kernels.tree_ancestry, parents),
+        "top_tokens": partial(drafting.top_tokens, logits[:, :1], tokens[:, :1], lengths > 0, width=1),
         "ngram_search": partial(kernels.ngram_search, history, lengths, min_ngram=1, max_ngram=3, depth=NODES - 1),
-        "compact_kv": partial(kernels.compact_kv, cache, 0 * lengths, 2 * path, 0 * lengths + NODES // 2),
         "apply_penalties": partial(
             kernels.apply_penalties,
             logits.clone(),
@@ -79,7 +107,6 @@ def _calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
         ),
         "truncation_threshold": partial(kernels.truncation_threshold, logits, params),
         "truncation_threshold(one node)": partial(kernels.truncation_threshold, logits[:, :1], params),
-        "choose_tokens": partial(kernels.choose_tokens, logits, params, sampled[-1]),
         "verify_greedy": partial(kernels.verify_greedy, logits, tokens, parents),
         "verify_match": partial(kernels.verify_match, *sampled),
         **{

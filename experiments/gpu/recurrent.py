@@ -6,31 +6,28 @@ from typing import Any
 
 import torch
 
-from experiments.gpu.bench import Bench, Section, microseconds, ratio
+from experiments.gpu.bench import Bench
+from experiments.gpu.findings import Findings, Title
 from specloop_kernels import convolution, scan
 from specloop_kernels.ancestry import tree_mask_torch
 
 
 @torch.inference_mode()
-def measure_recurrent(bench: Bench) -> Section:
+def measure_recurrent(bench: Bench) -> Findings:
     size = bench.size
-    section = Section(
-        f"One recurrent layer of {size.heads} heads of {size.hidden // size.heads}, {bench.dtype}, on binary trees. "
+    yield Title(
+        f"One recurrent layer of {size.model.heads} heads of {size.model.head_size}, {bench.dtype}, on binary trees. "
         "Small inputs stay in the GPU's cache"
     )
     cases = [*((batch, nodes, False) for batch, nodes in size.attended), (1, size.prompt, True)]
     for batch, tokens, prefill in cases:
         for name, call in _calls(bench, batch, tokens, prefill).items():
-            kernel, twin = (bench.seconds(partial(call, backend=each)) for each in ("triton", "torch"))
-            times = {"Triton, µs": microseconds(kernel), "torch, µs": microseconds(twin)}
-            case = {"op": f"`{name}`", "batch": batch, "tokens": tokens}
-            section.rows.append({**case, **times, "torch ÷ Triton": ratio(twin, kernel)})
-    return section
+            yield {"op": f"`{name}`", "batch": batch, "tokens": tokens, **bench.beside_twin(call)}
 
 
 def _calls(bench: Bench, batch: int, tokens: int, prefill: bool) -> dict[str, Callable[..., Any]]:
     """Calls that lack only `backend`. A commit keeps the leftmost path."""
-    heads, groups, size = bench.size.heads, bench.size.heads // 2, bench.size.hidden // bench.size.heads
+    heads, groups, size = bench.size.model.heads, bench.size.model.heads // 2, bench.size.model.head_size
     with bench.device:
         x = torch.randn(batch, tokens, (2 * groups + heads) * size, dtype=bench.dtype)
         weight, gates = torch.randn(x.shape[2], 4, dtype=bench.dtype).T, torch.rand(batch, tokens, heads)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 import specloop_kernels as kernels
-from experiments.gpu.bench import Bench, Goal, Section, microseconds, ratio
+from experiments.gpu.bench import Bench, microseconds, ratio
+from experiments.gpu.findings import Figure, Findings, Goal, Row, Title
+from specloop_kernels.ancestry import tree_mask
 
 
 def sampling_params(batch: int, device: torch.device) -> kernels.SamplingParams:
@@ -17,13 +19,13 @@ def sampling_params(batch: int, device: torch.device) -> kernels.SamplingParams:
 
 
 @torch.inference_mode()
-def measure_verification(bench: Bench) -> Section:
-    (batch, nodes), vocab = bench.size.verified, bench.size.vocab
+def measure_verification(bench: Bench) -> Findings:
+    (batch, nodes), vocab = bench.size.verified, bench.size.model.vocab
     with bench.device:
         logits = (4 * torch.randn(batch, nodes, vocab)).to(bench.dtype)
         parents = ((torch.arange(nodes) - 1) // 2).repeat(batch, 1)  # a binary tree, with every node live
     tokens = logits.argmax(2).gather(1, parents.clamp(min=0))
-    params, positions = sampling_params(batch, bench.device), 1000 + kernels.tree_ancestry(parents)[0]
+    params, positions = sampling_params(batch, bench.device), 1000 + tree_mask(parents)[0]
     sampled = partial(kernels.verify_match, logits, tokens, parents, params, positions)
 
     def truncated(backend: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,11 +37,12 @@ def measure_verification(bench: Bench) -> Section:
         "temperature 0.7": sampled,
         "temperature 0.7, top-p 0.9": truncated,
     }
-    section = Section(f"Verification by match at batch {batch}, {nodes} nodes and vocabulary {vocab}, {bench.dtype}")
+    yield Title(f"Verification by match at batch {batch}, {nodes} nodes and vocabulary {vocab}, {bench.dtype}")
+    rows: list[Row] = []
     for name, call in calls.items():
         kernel, twin = (partial(call, backend=backend) for backend in ("triton", "torch"))
-        kernel_time, twin_time = bench.seconds(kernel), bench.seconds(twin)
-        section.rows.append(
+        kernel_time, twin_time = bench.seconds([kernel], [twin])
+        rows.append(
             {
                 "sampling": name,
                 "Triton, µs": microseconds(kernel_time),
@@ -48,10 +51,8 @@ def measure_verification(bench: Bench) -> Section:
                 "equal verdicts": f"{int((kernel()[1] == twin()[1]).all(1).sum())} of {batch}",
             }
         )
-    greedy, sampling, _ = section.rows
-    section.goals += [
-        Goal("verification, greedy: share of bandwidth", 0.7, greedy["share of bandwidth"]),
-        Goal("verification, sampling: share of bandwidth", 0.7, sampling["share of bandwidth"]),
-        Goal("verification, sampling: torch twin ÷ Triton", 5, sampling["torch ÷ Triton"]),
-    ]
-    return section
+        yield rows[-1]
+    greedy, sampling, _ = rows
+    yield Figure(Goal.GREEDY_SHARE, greedy["share of bandwidth"])
+    yield Figure(Goal.SAMPLED_SHARE, sampling["share of bandwidth"])
+    yield Figure(Goal.SAMPLED_GAIN, sampling["torch ÷ Triton"])
