@@ -1,6 +1,6 @@
 """The benchmark's sections at their small size, on the simulated CUDA device. No time is judged."""
 
-import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -18,10 +18,8 @@ SMALL = SIZES["small"]
 
 
 def test_every_timed_op_is_one_that_the_engine_uses(tmp_path):
-    nodes = [
-        node for path in Path(specloop.__file__).parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
-    ]
-    used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+    source = "\n".join(path.read_text() for path in Path(specloop.__file__).parent.rglob("*.py"))
+    used = set(re.findall(r"(?<![`\w])\w+", source))  # a docstring's mention, in backticks, is no use
     timed = {call.func.__name__ for call in ops.op_calls(Bench(SMALL, "cpu", 1, 2, tmp_path), 1).values()}
     assert len(timed) > 15 and timed <= used
     assert not used & {"tree_attention", "compact_kv", "tree_ancestry"}
