@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from specloop.errors import SpecloopError
@@ -17,6 +16,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil  # late, so that the GPU tests and benchmark run without it
+
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         free = min(free, int(_CONTROL_GROUP.read_text()) - psutil.Process().memory_info().rss)
