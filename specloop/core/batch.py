@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from specloop.core.masks import on_host, select, upload_mask
 from specloop.core.vocabulary import DraftVocabulary
 
 
@@ -46,7 +47,11 @@ class TrainingBatch:
 
     def rows(self, depth: int) -> Tensor:
         """[B, T] bool: the rows whose draft token at this depth, token t + 1 + depth, belongs to an answer."""
-        return shifted(self.supervised, 1 + depth)
+        return upload_mask(shifted(on_host(self.supervised), 1 + depth), self.supervised.device)
+
+    def select(self, values: Tensor, rows: Tensor) -> Tensor:
+        """`values[rows]`. It does not wait for a GPU if `rows` is on the host, from `rows(depth)`, or a `Slot`'s."""
+        return select(values, rows)
 
     def distil(
         self, logits: Tensor, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
@@ -55,15 +60,19 @@ class TrainingBatch:
 
         `logits` are the drafts at `depth` of `rows`, in row-major order: by default `rows(depth)`, or a part of it.
         """
-        rows = self.rows(depth) if rows is None else rows
-        return self._distil(logits, shifted(rows, -1 - depth), depth, vocabulary)
+        return self._distil(logits, self._predicted(depth, rows), depth, vocabulary)
 
     def target_logits(
         self, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
     ) -> Tensor:
         """[R, V]: what `distil` holds those drafts to, at `train.temperature`. For a loss of the drafter's own."""
         assert self._teach is not None
-        return self._teach(shifted(self.rows(depth) if rows is None else rows, -1 - depth), vocabulary)
+        return self._teach(self._predicted(depth, rows), vocabulary)
+
+    def _predicted(self, depth: int, rows: Tensor | None) -> Tensor:
+        """[B, T] bool, on the host: the tokens that these rows draft."""
+        rows = shifted(on_host(self.supervised), 1 + depth) if rows is None else on_host(rows)
+        return shifted(rows, -1 - depth)
 
 
 def shifted(values: Tensor, steps: int) -> Tensor:

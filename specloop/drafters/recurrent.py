@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.batch import TrainingBatch
+from specloop.core.masks import on_host
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
@@ -109,9 +110,10 @@ class RecurrentDrafter(HeadDrafter[R]):
     def loss(self, batch: TrainingBatch) -> Tensor:
         head, losses = self.head, []
         passes = (self._passes or _PASSES) if head.stages == 1 else head.stages
-        first = max(0, int(batch.supervised.any(0).int().argmax()) - 1 - passes)  # no earlier row drafts an answer
+        first_answer = int(on_host(batch.supervised).any(0).int().argmax())
+        first = max(0, first_answer - 1 - passes)  # no earlier row drafts an answer
         for depth, states in enumerate(unroll(head, batch, passes, first), start=1):
-            logits = head.logits(states[batch.rows(depth)[:, first:]])
+            logits = head.logits(batch.select(states, on_host(batch.rows(depth))[:, first:]))
             loss = batch.distil(logits, depth=depth, vocabulary=head.vocabulary)
             losses.append(self._decay ** (depth - 1) * loss)
         return torch.stack(losses).sum()

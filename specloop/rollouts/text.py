@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from specloop.errors import SpecloopError
 from specloop.target import Target
 
 
@@ -27,12 +28,15 @@ class Text:
         """Each tap, [n - 1, H], on the host. The last token has none: the target never reads it."""
         if not self.stored:
             return compute_features(target, self.tokens, taps)
-        parts = []
-        for tap in taps:
-            # Opened each time, so that the pages read do not stay mapped.
+        return [self.mapped(tap).clone() for tap in taps]
+
+    def mapped(self, tap: int) -> Tensor:
+        """A stored tap, [n - 1, H], as a view of its file. Its pages stay mapped for as long as it lives."""
+        try:
             with safe_open(self.stored[tap], framework="pt") as file:
-                parts.append(file.get_slice("features")[self.offset : self.offset + len(self) - 1].clone())
-        return parts
+                return file.get_slice("features")[self.offset : self.offset + len(self) - 1]
+        except (OSError, SafetensorError) as error:
+            raise SpecloopError(f"cannot read {self.stored[tap]}: {error}") from error
 
 
 def storage_dtype(target: Target) -> torch.dtype:

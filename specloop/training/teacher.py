@@ -1,22 +1,23 @@
 """The target's distribution at training tokens, recovered from its last hidden state, and the loss against it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import linear
 
-from specloop.core.batch import Statistics, TrainingBatch, shifted
+from specloop.core.batch import Statistics, TrainingBatch
+from specloop.core.masks import select, upload, upload_mask
 from specloop.core.user_code import blamed_on
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
-from specloop.rollouts.text import Text
+from specloop.rollouts.text import Text, storage_dtype
 from specloop.target import Target
 from specloop.target.matmul import PACKERS, works_here
+from specloop.training.loader import Collator, HostBatch
 from specloop.training.settings import Training
 from specloop_kernels import distillation_loss, native
 
@@ -46,14 +47,20 @@ def _readout(target: Target, vocabulary: DraftVocabulary | None) -> _Readout:
 
 
 class Teacher:
-    """Makes batches, and counts by depth the drafts that they are asked to judge."""
+    """Makes batches, and counts by depth the drafts that they are asked to judge.
+
+    collate  reads texts into a `HostBatch`, which a `Loader` does ahead of time.
+    """
 
     def __init__(self, target: Target, taps: Sequence[int], training: Training, backend: str) -> None:
         in_c = backend == "auto" and target.device.type == "cpu" and native.available()
         self._target, self._training, self._backend = target, training, "native" if in_c else backend
         self.taps = (*taps, target.layer_count)
         self._dtype = torch.promote_types(target.dtype, torch.float32)
-        self._counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64, device=target.device))
+        self.collate = Collator(target, taps, self._dtype)
+        self._right: dict[int, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.int64, device=target.device))
+        self._drafts = Counter[int]()
+        self._uploaded: torch.cuda.Event | None = None
         self._whole = _readout(target, None)
         # Kept for the last vocabulary alone, in case a drafter makes a new one at each call.
         self._reduced = lru_cache(maxsize=1)(partial(_readout, target))
@@ -68,14 +75,12 @@ class Teacher:
         sizes = self._split((squares / rows).sqrt().to(self._target.device, self._dtype))
         return Statistics(answers.bincount(minlength=self._target.vocab_size), *sizes)
 
-    def batch(self, texts: Sequence[Text]) -> TrainingBatch:
-        device = self._target.device
-        tokens = pad_sequence([text.tokens for text in texts], batch_first=True).to(device)
-        supervised = pad_sequence([text.supervised for text in texts], batch_first=True).to(device)
-        states = [pad(torch.cat(text.features(self._target, self.taps), dim=1), (0, 0, 0, 1)) for text in texts]
-        features, final = self._split(pad_sequence(states, batch_first=True).to(device).to(self._dtype))
-        supervised[:, 0] = False
-        final, labels = final[shifted(supervised, 1)], tokens[supervised]
+    def batch(self, texts: Sequence[Text] | HostBatch) -> TrainingBatch:
+        """On the target's device. The masks that `teach` and `distil` get are on the host."""
+        host = texts if isinstance(texts, HostBatch) else self.collate(texts)
+        device, supervised = self._target.device, host.supervised
+        tokens, features, final = self._on_device(host)
+        labels = select(tokens, supervised)
         taught: dict[int, tuple[Tensor, Tensor | None]] = {}  # made once, whatever the number of depths
 
         def teach(predicted: Tensor, vocabulary: DraftVocabulary | None) -> tuple[Tensor, Tensor | None]:
@@ -83,9 +88,9 @@ class Teacher:
                 with torch.autocast(device.type, enabled=False):  # bf16 would round a logit of 20 by up to 0.06
                     taught[id(vocabulary)] = self._teach(final, vocabulary)
             (wanted, coverage), chosen = taught[id(vocabulary)], predicted[supervised]
-            return (
-                (wanted, coverage) if chosen.all() else (wanted[chosen], None if coverage is None else coverage[chosen])
-            )
+            if chosen.all():
+                return wanted, coverage
+            return select(wanted, chosen), None if coverage is None else select(coverage, chosen)
 
         def distil(logits: Tensor, predicted: Tensor, depth: int, vocabulary: DraftVocabulary | None) -> Tensor:
             (wanted, coverage), chosen = teach(predicted, vocabulary), predicted[supervised]
@@ -93,11 +98,38 @@ class Teacher:
                 raise SpecloopError(f"distil needs logits of shape {list(wanted.shape)}, got {list(logits.shape)}")
             losses, agrees = self._losses(logits, wanted, coverage)
             kept = self._reduced(vocabulary).kept
-            right = agrees if kept is None else agrees & kept[labels[chosen]]
-            self._counts[depth] += torch.stack([right.sum(), chosen.sum()])
+            right = agrees if kept is None else agrees & kept[select(labels, chosen)]
+            self._right[depth] += right.sum()
+            self._drafts[depth] += len(right)
             return losses.sum()
 
-        return TrainingBatch(tokens, features, supervised, distil, lambda *which: teach(*which)[0])
+        return TrainingBatch(tokens, features, upload_mask(supervised, device), distil, lambda *which: teach(*which)[0])
+
+    def _on_device(self, host: HostBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """Its tokens, features and final states."""
+        device = self._target.device
+        tokens = upload(host.tokens, device)
+        if host.features is None or host.final is None:
+            return tokens, *self._recompute(tokens, host)
+        # The GPU then has a whole pass left to do. Further ahead of it, the host would only pile up pinned batches.
+        if self._uploaded is not None:
+            self._uploaded.synchronize()
+        features, final = upload(host.features, device), upload(host.final, device)
+        if device.type == "cuda":
+            self._uploaded = torch.cuda.current_stream(device).record_event()
+        return tokens, features.to(self._dtype), final
+
+    def _recompute(self, tokens: Tensor, host: HostBatch) -> tuple[Tensor, Tensor]:
+        """The features and final states, rounded as stored ones are. They never leave the device."""
+        width = sum(map(self._target.feature_size, self.taps[:-1]))
+        features, finals = tokens.new_zeros((*tokens.shape, width), dtype=self._dtype), []
+        for row, length in enumerate(host.lengths):
+            states = self._target.read(tokens[row, : length - 1], self.taps).features
+            assert states is not None
+            tapped, final = self._split(states[0].to(storage_dtype(self._target)))
+            features[row, : length - 1] = tapped
+            finals.append(select(final, host.supervised[row, 1:length]))
+        return features, torch.cat(finals)
 
     def _losses(self, logits: Tensor, wanted: Tensor, coverage: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's loss, and whether its likeliest token is the target's."""
@@ -117,8 +149,9 @@ class Teacher:
 
     def take_counts(self) -> dict[int, list[int]]:
         """The right drafts and all drafts, by depth, since the last call."""
-        counts = {depth: pair.tolist() for depth, pair in sorted(self._counts.items())}
-        self._counts.clear()
+        counts = {depth: [int(self._right[depth]), drafts] for depth, drafts in sorted(self._drafts.items())}
+        self._right.clear()
+        self._drafts.clear()
         return counts
 
     def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:

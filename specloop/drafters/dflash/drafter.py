@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Qwen3Config
 
 from specloop.core.batch import TrainingBatch
+from specloop.core.masks import on_host, upload, upload_mask
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
@@ -116,18 +117,17 @@ class DFlash(HeadDrafter[DFlashHead]):
         return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}{options}"
 
     def loss(self, batch: TrainingBatch) -> Tensor:
-        head, usable = self.head, batch.rows(1)
+        head, usable, device = self.head, on_host(batch.rows(1)), batch.tokens.device
         count = max(1, min(self._anchors, int(usable.sum(1).max())))
         # Drawn for the usable rows alone, so that padding does not change the draw.
-        keys = torch.full(usable.shape, -1.0).masked_scatter(usable.cpu(), torch.rand(int(usable.sum())))
-        rows = keys.topk(count).indices.sort().values.to(usable.device)
-        states, drawn = fill_blocks(head, batch, rows), torch.zeros_like(usable).scatter(1, rows, True) & usable
-        slots = []
+        keys = torch.full(usable.shape, -1.0).masked_scatter(usable, torch.rand(int(usable.sum())))
+        anchors = keys.topk(count).indices.sort().values
+        rows, drawn = upload(anchors, device), torch.zeros_like(usable).scatter(1, anchors, True) & usable
+        states, slots = fill_blocks(head, batch, rows), []
         for depth in range(1, head.depth + 1):
-            drawn = drawn & batch.rows(depth)
-            slots.append(
-                Slot(depth, states[:, :, depth - 1], batch.ahead(depth).gather(1, rows), drawn.gather(1, rows), drawn)
-            )
+            drawn = drawn & on_host(batch.rows(depth))
+            previous, used = batch.ahead(depth).gather(1, rows), upload_mask(drawn.gather(1, anchors), device)
+            slots.append(Slot(depth, states[:, :, depth - 1], previous, used, upload_mask(drawn, device)))
         return torch.stack([self._decay**index * loss for index, loss in enumerate(head.losses(batch, slots))]).sum()
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:

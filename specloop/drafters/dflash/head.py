@@ -128,7 +128,7 @@ class DFlashHead(Head):
     def losses(self, batch: TrainingBatch, slots: Sequence[Slot]) -> Iterator[Tensor]:
         """Each depth's loss, summed over its blocks."""
         for slot in slots:
-            logits = self.logits(slot.states[slot.used])
+            logits = self.logits(batch.select(slot.states, slot.used))
             yield batch.distil(logits, depth=slot.depth, rows=slot.rows, vocabulary=self.vocabulary)
 
     def context(self, features: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

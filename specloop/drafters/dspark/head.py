@@ -89,15 +89,15 @@ class DSparkHead(DFlashHead):
         memory = None
         for slot in slots:
             bias, confidence, memory = self._heads(slot.states, slot.previous, memory)
-            logits = self.logits(slot.states[slot.used])
+            logits = self.logits(batch.select(slot.states, slot.used))
             if self.markov_head is not None:
-                logits = logits + self.markov_head.markov_w2(bias[slot.used])
+                logits = logits + self.markov_head.markov_w2(batch.select(bias, slot.used))
             which: dict[str, Any] = dict(depth=slot.depth, rows=slot.rows, vocabulary=self.vocabulary)
             loss = batch.distil(logits, **which)
             if confidence is not None:
                 with torch.no_grad():  # 1 - total variation: how often rejection sampling accepts
                     accepted = logits.float().softmax(1).minimum(batch.target_logits(**which).softmax(1)).sum(1)
-                found = confidence[slot.used]
+                found = batch.select(confidence, slot.used)
                 loss = loss + binary_cross_entropy_with_logits(found, accepted.to(found.dtype), reduction="sum")
             yield loss
 
