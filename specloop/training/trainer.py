@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
 from torch import Tensor
 
+from specloop.core.batch import TrainingBatch
 from specloop.core.code_identity import code_digest
 from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
@@ -23,7 +25,9 @@ from specloop.errors import SpecloopError
 from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.training.cpu_tuning import attending_by_matmuls, reusing_memory
+from specloop.training.loader import HostBatch, Loader
 from specloop.training.optimizers import has_fast_bf16
+from specloop.training.saver import Saver
 from specloop.training.settings import Training
 from specloop.training.state import TrainingState
 from specloop.training.teacher import Teacher
@@ -32,6 +36,14 @@ ACCEPTANCE = "held_out_acceptance_length"
 _STEPS_PER_LOG = 10
 _SECONDS_PER_SAVE = 60
 _STEPS_SORTED_TOGETHER = 8
+
+
+class _Outcome(NamedTuple):
+    """Of one step, on the device. `loss` is this rank's part."""
+
+    step: int
+    loss: Tensor
+    gradient_norm: Tensor
 
 
 class Trainer:
@@ -73,31 +85,39 @@ class Trainer:
             if state.step:
                 self._restore(state.weights)
                 self._optimizer.load_state_dict(state.optimizer)
+                state.weights, state.optimizer = {}, {}
                 self._say(f"Training: resuming at step {state.step} of {len(self._plan)}")
             elif not fresh:  # training may only make a loaded head worse
                 state.best, state.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
                 state.history.append(state.best)
                 self.on_entry(state.best)
-            with reusing_memory(self._device):
-                self._train(state, path)
+            passes = (texts for step in range(state.step, len(self._plan)) for texts in self._passes(step))
+            with (
+                reusing_memory(self._device),
+                Saver(path, self._device) as saver,
+                Loader(self._teacher.collate, passes) as batches,
+            ):
+                self._train(state, batches, saver)
         except BaseException:
             self._restore(first)
             raise
         self._restore(state.best_weights)
         return state
 
-    def _train(self, state: TrainingState, path: Path) -> None:
+    def _train(self, state: TrainingState, batches: Iterator[HostBatch], saver: Saver) -> None:
         steps = len(self._plan)
         checks = self._training.epochs * self._training.validations
         validated = {math.ceil(steps * count / checks) for count in range(1, checks + 1)}
         now = partial(self._ranks.first, time.perf_counter)  # one clock, so that all ranks save at the same step
-        losses, saved = [], now()
+        outcomes, saved = [], now()
         for step in range(state.step, steps):
-            losses.append(self._step(step))
+            outcomes.append(self._step(step, batches))
             state.step = step + 1
             if state.step % _STEPS_PER_LOG and state.step not in validated:
                 continue
-            entry, losses = self._entry(state.step, losses), []
+            self._require_finite(outcomes)
+            self._ranks.first(saver.check)
+            entry, outcomes = self._entry(state.step, [outcome.loss for outcome in outcomes]), []
             if state.step in validated:
                 self._align()
                 entry[ACCEPTANCE] = self._validate()
@@ -107,12 +127,12 @@ class Trainer:
             self.on_entry(entry)
             if (seconds := now() - saved) > _SECONDS_PER_SAVE or state.step in validated:
                 state.seconds, saved = state.seconds + seconds, saved + seconds
-                self._ranks.first(self._save, state, path)
+                self._ranks.first(self._save, state, saver)
                 self._say(_describe(entry, steps, state.seconds))
+        self._ranks.first(saver.wait)
 
-    def _save(self, state: TrainingState, path: Path) -> None:
-        state.weights, state.optimizer = self._weights(), self._optimizer.state_dict()
-        state.save(path)
+    def _save(self, state: TrainingState, saver: Saver) -> None:
+        saver.save(state, self._live_weights(), self._optimizer.state_dict())
 
     def _align(self) -> None:
         """Unseeded layers start apart, and running statistics drift apart. The weights that count are rank 0's."""
@@ -127,40 +147,54 @@ class Trainer:
         self._drafter.zero_grad()
         self._drafter.eval()
 
-    def _step(self, step: int) -> Tensor:
+    def _step(self, step: int, batches: Iterator[HostBatch]) -> _Outcome:
         training = self._training
         self._drafter.train()
-        loss = self._ranks.own(self._backward, step)
+        loss = self._ranks.own(self._backward, step, batches)
         self._ranks.sum_gradients(self._parameters)
-        if not torch.nn.utils.clip_grad_norm_(self._parameters, training.clip or math.inf).isfinite():
-            raise SpecloopError(
-                f"the gradient is not finite at step {step + 1}, with loss {sum(self._ranks.each(loss.item)):.3g}; "
-                "lower train.optimizer.lr, or set train.precision=full"
-            )
+        outcome = _Outcome(step, loss, torch.nn.utils.clip_grad_norm_(self._parameters, training.clip or math.inf))
+        if self._device.type == "cpu":  # on a GPU this would wait, so it is left until the next entry of the history
+            self._require_finite([outcome])
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * training.schedule(step, len(self._plan))
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._drafter.eval()
-        return loss
+        return outcome
 
-    def _backward(self, step: int) -> Tensor:
-        """This rank's part of the step's loss, which is a mean over the answer tokens of all ranks."""
+    def _require_finite(self, outcomes: Sequence[_Outcome]) -> None:
+        norms = torch.stack([outcome.gradient_norm.to(self._device) for outcome in outcomes]).tolist()
+        for (step, loss, _), norm in zip(outcomes, norms, strict=True):
+            if not math.isfinite(norm):
+                raise SpecloopError(
+                    f"the gradient is not finite at step {step + 1}, with loss {sum(self._ranks.each(loss.item)):.3g}; "
+                    "lower train.optimizer.lr, or set train.precision=full"
+                )
+
+    def _passes(self, step: int) -> list[Sequence[Text]]:
+        """The texts of each of this rank's passes in the step."""
         texts, size = self._plan[step], self._training.batch_size
-        tokens, share = sum(int(text.supervised.sum()) for text in texts), self._ranks.share(texts)
-        own, total = texts[share], torch.zeros((), device=self._device)
-        with step_seeded(self._training.seed, step, texts[: share.start], self._device):
-            for first in range(0, len(own), size):
-                batch = self._teacher.batch(own[first : first + size])
-                with blamed_on(f"the loss of drafter {self._drafter.name}"):
-                    with (
-                        torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed),
-                        attending_by_matmuls(batch.tokens, mixed=self.mixed),
-                    ):
-                        loss = self._drafter.loss(batch) / tokens
-                    loss.backward()
-                total += loss.detach()
+        own = texts[self._ranks.share(texts)]
+        return [own[first : first + size] for first in range(0, len(own), size)]
+
+    def _backward(self, step: int, batches: Iterator[HostBatch]) -> Tensor:
+        """This rank's part of the step's loss, which is a mean over the answer tokens of all ranks."""
+        texts, total = self._plan[step], torch.zeros((), device=self._device)
+        tokens, skipped = sum(int(text.supervised.sum()) for text in texts), texts[: self._ranks.share(texts).start]
+        with step_seeded(self._training.seed, step, skipped, self._device):
+            for _ in self._passes(step):
+                total += self._pass(self._teacher.batch(next(batches)), tokens)
         return total
+
+    def _pass(self, batch: TrainingBatch, tokens: int) -> Tensor:
+        with blamed_on(f"the loss of drafter {self._drafter.name}"):
+            with (
+                torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed),
+                attending_by_matmuls(batch.tokens, mixed=self.mixed),
+            ):
+                loss = self._drafter.loss(batch) / tokens
+            loss.backward()
+        return loss.detach()
 
     def _entry(self, step: int, losses: list[Tensor]) -> dict[str, float]:
         right, drafts = Counter[int](), Counter[int]()
@@ -175,10 +209,13 @@ class Trainer:
         }
 
     def _weights(self) -> dict[str, Tensor]:
+        return {name: value.to("cpu", copy=True) for name, value in self._live_weights().items()}
+
+    def _live_weights(self) -> dict[str, Tensor]:
         """Frozen parameters are left out: they are the target's tables, or come from the checkpoint."""
         state = self._drafter.state_dict(keep_vars=True)
         frozen = {id(weight) for weight in self._drafter.parameters() if not weight.requires_grad}
-        return {name: value.detach().to("cpu", copy=True) for name, value in state.items() if id(value) not in frozen}
+        return {name: value.detach() for name, value in state.items() if id(value) not in frozen}
 
     def _recipe(self) -> dict[str, str]:
         training, steps = self._training, len(self._plan)

@@ -14,6 +14,8 @@ import pytest
 import torch
 from torch import distributed
 
+from specloop.training.saver import Saver
+
 needs_fork = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="autograd survives a fork only on Linux with no GPU"
 )
@@ -61,6 +63,12 @@ def on_ranks(count, work):
 
     with TemporaryDirectory() as folder:
         return forked(*(partial(join, rank, f"{folder}/store") for rank in range(count)))
+
+
+def await_each_save():
+    """From now on, this process takes no step while a save is under way. So a kill finds a known state on disk."""
+    real = Saver.save
+    Saver.save = lambda saver, *state: (real(saver, *state), saver.wait())
 
 
 def signal_at(owner, name, call, number):

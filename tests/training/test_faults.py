@@ -13,7 +13,7 @@ from specloop.rollouts.shards import FeatureCapture
 from specloop.training import state as state_file
 from specloop.training import trainer
 from specloop.training.state import TrainingState
-from tests.training.processes import forked, needs_fork, signal_at
+from tests.training.processes import await_each_save, forked, needs_fork, signal_at
 
 # A run syncs a probe, 2 shards of 3 taps and their answers, then 2 states, then the export's 2 files.
 SYNCS = 13
@@ -57,11 +57,12 @@ def assert_carries_on(job, tmp_path):
 )
 @pytest.mark.sample(3)
 def test_after_a_signal_the_same_call_gives_the_same_weights(job, tmp_path, number, place):
-    (outcome,) = forked(lambda: (signal_at(*PLACES[place], number), job()))
+    (outcome,) = forked(lambda: (await_each_save(), signal_at(*PLACES[place], number), job()))
     assert isinstance(outcome, KeyboardInterrupt) if number == signal.SIGINT else outcome == number
     state = tmp_path / "run/training_state.pt"
     kept = torch.load(state)["step"] if state.exists() else 0, assert_carries_on(job, tmp_path)["cached_shards"]
-    assert kept == dict(zip(PLACES, [(0, 1), (0, 1), (2, 2), (2, 2), (4, 2)], strict=True))[place]
+    while_saving = (4, 2) if number == signal.SIGINT else (2, 2)  # Ctrl-C lets the save finish
+    assert kept == dict(zip(PLACES, [(0, 1), (0, 1), (2, 2), while_saving, (4, 2)], strict=True))[place]
 
 
 @needs_fork

@@ -66,11 +66,11 @@ def test_a_killed_run_resumes_to_the_same_result(train, tmp_path, monkeypatch, k
     _, whole = train(make(), folder="whole", **options)
     real, taken = trainer.Trainer._step, []
 
-    def dying(self, step):
+    def dying(self, step, batches):
         taken.append(step)
         if len(taken) == 7:
             raise Killed
-        return real(self, step)
+        return real(self, step, batches)
 
     monkeypatch.setattr(trainer.Trainer, "_step", dying)
     with pytest.raises(Killed):

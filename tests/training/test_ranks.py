@@ -14,7 +14,7 @@ from specloop import MTP, DFlash, Eagle3, SpecloopError
 from specloop.rollouts import shards as rollouts
 from specloop.training import trainer
 from tests.models import random_prompts, tiny_target
-from tests.training.processes import needs_fork, on_ranks, signal_at
+from tests.training.processes import await_each_save, needs_fork, on_ranks, signal_at
 
 pytestmark = needs_fork
 
@@ -87,6 +87,7 @@ def test_a_killed_rank_ends_the_job_and_another_number_of_ranks_carries_on(train
     train(make(), folder="one", **options)
 
     def dying(group):
+        await_each_save()
         if group.rank() == group.size() - 1:
             signal_at(trainer.Trainer, "_backward", 5, signal.SIGKILL)
         return train(make(), group=group, **options)[1]
