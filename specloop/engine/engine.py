@@ -219,6 +219,11 @@ class Engine:
         """The settings that bound one request's prompt and output together, by name."""
         return {key: most for key in ("max_length", "max_kv_tokens") if (most := getattr(self, key)) is not None}
 
+    @property
+    def treatment(self) -> Treatment:
+        """As `Run.treatment`, for streams and steps too: from the last `run`'s start until the engine fell idle."""
+        return self._totals.treatment
+
     def has_unfinished_requests(self) -> bool:
         """Whether any request is running or waiting."""
         return bool(self._unfinished)
