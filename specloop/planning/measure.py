@@ -1,6 +1,6 @@
 """Filling a cost model, by timing whole steps of real engines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import median
@@ -118,7 +118,8 @@ def _time_prompts(engine: Engine, sampling: Sampling, lengths: Sequence[int]) ->
         requests = alone.make_requests(random_prompts(engine.target, 1, length), max_new_tokens=1, sampling=sampling)
         return sum(alone.run(requests).seconds.values()) - drafter.prefill_seconds, drafter.prefill_seconds
 
-    samples = [[seconds(length) for _ in range(3 if length <= 256 else 1)] for length in lengths]
+    # On a GPU a length's first prefill may compile kernels, so one timing of it is never enough.
+    samples = [[seconds(length) for _ in range(3 if length <= 256 or engine.static else 1)] for length in lengths]
     return [list(map(median, zip(*each, strict=True))) for each in samples]
 
 
@@ -144,25 +145,39 @@ def _time_steps(
         drafting.shape = shape
         drafted()
 
+    engines: dict[str, Engine] = {}
     with ExitStack() as stack:
 
-        def start(kinds: int, **parts: Any) -> Callable[[], None]:
+        def start(name: str, kinds: int, **parts: Any) -> Callable[[], None]:
             """The timed steps lie evenly around `context`. A random child is accepted now and then."""
             steps = kinds * (1 + repeats)
             room = 2 * (steps + 2 * rows * context // engine.max_num_tokens + _DEPTH)
             if room >= limit:
                 raise SpecloopError(f"a context of {limit} tokens is too short for {repeats} repeats; use fewer")
             length = min(max(context - steps // 2, 1), limit - room)
-            return stack.enter_context(stepping(_like(engine, rows, **parts), length, room, sampling))
+            engines[name] = _like(engine, rows, **parts)
+            return stack.enter_context(stepping(engines[name], length, room, sampling))
 
-        plain = start(2)
-        filled = start(len(sizes), drafter=filler, tree=stars[max(stars)], policy=filling)
-        drafted = start(len(shapes), drafter=drafter, tree=widest, policy=drafting)
+        plain = start("plain", 2)
+        filled = start("verification", len(sizes), drafter=filler, tree=stars[max(stars)], policy=filling)
+        drafted = start("drafting", len(shapes), drafter=drafter, tree=widest, policy=drafting)
         jobs: dict[object, Callable[[], None]] = {"plain": plain, "plain again": plain}  # it is in every ratio
         jobs |= {size: partial(fill, *size) for size in sizes}
         jobs |= {name: partial(draft, shape) for name, shape in shapes.items()}
         times, noise = medians_in_turns(jobs, repeats, partial(now, engine.target.device))
+    _require_equal_capture(engines, rows)
     return {**_tables(times, rows, counts, depth), "noise": noise}
+
+
+def _require_equal_capture(engines: Mapping[str, Engine], rows: int) -> None:
+    """The tables hold differences and ratios of these engines' steps, which would measure the loss of the graphs."""
+    failures = {name: failure for name, engine in engines.items() if (failure := engine.treatment.capture_failure)}
+    if 0 < len(failures) < len(engines):
+        name, failure = next(iter(failures.items()))
+        raise SpecloopError(
+            f"at batch size {rows} the {name} steps could not be captured in a CUDA graph and others could, so their "
+            f"times do not compare: {failure}. With engine.graphs=false all run eagerly"
+        )
 
 
 def _tables(times: dict[object, float], rows: int, counts: Sequence[int], depth: int) -> dict[str, Any]:

@@ -149,7 +149,9 @@ def stepping(engine: Engine, length: int, max_new_tokens: int, sampling: Samplin
 
         def step() -> None:
             if any(delta.output is not None for delta in engine.step()):
-                error = next(filter(None, (output.error for output in stream.outputs)), "it ran out of context")
+                all_started = all(output.token_ids for output in stream.outputs)
+                cause = "it ran out of context" if all_started else "memory does not hold the whole batch's KV cache"
+                error = next(filter(None, (output.error for output in stream.outputs)), cause)
                 raise SpecloopError(f"a request ended while steps were being timed: {error}")
 
         while not all(output.token_ids for output in stream.outputs):

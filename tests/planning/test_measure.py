@@ -87,3 +87,10 @@ def test_refusals(options, message):
     with pytest.raises(SpecloopError, match=message):
         measure_costs(Engine(target, drafter=NGram(), tree=Chain(2)), **options)
     assert target.eos_ids == (3,)
+
+
+def test_a_batch_that_memory_does_not_hold_is_not_timed_in_part(monkeypatch):
+    target = Target(tiny_model())
+    monkeypatch.setattr("specloop.engine.budget.free_memory", lambda device: 200 * target.kv_bytes_per_token)
+    with pytest.raises(SpecloopError, match="memory does not hold the whole batch"):
+        measure_costs(Engine(target, drafter=NGram()), batch_sizes=[4], nodes=2, context=100, repeats=1)
