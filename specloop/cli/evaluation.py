@@ -78,12 +78,14 @@ class EvaluationJob:
             diagnose(self._engine, self._evaluation.traced)
         notes, *others = copies.each(conditions.notes, self._evaluation, turns)
         notes += [note for note in dict.fromkeys(chain(*others)) if note not in notes]
+        summary = summarise(rounds, conditions.findings(self._engine, rounds))
+        notes = [finding["message"] for finding in summary["findings"]] + notes
         results = {
             "config": settings.config,
             "environment": {**conditions.environment(self._engine), "parallel": settings.sizes},
             "prompts_fingerprint": conditions.fingerprint(settings.prompts),
             "skipped_rows": settings.prompts.skipped_rows,
-            **summarise(rounds),
+            **summary,
             "startup_seconds": dict(self._engine.startup_seconds),
             "training": training,
             "notes": notes + self._notes + (training["notes"] if training else _unused_training()),

@@ -8,6 +8,7 @@ from typing import Any
 from specloop.compare.paired import compare_length, compare_speed, prompts_of
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
+from specloop.evaluation.findings import in_brief
 from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import Results, StoredRun, flattened, printable
 
@@ -47,6 +48,7 @@ class Entry:
     fidelity: str
     settings: dict[str, Any]  # those that differ between the runs
     figures: dict[str, Estimate]
+    withheld: str  # why it has no speed-up, in brief; empty if nothing invalidates it
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,14 @@ class Comparison:
         keys = self.entries[0].figures
         return [key for key in keys if any(entry.figures[key].value is not None for entry in self.entries)]
 
+    @property
+    def columns(self) -> list[str]:
+        """The figures, and the speed-up if there is a reason to show in its place."""
+        shown = self.figures
+        if any(entry.withheld for entry in self.entries):
+            shown.append("speedup")
+        return [key for key in self.entries[0].figures if key in shown]
+
 
 def compare(paths: Sequence[str], *, reference: str | None = None, by: str | None = None) -> Comparison:
     runs, warnings = find_runs(paths)
@@ -76,7 +86,9 @@ def compare(paths: Sequence[str], *, reference: str | None = None, by: str | Non
         by = "speedup" if timed else "acceptance_length"
     require_choice("--by", by, RANKINGS)
     if by != "acceptance_length" and all(entry.figures[by].value is None for entry in entries):
-        raise SpecloopError(f"no run has a measured {by}; rank by acceptance_length")
+        reasons = in_brief(finding for run in runs for finding in run.results.against_speedup)
+        cause = f" ({reasons})" if reasons else ""
+        raise SpecloopError(f"no run has a measured {by}{cause}; rank by acceptance_length")
     entries.sort(key=lambda entry: -(entry.figures[by].value or 0))
     return Comparison(entries, keys, by, warnings + caveats(runs, names, base))
 
@@ -99,14 +111,14 @@ def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str],
     figures = {
         "acceptance_length": _own(results, "acceptance_length"),
         "length_difference": Estimate() if run is reference else compare_length(run, reference),
-        "speedup": Estimate() if results.interpreted else _own(results, "speedup"),
+        "speedup": _own(results, "speedup"),
         "speedup_ratio": Estimate() if run is reference else compare_speed(run, reference),
-        "tokens_per_second": Estimate() if results.interpreted else _own(results, "tokens_per_second"),
+        "tokens_per_second": _own(results, "tokens_per_second") if results.has_true_speeds else Estimate(),
         "log_likelihood_difference": _own(results, "log_likelihood_difference"),
         **{key: _own(results, key) for name in metrics for key in (name, f"{name}_difference")},
     }
     own = {key: settings[key] for key in keys if key in settings}
-    return Entry(name, run is reference, results.standing, own, figures)
+    return Entry(name, run is reference, results.standing, own, figures, in_brief(results.against_speedup))
 
 
 def _own(results: Results, key: str) -> Estimate:
@@ -156,8 +168,8 @@ def _of_run(run: StoredRun) -> Iterator[str]:
         yield "NOT LOSSLESS, since outputs leave plain decoding by more than rounding explains."
     if results.counts.failed_turns:
         yield "turns that ended with an error."
-    if results.interpreted:
-        yield "kernels in Triton's interpreter, so the speeds mean nothing."
+    for finding in results.findings:
+        yield f"no speed-up. {finding.message}" if finding.invalidates else finding.message
 
 
 def _against(run: StoredRun, reference: StoredRun, meant: Sequence[str]) -> Iterator[str]:

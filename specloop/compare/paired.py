@@ -51,7 +51,7 @@ def compare_speed(run: StoredRun, reference: StoredRun) -> Estimate:
 
 def timings(run: StoredRun) -> list[list[Any]]:
     """For each round: tokens, seconds, and the same of the baseline. Empty unless both sides were truly timed."""
-    if run.results.metrics.get("speedup") is None or run.results.interpreted:
+    if run.results.metrics.get("speedup") is None:
         return []
     rows = [[getattr(round, name) for name in _TIMINGS] for round in run.results.rounds or ()]
     return [] if any(None in row for row in rows) else rows

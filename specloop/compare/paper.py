@@ -1,12 +1,11 @@
 """A `Pivot` as text, CSV, Markdown and LaTeX."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from specloop.compare import tables
 from specloop.compare.pivot import Line, Pivot
-from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import printable
 
 _CAPTION = "Length is tokens a step. Brackets hold 95% intervals, over prompts and over the runs of a line."
@@ -26,13 +25,12 @@ def as_markdown(pivot: Pivot) -> str:
 
 
 def as_csv(pivot: Pivot) -> str:
-    rows: list[list[Any]] = [
-        [line.group, line.method, line.flag, line.runs, figure, column, *line.cells[figure][column]]
-        for line in pivot.lines
-        for figure in pivot.figures
-        for column in pivot.columns
-    ]
-    return tables.csv_table([["group", "method", "flag", "runs", "figure", "column", "value", "low", "high"], *rows])
+    rows: list[list[Any]] = [["group", "method", "flag", "runs", "figure", "column", "value", "low", "high"]]
+    reasons = []
+    for line, figure, column in product(pivot.lines, pivot.figures, pivot.columns):
+        rows.append([line.group, line.method, line.flag, line.runs, figure, column, *line.cells[figure][column]])
+        reasons.append(line.reason(figure, column))
+    return tables.csv_table(tables.with_reasons(rows, reasons))
 
 
 def as_latex(pivot: Pivot) -> str:
@@ -53,7 +51,7 @@ def as_latex(pivot: Pivot) -> str:
         for line in members:
             for place, figure in enumerate(pivot.figures):
                 name = "" if place else tables.latex_text(name_of(line))
-                cells = [_latex(line.cells[figure][c], pivot.is_best(line, figure, c)) for c in pivot.columns]
+                cells = [_latex(pivot, line, figure, column) for column in pivot.columns]
                 symbol = _SYMBOLS.get(figure) or tables.latex_text(printable(figure))
                 lines.append(" & ".join([name, symbol, *cells]) + r" \\")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
@@ -65,8 +63,11 @@ def _stacked(heading: str) -> str:
     return r"\shortstack{" + r"\\".join(map(tables.latex_text, words)) + "}"
 
 
-def _latex(estimate: Estimate, bold: bool) -> str:
-    value, low, high = estimate
+def _latex(pivot: Pivot, line: Line, figure: str, column: str) -> str:
+    if reason := line.reason(figure, column):
+        return _stacked(reason)
+    value, low, high = line.cells[figure][column]
+    bold = pivot.is_best(line, figure, column)
     if value is None:
         return "--"
     scripts = "" if low is None or high is None else rf"\,_{{{low:.2f}}}^{{{high:.2f}}}"
@@ -78,9 +79,11 @@ def _cells(pivot: Pivot) -> Iterator[list[str]]:
     yield [*["group"] * grouped, "method", "runs", "figure", *(printable(column) for column in pivot.columns)]
     for line in pivot.lines:
         for figure in pivot.figures:
-            cells = (line.cells[figure][column] for column in pivot.columns)
+            cells = [
+                printable(line.reason(figure, each)) or _plain(*line.cells[figure][each]) for each in pivot.columns
+            ]
             start = [*[printable(line.group)] * grouped, name_of(line), str(line.runs), tables.heading(figure)]
-            yield start + [_plain(*cell) for cell in cells]
+            yield start + cells
 
 
 def _plain(value: float | None, low: float | None, high: float | None) -> str:

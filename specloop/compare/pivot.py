@@ -14,6 +14,7 @@ from specloop.compare.paired import prompts_of, timings, turns_by_prompt
 from specloop.compare.pooled import Units, pooled
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
+from specloop.evaluation.findings import in_brief
 from specloop.evaluation.intervals import Estimate, from_log, proportion_interval
 from specloop.evaluation.spec_bench import TASKS, task_of
 from specloop.reporting.stored import StoredRun, printable
@@ -31,6 +32,14 @@ class Line:
     flag: str  # empty if it is lossless
     runs: int
     cells: dict[str, dict[str, Estimate]]
+    withheld: dict[str, str]  # by column: why it has no speed-up, in brief
+
+    def reason(self, figure: str, column: str) -> str:
+        """What stands in the figure's place, if anything."""
+        return self.withheld[column] if figure == "speedup" else ""
+
+    def has(self, figure: str) -> bool:
+        return any(cell.value is not None or self.reason(figure, column) for column, cell in self.cells[figure].items())
 
 
 @dataclass(frozen=True)
@@ -83,14 +92,16 @@ def pivot(
         warnings += caveats(members, [names[id(run)] for run in members], members[0], [*mean_over, *across])
         for method, alike in _methods(members, rows, [*mean_over, *across]):
             by_column = _grouped(alike, across)
+            pools = {column: by_column.get((column,) * len(across), []) for column in parts}
             cells = {
-                figure: {
-                    named(column): _estimate(figure, by_column.get((column,) * len(across), []), part)
-                    for column, part in parts.items()
-                }
+                figure: {named(column): _estimate(figure, pools[column], part) for column, part in parts.items()}
                 for figure in figures or known
             }
-            lines.append(Line(named(title), named(method), _flag(alike), len(alike), cells))
+            withheld = {
+                named(column): in_brief(finding for run in pool for finding in run.results.against_speedup)
+                for column, pool in pools.items()
+            }
+            lines.append(Line(named(title), named(method), _flag(alike), len(alike), cells, withheld))
     if unused:
         choices = ", ".join(dict.fromkeys(line.method for line in lines))
         raise SpecloopError(f"--label: {min(unused)!r} names nothing in the table, whose methods are {choices}")
@@ -98,7 +109,7 @@ def pivot(
         raise SpecloopError("--label gives two columns the same name")
     if len({(line.group, line.method, line.flag) for line in lines}) < len(lines):
         raise SpecloopError("--label gives two lines the same name")
-    shown = [f for f in figures or known if any(c.value is not None for line in lines for c in line.cells[f].values())]
+    shown = [figure for figure in figures or known if any(line.has(figure) for line in lines)]
     return Pivot(lines, [named(column) for column in parts], shown, warnings)
 
 

@@ -53,7 +53,15 @@ def _run_figures(results: Results) -> dict[str, Any]:
     for key, interval in results.intervals.items():
         figures[f"{key}_low"], figures[f"{key}_high"] = interval or [float("nan")] * 2
     counts = {f"counts.{key}": value for key, value in results.counts.model_dump().items()}
-    return {**figures, "faults": results.faults, **counts, **_cells(flattened(results.environment, "environment."))}
+    treatment = {name: side.model_dump() for name, side in results.treatment.items()}
+    return {
+        **figures,
+        "faults": results.faults,
+        "findings": " ".join(finding.code for finding in results.findings),
+        **counts,
+        **dict(flattened(treatment, "treatment.")),
+        **_cells(flattened(results.environment, "environment.")),
+    }
 
 
 def _turn_figures(row: Row) -> dict[str, Any]:

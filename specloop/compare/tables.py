@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from specloop.compare.comparison import Comparison
+from specloop.compare.comparison import Comparison, Entry
 from specloop.compare.pivot import Pivot
 from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import printable
@@ -57,7 +57,14 @@ def as_csv(comparison: Comparison) -> str:
         numbers = [number for key in figures for number in entry.figures[key]]
         rows.append([entry.name, entry.is_reference, entry.fidelity, *map(entry.settings.get, comparison.settings)])
         rows[-1] += numbers
-    return csv_table(rows)
+    return csv_table(with_reasons(rows, [entry.withheld for entry in comparison.entries]))
+
+
+def with_reasons(rows: list[list[Any]], reasons: list[str]) -> list[list[Any]]:
+    """A last column of why each row under the header has no speed-up, if any has a reason."""
+    if not any(reasons):
+        return rows
+    return [[*row, reason] for row, reason in zip(rows, ["withheld", *reasons], strict=True)]
 
 
 def csv_table(rows: list[list[Any]]) -> str:
@@ -101,15 +108,20 @@ def warnings(comparison: Comparison | Pivot) -> list[str]:
 def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
     labelled = any(entry.fidelity != "identical" for entry in comparison.entries)
     rows = [["run", *map(printable, comparison.settings), *["fidelity"] * labelled]]
-    rows[0] += [heading(key) for key in comparison.figures]
+    rows[0] += [heading(key) for key in comparison.columns]
     for entry in comparison.entries:
         settings = [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
-        figures = [
-            "reference" if entry.is_reference and key in _PAIRED else _figure(key, entry.figures[key])
-            for key in comparison.figures
-        ]
+        figures = [_cell(entry, key) for key in comparison.columns]
         rows.append([printable(entry.name, width), *settings, *[entry.fidelity] * labelled, *figures])
     return rows
+
+
+def _cell(entry: Entry, key: str) -> str:
+    if entry.is_reference and key in _PAIRED:
+        return "reference"
+    if entry.withheld and key == "speedup":
+        return printable(entry.withheld)
+    return _figure(key, entry.figures[key])
 
 
 def _figure(key: str, estimate: Estimate) -> str:

@@ -7,18 +7,19 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from specloop import __version__
 from specloop.data import Prompt
-from specloop.engine import Engine
+from specloop.engine import Engine, Treatment
 from specloop.engine.request import Request
+from specloop.evaluation.findings import INTERPRETED, Finding
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
-from specloop.evaluation.rounds import Turn
+from specloop.evaluation.rounds import Round, Turn
 from specloop.rollouts.replay_guards import may_remember
 from specloop.storage import digest, replacing
 
@@ -68,6 +69,22 @@ def device_name(device: torch.device) -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def findings(engine: Engine, rounds: Sequence[Round]) -> list[Finding]:
+    """What qualifies the timings, and is not to be seen in the rounds alone."""
+    timed = [round for round in rounds if round.speculative]
+    found = []
+    if timed and engine.backend == "triton" and engine.target.device.type == "cpu":
+        found.append(INTERPRETED)
+    if unrecorded := sum(round.baseline.treatment == Treatment() for round in timed if round.baseline):
+        message = f"An earlier release timed {unrecorded} of the rounds, and did not record how it treated each side."
+        # With graphs that release kept the first side's KV pools, and left the second side what memory remained.
+        if engine.graphs:
+            message += " It could give one side less memory than the other: repeat the command to time them anew."
+        invalidates: Literal["speedup"] | None = "speedup" if engine.graphs else None
+        found.append(Finding(code="unrecorded_treatment", message=message, invalidates=invalidates))
+    return found
 
 
 def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) -> list[str]:
@@ -130,8 +147,6 @@ def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) 
         )
         if engine.policy is not None:
             found.append("Each copy had a policy of its own, which saw only that copy's steps.")
-    if engine.backend == "triton" and target.device.type == "cpu":
-        found.append("The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.")
     if drafter is None:
         found.append("No drafter: the tree has no effect, and the speed-up shows this machine's timing noise.")
     elif engine.policy is not None or engine.max_concurrency is not None:

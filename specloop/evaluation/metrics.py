@@ -12,6 +12,8 @@ import numpy as np
 
 from specloop.engine.engine import Run
 from specloop.evaluation.diagnosis import diagnosis_figures
+from specloop.evaluation.fairness import Side, compare_treatment
+from specloop.evaluation.findings import Finding, against_speedup, without_speedups
 from specloop.evaluation.intervals import (
     difference_of_rates_interval,
     jackknife_interval,
@@ -82,7 +84,15 @@ def _reaching(depths: Sequence[int], deepest: int) -> tuple[int, ...]:
     return tuple(sum(depth >= level for depth in depths) for level in range(1, deepest + 1))
 
 
-def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
+def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = ()) -> dict[str, Any]:
+    """`findings` are those that the rounds do not show. If any finding invalidates the speed-up, none is given."""
+    pairs = [(round.speculative, round.baseline) for round in rounds if round.speculative and round.baseline]
+    findings = [*findings, *compare_treatment(pairs)]
+    results = _figures(rounds) | {"findings": [finding.model_dump() for finding in findings]}
+    return without_speedups(results) if against_speedup(findings) else results
+
+
+def _figures(rounds: Sequence[Round]) -> dict[str, Any]:
     turns = in_input_order(rounds)
     counts, replayed = Counts.of(turns), rounds[0].speculative is None
     # A replay's tokens are the rollout's by construction, which shows nothing.
@@ -117,6 +127,7 @@ def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
         "without_loops": _part(straight, rounds) | unchecked if 0 < len(straight) < len(turns) else None,
         "diagnosis": diagnosis_figures(turns),
         "seconds": _seconds(rounds),
+        "treatment": _treatment(rounds),
         "rounds": [row | {"category": _category(round)} for round in rounds if (row := _row(round))],
         "divergences": [
             {"id": turn.output.id, "turn": turn.number, **asdict(turn.divergence)} for turn in turns if turn.divergence
@@ -278,6 +289,16 @@ def _seconds(rounds: Sequence[Round]) -> dict[str, dict[str, float]]:
         for side, run in _timed(round):
             sides[side].update(run.seconds)
     return {side: {**phases, "total": sum(phases.values())} for side, phases in sides.items()}
+
+
+def _treatment(rounds: Sequence[Round]) -> dict[str, dict[str, Any]]:
+    """By side."""
+    sides = defaultdict(list)
+    for round in rounds:
+        for side, run in _timed(round):
+            if run.treatment.launches:
+                sides[side].append(run.treatment)
+    return {side: Side.of(treatments).model_dump() for side, treatments in sides.items()}
 
 
 def _row(round: Round) -> dict[str, float]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specloop.engine import Output
+from specloop.engine import Output, Treatment
 from specloop.engine.engine import Run
 from specloop.errors import SpecloopError
 from specloop.evaluation.divergence import Divergence
@@ -81,7 +81,7 @@ class Journal:
         entry = {"turns": list(map(asdict, round.turns))}
         for side in ("speculative", "baseline"):
             run = getattr(round, side)
-            entry[side] = run and run._replace(outputs=[])._asdict()  # the turns hold the outputs
+            entry[side] = run and _run_entry(run)
         try:
             with self.path.open("ab") as file:
                 file.write(_line(entry))
@@ -115,7 +115,17 @@ def _round(entry: dict[str, Any]) -> Round:
         found = {key: kind(**row[key]) for key, kind in (("divergence", Divergence), ("check", Check)) if row.get(key)}
         turns.append(Turn(**(row | outputs | found)))
     ours, plain = (
-        entry[side] and Run(**{**entry[side], "outputs": [getattr(turn, name) for turn in turns]})
+        entry[side] and _run(entry[side], [getattr(turn, name) for turn in turns])
         for side, name in (("speculative", "output"), ("baseline", "baseline"))
     )
     return Round(turns, ours, plain)
+
+
+def _run_entry(run: Run) -> dict[str, Any]:
+    """The turns hold the outputs."""
+    return run._asdict() | {"outputs": [], "treatment": asdict(run.treatment)}
+
+
+def _run(entry: dict[str, Any], outputs: list[Output]) -> Run:
+    treatment = Treatment(**entry.get("treatment", {}))  # an earlier release recorded none
+    return Run(**entry | {"outputs": outputs, "treatment": treatment})

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
+from specloop.evaluation.fairness import is_telling
 from specloop.reporting.stored import Results
 
 _SIDES = {"": "speculative", "baseline_": "plain"}
@@ -61,11 +62,8 @@ def known(value: float | None) -> TypeGuard[float]:
 
 def charts_of(results: Results) -> dict[str, Bars | Curves]:
     """Only those that the run has figures for."""
-    bars = {
-        name: chart
-        for name, chart in (*_acceptance(results), *_speed(results), *_failures(results), *_time(results))
-        if any(known(bar.value) for _, row in chart.rows for bar in row)
-    }
+    charts = *_acceptance(results), *_speed(results), *_failures(results), *_time(results), *_treatment(results)
+    bars = {name: chart for name, chart in charts if any(known(bar.value) for _, row in chart.rows for bar in row)}
     return {**bars, **{name: chart for name, chart in (*_calibration(results), *_training(results)) if chart.series}}
 
 
@@ -120,6 +118,17 @@ def _time(results: Results) -> Iterator[tuple[str, Bars]]:
         for quantile in ("median", "p99"):
             rows.append((quantile, [_milliseconds(results, f"{side}{key}_{quantile}") for side in _SIDES]))
         yield key, Bars(title, "Milliseconds, over requests.", names, rows, "{:,.1f} ms")
+
+
+def _treatment(results: Results) -> Iterator[tuple[str, Bars]]:
+    if not is_telling(results.treatment.values()):
+        return
+    sides = {"plain" if name == "baseline" else name: side for name, side in results.treatment.items()}
+    rows = [(name, [Bar(side.peak_concurrency)]) for name, side in sides.items()]
+    yield "concurrency", Bars("Peak concurrency", "The most requests in flight.", ["requests"], rows, "{:,.0f}")
+    rows = [(name, [Bar(side.eager_share)]) for name, side in sides.items()]
+    caption = "Steps in which the target ran outside a CUDA graph."
+    yield "eager_steps", Bars("Eager steps", caption, ["share"], rows, "{:.1%}")
 
 
 def _milliseconds(results: Results, key: str) -> Bar:

@@ -55,6 +55,7 @@ class Report:
             charts=charts_of(results),
             settings=settings,
             environment=dict(flattened(results.environment)),
+            treatment=dict(flattened(results.model_dump(include={"treatment"})["treatment"])),
         )
 
 

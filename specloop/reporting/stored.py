@@ -9,8 +9,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
 from specloop.errors import SpecloopError
+from specloop.evaluation.fairness import Side
+from specloop.evaluation.findings import INTERPRETED, Finding, against_speedup, without_speedups
 
 _READABLE_FORMAT = 1
+# As earlier releases wrote it, whatever the finding's message becomes.
+_INTERPRETED_NOTE = "The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing."
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -193,11 +197,23 @@ class Results(_Record):
     without_loops: Category | None = None
     diagnosis: Diagnosis | None = None
     seconds: dict[str, dict[str, float | None] | None] | None = None
+    treatment: dict[str, Side] = {}
     rounds: list[Round] | None = None
     divergences: list[Divergence] = []
     check: Check | None = None
     training: Training | None = None
+    findings: list[Finding] = []
     notes: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_findings(cls, record: Any) -> Any:
+        """Results from before there were findings have that one as a note, beside speed-ups that mean nothing."""
+        if not isinstance(record, dict) or "findings" in record or not isinstance(record.get("notes"), list):
+            return record
+        if _INTERPRETED_NOTE in record["notes"]:
+            return without_speedups(record) | {"findings": [INTERPRETED]}
+        return record
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -212,8 +228,13 @@ class Results(_Record):
         return self.mode == "replay"
 
     @property
-    def interpreted(self) -> bool:
-        return any("Triton's interpreter" in note for note in self.notes)
+    def against_speedup(self) -> list[Finding]:
+        """Why the run gives no speed-up, whatever it timed."""
+        return against_speedup(self.findings)
+
+    @property
+    def has_true_speeds(self) -> bool:
+        return all(finding.invalidates != "speeds" for finding in self.findings)
 
     @property
     def faults(self) -> int:

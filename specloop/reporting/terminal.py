@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
+from specloop.evaluation.fairness import Side, is_telling
+from specloop.evaluation.findings import SPEEDUPS, Finding, against_speedup, in_brief
 from specloop.evaluation.rounds import Round
 from specloop.reporting.stored import Check, count_faults, describe_loops, printable, task_metrics
 
@@ -37,13 +39,19 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
 def print_results(results: Mapping[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
     groups = [_groups(f"By {kind}", results.get(f"by_{kind}", {})) for kind in ("category", "task")]
-    for table in (_headline(results), *groups, _depths(results), _latency(results), _seconds(results)):
+    reasons = against_speedup(map(Finding.model_validate, results.get("findings", ())))
+    timing = _latency(results), _seconds(results), _treatment(results)
+    for table in (_headline(results, reasons), *groups, _depths(results), *timing):
         if table.row_count:
             console.print(table)
     if loops := describe_loops(results):
         console.print(loops, style="yellow", soft_wrap=True)
+    explanations = [reason.message for reason in reasons]
     for note in results["notes"]:
-        console.print(f"Note: {note}", style="yellow", soft_wrap=True)
+        if note not in explanations:
+            console.print(f"Note: {note}", style="yellow", soft_wrap=True)
+    for explanation in explanations:
+        console.print(f"No speed-up is given. {explanation}", style="red", soft_wrap=True)
     divergences = sorted(results["divergences"], key=lambda divergence: divergence["kind"] != "fault")
     for divergence in divergences[:_SHOWN_DIVERGENCES]:
         console.print(_describe(divergence), style="red" if divergence["kind"] == "fault" else "yellow", soft_wrap=True)
@@ -59,7 +67,7 @@ def _table(title: str, first: str, *others: str) -> Table:
     return table
 
 
-def _headline(results: Mapping[str, Any]) -> Table:
+def _headline(results: Mapping[str, Any], reasons: list[Finding]) -> Table:
     counts, environment = results["counts"], results["environment"]
     title = (
         f"{environment['target']}, {environment['dtype']}: {counts['turns']} turns, {counts['new_tokens']} new tokens"
@@ -90,7 +98,8 @@ def _headline(results: Mapping[str, Any]) -> Table:
         rows += [(name, name, "{:.3f}"), (f"baseline_{name}", f"{name}, plain", "{:.3f}")]
         rows += [(f"{name}_difference", f"Difference in {name}", "{:+.3f}")]
     for key, label, form in rows:
-        table.add_row(label, _figure(results["metrics"][key], form), _interval(results["intervals"].get(key), form))
+        value = in_brief(reasons) if reasons and key in SPEEDUPS else _figure(results["metrics"][key], form)
+        table.add_row(label, value, _interval(results["intervals"].get(key), form))
     return table
 
 
@@ -134,6 +143,21 @@ def _seconds(results: Mapping[str, Any]) -> Table:
     table = _table("Seconds", "", *names)
     for side, phases in results["seconds"].items():
         table.add_row("plain" if side == "baseline" else side, *(f"{phases.get(name, 0):.2f}" for name in names))
+    return table
+
+
+def _treatment(results: Mapping[str, Any]) -> Table:
+    sides = {name: Side.model_validate(side) for name, side in results.get("treatment", {}).items()}
+    table = _table("Treatment", "", "peak concurrency", "eager steps", "room for tokens", "waited for memory")
+    if is_telling(sides.values()):
+        for name, side in sides.items():
+            table.add_row(
+                "plain" if name == "baseline" else name,
+                str(side.peak_concurrency),
+                _figure(side.eager_share, "{:.1%}"),
+                f"{side.kv_tokens:,}",
+                "yes" if side.waited_for_memory else "no",
+            )
     return table
 
 

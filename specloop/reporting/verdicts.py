@@ -46,11 +46,11 @@ def lossless(results: Results) -> Answer:
 
 def faster(results: Results) -> Answer:
     speedup, interval = results.metrics.get("speedup"), results.intervals.get("speedup")
+    if reasons := results.against_speedup:
+        return Answer("unsure", "Cannot tell", " ".join(["No speed-up is given.", *(each.message for each in reasons)]))
     if not known(speedup):
         reason = "A replay times nothing: use eval.mode=live." if results.replayed else "Plain decoding was not timed."
         return Answer("unsure", "Not measured", reason)
-    if results.interpreted:
-        return Answer("unsure", "Cannot tell", "The kernels ran in Triton's interpreter, so the speeds mean nothing.")
     measured = f"{speedup:.2f}× plain decoding's speed"
     if results.counts.failed_turns:
         return Answer("unsure", "Cannot tell", f"{measured}, but some turns failed.")

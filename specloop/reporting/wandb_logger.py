@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from specloop.errors import SpecloopError, require_choice, require_number
+from specloop.evaluation.findings import Finding, against_speedup
 from specloop.reporting.report import Report
 from specloop.reporting.stored import task_metrics
 from specloop.storage import digest, replacing
@@ -27,6 +28,7 @@ _START_SECONDS = 30
 _PROGRESS_SECONDS = 120
 _LIVE_FILE = "wandb_run.json"  # the id of an unfinished job's run, and the last training step that it has
 _GRACE_SECONDS = 60  # for starting and drawing, on top of the upload's own limit
+_TREATMENT = ("peak_concurrency", "eager_share", "kv_budget", "kv_tokens")
 _COLUMNS = ["id", "turn", "category", "prompt", "text", "finish_reason", "new_tokens", "steps", "identical", "fidelity"]
 
 
@@ -159,7 +161,8 @@ class WandbLogger:
         if mode == "disabled":
             return
         options = self._options(results["config"], folder, name, group)
-        options["tags"].append(fidelity)
+        reasons = against_speedup(map(Finding.model_validate, results.get("findings", ())))
+        options["tags"] += [fidelity, *(reason.code for reason in reasons)]
         options["name"] = f"[{fidelity}] " * (fidelity in ("lossy", "unproven")) + options["name"]
         live = _live_state(folder, results["config"]) if mode == "online" else {}
         try:
@@ -274,6 +277,7 @@ def _fill(
     for point in history:
         run.log({f"train/{key}": value for key, value in point.items()})
     run.summary.update({key: results[key] for key in ("fidelity", "environment", "notes")})
+    run.summary["findings"] = results.get("findings", [])
     run.log(dict(_scalars(results)), commit=False)
     replayed = results["mode"] == "replay"
     table = wandb.Table(columns=[*_COLUMNS], data=[_table_row(output, replayed) for output in outputs])
@@ -310,6 +314,8 @@ def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         }
     for side, phases in results["seconds"].items():
         named |= {f"seconds/{side}_{phase}": seconds for phase, seconds in phases.items()}
+    for side, figures in results.get("treatment", {}).items():
+        named |= {f"treatment/{side}_{key}": figures[key] for key in _TREATMENT}
     return ((key, value) for key, value in named.items() if isinstance(value, int | float))
 
 

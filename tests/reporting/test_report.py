@@ -44,7 +44,8 @@ def test_lossless(tmp_path, run, word):
         (1.5, None, {}, "Cannot tell"),
         (0.5, [0.2, 0.99], {"config": {"eval": {"arrival_rate": 2}}}, "Cannot tell"),
         (None, None, {"mode": "replay"}, "Not measured"),
-        (1.5, [1.1, 2], {"notes": ["The kernels ran in Triton's interpreter."]}, "Cannot tell"),
+        (None, None, {"findings": [{"code": "later", "message": "Why.", "invalidates": "speedup"}]}, "Cannot tell"),
+        (1.5, [1.1, 2], {"findings": [{"code": "later", "message": "Triton's interpreter."}]}, "Yes, 1.50×"),
         (1.5, [1.1, 2], {"rows": [row(0, [1], proposed_per_step=[0])]}, "Nothing drafted"),
     ],
 )
