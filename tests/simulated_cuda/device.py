@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from .copies import CopiesInFlight
 from .graphs import Graph
-from .memory import Memory, allocation_of
+from .memory import Memory, storage_of
 from .state import DeviceFault, thread
 from .streams import Event, Progress, Stream
 
@@ -85,18 +85,21 @@ class Gpu:
 
     def enqueue(self, used, written):
         """Note work on these tensors in the current stream. It must come after the work that last wrote them."""
+        return self.enqueue_storages(map(storage_of, used), map(storage_of, written))
+
+    def enqueue_storages(self, used, written):
         stream = self.current_stream()
-        for tensor in used:
-            write = getattr(allocation_of(tensor), "last_write", None)
+        for storage in used:
+            write = storage.allocation.last_write if hasattr(storage, "allocation") else None
             if write is None or write.stream is stream or write.stream.gpu is not self:
                 continue
             if not stream.progress.includes(write) and not self.finished.includes(write):
                 raise DeviceFault("a stream uses a tensor without having waited for the stream that wrote it")
         moment = stream.advance()
         self._queued[stream] = moment.place
-        for tensor in written:
-            if allocation := allocation_of(tensor):
-                allocation.last_write = moment
+        for storage in written:
+            if hasattr(storage, "allocation"):
+                storage.allocation.last_write = moment
         return moment
 
     def wait(self, cause, progress=None, *, debugged=True):

@@ -34,6 +34,8 @@ class Functions(TorchFunctionMode):
         if args and isinstance(args[0], Tensor):
             if name in _READS:
                 return self._read(function, name, args, kwargs)
+            if name == "__deepcopy__" and on_device(args[0]) and type(args[0]) is Tensor:
+                self._copy_storage(*args)
             if name in _METHODS and function is getattr(Tensor, name):
                 return _METHODS[name](*args, **kwargs)
         if "device" in kwargs or "pin_memory" in kwargs or name in _FROM_DATA or default_device.CURRENT_DEVICE:
@@ -43,6 +45,13 @@ class Functions(TorchFunctionMode):
             return function(*args, **kwargs)
         finally:
             thread.has_device_inputs = before
+
+    def _copy_storage(self, tensor, memo):
+        """Ahead of `deepcopy`, which would make the new storage where no mode sees it."""
+        storage, copies = storage_of(tensor), memo.setdefault("torch", {})
+        if storage._cdata not in copies:
+            whole = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+            copies[storage._cdata] = storage_of(whole.clone())
 
     def _read(self, function, name, args, kwargs):
         if not on_device(args[0]):
@@ -126,14 +135,6 @@ def _pin_memory(tensor, device=None):
     return tensor if is_pinned(tensor) else pin(tensor.clone())
 
 
-def _deep_copy(tensor, memo):
-    """torch copies the storage, by calls that do not show whose storage it is."""
-    with during(to_device=on_device(tensor) or None):
-        copied = tensor.__deepcopy__(memo)
-    assert storage_of(copied) is None or on_device(copied) == on_device(tensor) or not copied.numel()
-    return copied
-
-
 def _record_stream(tensor, stream):
     """Nothing: freed memory is never handed out again here."""
     if not on_device(tensor):
@@ -149,5 +150,4 @@ _METHODS = {
     "is_pinned": lambda tensor, device=None: is_pinned(tensor),
     "get_device": lambda tensor: 0 if on_device(tensor) else -1,
     "record_stream": _record_stream,
-    "__deepcopy__": _deep_copy,
 }

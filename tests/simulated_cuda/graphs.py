@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from .memory import Pool, is_pinned, on_device, poison, storage_of
-from .state import DeviceFault, plain_cpu, replace_each, tensors_in, thread
+from .state import CPU, DeviceFault, plain_cpu, replace_each, tensors_in, thread
 from .streams import on_stream
 
 
@@ -34,9 +34,11 @@ class _Address:
         self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def tensor(self):
+        """A tensor over the block's memory that does not keep it alive."""
         if (storage := self._block.storage()) is None:
             raise DeviceFault(f"a graph is replayed over freed memory: {self._dtype} {list(self._layout[1])}")
-        return torch.empty(0, dtype=self._dtype).set_(storage, *self._layout)
+        alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+        return torch.empty(0, dtype=self._dtype).set_(alias, *self._layout)
 
 
 class Graph:
@@ -51,7 +53,10 @@ class Graph:
         if getattr(self, "_pool", None) is not None:
             self._pool.graphs.discard(self)
         self.invalidated, self._complete, self._has_results = False, False, False
-        self._work, self._blocks, self._pool, self._handle = [], {}, None, None
+        self._pool = self._handle = None
+        self._blocks, self._block_of = [], weakref.WeakKeyDictionary()
+        self._work = []  # functions, and their arguments and results as addresses
+        self._bound_work, self._bound_to = [], None  # the same with tensors, and the pointers that those assume
 
     def pool(self):
         return self._handle
@@ -79,7 +84,7 @@ class Graph:
 
     def allocate(self, storage):
         self.gpu.memory.allocate(storage, self._pool)
-        self._blocks[id(storage)] = _Block(storage, own=True)
+        self._add_block(storage, own=True)
 
     def add(self, function, args, kwargs, results=()):
         """At each replay, call `function` and put what it returns into `results`."""
@@ -97,26 +102,32 @@ class Graph:
             if other._rank > self._rank and other._has_results:
                 other._poison_results()
         self._has_results = True
+        storages = [block.storage() for block in self._blocks]  # held until the replay ends
+        results = [storage for storage, block in zip(storages, self._blocks, strict=True) if block.own]
+        self.gpu.enqueue_storages(storages, results)
         with plain_cpu():
-            for function, recorded in self._work:
-                args, kwargs, results = replace_each(_Address, _Address.tensor, recorded)
+            pointers = [None if storage is None else storage.data_ptr() for storage in storages]
+            if pointers != self._bound_to:
+                self._bound_work = replace_each(_Address, _Address.tensor, self._work)
+                self._bound_to = pointers
+            for function, (args, kwargs, results) in self._bound_work:
                 fill(results, function(*args, **kwargs))
-            live = [block.live() for block in self._blocks.values()]
-            used = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in live if storage is not None]
-            self.gpu.enqueue(used, ())
+
+    def _add_block(self, storage, *, own):
+        self._blocks.append(_Block(storage, own))
+        self._block_of[storage] = self._blocks[-1]
 
     def _address(self, tensor):
         if not on_device(tensor) and not (is_pinned(tensor) and tensor.ndim):
             return tensor.clone()  # a host scalar is an argument of the kernel, and so a constant of the graph
         storage = storage_of(tensor)
-        block = self._blocks.get(id(storage))
-        if block is None or block.live() is not storage:
-            block = self._blocks[id(storage)] = _Block(storage, own=False)
-        return _Address(block, tensor)
+        if storage not in self._block_of:
+            self._add_block(storage, own=False)
+        return _Address(self._block_of[storage], tensor)
 
     def _poison_results(self):
         self._has_results = False
-        for block in self._blocks.values():
+        for block in self._blocks:
             if block.own and (storage := block.live()) is not None:
                 poison(storage)
 

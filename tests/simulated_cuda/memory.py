@@ -16,13 +16,8 @@ def storage_of(tensor):
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
-def allocation_of(tensor):
-    """None for a tensor on the host."""
-    return getattr(storage_of(tensor), "allocation", None)
-
-
 def on_device(tensor):
-    return allocation_of(tensor) is not None
+    return hasattr(storage_of(tensor), "allocation")
 
 
 def is_pinned(tensor):

@@ -1,5 +1,6 @@
 """Switches the simulated device on, and off again without a trace."""
 
+import gc
 import importlib
 import inspect
 import sys
@@ -47,6 +48,8 @@ def simulated_cuda(memory=2**30, capability=(9, 0), kernels="twins"):
         _forget_devices()
         stack.callback(_forget_devices)
         stack.callback(setattr, gpu, "is_on", False)  # for the threads that outlive it
+        gc.freeze()  # each capture collects garbage, which would take 0.3 s over all that the tests have imported
+        stack.callback(gc.unfreeze)
         install_api(gpu, stack)
         if HAS_TRITON:
             install_launches(gpu, stack)
