@@ -68,6 +68,8 @@ class Gpu:
             multi_processor_count=processors,
             shared_memory_per_block_optin=shared_kib * 1024,
             warp_size=32,
+            memory_clock_rate=2_619_000,  # kHz, and bits: an H100's. transformers picks its experts' matmul by them
+            memory_bus_width=5120,
         )
 
     def reset_counts(self):
