@@ -16,12 +16,24 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    import psutil  # late, so that the GPU tests and benchmark run without it
-
-    free: int = psutil.virtual_memory().available
+    free, resident = _host_memory()
     with suppress(OSError, ValueError):  # a container's limit, if there is one
-        free = min(free, int(_CONTROL_GROUP.read_text()) - psutil.Process().memory_info().rss)
+        free = min(free, int(_CONTROL_GROUP.read_text()) - resident)
     return free
+
+
+def _host_memory() -> tuple[int, int]:
+    """The bytes that are available, and those that this process holds."""
+    try:
+        import psutil
+    except ImportError:  # the GPU tests and benchmark run from a checkout that is not installed, on Linux
+        return _proc_bytes("/proc/meminfo", "MemAvailable:"), _proc_bytes("/proc/self/status", "VmRSS:")
+    return psutil.virtual_memory().available, psutil.Process().memory_info().rss
+
+
+def _proc_bytes(path: str, label: str) -> int:
+    words = Path(path).read_text().split()
+    return 1024 * int(words[words.index(label) + 1])
 
 
 def require_memory(size: int, device: torch.device, what: str, remedy: str, *, held: int = 0) -> None:
