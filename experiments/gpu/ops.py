@@ -52,14 +52,16 @@ def _layer_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
 def _bookkeeping_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
     """What a step does around the target's pass, when every other node is kept."""
     shape, context = bench.size.model, bench.size.prompt
+    # Each timed call of `commit_tokens` appends to the text, and a request that reached its limit would be idle.
+    capacity = context + NODES * bench.size.copies * (bench.size.rounds * (bench.repeats + 1) + 4)
     with bench.device:
         depths, rows = torch.arange(NODES).repeat(batch, 1), torch.arange(batch)
-        history = torch.randint(shape.vocab, (batch, 2 * context))
+        history = torch.randint(shape.vocab, (batch, capacity))
         pool = torch.randn(shape.layers, shape.kv_heads, batch * 2 * NODES, 2 * shape.head_size, dtype=bench.dtype)
         features = torch.randn(batch, NODES, 3 * shape.hidden, dtype=bench.dtype)
     tokens, parents, active = history[:, :NODES].clone(), depths - 1, rows >= 0
     zeros, lengths, count = torch.zeros_like(rows), torch.full_like(rows, context), torch.full_like(rows, NODES // 2)
-    limits, path = 2 * lengths - NODES, torch.where(depths < NODES // 2, 2 * depths, -1)
+    limits, path = torch.full_like(rows, capacity - NODES), torch.where(depths < NODES // 2, 2 * depths, -1)
     visible = ancestry.tree_mask(parents)[1]
     verdict = path, tokens, count
     committed = history.clone(), lengths.clone(), limits, zeros.clone(), active.clone(), zeros[:1] + shape.vocab

@@ -137,8 +137,11 @@ def eager_shares(*sides: Treatment) -> str:
 
 
 def why_unlike(plain: Treatment, eagle3: Treatment) -> str | None:
-    if (plain.capture_failure is None) != (eagle3.capture_failure is None):
-        return f"one side could not be captured: {plain.capture_failure or eagle3.capture_failure}"
+    """Stricter than an evaluation's rule, which needs pydantic: here neither side should lack a graph or memory."""
+    if failure := plain.capture_failure or eagle3.capture_failure:
+        return f"a capture failed: {failure}"
+    if bool(plain.eager_launches) != bool(eagle3.eager_launches):
+        return "only one side ran steps eagerly"
     if plain.waited_for_memory or eagle3.waited_for_memory:
         return "a request waited for memory"
     return None

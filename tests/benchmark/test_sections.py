@@ -59,7 +59,7 @@ def test_early_requests_last_until_the_last_prompt_is_read(tmp_path):
             assert len(list(pairs.whole_steps(side, bench.prompts([3, 90, 90, 90]), 5))) == 5
 
 
-@pytest.mark.parametrize("fault", [{"capture_failure": "a wait"}, {"waited_for_memory": True}])
+@pytest.mark.parametrize("fault", [{"capture_failure": "a wait"}, {"waited_for_memory": True}, {"eager_launches": 1}])
 def test_sides_that_were_not_treated_alike_have_no_ratio(fault):
     assert pairs._ratio_cell([1.0, 1.2, 1.3], Treatment(), Treatment()) == "1.20 (1.00 to 1.30)"
     assert pairs._ratio_cell([1.0], Treatment(), Treatment(**fault)).startswith("none, since")
