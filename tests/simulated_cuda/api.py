@@ -21,10 +21,22 @@ def install_api(gpu, stack):
     patch(torch._C, _cuda_clearCublasWorkspaces=_nothing, _cuda_endAllocateToPool=_nothing, _cuda_releasePool=_nothing)
     _autocast_on_the_cpu(patch)
     _keep_places(gpu, patch)
+    _follow_resizes(gpu, patch)
 
 
 def _nothing(*args, **kwargs):
     return None
+
+
+def _follow_resizes(gpu, patch):
+    resize = torch.UntypedStorage.resize_
+
+    def resize_(storage, size):
+        if hasattr(storage, "allocation"):
+            gpu.memory.allocate(storage, size=size)
+        return resize(storage, size)
+
+    patch(torch.UntypedStorage, resize_=resize_)
 
 
 def _card(gpu):
