@@ -27,7 +27,7 @@ _KNOWN_PACKAGES = {
 def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     """Sums of the bits, by row and by column: any ordinary edit shows, at the cost of reading the weights twice."""
     total = hashlib.sha256()
-    for name, tensor in _plain_tensors(tensors):
+    for name, tensor in plain_tensors(tensors):
         bits = torch.atleast_2d(unpacked(tensor).detach()).flatten(0, -2).contiguous()
         total.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
         for rows in bits.view(_INTEGERS[tensor.element_size()]).split(4096):
@@ -35,12 +35,12 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     return total.hexdigest()[:24]
 
 
-def _plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """A quantised weight counts as its codes and scales."""
     for name, tensor in tensors.items():
         if is_traceable_wrapper_subclass(tensor):
             parts, _ = tensor.__tensor_flatten__()
-            yield from _plain_tensors({f"{name}.{part}": getattr(tensor, part) for part in parts})
+            yield from plain_tensors({f"{name}.{part}": getattr(tensor, part) for part in parts})
         elif isinstance(tensor, Tensor):
             yield name, tensor
 

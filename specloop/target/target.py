@@ -28,6 +28,7 @@ from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
 from specloop.target.mixers import MixerRecorder, mixing_by
+from specloop.target.offload import LayerOffload
 from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
 from specloop.target.quantization import Quantization, dense_weight, describe, is_quantized, rounds_activations
 from specloop.target.recurrent import CachedRecurrence, new_layers
@@ -99,6 +100,7 @@ class Target:
         self._taps = Taps(self._model, self.layer_count)
         self._experts = ExpertsSwitch(self._model)
         self._feature_sizes: dict[int, int] = {}
+        self.offload = LayerOffload([model, self._model], self.layer_count, self.device, owns=self._owns_model)
         try:
             with torch.inference_mode():
                 coarse = self.quantization is not None and rounds_activations(self._model)
@@ -157,6 +159,7 @@ class Target:
     @cached_property
     def model(self) -> PreTrainedModel:
         """The transformers model. After `from_pretrained` on a CPU, the first access builds it from packed weights."""
+        self.offload.share()
         if any(isinstance(weight, PackedWeight) for weight in self.held_model.parameters()):
             self.held_model = with_unpacked_weights(self.held_model)
             self._weights_at_start = self._writable_weights()
@@ -207,7 +210,7 @@ class Target:
         backend = self.runner.attention_backend(backend)
         recurrent = new_layers(self._recurrent_specs, backend=self.runner.recurrent_backend(backend), **like)
         kv = KVCache(self._specs, max_length=max_length, margin=margin, backend=backend, **like)
-        return ModelState(kv, recurrent)
+        return self.offload.serve(ModelState(kv, recurrent))
 
     def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
         """Score the blocks in one flat pass, and leave in each layer's state what `keep_path` needs."""
@@ -291,6 +294,7 @@ class Target:
     @property
     def edited(self) -> bool:
         """Whether the model's weights have changed since, in any way. A packed copy would not have followed them."""
+        self.offload.restore()
         return self._writable_weights() != self._weights_at_start
 
     def _writable_weights(self) -> str:
