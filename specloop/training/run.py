@@ -3,7 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -28,7 +29,7 @@ from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, evaluation_notes, gather, read_prompts
-from specloop.training.state import STATE_FILE, code_key, identity, lock_folder
+from specloop.training.state import STATE_FILE, TrainingState, code_key, identity, lock_folder, own_classes
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
@@ -123,11 +124,17 @@ def _train(
 
     with blamed_on(f"drafter {drafter.name}"):
         ranks.own(lambda: drafter.prepare(teacher.statistics(texts)))
-    trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks)
-    trainer.on_entry = on_entry or trainer.on_entry
+
+    def learn(fresh: bool) -> tuple[TrainingState, int, bool]:
+        """The optimiser's memory is free once this returns."""
+        trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks)
+        trainer.on_entry = on_entry or trainer.on_entry
+        return trainer.run(folder / STATE_FILE, recipe, fresh=fresh), trainer.resumed_at, trainer.mixed
+
     fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
     try:
-        state = trainer.run(folder / STATE_FILE, recipe, fresh=fresh)
+        with _layers_on_host(engine, drafter, texts, ranks):
+            state, resumed_at, mixed = learn(fresh)
     except BaseException:
         drafter.needs_training = fresh
         raise
@@ -136,7 +143,7 @@ def _train(
         ranks.first(drafter.save, folder / "drafter")
         ranks.own(drafter.load, folder / "drafter")
     ranks.own(require_same_after_reload, drafter, engine.target, trained)
-    if trainer.resumed_at == state.step:
+    if resumed_at == state.step:
         sources.notes.append(
             f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
         )
@@ -149,12 +156,36 @@ def _train(
         "steps": state.step,
         "best_step": state.best["step"],
         ACCEPTANCE: state.best[ACCEPTANCE],
-        "precision": "bf16" if trainer.mixed else "full",
+        "precision": "bf16" if mixed else "full",
         "seconds": {"rollouts": rollout_seconds, "training": state.seconds},
         "history": state.history,
         "skipped_rows": sources.skipped_rows,
         "notes": sources.notes,
     }
+
+
+@contextmanager
+def _layers_on_host(engine: Engine, drafter: TrainableDrafter, texts: Sequence[Text], ranks: Ranks) -> Iterator[None]:
+    """Steps need only the target's embedding and `lm_head`, and validation replays stored answers."""
+    target = engine.target
+    if target.device.type != "cuda":
+        yield
+        return
+    if not engine.has_unfinished_requests():
+        engine.release_graphs()
+    if not all(text.stored for text in texts):
+        obstacle: str | None = "the hidden states are not kept on disk, so each step computes them"
+    elif own_classes(drafter):
+        obstacle = f"drafter {drafter.name} is your own class, and may use them"
+    else:
+        obstacle = target.offload.obstacle(processes=ranks.size)
+    if obstacle is not None:
+        _say(ranks, f"Training: the target's layers stay on the GPU, because {obstacle}.")
+        yield
+        return
+    with target.offload.on_host(keep=[*drafter.parameters(), *drafter.buffers()]) as size:
+        _say(ranks, f"Training: the target's layers, {size / 1e9:.2f} GB, are in host memory until training ends.")
+        yield
 
 
 def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]], ranks: Ranks) -> Callable[[], float]:

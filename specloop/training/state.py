@@ -97,10 +97,15 @@ def _take(folder: Path, held: ExitStack) -> None:
     remove_leftovers(folder / "drafter", "model.safetensors")
 
 
+def own_classes(drafter: TrainableDrafter) -> list[type]:
+    """Its class and base classes that a user wrote."""
+    known = ("specloop", "torch", "abc", "typing", "builtins")
+    return [kind for kind in type(drafter).__mro__ if kind.__module__.partition(".")[0] not in known]
+
+
 def identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:
     """A user's methods, and the weights that training starts from. An edit to either makes it another run."""
-    own = [kind for kind in type(drafter).__mro__ if kind.__module__.partition(".")[0] not in ("specloop", "torch")]
-    code = []
+    own, code = own_classes(drafter), []
     for method in (member for kind in own for member in vars(kind).values() if inspect.isfunction(member)):
         with suppress(OSError):
             code.append(inspect.getsource(method))
