@@ -42,7 +42,7 @@ class Norm(NamedTuple):
 def normalise(x: Tensor, norm: Norm, *, residual: Tensor | None = None, backend: str = "auto") -> Tensor:
     """x [T, H, D] -> its norm over D, plus `residual` [T, H, D], which is added after the norm."""
     _check_activations(x, residual=residual)
-    _check_norm(norm, x)
+    check_norm(norm, x)
     if resolve_backend(backend, x.device) == "torch":
         y = _normalise_torch(x, norm)
         return (y if residual is None else y.add_(residual)).to(x.dtype).contiguous()
@@ -61,7 +61,7 @@ def rotate(x: Tensor, pairs: Tensor, turns: Tensor, *, norm: Norm | None = None,
     _check_table("pairs", pairs, (2, x.shape[2]), torch.int32, x.device)
     _check_table("turns", turns, (x.shape[0], 2, x.shape[2]), torch.float32, x.device)
     if norm is not None:
-        _check_norm(norm, x)
+        check_norm(norm, x)
     if resolve_backend(backend, x.device) == "torch":
         y = x.float() if norm is None else _normalise_torch(x, norm)
         terms = y.index_select(2, pairs.view(-1)).mul_(turns.flatten(1)[:, None])
@@ -98,7 +98,7 @@ def _check_table(name: str, table: Tensor, shape: tuple[int, ...], dtype: torch.
         raise ValueError(f"{name} must be contiguous, got strides {table.stride()}")
 
 
-def _check_norm(norm: Norm, x: Tensor) -> None:
+def check_norm(norm: Norm, x: Tensor) -> None:
     if not isinstance(norm, Norm):
         raise TypeError(f"norm must be a Norm, got {type(norm).__name__}")
     for name, table in (("weight", norm.weight), ("bias", norm.bias)):
@@ -291,14 +291,14 @@ def _activate_kernel(
     row, token, head, live = _tile_rows(row_count, HEADS, ROWS)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = live & (column < WIDTH)
-    y = _activation(_load(x + (token * x_token + head * x_head) * ALIGN, column, mask), KIND)
+    y = activation_of(_load(x + (token * x_token + head * x_head) * ALIGN, column, mask), KIND)
     if other is not None:
         y *= _load(other + (token * other_token + head * other_head) * ALIGN, column, mask)
     tl.store(out + row * WIDTH + column, y, mask=mask)
 
 
 @jit
-def _activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def activation_of(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu":
         y = x / (1 + tl.exp(-x))
     elif KIND == "gelu":

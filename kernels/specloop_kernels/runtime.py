@@ -37,7 +37,7 @@ _VARYING: tuple[str, ...] = (
     "split_count",
 )
 _VARYING += ("row_count", "x_token", "x_head", "other_token", "other_head", "search_pass", "span")
-_VARYING += ("request_count", "node_count")
+_VARYING += ("request_count", "node_count", "residual_token", "up_token")
 
 _interpreter_lock = threading.Lock()
 
