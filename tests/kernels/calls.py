@@ -11,8 +11,10 @@ from specloop_kernels import (
     drafting,
     dynamic_tree,
     flatten,
+    fp8,
     layers,
     ring,
+    routed,
     scan,
     step_result,
     text,
@@ -75,6 +77,27 @@ def layer_calls(device, *, tokens, dtype, hidden=48, heads=3, size=16, inner=80)
         "activate": partial(layers.activate, gate, "silu", up=up),
         "activate/ungated": partial(layers.activate, gate, "gelu"),
     }
+
+
+def quantise_calls(device, *, tokens, hidden=48, inner=80):
+    """The inputs of a layer's FP8 matmuls, which are always bf16."""
+    state = torch.ones(tokens, 1, hidden, dtype=torch.bfloat16, device=device)
+    gate, up = state.new_ones(tokens, 1, 2 * inner).chunk(2, dim=2)
+    norm = layers.Norm(state.new_ones(1, hidden, dtype=torch.float32), None, 1e-5, False)
+    return {
+        "quantise/norm": partial(fp8.quantise, state, residual=state, norm=norm),
+        "quantise/gated": partial(fp8.quantise, gate, kind="silu", up=up),
+    }
+
+
+def routed_call(device, *, tokens, dtype, experts=4, routes=2, outputs=48, inputs=32, transposed=False):
+    def floats(*shape):
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    weights = floats(1, inputs, outputs).mT if transposed else floats(1, outputs, inputs)
+    choices = torch.arange(routes, device=device).repeat(tokens, 1)
+    tensors = floats(tokens, 1, inputs), weights.expand(experts, -1, -1), choices
+    return partial(routed.routed_matmul, *tensors, bias=floats(experts, outputs))
 
 
 def recurrent_calls(device, *, batch, nodes, dtype, heads=4, groups=2, sizes=(32, 24), channels=40):
@@ -167,6 +190,8 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "pooled_tree_attention": pooled_attention_call(**attention.keywords, **small_heads),
         "prefill_attention": prefill_call(**attention.keywords, **small_heads),
         **layer_calls(device, tokens=batch, dtype=dtype),
+        **quantise_calls(device, tokens=batch),
+        "routed_matmul": routed_call(device, tokens=batch, dtype=dtype),
         **recurrent_calls(device, batch=batch, nodes=nodes, dtype=dtype),
         **bookkeeping_calls(logits, history, parents),
         "best_candidates": partial(kernels.best_candidates, scores, nodes),
