@@ -59,6 +59,15 @@ def onednn_linear(weight: Tensor, bias: Tensor | None, typical_rows: int) -> Cal
     return lambda x: multiply(x, packed, bias, "none", [], "")
 
 
+def scaled_matmul(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, *, fast_accumulation: bool
+) -> Tensor:
+    """FP8 [M, K] by FP8 [K, N] in column-major order, with scales [M, 1] and [1, N], into bf16. torchao's own call."""
+    return torch._scaled_mm(
+        a, b, a_scales, b_scales, bias=bias, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation
+    )
+
+
 def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

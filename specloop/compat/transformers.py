@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import transformers
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from specloop.errors import SpecloopError
@@ -37,6 +38,23 @@ def experts_implementation(config: PreTrainedConfig) -> str | None:
 
 def set_experts_implementation(config: PreTrainedConfig, name: str | None) -> None:
     config._experts_implementation = name
+
+
+def is_routed(module: nn.Module) -> bool:
+    """Whether it holds stacked experts, and runs them by its config's implementation."""
+    return all(hasattr(module, name) for name in ("_apply_gate", "is_transposed", "has_gate", "has_bias", "config"))
+
+
+def gated(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """The family's own gated activation, for one row of each route."""
+    return experts._apply_gate(gate_and_up)
+
+
+def after_experts(experts: Any, outputs: Tensor, choices: Tensor) -> Tensor:
+    """The norm that some families give each route's output."""
+    if getattr(experts, "has_post_expert_norm", False):
+        return experts._apply_post_expert_norm(outputs, choices)
+    return outputs
 
 
 def is_stateful(model: PreTrainedModel) -> bool:

@@ -63,12 +63,12 @@ def load_model(
     config = _config(name, hub)
     if dtype == "auto":
         dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
-    dtype = _DTYPES.get(str(dtype), dtype)
+    dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype
 
     is_random = load_format == "dummy" or name == tiny.NAME
     with _loading(name):
         options: dict[str, Any] = {"dtype": dtype}
-        if (scheme := quantization_config(quantization, name, config)) is not None:
+        if (scheme := quantization_config(quantization, name, config, device, dtype)) is not None:
             options["quantization_config"] = scheme
         quantized = scheme is not None or bool(stored_quantization(config))
         if quantized and torch.cuda.is_available() and is_accelerate_available():

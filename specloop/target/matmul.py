@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,13 @@ from transformers.pytorch_utils import Conv1D
 from specloop.compat.torch import onednn_linear, without_subclass_functions
 from specloop.core.memory import free_memory
 from specloop.errors import SpecloopError, require_choice
+from specloop.target.fp8 import Fp8Matmul, fp8_recipe
 from specloop.target.packed import NativeMatmul, PackedWeight, is_plain_linear
+from specloop.target.quantization import is_quantized_tensor
 from specloop_kernels import native
 from specloop_kernels.native.panels import TYPES, Panels
 
-Matmul = Callable[[Tensor], Tensor]
+Matmul = Callable[[Any], Tensor]  # of a tensor, or for an `Fp8Matmul` of its codes and scales
 
 FP32_ROUNDING = 2**-24
 _TYPICAL_ROWS = 8
@@ -38,6 +40,11 @@ class Linear(NamedTuple):
     def matrix(self) -> Tensor:
         """[outputs, inputs]"""
         return self.weight.detach().T if self.transposed else self.weight.detach()
+
+    @property
+    def kind(self) -> object:
+        """Only layers of one kind can be merged."""
+        return type(self.weight) is PackedWeight, is_quantized_tensor(self.weight), fp8_recipe(self.weight)
 
 
 @dataclass(frozen=True)
@@ -128,14 +135,18 @@ class Matmuls:
         return self.names == ["native"]
 
     def of(self, layers: Sequence[Linear]) -> Matmul | None:
-        """One matmul for these layers, side by side. None leaves them as they are."""
+        """One matmul for these layers of one kind, side by side. None leaves them as they are."""
         if self.native:
             packed = [(weight.panels, bias) for weight, bias, _ in layers if isinstance(weight, PackedWeight)]
             return NativeMatmul(packed) if packed else None
         with torch.inference_mode(False), torch.no_grad():
-            weight = layers[0].matrix if len(layers) == 1 else torch.cat([layer.matrix for layer in layers])
             biases = [layer.bias for layer in layers if layer.bias is not None]
             bias = torch.cat(biases) if biases else None
+            if (recipe := fp8_recipe(layers[0].weight)) and not any(layer.transposed for layer in layers):
+                return Fp8Matmul.merging([layer.weight for layer in layers], bias, recipe, owns=self.owns)
+            if is_quantized_tensor(layers[0].weight):
+                return None
+            weight = layers[0].matrix if len(layers) == 1 else torch.cat([layer.matrix for layer in layers])
             if self.owns and len(layers) > 1:
                 for layer, rows in zip(layers, weight.split([len(each.matrix) for each in layers]), strict=True):
                     layer.weight.data = rows.T if layer.transposed else rows
@@ -153,10 +164,12 @@ class Matmuls:
 
     def count(self, model: nn.Module) -> dict[str, int]:
         weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
-        names = (
-            "native" if isinstance(each, PackedWeight) else self._served.get(id(each), "torch") for each in weights
-        )
-        return dict(Counter(names))
+        return dict(Counter(map(self._name_of, weights)))
+
+    def _name_of(self, weight: Tensor) -> str:
+        if isinstance(weight, PackedWeight):
+            return "native"
+        return "fp8" if weight.is_cuda and fp8_recipe(weight) else self._served.get(id(weight), "torch")
 
 
 def native_failure() -> str | None:

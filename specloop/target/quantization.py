@@ -1,6 +1,7 @@
 """Quantised models: quantising at load, naming the scheme, and testing what its layers do to activations.
 
-A quantised layer is always called whole, through its own library, so no fast path computes with other weights.
+A quantised layer is called whole, through its own library, so no fast path computes with other weights. The one
+exception is an FP8 layer, whose formula the fused pass repeats.
 """
 
 from collections.abc import Mapping
@@ -15,15 +16,20 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from specloop.compat.torch import is_traceable_wrapper_subclass
 from specloop.errors import SpecloopError, require_choice
+from specloop.target.fp8 import why_no_fp8_matmul
+from specloop_kernels.fp8 import LEAST_PEAK
 
 Quantization = str | Mapping[str, Any] | QuantizationConfigMixin | None
 
 SCHEMES = ("int8", "int4", "fp8", "w8a8")
+_FP8_MATMULS = "fp8 (W8A8)"  # what `fp8` means where the GPU has them
+_OUTLIER, _OUTLIER_STRIDE = 16.0, 32
 
 
 def _torchao_schemes() -> dict[str, Any]:
-    """Those that run on any device, with no further package."""
+    """They need no further package."""
     from torchao import quantization as ao
+    from torchao.float8.inference import Float8MMConfig
 
     local = dict(version=2, set_inductor_config=False)  # or torchao changes torch's settings for the whole process
     return {
@@ -31,6 +37,13 @@ def _torchao_schemes() -> dict[str, Any]:
         "int4": ao.IntxWeightOnlyConfig(vars(torch)["int4"], ao.PerGroup(32), version=2),
         "fp8": ao.Float8WeightOnlyConfig(**local),
         "w8a8": ao.Int8DynamicActivationInt8WeightConfig(**local),
+        # Fast accumulation drops bits of long sums, and a step is bound by the weights' bytes in any case.
+        _FP8_MATMULS: ao.Float8DynamicActivationFloat8WeightConfig(
+            granularity=ao.PerRow(),
+            activation_value_lb=LEAST_PEAK,
+            mm_config=Float8MMConfig(use_fast_accum=False),
+            **local,
+        ),
     }
 
 
@@ -40,7 +53,9 @@ def stored_quantization(config: PreTrainedConfig) -> Any:
     )
 
 
-def quantization_config(setting: Quantization, name: str, config: PreTrainedConfig) -> QuantizationConfigMixin | None:
+def quantization_config(
+    setting: Quantization, name: str, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> QuantizationConfigMixin | None:
     """What `from_pretrained` takes for this setting, given the checkpoint's own config."""
     if stored := stored_quantization(config):
         if setting is not None:
@@ -54,6 +69,8 @@ def quantization_config(setting: Quantization, name: str, config: PreTrainedConf
     require_choice("quantization", setting, SCHEMES)
     if find_spec("torchao") is None:
         raise SpecloopError(f"quantization={setting} needs torchao: pip install 'specloop[quantization]'")
+    if setting == "fp8" and why_no_fp8_matmul(device, dtype) is None:
+        setting = _FP8_MATMULS
     return TorchAoConfig(_torchao_schemes()[setting])
 
 
@@ -86,6 +103,20 @@ def describe(model: PreTrainedModel) -> str | None:
     return f"{_method(settings)} ({names})" if settings else names
 
 
+def dequantising(model: PreTrainedModel) -> str:
+    """Says so if torchao turns the weights into floats at every call. That cost does not grow with the tokens."""
+    kinds = {
+        type(weight).__name__
+        for weight in model.parameters()
+        if weight.ndim == 2 and getattr(weight, "act_quant_kwargs", None) is None
+    }
+    if not kinds & {"Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor"}:
+        return ""
+    reason = "its weights are dequantised at every call, a cost that is flat in tokens and so flatters speculation"
+    lacking = "Float8Tensor" in kinds and why_no_fp8_matmul(model.device, model.dtype)
+    return f"{reason} ({lacking})" if lacking else reason
+
+
 def dense_weight(layer: Any) -> Tensor:
     """The floats that a quantised embedding or `lm_head` stands for."""
     if not is_traceable_wrapper_subclass(getattr(layer, "weight", None)):
@@ -103,7 +134,8 @@ def rounds_activations(model: PreTrainedModel) -> bool:
         if not (is_quantized(layer) and isinstance(size := getattr(layer, "in_features", None), int)):
             continue
         a, b = torch.randn((2, size), generator=generator, device="cpu")
-        x = torch.stack([a, b, a + b, 0 * a])[None].to(model.device, model.dtype)
+        a[::_OUTLIER_STRIDE] = b[::_OUTLIER_STRIDE] = _OUTLIER  # which makes 8-bit steps far coarser than bf16's
+        x = torch.stack([a, b, (a + b) / 2])[None].to(model.device, model.dtype)
         louder = torch.cat([x[:, :1], 37 * x[:, 1:]], dim=1)
         y, again, beside = (layer(each)[0].double() for each in (x, x, louder))
         noise = 3 * (again[0] - y[0]).norm() + 1e-5 * y[0].norm()  # a kernel that adds atomically does not repeat
@@ -113,5 +145,5 @@ def rounds_activations(model: PreTrainedModel) -> bool:
                 "pass, so a token's logits would depend on the tree and the batch; use per-token or static scales, "
                 "weight-only quantisation, or for LLM.int8 llm_int8_threshold=0"
             )
-        rounds |= bool((y[0] + y[1] - y[2] - y[3]).norm() > 1e-4 * y[2].norm())
+        rounds |= bool(((y[0] + y[1]) / 2 - y[2]).norm() > max(torch.finfo(model.dtype).eps, 1e-4) * y[2].norm())
     return rounds

@@ -14,11 +14,13 @@ from specloop.compat.torch import with_children
 from specloop.errors import SpecloopError
 from specloop.target.attention import CachedAttention, attending_with
 from specloop.target.compiling import as_one_op, compile_layers
+from specloop.target.experts import ExpertsSwitch
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.mixers import OneText, has_known_mixers, mixing_by
 from specloop.target.packed import pack_weights
+from specloop.target.quantization import dequantising
 from specloop.target.survey import refusal
 from specloop.target.taps import AbsentLayer, Taps
 from specloop_kernels import native, resolve_backend
@@ -29,7 +31,6 @@ class Runner:
     """`owns` says that nobody else holds the model's tensors.
 
     kind      "fused" (the kernels), "traced" (the same graph on torch's ops), "modules" or "compiled".
-    slowdown  why it is not the fastest way, unless that was asked for.
     matmuls   None if the model is not to be lowered, and so neither are its draft heads.
     """
 
@@ -40,7 +41,8 @@ class Runner:
         self._lowered: Lowered | None = None
         self._sdpa_only, self._picks_rows = False, "logits_to_keep" in signature(model.forward).parameters
         self._numbers: list[int] | None = None
-        self.kind, self.slowdown = "compiled" if compile else "modules", ""
+        self.kind, self._fallback = "compiled" if compile else "modules", ""
+        self._experts, self._dequantising = ExpertsSwitch(model), dequantising(model)
         self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
         self.matmuls: Matmuls | None = None
         if compile:
@@ -54,7 +56,7 @@ class Runner:
         elif matmul != "torch" and model.dtype != torch.float64:
             self._lower(owns)
         self.matmul = self._matmuls.count(model)
-        if matmul != "auto" and matmul not in self.matmul:
+        if matmul not in ("auto", "torch") and matmul not in self.matmul:
             raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
 
     def _lower(self, owns: bool) -> None:
@@ -62,13 +64,13 @@ class Runner:
         if on_gpu := _is_gpu(model.device):
             matmuls.owns, matmuls.merges = owns, owns or has_room_to_merge(model, model.device)
             if not HAS_TRITON:
-                self.slowdown = "Triton is not installed"
+                self._fallback = "Triton is not installed"
             elif not matmuls.merges:
-                self.slowdown = "merging q, k and v would copy more than the GPU has room for; use from_pretrained"
+                self._fallback = "merging q, k and v would copy more than the GPU has room for; use from_pretrained"
         elif matmuls.native:
             pack_weights(model)
         else:
-            self.slowdown = (self._setting == "auto" and native_failure()) or ""
+            self._fallback = (self._setting == "auto" and native_failure()) or ""
             if not matmuls.names:
                 return
         self.matmuls = matmuls
@@ -84,6 +86,7 @@ class Runner:
                     positions=1,
                     specs=self._specs,
                     numbers=self._numbers,
+                    layers=self._taps.layers,
                 )
         except Untraceable as reason:
             self._run_modules(str(reason))
@@ -108,10 +111,17 @@ class Runner:
             self._lower(owns=False)
 
     @property
+    def slowdown(self) -> str:
+        """Why it is not the fastest way, unless that was asked for."""
+        return "; and ".join(filter(None, [self._fallback, self._experts.slowdown, self._dequantising]))
+
+    @property
     def execution(self) -> str:
         text = self.kind
         if self.kind == "fused":
             text += f", on native {native.instruction_set()} kernels" if self._matmuls.native else ", on Triton kernels"
+        if "fp8" in self.matmul:
+            text += ", with FP8 matmuls"
         if self._lowered and self._lowered.opaque:
             text += f", around {', '.join(sorted({type(module).__name__ for module in self._lowered.opaque}))}"
         reason = self.slowdown or (self._model.dtype == torch.float64 and self.kind == "modules" and "it is in float64")
@@ -131,13 +141,13 @@ class Runner:
         if self._lowered is not None:
             self._run_modules(f"its {self.kind} pass failed the check at load: {reason}")
         elif resolve_backend("auto", self._model.device) == "triton" and not self._sdpa_only:
-            self._sdpa_only, self.slowdown = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
+            self._sdpa_only, self._fallback = True, f"SDPA serves, since Triton's attention failed its check: {reason}"
         else:
             return False
         return True
 
     def _run_modules(self, reason: str) -> None:
-        self._lowered, self.kind, self.slowdown = None, "modules", reason
+        self._lowered, self.kind, self._fallback = None, "modules", reason
         self._matmuls.serve_modules([self._model])
 
     def __call__(
@@ -145,16 +155,20 @@ class Runner:
     ) -> tuple[Tensor, Tensor | None]:
         """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden]."""
         self._taps.check(taps)
-        inputs, cache = (tokens[None], positions[None], scored), attend.cache
-        if self._lowered:
-            self._lowered.reserve(cache.positions)
-            logits, *states = self._lowered.function(cache.backend, (0, *(1 + tap for tap in taps)))(*inputs, attend)
-        elif self.kind == "compiled":
-            with as_one_op(attend) as op:
-                logits, *states = self._by_modules(taps, *inputs, op)
-        else:
-            logits, *states = self._by_modules(taps, *inputs, attend)
+        with self._experts.for_pass():
+            logits, *states = self._run((tokens[None], positions[None], scored), attend, taps)
         return logits[0], torch.cat(states, dim=-1) if taps else None
+
+    def _run(
+        self, inputs: tuple[Tensor, Tensor, Tensor], attend: CachedAttention, taps: Sequence[int]
+    ) -> Sequence[Tensor]:
+        if self._lowered:
+            self._lowered.reserve(attend.cache.positions)
+            return self._lowered.function(attend.cache.backend, (0, *(1 + tap for tap in taps)))(*inputs, attend)
+        if self.kind == "compiled":
+            with as_one_op(attend) as op:
+                return self._by_modules(taps, *inputs, op)
+        return self._by_modules(taps, *inputs, attend)
 
     def _by_modules(
         self, taps: Sequence[int], tokens: Tensor, positions: Tensor, scored: Tensor, attend: Callable[..., Tensor]

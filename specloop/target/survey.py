@@ -19,6 +19,8 @@ from specloop.target.attention import attending_with, attention
 from specloop.target.kv_cache import AttentionSpan, KVSpec
 from specloop.target.mixers import MixerRecorder, has_known_mixers, intercept, mixing_by
 
+COARSE_ROUNDING = 0.1  # of a pass in 16 bits, unless its depth is shown to add more
+
 _SURVEY, _WIDE_EAGER = "specloop_survey", "specloop_wide_eager"
 _KNOWN_STATES = "and specloop keeps state only for attention, convolutions, the gated delta rule and Mamba2"
 _BYPASSES = "its attention bypasses transformers' AttentionInterface"
@@ -78,7 +80,7 @@ def reference_logits(model: PreTrainedModel, texts: Tensor) -> Tensor:
 
 def rounding_tolerance(dtype: torch.dtype, device: torch.device) -> float:
     """The relative error that two right computations may differ by. A GPU may multiply fp32 as TF32."""
-    return 0.1 if dtype.itemsize < 4 else 1e-2 if device.type == "cuda" else 1e-4
+    return COARSE_ROUNDING if dtype.itemsize < 4 else 1e-2 if device.type == "cuda" else 1e-4
 
 
 def refusal(model: PreTrainedModel, reason: str) -> SpecloopError:

@@ -59,3 +59,12 @@ def test_a_draft_model_is_quantised_at_load(folder):
 def test_an_unknown_scheme_is_refused(folder):
     with pytest.raises(SpecloopError, match="int8, int4, fp8, w8a8"):
         Target.from_pretrained(folder, quantization="int3")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "w8a8"])
+def test_only_rounded_activations_jump_and_dequantising_is_reported(folder, scheme, dtype):
+    target = Target.from_pretrained(folder, device="cpu", dtype=dtype, quantization=scheme)
+    assert target.jumps == (scheme == "w8a8")
+    assert ("dequantised at every call" in target.execution) == (scheme != "w8a8")
+    assert ("need a GPU of sm_89" in target.execution) == (scheme == "fp8")

@@ -1,6 +1,7 @@
 """Lowering a function, checking the result against it, and running that."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from specloop.target.lowering.rotations import Turns, fuse_rotations
 from specloop.target.lowering.tracing import TOKENS, Trace, Untraceable, record
 from specloop.target.lowering.views import is_fused
 from specloop.target.matmul import Matmuls
+from specloop.target.rounding import layers_agree
 from specloop.target.survey import ShapeRecorder, rounding_tolerance
 from specloop_kernels import resolve_backend
 
@@ -69,6 +71,7 @@ def lower(
     attends: bool = True,
     specs: Sequence[KVSpec] | None = None,
     numbers: Sequence[int] | None = None,
+    layers: Sequence[nn.Module] = (),
 ) -> Lowered:
     """Trace `function`, which runs `module`, and rewrite it into fused ops.
 
@@ -76,12 +79,13 @@ def lower(
     positions  which argument holds the positions, [1, t], if one does.
     specs      its calls of attention, if more is known of them than their shapes.
     numbers    which of those it makes, if not all.
+    layers     its decoder layers, if it returns logits and then each one's input. Each can then be checked alone.
 
     Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
     """
-    arguments, layers = list(example(TOKENS)), ShapeRecorder()
-    trace, device = record(module, function, [*arguments, *[layers] * attends]), arguments[0].device
-    backend, calls = resolve_backend("auto", device), specs or layers.shapes
+    arguments, recorder = list(example(TOKENS)), ShapeRecorder()
+    trace, device = record(module, function, [*arguments, *[recorder] * attends]), arguments[0].device
+    backend, calls = resolve_backend("auto", device), specs or recorder.shapes
 
     def attention(count: int, backend: str) -> list[CachedAttention]:
         if not attends:
@@ -92,19 +96,30 @@ def lower(
         tokens = torch.zeros((1, count), dtype=torch.int64, device=device)
         return [CachedAttention(cache, [FlatBlock(Block.text(tokens, tokens[:, 0], context=count))])]
 
+    def run(function: Function, backend: str, count: int) -> Sequence[Tensor]:
+        return function(*example(count), *attention(count, backend))
+
+    def only_rounds(count: int) -> bool:
+        checked = partial(run, lowered.function(backend), backend, count)
+        return dtype.itemsize < 4 and layers_agree(layers, checked, lambda: run(function, "torch", count)[0])
+
     try:
         tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], device)
         fuse(trace, matmuls, numbers)
         lowered = Lowered(trace, tables, planes_of(calls), matmuls.native)
-        found = [lowered.function(backend)(*example(count), *attention(count, backend)) for count in _CHECKED_COUNTS]
+        found = [run(lowered.function(backend), backend, count) for count in _CHECKED_COUNTS]
     except Exception as error:  # a size that equals TOKENS can raise anything, and so can a compiler
         raise Untraceable(f"its trace does not fit other counts of tokens ({type(error).__name__}: {error})") from error
     for count, results in zip(_CHECKED_COUNTS, found, strict=True):
-        for result, expected in zip(results, function(*example(count), *attention(count, "torch")), strict=True):
-            bound = rounding_tolerance(dtype, device) * expected.float().norm()
-            if result.shape != expected.shape or not (result.float() - expected).norm() <= bound:
-                raise Untraceable(f"its trace gives other values for {count} tokens")
+        pairs = list(zip(results, run(function, "torch", count), strict=True))
+        same_shapes = all(result.shape == expected.shape for result, expected in pairs)
+        if not same_shapes or not (_are_close(pairs, rounding_tolerance(dtype, device)) or only_rounds(count)):
+            raise Untraceable(f"its trace gives other values for {count} tokens")
     return lowered
+
+
+def _are_close(pairs: Iterable[tuple[Tensor, Tensor]], tolerance: float) -> bool:
+    return all((result.float() - expected).norm() <= tolerance * expected.float().norm() for result, expected in pairs)
 
 
 def _copy(trace: Trace, outputs: tuple[int, ...] | None) -> Trace:

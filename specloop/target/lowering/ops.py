@@ -1,6 +1,6 @@
 """What a lowered graph calls: the fused ops, over [T, heads, size], and the views between them and torch's calls.
 
-`normalise`, `rotate` and `activate` are the kernels' own.
+`normalise`, `rotate`, `activate` and `quantise` are the kernels' own.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from specloop.target.matmul import Matmul, TorchMatmul
+from specloop_kernels.fp8 import quantise
 from specloop_kernels.layers import activate, normalise, rotate
 
 Attend = Callable[..., Tensor]
@@ -50,4 +51,4 @@ def from_rows(rows: Tensor, axis: int, shape: tuple[int, ...]) -> Tensor:
 
 
 FUSED = (normalise, multiply, activate, rotate, join, attend)
-WITH_BACKEND = (normalise, activate, rotate)
+WITH_BACKEND = (normalise, activate, rotate, quantise)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from specloop.target.lowering.ops import activate, attend, columns, join, multiply, normalise, rotate
+from specloop.target.lowering.quantisers import fuse_quantisers
 from specloop.target.lowering.tracing import STATEFUL, Trace, name_of
 from specloop.target.lowering.views import (
     call,
@@ -30,7 +31,6 @@ from specloop.target.lowering.views import (
     view_chain,
 )
 from specloop.target.matmul import Linear, Matmuls
-from specloop.target.packed import PackedWeight
 from specloop_kernels.layers import Norm
 
 
@@ -46,7 +46,7 @@ def fuse(trace: Trace, matmuls: Matmuls, numbers: Sequence[int] | None = None) -
             _fuse_joins,
             drop_views,
         ),
-        *(_fold_residuals, drop_views, _fold_norms_into_rotations, _merge_rotations),
+        *(_fold_residuals, drop_views, _fold_norms_into_rotations, _merge_rotations, fuse_quantisers),
     ):
         rewrite(trace)
         drop_dead_nodes(trace.graph)
@@ -71,7 +71,7 @@ def _fuse_matmuls(trace: Trace, matmuls: Matmuls) -> None:
                 and heads_of(node) == 1
             ):
                 layer = Linear(trace.constants[weight], trace.constants.get(bias), transposed)
-                siblings[x, bias is None, type(layer.weight) is PackedWeight].append((node, layer))
+                siblings[x, bias is None, layer.kind].append((node, layer))
     for group in siblings.values():
         for layers in [group] if matmuls.merges else [[each] for each in group]:
             nodes, first = [node for node, _ in layers], layers[0][0]
