@@ -16,6 +16,7 @@ from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.target.attention import IMPLEMENTATION, without_cudnn
+from specloop.target.experts import ExpertsSwitch
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls
 from specloop.target.packed import pack_weights, sharing_tensors
@@ -122,6 +123,7 @@ class Head(nn.Module, ABC):
             twin.get_submodule("fc").weight = nn.Parameter(self.tensors()["fc.weight"].to(target.dtype))
             twin.feature_scale = None
         twin.apply(freeze_rope)
+        ExpertsSwitch(twin).for_good()
         if target.runner.matmuls is not None:
             twin.lower_in_place(Matmuls(target.runner.matmuls.names, tolerance=_PACKING_TOLERANCE), backend)
         return twin

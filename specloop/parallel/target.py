@@ -95,6 +95,12 @@ class SplitTarget(Target):
             logits = super().reference_logits(texts)
         return self.replica.share(logits)
 
+    def _layers_agree(self) -> bool:
+        """Each stage checks its own layers."""
+        agree = super()._layers_agree()
+        with self.replica.collective():
+            return all(self.replica.ranks.each(lambda: agree))
+
 
 def _own_layers(skeleton: PreTrainedModel, replica: Replica) -> range:
     """Refuses all that a config can show."""

@@ -22,7 +22,6 @@ from specloop.errors import SpecloopError, require_flag
 from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
-from specloop.target.experts import ExpertsSwitch
 from specloop.target.fingerprint import unknown_code, weights_digest
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
@@ -32,6 +31,7 @@ from specloop.target.offload import LayerOffload
 from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
 from specloop.target.quantization import Quantization, dense_weight, describe, is_quantized, rounds_activations
 from specloop.target.recurrent import CachedRecurrence, new_layers
+from specloop.target.rounding import HEADROOM, layers_agree
 from specloop.target.runner import Runner
 from specloop.target.state import ModelState
 from specloop.target.taps import Taps
@@ -98,7 +98,6 @@ class Target:
         self._model = _structural_copy(model)
         self.layer_count: int = config.num_hidden_layers
         self._taps = Taps(self._model, self.layer_count)
-        self._experts = ExpertsSwitch(self._model)
         self._feature_sizes: dict[int, int] = {}
         self.offload = LayerOffload([model, self._model], self.layer_count, self.device, owns=self._owns_model)
         try:
@@ -226,7 +225,7 @@ class Target:
         recurrence = CachedRecurrence(cache.recurrent, flats) if cache.recurrent else None
         attention, recurrence = cache.watch(CachedAttention(cache.kv, flats), recurrence)
         mixing = nullcontext() if recurrence is None else mixing_by(recurrence)
-        with mixing, self._experts.for_pass(sum(counts), prefill=any(block.is_prompt for block in blocks)):
+        with mixing:
             logits, states = self.runner(*inputs, attention, taps)
         if len(flats) == 1:
             return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
@@ -308,10 +307,24 @@ class Target:
         parents = torch.tensor([[-1, 0, 0, 1, 2]], device=self.device)
         return tokens[:3], DraftTree(tokens[None, 3:], parents), [[0, 1, 3], [0, 2, 4]]
 
-    def _probe_eagerly(self) -> Tensor:
+    def _probe_reference(self) -> Tensor:
         text, tree, paths = self._probe()
         texts = torch.stack([torch.cat([text, tree.tokens[0, path]]) for path in paths])
-        logits = self.reference_logits(texts)[:, len(text) :]
+        return self.reference_logits(texts)[:, len(text) :]
+
+    def _probe_pass(self, taps: Sequence[int] = ()) -> list[Tensor]:
+        """The logits along the tree's paths, and then each tap of the text and the tree, [8, H]."""
+        text, tree, paths = self._probe()
+        cache = self.new_cache(slots=1, positions=len(text))
+        outputs = self.forward(cache, [Block.prompt(text[None], row=0, start=0, score_last=False)], taps)
+        block = Block(tree.tokens, text.new_full((1,), len(text)), *tree.ancestry("torch"))
+        outputs += self.forward(cache, [block], taps)
+        logits = torch.stack([outputs[1].logits[0, path] for path in paths])
+        features = [output.features[0] for output in outputs if output.features is not None]
+        return [logits, *torch.cat(features).chunk(len(taps), dim=1)] if features else [logits]
+
+    def _probe_eagerly(self) -> Tensor:
+        logits = self._probe_reference()
         if logits.isnan().any() or not logits.isfinite().any(-1).all():
             raise survey.refusal(self.held_model, self._why_nan)
         return logits
@@ -336,13 +349,18 @@ class Target:
         return mixers.error(dtype=self.dtype, device=self.device, backend=self.runner.recurrent_backend("auto"))
 
     def _probe_error(self, expected: Tensor) -> float:
-        text, tree, paths = self._probe()
-        cache = self.new_cache(slots=1, positions=len(text))
-        self.forward(cache, [Block.prompt(text[None], row=0, start=0, score_last=False)])
-        block = Block(tree.tokens, text.new_full((1,), len(text)), *tree.ancestry("torch"))
-        logits = self.forward(cache, [block])[0].logits[0]
-        found, expected = (x.double().nan_to_num(0, 0, 0) for x in (torch.stack([logits[p] for p in paths]), expected))
-        return float((found - expected).norm() / expected.norm().clamp(min=1e-300))
+        """It also widens `rounding_bound`, if the error is near that and each layer shows it to be rounding."""
+        found, expected = (x.double().nan_to_num(0, 0, 0) for x in (self._probe_pass()[0], expected))
+        error = float((found - expected).norm() / expected.norm().clamp(min=1e-300))
+        if survey.COARSE_ROUNDING <= self.rounding_bound < HEADROOM * error and self._layers_agree():
+            self.rounding_bound = HEADROOM * error
+        return error
+
+    def _layers_agree(self) -> bool:
+        text, _, paths = self._probe()
+        tokens = [token for path in paths for token in (*range(len(text)), *(len(text) + node for node in path))]
+        checked = partial(self._probe_pass, range(self.layer_count))
+        return layers_agree(self._taps.layers, checked, self._probe_reference, tokens)
 
 
 def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
