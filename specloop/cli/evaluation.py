@@ -194,7 +194,7 @@ def _run_name(overrides: list[str], number: int | None) -> str:
 
 def require_success(results: dict[str, Any]) -> None:
     if count_faults(results):
-        raise SpecloopError("the output differs from plain decoding by more than rounding explains")
+        raise SpecloopError("an output fails the lossless check, or differs by more than rounding explains")
     if failed := results["counts"]["failed_turns"]:
         raise SpecloopError(f"{failed} of {results['counts']['turns']} turns failed; the notes give each one's error")
 

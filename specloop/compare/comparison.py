@@ -165,7 +165,7 @@ def _of_run(run: StoredRun) -> Iterator[str]:
     if results.fidelity == "unproven":
         yield "an unproven verifier, and a biased rule looks faster."
     if results.faults:
-        yield "NOT LOSSLESS, since outputs leave plain decoding by more than rounding explains."
+        yield "NOT LOSSLESS, since outputs fail the check, or differ by more than rounding explains."
     if results.counts.failed_turns:
         yield "turns that ended with an error."
     for finding in results.findings:

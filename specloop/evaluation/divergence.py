@@ -57,6 +57,14 @@ def measure_rounding(target: Target, text: Sequence[int]) -> float:
     return max(float(gap_errors(*likeliest(theirs), ours).max()), last_place)
 
 
+def ignores_shapes(target: Target, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
+    """Whether plain passes over the tokens give the same bits one token at a time as in chunks."""
+    chunks = TeacherForcing(target, prompt, len(tokens)).logits(tokens)
+    singles = TeacherForcing(target, prompt, len(tokens)).logits(tokens, most_tokens=1)
+    together = (logits for _, chunk in chunks for logits in chunk)
+    return all(torch.equal(ours, alone[0]) for ours, (_, alone) in zip(together, singles, strict=True))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Divergence:
     """The first new token at which an output leaves the baseline's.

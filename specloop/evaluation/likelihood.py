@@ -26,10 +26,10 @@ class TeacherForcing:
         self._rewind = self._cache.mark()
 
     @torch.inference_mode()
-    def logits(self, output: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+    def logits(self, output: Sequence[int], most_tokens: int = _MOST_TOKENS) -> Iterator[tuple[slice, Tensor]]:
         """Chunk by chunk: which of the output's tokens, and the raw logits [n, V] that each was chosen from."""
         self._rewind()
-        size = min(max(_MOST_LOGITS // self._target.vocab_size, 1), _MOST_TOKENS)
+        size = min(max(_MOST_LOGITS // self._target.vocab_size, 1), most_tokens)
         last = self._prompt.shape[1] - 1
         text = torch.cat([self._prompt[0, last:], self._prompt.new_tensor(output)])
         for start in range(0, len(output), size):

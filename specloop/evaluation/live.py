@@ -123,7 +123,7 @@ class LiveEvaluation:
         turns = [Turn(*question.place, output, baseline, self.fidelity) for question, output, baseline in sides]
         if self._check is None:
             return Round(list(map(self._scored, turns)), ours, plain)
-        found = self._check(traced(questions, 0), ours.outputs, baselines)
+        found = self._check(traced(questions, 0), ours.outputs, baselines, kv_tokens=ours.treatment.kv_tokens)
         for turn in turns:
             if turn.prompt_index >= self._trace:
                 turn.output.trees = None

@@ -1,35 +1,32 @@
 """The lossless check of a verifier that claims plain decoding's tokens. docs/metrics.md gives the method.
 
-A round is decoded again, off the clock, with the trees that were timed. Two things are then tested apart. The verifier
-must emit exactly what plain sampling picks from the step's own logits, which needs no tolerance. And those logits must
-agree with a plain pass over the output, within the rounding measured on this model and device.
+A round is decoded again, off the clock, with the trees that were timed, and four things are tested apart. The verifier
+must emit exactly what plain sampling picks from the step's own logits. The ops that see the tree must agree with their
+fp32 twins. A second rerun, through the CUDA graphs and with overlap, must give the same logits bit for bit. And those
+logits must agree with a plain pass over the output, within the rounding measured on this model and device.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, zip_longest
 from typing import Literal
 
 import torch
-from torch import Tensor
 
-import specloop_kernels
-from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget
-from specloop.core.tree import EMPTY, DraftTree
-from specloop.core.verdict import Verdict
-from specloop.drafters import Drafter
-from specloop.engine import Engine, Output, Request, validation
+from specloop.engine import Engine, Output, Request
 from specloop.evaluation.divergence import (
     Divergence,
     could_win,
     find_divergence,
     gap_errors,
+    ignores_shapes,
     likeliest,
     measure_rounding,
 )
 from specloop.evaluation.likelihood import TeacherForcing
-from specloop.target import TargetOutput
+from specloop.evaluation.op_witness import Cause
+from specloop.evaluation.redecoding import Redecoder, Witnessed
+from specloop.evaluation.timed_drafts import DIGEST
 from specloop.verifiers import Verifier
 
 Fidelity = Literal["identical", "lossless", "unproven", "lossy"]
@@ -53,10 +50,16 @@ def fidelity_of(verifier: Verifier) -> Fidelity:
 class Check:
     """One output's result. A fault is the index of the first new token that shows it, or None.
 
-    verifier_fault  plain sampling picks another token from the same logits.
-    target_fault    the logits, or a timed token that did not repeat, stray from a plain pass by more than rounding.
-    error           the largest distance of those logits from the plain pass's.
-    rounding        the measured distance between two plain passes.
+    verifier_fault   plain sampling picks another token from the same logits.
+    target_fault     the logits, or a timed token that did not repeat, stray from a plain pass by more than rounding.
+    error            the largest distance of those logits from the plain pass's.
+    rounding         the measured distance between two plain passes.
+    op_fault         a node has the wrong input, the cache has changed, or an op strays from its twin: see `op_cause`.
+    attention_calls  those compared with a twin, as are `recurrent_calls`. `op_ulps` is their largest error, if finite.
+    rerun_fault     the rerun through the graphs or with overlap differs from the witnessed one.
+    graphs, overlap  whether such a rerun was compared.
+    unsteady         whether it could not be, since two witnessed reruns differed from each other too.
+    repeated         whether the rerun gave the timed tokens. None in the journal of an earlier release.
     """
 
     tokens: int
@@ -64,18 +67,41 @@ class Check:
     target_fault: int | None
     error: float | None
     rounding: float
+    op_fault: int | None = None
+    op_cause: Cause | None = None
+    attention_calls: int = 0
+    recurrent_calls: int = 0
+    op_ulps: float | None = 0.0
+    rerun_fault: int | None = None
+    graphs: bool = False
+    overlap: bool = False
+    unsteady: bool = False
+    repeated: bool | None = None
+
+    @property
+    def faults(self) -> dict[str, int]:
+        """By the part that failed."""
+        parts = dict(verifier=self.verifier_fault, ops=self.op_fault, rerun=self.rerun_fault, target=self.target_fault)
+        return {part: position for part, position in parts.items() if position is not None}
 
     @property
     def failed(self) -> bool:
-        return self.verifier_fault is not None or self.target_fault is not None
+        return bool(self.faults)
+
+    @property
+    def tolerance(self) -> float:
+        """Of `error`, in logits."""
+        return _HEADROOM * self.rounding
 
 
-@dataclass
-class _Seen:
-    """Of one request, by the position in its text: plain sampling's pick, and the step's `likeliest` logits."""
+@dataclass(frozen=True)
+class _Rerun:
+    """How one output fared through the graphs and with overlap. The fields are `Check`'s."""
 
-    picks: dict[int, int] = field(default_factory=dict)
-    logits: dict[int, tuple[list[float], list[int]]] = field(default_factory=dict)
+    fault: int | None = None
+    graphs: bool = False
+    overlap: bool = False
+    unsteady: bool = False
 
 
 class LosslessCheck:
@@ -84,57 +110,47 @@ class LosslessCheck:
         self._rounding: float | None = None
 
     def __call__(
-        self, requests: Sequence[Request], outputs: Sequence[Output], baselines: Sequence[Output]
+        self, requests: Sequence[Request], outputs: Sequence[Output], baselines: Sequence[Output], *, kv_tokens: int = 0
     ) -> list[tuple[Check | None, Divergence | None]]:
-        """The outputs must have their trees. One that equals its baseline is checked in the first round alone."""
-        differ = [ours.token_ids != plain.token_ids for ours, plain in zip(outputs, baselines, strict=True)]
-        wanted = [
-            bool(ours.token_ids) and (parts or self._rounding is None)
-            for ours, parts in zip(outputs, differ, strict=True)
-        ]
-        again, seen = self._decode_again(requests, outputs) if any(wanted) else (outputs, {})
+        """The outputs must have their trees. `kv_tokens` is the room that the timed run had, if it is known.
+
+        One that equals its baseline is held to a plain pass in the first round alone.
+        """
+        wanted = {
+            request.stream
+            for request, ours, plain in zip(requests, outputs, baselines, strict=True)
+            if ours.token_ids and (ours.token_ids != plain.token_ids or self._rounding is None)
+        }
+        checks = self._check_round(requests, outputs, wanted, kv_tokens) if wanted else {}
         results: list[tuple[Check | None, Divergence | None]] = []
-        for request, timed, repeat, plain, is_wanted in zip(requests, outputs, again, baselines, wanted, strict=True):
-            check = self._check(request, timed, repeat, seen[request.stream]) if is_wanted else None
+        for request, timed, plain in zip(requests, outputs, baselines, strict=True):
+            check = checks.get(request.stream)
             results.append((check, self._divergence(request, timed.token_ids, plain.token_ids, check)))
         return results
 
-    def _decode_again(
-        self, requests: Sequence[Request], outputs: Sequence[Output]
-    ) -> tuple[Sequence[Output], Mapping[int, _Seen]]:
-        """The whole round, so that its passes have the same shapes. The user's drafter and policy take no part."""
-        engine, seen = self._engine, defaultdict[int, _Seen](_Seen)
-        # On a split target, the leader alone holds the real verifier, and alone sees the logits.
-        witness = _Witness(getattr(engine.verifier, "part", engine.verifier), engine.verifier.name, seen)
-        player = engine.variant(
-            drafter=_TimedDrafts(requests, outputs, seen),
-            verifier=witness,
-            **dict.fromkeys(("policy", "max_concurrency")),
-            **dict.fromkeys(("graphs", "overlap"), False),
-        )
-        again = player.run([replace(request, arrival=None, trace=False) for request in requests]).outputs
-        replica = getattr(self._target, "replica", None)
-        return again, seen if replica is None else replica.decide("the lossless check", lambda: seen)
+    def _check_round(
+        self, requests: Sequence[Request], outputs: Sequence[Output], wanted: set[int], kv_tokens: int
+    ) -> dict[int, Check]:
+        """By stream. The whole round is decoded again, so that its passes have the same shapes."""
+        redecoder = Redecoder(self._engine, requests, outputs, kv_tokens)
+        witnessed = redecoder.witnessed()
+        reruns = _compare_reruns(redecoder, witnessed)
+        checks = {}
+        for request, timed in zip(requests, outputs, strict=True):
+            if (again := witnessed.get(request.stream)) is None:
+                continue
+            rerun = reruns[request.stream]
+            if request.stream in wanted or again.ops.fault or rerun.fault is not None:
+                checks[request.stream] = self._check(request, timed, again, rerun)
+        return checks
 
-    def _check(self, request: Request, timed: Output, again: Output, seen: _Seen) -> Check:
-        prompt, tokens = request.prompt_ids, again.token_ids
-        wrong = (index for index, token in enumerate(tokens) if seen.picks[len(prompt) + index] != token)
+    def _check(self, request: Request, timed: Output, again: Witnessed, rerun: _Rerun) -> Check:
+        prompt, tokens, ops = request.prompt_ids, again.output.token_ids, again.ops
+        wrong = (index for index, token in enumerate(tokens) if again.picks[len(prompt) + index] != token)
         forcing = TeacherForcing(self._target, prompt, max(len(tokens), len(timed.token_ids)))
-        errors: list[float] = []
-        for span, logits in forcing.logits(tokens):
-            # The first token comes from prefill, which is itself a plain pass.
-            values, ids = likeliest(logits[0])
-            steps = [
-                seen.logits.get(len(prompt) + i, (values.tolist(), ids.tolist())) for i in range(span.start, span.stop)
-            ]
-            own = torch.tensor([values for values, _ in steps], dtype=torch.float64, device=logits.device)
-            errors += gap_errors(own, ids.new_tensor([ids for _, ids in steps]), logits).tolist()
-
-        if self._rounding is None:
-            self._rounding = measure_rounding(self._target, [*prompt, *tokens])
-        largest, rounding = max(errors, default=0.0), self._rounding
-        if largest > _HEADROOM * rounding:  # some texts round worse than the first did
-            rounding = max(rounding, measure_rounding(self._target, [*prompt, *tokens[: errors.index(largest)]]))
+        errors = _logit_errors(forcing, again)
+        largest = max(errors, default=0.0)
+        rounding = self._rounding_of(prompt, again, errors)
         faults = [index for index, error in enumerate(errors) if error > _HEADROOM * rounding]
         if timed.token_ids != tokens:
             faults += self._unexplained(request, timed.token_ids, forcing, _HEADROOM * rounding)
@@ -146,7 +162,30 @@ class LosslessCheck:
             target_fault=min(faults, default=None),
             error=largest if largest < torch.inf else None,
             rounding=rounding,
+            op_fault=None if ops.fault is None else ops.fault[0] - len(prompt),
+            op_cause=None if ops.fault is None else ops.fault[1],
+            attention_calls=ops.attention_calls,
+            recurrent_calls=ops.recurrent_calls,
+            op_ulps=ops.ulps if ops.ulps < torch.inf else None,
+            rerun_fault=rerun.fault,
+            graphs=rerun.graphs,
+            overlap=rerun.overlap,
+            unsteady=rerun.unsteady,
+            repeated=timed.token_ids == tokens,
         )
+
+    def _rounding_of(self, prompt: list[int], again: Witnessed, errors: list[float]) -> float:
+        target, tokens, largest = self._target, again.output.token_ids, max(errors, default=0.0)
+        if self._rounding is None:
+            self._rounding = measure_rounding(target, [*prompt, *tokens])
+        # A native program hides its ops from their twins, but then the shape of a pass should move no bit.
+        compared = again.ops.attention_calls or again.ops.recurrent_calls
+        native = "native" in target.matmul and target.dtype.itemsize < 4 and not compared
+        if largest and native and not target.jumps and ignores_shapes(target, prompt, tokens):
+            return 0.0
+        if largest > _HEADROOM * self._rounding:  # some texts round worse than the first did
+            return max(self._rounding, measure_rounding(target, [*prompt, *tokens[: errors.index(largest)]]))
+        return self._rounding
 
     def _unexplained(self, request: Request, tokens: list[int], forcing: TeacherForcing, rounding: float) -> list[int]:
         """A graph, or a part with a memory, may not repeat itself. Its tokens are then held to the plain pass."""
@@ -168,73 +207,42 @@ class LosslessCheck:
         if check.failed:
             return replace(found, kind="fault")
         if found.kind == "fault":  # the output has passed, so this asks only whether the baseline's token is sound
-            tolerance = max(_HEADROOM * check.rounding, found.margin * self._target.jumps)
+            tolerance = max(check.tolerance, found.margin * self._target.jumps)
             return find_divergence(self._target, request, tokens, baseline, tolerance)
         return found
 
 
-class _TimedDrafts(Drafter):
-    """Proposes the trees that were timed, and notes the target's raw logits along each accepted path."""
-
-    on_host = True
-
-    def __init__(self, requests: Sequence[Request], outputs: Sequence[Output], seen: Mapping[int, _Seen]) -> None:
-        self._seen, self._trees = seen, {}
-        for request, output in zip(requests, outputs, strict=True):
-            length = len(request.prompt_ids) + 1
-            for tree in output.trees or ():
-                self._trees[request.stream, length] = tree["tokens"][1:], tree["parents"][1:]
-                length += len(tree["path"])
-
-    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        places = zip(sequences.params.stream.tolist(), sequences.lengths.tolist(), strict=True)
-        drafts = [self._trees.get(place, ([], [])) for place in places]
-        width = budget.shape.nodes - 1 if sequences.static else 0  # padded as it was, since shapes move the rounding
-        width = max(width, *(len(tokens) for tokens, _ in drafts))
-        roots = DraftTree.from_roots(sequences.roots)
-        tokens, parents = (
-            torch.cat([first, first.new_tensor([row + [EMPTY] * (width - len(row)) for row in rows])], dim=1)
-            for first, rows in zip((roots.tokens, roots.parents), zip(*drafts, strict=True), strict=True)
-        )
-        return DraftTree(tokens, parents)
-
-    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
-        rows = zip(sequences.params.stream.tolist(), sequences.lengths.tolist(), verdict.count.tolist(), strict=True)
-        for row, (stream, length, count) in enumerate(rows):
-            values, ids = likeliest(output.logits[row, verdict.path[row, :count]])
-            self._seen[stream].logits.update(enumerate(zip(values.tolist(), ids.tolist(), strict=True), length - count))
+def _logit_errors(forcing: TeacherForcing, again: Witnessed) -> list[float]:
+    """For each new token, how far the logits that it was chosen from lie from a plain pass's."""
+    errors: list[float] = []
+    first = len(again.output.prompt_ids)
+    for span, logits in forcing.logits(again.output.token_ids):
+        # The first token comes from prefill, which is itself a plain pass.
+        values, ids = likeliest(logits[0])
+        steps = [again.logits.get(first + i, (values.tolist(), ids.tolist())) for i in range(span.start, span.stop)]
+        own = torch.tensor([values for values, _ in steps], dtype=torch.float64, device=logits.device)
+        errors += gap_errors(own, ids.new_tensor([ids for _, ids in steps]), logits).tolist()
+    return errors
 
 
-class _Witness(Verifier):
-    """The verifier under test, and what plain sampling picks from the same logits along the path that it accepts."""
+def _compare_reruns(redecoder: Redecoder, witnessed: dict[int, Witnessed]) -> dict[int, _Rerun]:
+    """The same kernels on the same shapes give the same bits, unless they add in no fixed order."""
+    if not redecoder.uses_graphs_or_overlap:
+        return dict.fromkeys(witnessed, _Rerun())
+    outputs, graphs = redecoder.as_timed()
+    faults = {stream: _first_difference(outputs[stream], each.output) for stream, each in witnessed.items()}
+    if any(fault is not None for fault in faults.values()):
+        second = redecoder.witnessed()
+        if any(_first_difference(second[stream].output, each.output) is not None for stream, each in witnessed.items()):
+            return dict.fromkeys(witnessed, _Rerun(unsteady=True))
+    return {stream: _Rerun(fault, graphs, redecoder.overlaps) for stream, fault in faults.items()}
 
-    on_host = True
 
-    def __init__(self, verifier: Verifier, name: str, seen: Mapping[int, _Seen]) -> None:
-        self._verifier, self._name, self._seen = verifier, name, seen
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
-        result = self._verifier(logits.clone(), tree, sequences, depths)
-        verdict = validation.check_verdict(result, tree, logits.shape[2], self.name, sequences.static)
-        rows, order = (verdict.path != EMPTY).nonzero(as_tuple=True)
-        nodes, positions = verdict.path[rows, order], sequences.lengths[rows] + order
-        scores, alone = logits[rows, nodes, None], DraftTree.from_roots(tree.tokens[rows, nodes].clamp(min=0))
-        params = specloop_kernels.SamplingParams(*(column[rows] for column in sequences.params))
-        _, picks, _ = specloop_kernels.verify_match(
-            scores,
-            alone.tokens,
-            alone.parents,
-            params,
-            positions[:, None],
-            thresholds=sequences.thresholds(scores, params),
-            backend=sequences.kernels,
-        )
-        for stream, position, pick in zip(
-            params.stream.tolist(), positions.tolist(), picks[:, 0].tolist(), strict=True
-        ):
-            self._seen[stream].picks[position] = pick
-        return verdict
+def _first_difference(ours: Output, theirs: Output) -> int | None:
+    """The first new token that differs, or whose step's logits do."""
+    tokens = enumerate(zip_longest(ours.token_ids, theirs.token_ids))
+    firsts = accumulate(ours.emitted_per_step, initial=1)
+    digests = zip(firsts, ours.logged.get(DIGEST, ()), theirs.logged.get(DIGEST, ()), strict=False)
+    places = [index for index, (one, other) in tokens if one != other]
+    places += [first for first, one, other in digests if one != other]
+    return min(places, default=None)

@@ -184,22 +184,42 @@ def _by_position(turns: Sequence[Turn]) -> list[dict[str, Any]]:
 
 
 def _check(turns: Sequence[Turn]) -> dict[str, Any] | None:
-    checks = [(turn, turn.check) for turn in turns if turn.check]
-    if not checks:
+    checked = [(turn, turn.check) for turn in turns if turn.check]
+    if not checked:
         return None
-    errors = [check.error for _, check in checks if check.error is not None]
+    checks = [check for _, check in checked]
     return {
         "turns": len(checks),
-        "tokens": sum(check.tokens for _, check in checks),
-        "largest_error": max(errors) if len(errors) == len(checks) else None,
-        "rounding": max(check.rounding for _, check in checks),
+        "tokens": sum(check.tokens for check in checks),
+        "largest_error": _largest_if_finite([check.error for check in checks]),
+        "rounding": max(check.rounding for check in checks),
+        "tolerance": max(check.tolerance for check in checks),
+        "witnessed_turns": sum(check.repeated is not None for check in checks),
+        "attention_calls": sum(check.attention_calls for check in checks),
+        "recurrent_calls": sum(check.recurrent_calls for check in checks),
+        "largest_op_ulps": _largest_if_finite([check.op_ulps for check in checks]),
+        "graph_turns": sum(check.graphs for check in checks),
+        "overlap_turns": sum(check.overlap for check in checks),
+        "unsteady_turns": sum(check.unsteady for check in checks),
+        "unrepeated_turns": sum(check.repeated is False for check in checks),
         "faults": [
-            {"id": turn.output.id, "turn": turn.number, "position": position, "part": part}
-            for turn, check in checks
-            for part, position in (("verifier", check.verifier_fault), ("target", check.target_fault))
-            if position is not None
+            {
+                "id": turn.output.id,
+                "turn": turn.number,
+                "position": position,
+                "part": part,
+                "cause": check.op_cause if part == "ops" else None,
+            }
+            for turn, check in checked
+            for part, position in check.faults.items()
         ],
     }
+
+
+def _largest_if_finite(errors: Sequence[float | None]) -> float | None:
+    """None stands for an error that is not finite."""
+    finite = [error for error in errors if error is not None]
+    return max(finite) if len(finite) == len(errors) else None
 
 
 def quality(turns: Sequence[Turn]) -> dict[str, float | None]:

@@ -141,30 +141,27 @@ class Fault(_Record):
     id: str | int
     turn: int
     position: int
-    part: Literal["verifier", "target"]
+    part: Literal["verifier", "ops", "rerun", "target"]
+    cause: Literal["input", "cache", "attention", "recurrence"] | None = None
 
 
 class Check(_Record):
+    """The fields with defaults are absent from the results of earlier releases, which compared no ops."""
+
     turns: int
     tokens: int
     largest_error: float | None
     rounding: float
     faults: list[Fault]
-
-    def __str__(self) -> str:
-        verifier, target = (
-            "held"
-            if not faults
-            else f"FAILED in {len(faults)}, first in prompt {printable(faults[0].id)} at new token {faults[0].position}"
-            for faults in ([fault for fault in self.faults if fault.part == part] for part in ("verifier", "target"))
-        )
-        error = "not finite" if self.largest_error is None else f"{self.largest_error:.2g}"
-        return (
-            f"Checked at every position of {self.turns} output{'s' * (self.turns != 1)}. "
-            f"The verifier picks exactly what plain sampling does: {verifier}. "
-            f"The target's logits agree with a plain pass: {target} (largest error {error}, measured "
-            f"rounding {self.rounding:.2g})."
-        )
+    tolerance: float | None = None
+    witnessed_turns: int = 0
+    attention_calls: int = 0
+    recurrent_calls: int = 0
+    largest_op_ulps: float | None = None
+    graph_turns: int = 0
+    overlap_turns: int = 0
+    unsteady_turns: int = 0
+    unrepeated_turns: int = 0
 
 
 class Round(_Record):

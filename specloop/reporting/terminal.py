@@ -11,6 +11,7 @@ from rich.table import Table
 from specloop.evaluation.fairness import Side, is_telling
 from specloop.evaluation.findings import SPEEDUPS, Finding, against_speedup, in_brief
 from specloop.evaluation.rounds import Round
+from specloop.reporting.check_text import describe_check, gaps
 from specloop.reporting.stored import Check, count_faults, describe_loops, printable, task_metrics
 
 _SHOWN_DIVERGENCES = 10
@@ -56,7 +57,7 @@ def print_results(results: Mapping[str, Any]) -> None:
     for divergence in divergences[:_SHOWN_DIVERGENCES]:
         console.print(_describe(divergence), style="red" if divergence["kind"] == "fault" else "yellow", soft_wrap=True)
     if check := results.get("check"):
-        console.print(str(Check.model_validate(check)), soft_wrap=True)
+        console.print("\n  ".join(describe_check(Check.model_validate(check))), soft_wrap=True)
     console.print(_verdict(results), style="bold", soft_wrap=True)
 
 
@@ -178,8 +179,12 @@ def _verdict(results: Mapping[str, Any]) -> str:
         return _NOT_COMPARED[results["fidelity"]]
     equal = f"{counts['identical_turns']} of {counts['turns']} outputs equal plain decoding, token for token."
     if faults := count_faults(results):
-        return f"NOT LOSSLESS: {faults} outputs differ by more than rounding explains. {equal}"
-    return f"{equal} {len(divergences)} part from it at a near-tie, which rounding explains." if divergences else equal
+        return f"NOT LOSSLESS: {faults} outputs fail the check, or differ by more than rounding explains. {equal}"
+    if not divergences:
+        return equal
+    if results.get("check") and gaps(Check.model_validate(results["check"])):
+        return f"{equal} {len(divergences)} part from it at a near-tie. That rounding explains it is only partly shown."
+    return f"{equal} {len(divergences)} part from it at a near-tie, which rounding explains."
 
 
 def _figure(value: float | None, form: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from specloop.reporting.charts import known
+from specloop.reporting.check_text import describe_check, gaps
 from specloop.reporting.stored import Results
 
 
@@ -21,11 +22,12 @@ class Headline(NamedTuple):
 
 
 def lossless(results: Results) -> Answer:
-    counts, check = results.counts, f" {results.check}" if results.check else ""
+    counts = results.counts
+    check = "".join(f" {line}" for line in describe_check(results.check)) if results.check else ""
     if results.fidelity == "lossy":
         return Answer("bad", "No", "This verifier changes the output. Quote the log-likelihood beside the speed-up.")
     if results.faults:
-        reason = f"{results.faults} of {counts.turns} outputs leave plain decoding by more than rounding explains."
+        reason = f"{results.faults} of {counts.turns} outputs fail the check, or differ by more than rounding explains."
         return Answer("bad", "No", reason + check)
     if counts.failed_turns:
         return Answer("bad", "Not shown", f"{counts.failed_turns} of {counts.turns} turns ended with an error.")
@@ -40,7 +42,10 @@ def lossless(results: Results) -> Answer:
         return Answer("good", "By design", reason)
     reason = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding, token for token."
     if ties := len(results.divergences):
-        return Answer("good", "Yes, up to rounding", f"{reason} {ties} part from it at a near-tie.{check}")
+        reason = f"{reason} {ties} part from it at a near-tie.{check}"
+        if results.check and gaps(results.check):
+            return Answer("unsure", "Partly shown", reason)
+        return Answer("good", "Yes, up to rounding", reason)
     return Answer("good", "Yes", reason + check)
 
 

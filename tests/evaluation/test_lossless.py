@@ -1,4 +1,4 @@
-"""The two-part lossless check, on honest runs and planted faults, in the types that a GPU decodes in."""
+"""The lossless check, on honest runs and planted faults, in the types that a GPU decodes in."""
 
 from dataclasses import replace
 
@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import specloop
+from experiments.lossless_check import FAULTS
 from specloop import Engine, Match, Sampling, SpecloopError, Target
+from specloop.evaluation import lossless
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.lossless import fidelity_of
 from specloop.evaluation.metrics import summarise
+from specloop.reporting.check_text import describe_check
 from specloop.reporting.stored import Check, count_faults
-from specloop.target import Block, ModelState
 from tests.hybrids import tiny_hybrid
 from tests.models import perturbed, quick_first, random_prompts, static, tiny_model
 
@@ -31,6 +33,10 @@ def parts_at_fault(results):
     return {fault["part"] for fault in results["check"]["faults"]}
 
 
+def said(results):
+    return " ".join(describe_check(Check(**results["check"])))
+
+
 def confident_model(dtype):
     """Its top logits are near 22, where bf16 has steps of 1/8."""
     model = tiny_model()
@@ -46,7 +52,7 @@ def confident_model(dtype):
 def test_honest_runs_pass(make, dtype, sampling):
     results = evaluate(make(dtype), sampling, static)
     assert count_faults(results) == 0 and results["check"]["tokens"] == 160
-    assert str(Check(**results["check"])).count("held") == 2
+    assert said(results).count("held") == 3 and "fp32 twins" in said(results) and "Not shown" not in said(results)
 
 
 @each_dtype
@@ -61,27 +67,17 @@ def test_a_lenient_verifier_is_caught(dtype, slack):
             return super().__call__(logits, tree, sequences, depths)
 
     results = evaluate(confident_model(dtype), verifier=Lenient(), tree=specloop.Chain())
-    assert parts_at_fault(results) == {"verifier"} and "FAILED" in str(Check(**results["check"]))
-
-
-def siblings_see_each_other(block):
-    return replace(block, visible=torch.ones_like(block.visible).tril())
-
-
-def positions_by_node_number(block):
-    return replace(block, depths=torch.arange(block.depths.shape[1]).expand_as(block.depths))
+    assert parts_at_fault(results) == {"verifier"} and "own logits: FAILED" in said(results)
 
 
 @each_dtype
-@pytest.mark.parametrize("spoil", [siblings_see_each_other, positions_by_node_number, "the path is not kept"])
-def test_a_fault_of_the_target_is_caught(monkeypatch, dtype, spoil):
-    if isinstance(spoil, str):
-        monkeypatch.setattr(ModelState, "keep_path", lambda *_: None)
-    else:
-        monkeypatch.setattr(
-            "specloop.engine.step.Block", type("Spoilt", (), {"after": lambda *a: spoil(Block.after(*a))})
-        )
-    assert parts_at_fault(evaluate(confident_model(dtype))) == {"target"}
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_of_the_target_is_caught(dtype, fault):
+    with FAULTS[fault]():
+        results = evaluate(confident_model(dtype))
+    assert "ops" in parts_at_fault(results) and "verifier" not in parts_at_fault(results)
+    assert "target" in parts_at_fault(results) or "32nd" in fault
+    assert count_faults(results) > 0 and "ulp): FAILED" in said(results)
 
 
 def test_a_verifier_that_cheats_only_on_the_clock_is_caught():
@@ -119,3 +115,11 @@ def test_large_attention_scores_load_in_bf16():
         if name.endswith(("q_proj.bias", "k_proj.bias")):
             weight.data.fill_(100)
     assert count_faults(evaluate(model)) == 0
+
+
+def test_a_check_from_a_released_journal_claims_no_more_than_it_showed():
+    engine = Engine(Target(tiny_model()), drafter=specloop.NGram())
+    (round,) = LiveEvaluation(engine, random_prompts([5]), max_new_tokens=4, sampling=Sampling())
+    released = lossless.Check(tokens=4, verifier_fault=None, target_fault=None, error=0.5, rounding=0.8)
+    results = summarise([replace(round, turns=[replace(round.turns[0], check=released)])])
+    assert said(results).count("held") == 2 and "Not shown: no attention" in said(results)

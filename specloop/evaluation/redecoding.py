@@ -1,0 +1,163 @@
+"""Decoding a timed round again, off the clock, with its trees. The user's drafter and policy take no part."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+import specloop_kernels
+from specloop.core.sequences import Sequences
+from specloop.core.tree import EMPTY, DraftTree
+from specloop.core.verdict import Verdict
+from specloop.drafters import Drafter
+from specloop.engine import Engine, Output, Request, Run, validation
+from specloop.engine.step import Scorer
+from specloop.evaluation.divergence import likeliest
+from specloop.evaluation.op_witness import OpFindings, OpWitness
+from specloop.evaluation.timed_drafts import TimedDrafts, TimedTrees, timed_trees
+from specloop.target import TargetOutput
+from specloop.verifiers import Verifier
+
+Likeliest = tuple[list[float], list[int]]
+
+
+class Witnessed(NamedTuple):
+    """One request's eager rerun.
+
+    picks   by the position in its text, what plain sampling picks from the step's logits.
+    logits  by the same, the `likeliest` of the target's raw logits.
+    """
+
+    output: Output
+    picks: dict[int, int]
+    logits: dict[int, Likeliest]
+    ops: OpFindings
+
+
+class Redecoder:
+    """The outputs must have their trees. `kv_tokens` is the room that the timed run had, or 0 if it is not known.
+
+    Both reruns have the timed engine's settings, so they have one schedule and the same shapes. Results are by stream.
+    """
+
+    def __init__(self, engine: Engine, requests: Sequence[Request], outputs: Sequence[Output], kv_tokens: int) -> None:
+        self._engine, self._kv_tokens = engine, kv_tokens or engine.max_kv_tokens
+        self._trees = timed_trees(requests, outputs)
+        self._requests = [
+            replace(request, arrival=None, trace=False)
+            for request, output in zip(requests, outputs, strict=True)
+            if output.token_ids
+        ]
+        on_host = any(part is not None and part.on_host for part in (engine.drafter, engine.verifier))
+        guided = all(request.sampling.guide is not None for request in requests)
+        self.overlaps = engine.overlap and not on_host and not guided
+        self.uses_graphs_or_overlap = engine.graphs or self.overlaps
+
+    def witnessed(self) -> dict[int, Witnessed]:
+        """Op by op, with the verifier and the target watched."""
+        engine, target = self._engine, self._engine.target
+        drafter = _NotingDrafts(self._trees, engine, digests=self.uses_graphs_or_overlap)
+        verifier = _NotingVerifier(engine.verifier)
+        # In a wider type, and without jumps, the logits themselves show a fault.
+        scorer = OpWitness(engine.scorer or target, self._trees, twins=target.dtype.itemsize < 4 or target.jumps)
+        outputs = self._run(drafter, verifier, scorer).outputs
+        picks, logits, by_rank = verifier.picks, drafter.logits, [scorer.findings]
+        if (replica := getattr(target, "replica", None)) is not None:
+            # The leader alone holds the real verifier and sees the logits. Each rank sees its own ops.
+            picks, logits = replica.decide("the lossless check", lambda: (verifier.picks, drafter.logits))
+            with replica.collective():
+                by_rank = replica.ranks.each(lambda: scorer.findings)
+        witnessed = {}
+        for stream, output in self._by_stream(outputs).items():
+            ops = OpFindings.joined([findings.get(stream, OpFindings()) for findings in by_rank])
+            witnessed[stream] = Witnessed(output, picks[stream], logits[stream], ops)
+        return witnessed
+
+    def as_timed(self) -> tuple[dict[int, Output], bool]:
+        """Through the graphs and with overlap, as far as the timed run was; and whether any graph ran."""
+        engine = self._engine
+        drafter = TimedDrafts(self._trees, engine.drafter, engine.target.device, digests=True)
+        run = self._run(drafter, _TimedVerifier(engine.verifier), engine.scorer)
+        return self._by_stream(run.outputs), run.treatment.eager_launches < run.treatment.launches
+
+    def _run(self, drafter: Drafter, verifier: Verifier, scorer: Scorer | None) -> Run:
+        player = self._engine.variant(
+            drafter=drafter,
+            verifier=verifier,
+            scorer=scorer,
+            policy=None,
+            max_concurrency=None,
+            max_kv_tokens=self._kv_tokens,
+        )
+        try:
+            return player.run(self._requests)
+        finally:
+            player.release_graphs()
+
+    def _by_stream(self, outputs: Sequence[Output]) -> dict[int, Output]:
+        return {request.stream: output for request, output in zip(self._requests, outputs, strict=True)}
+
+
+class _NotingDrafts(TimedDrafts):
+    """Notes the target's raw logits along each accepted path."""
+
+    def __init__(self, trees: TimedTrees, engine: Engine, *, digests: bool) -> None:
+        super().__init__(trees, engine.drafter, engine.target.device, digests=digests)
+        self.logits = defaultdict[int, dict[int, Likeliest]](dict)
+
+    def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
+        super().observe(sequences, output, verdict)
+        rows = zip(sequences.params.stream.tolist(), sequences.lengths.tolist(), verdict.count.tolist(), strict=True)
+        for row, (stream, length, count) in enumerate(rows):
+            if count:
+                values, ids = likeliest(output.logits[row, verdict.path[row, :count]])
+                self.logits[stream].update(enumerate(zip(values.tolist(), ids.tolist(), strict=True), length - count))
+
+
+class _TimedVerifier(Verifier):
+    """The verifier under test, on a copy of the logits, which it may edit."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        self._verifier, self._name = getattr(verifier, "part", verifier), verifier.name  # a split target's is relayed
+        self.on_host, self.capturable = verifier.on_host, verifier.capturable
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
+        return self._verifier(logits.clone(), tree, sequences, depths)
+
+
+class _NotingVerifier(_TimedVerifier):
+    """Notes what plain sampling picks from the same logits, along the path that the verifier accepts."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        super().__init__(verifier)
+        self.picks = defaultdict[int, dict[int, int]](dict)
+
+    def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
+        result = super().__call__(logits, tree, sequences, depths)
+        verdict = validation.check_verdict(result, tree, logits.shape[2], self.name, sequences.static)
+        rows, order = (verdict.path != EMPTY).nonzero(as_tuple=True)
+        if not len(rows):
+            return verdict
+        nodes, positions = verdict.path[rows, order], sequences.lengths[rows] + order
+        scores, alone = logits[rows, nodes, None], DraftTree.from_roots(tree.tokens[rows, nodes].clamp(min=0))
+        params = specloop_kernels.SamplingParams(*(column[rows] for column in sequences.params))
+        _, picks, _ = specloop_kernels.verify_match(
+            scores,
+            alone.tokens,
+            alone.parents,
+            params,
+            positions[:, None],
+            thresholds=sequences.thresholds(scores, params),
+            backend=sequences.kernels,
+        )
+        for stream, position, pick in zip(
+            params.stream.tolist(), positions.tolist(), picks[:, 0].tolist(), strict=True
+        ):
+            self.picks[stream][position] = pick
+        return verdict
