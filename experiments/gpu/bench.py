@@ -1,5 +1,6 @@
 """What the sections share: the device, the models, and the clock for kernels."""
 
+import math
 import platform
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from experiments.gpu.report import Device
 from experiments.gpu.sizes import Shape, Size
 
 Calls = Sequence[Callable[[], object]]
+
+_ROUND_SECONDS = 0.25  # a slow twin is replayed fewer times
 
 
 @dataclass
@@ -113,10 +116,11 @@ class Bench:
         if not self.on_gpu:
             return [None] * len(sides)
         graphs = [_captured(calls) for calls in sides]
+        repeats = [min(self.repeats, math.ceil(_ROUND_SECONDS / _replay_seconds(graph, 1)[0])) for graph in graphs]
         samples: list[list[float]] = [[] for _ in sides]
         for _ in range(self.size.rounds):
-            for graph, times in zip(graphs, samples, strict=True):
-                times.extend(_replay_seconds(graph, self.repeats))
+            for graph, count, times in zip(graphs, repeats, samples, strict=True):
+                times.extend(_replay_seconds(graph, count))
         return [median(times) / len(calls) for times, calls in zip(samples, sides, strict=True)]
 
     def beside_twin(self, op: Callable[..., object], copies: int = 1) -> Row:

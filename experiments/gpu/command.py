@@ -14,7 +14,7 @@ from experiments.gpu.report import Device, Report
 from experiments.gpu.sizes import SIZES
 from experiments.gpu.supervisor import run_part
 
-SIMULATOR = "tests.simulated_cuda"
+SIMULATOR = ["tests.simulated_cuda", "--memory=24"]  # GiB, which the large tests reserve and never touch
 
 
 def main() -> None:
@@ -50,7 +50,7 @@ def main() -> None:
 
 def python_module(module: str, device: Device) -> list[str]:
     """The command that runs `module` on this kind of device."""
-    return [sys.executable, "-m", SIMULATOR, module] if device == "simulated" else [sys.executable, "-m", module]
+    return [sys.executable, "-m", *SIMULATOR, module] if device == "simulated" else [sys.executable, "-m", module]
 
 
 def _parse() -> argparse.Namespace:

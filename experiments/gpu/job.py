@@ -57,12 +57,15 @@ def _by_train_eval(bench: Bench, model: Path, run: Path) -> Findings:
         raise RuntimeError(f"train_eval ended with status {code}; the log has its output")
     results = json.loads((run / "results.json").read_bytes())
     yield Title(title, results["environment"]["execution"])
+    sides = results["treatment"]["baseline"], results["treatment"]["speculative"]
     yield {
         "training steps": results["training"]["steps"],
         "outputs": results["counts"]["turns"],
         "equal to plain decoding's": results["counts"]["identical_turns"],
         "τ": results["metrics"]["acceptance_length"],
         "speed-up": results["metrics"]["speedup"],
+        "eager steps: plain, speculative": ", ".join(f"{side['eager_share']:.0%}" for side in sides),
+        "findings": " ".join(finding["message"] for finding in results["findings"]),
     }
 
 

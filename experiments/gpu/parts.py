@@ -13,9 +13,10 @@ class Part(NamedTuple):
     sections: Sequence[str]
 
 
+# The profiler may leave its hooks in the driver, so nothing is timed after it in its process.
 PARTS = {
     "tests": Part(7, ["tests"]),
-    "benchmarks": Part(6, ["decoding", "profile", "verification", "attention", "prefill", "ops", "recurrent"]),
+    "benchmarks": Part(6, ["decoding", "verification", "attention", "prefill", "ops", "recurrent", "profile"]),
     "model": Part(9, ["load", "batches", "training", "lossless", "arrivals", "long", "experts", "fp8"]),
     "memory": Part(4, ["sanitizer", "large"]),
     "job": Part(4, ["job"]),

@@ -43,7 +43,7 @@ def _kernels(bench: Bench, side: Side, prompts: list[list[int]]) -> tuple[Counte
     for event in profiler.events() or ():
         if event.device_type == (DeviceType.CUDA if is_real else DeviceType.CPU) and not event.is_user_annotation:
             launches[event.name] += 1
-            times[event.name] += event.self_device_time_total if is_real else event.self_cpu_time_total
+            times[event.name] += event.time_range.elapsed_us() if is_real else event.self_cpu_time_total
     if not launches:
         raise RuntimeError("the profiler saw no kernel; CUPTI may be barred on this machine")
     return launches, times

@@ -14,12 +14,12 @@ from experiments.gpu.supervisor import obey_supervisor
 MEASURES = {
     "tests": "suites:run_gpu_tests",
     "decoding": "decoding:measure_decoding",
-    "profile": "step_profile:measure_profile",
     "verification": "verification:measure_verification",
     "attention": "attention:measure_attention",
     "prefill": "attention:measure_prefill",
     "ops": "ops:measure_ops",
     "recurrent": "recurrent:measure_recurrent",
+    "profile": "step_profile:measure_profile",
     "load": "checks:check_load",
     "batches": "decoding:measure_batches",
     "training": "training:measure_training",

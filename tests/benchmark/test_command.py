@@ -16,6 +16,7 @@ from experiments.gpu import command, parts, worker
 from experiments.gpu.findings import Section
 from experiments.gpu.report import Report
 from experiments.gpu.supervisor import ROOT
+from tests.benchmark.tools import stand_in_sanitizer
 
 BARE = ("torch", "triton", "transformers", "pytest")
 # Only the newest transformers requires `kernels`, and only the newest huggingface_hub pydantic.
@@ -125,15 +126,21 @@ def test_goals_are_judged_only_at_their_size_on_a_real_gpu(size, device, verdict
     assert ("SIMULATED" in summary) == (device == "simulated")
 
 
-@pytest.mark.slow
 def test_a_bare_checkout_runs_every_part(bare_python, tmp_path):
-    done = run_bare(bare_python, "-m", "experiments.gpu", "--simulated", "--repeats=1", f"--output={tmp_path}")
+    stand_in_sanitizer(tmp_path, 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"')
+    arguments = ["-m", "experiments.gpu", "--simulated", "--repeats=1", f"--output={tmp_path}"]
+    done = run_bare(bare_python, *arguments, PATH=f"{tmp_path}:/usr/bin:/bin")
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "gpu.log").read_text()
     results = json.loads((tmp_path / "gpu.json").read_text())
     not_done = {name for name, section in results["sections"].items() if section["status"] != "done"}
-    assert not_done <= {"fp8", "sanitizer"}
+    assert not_done == {"fp8"}
     assert list(results["sections"]) == parts.SECTIONS[:-1]
     assert all(goal["measured"] is not None and goal["met"] is None for goal in results["goals"])
     assert "Python API" in results["sections"]["job"]["title"]
+    assert {row["equal verdicts"] for row in results["sections"]["verification"]["rows"]} == {"2 of 2"}
+    default, _, no_graphs = results["sections"]["decoding"]["rows"]
+    assert no_graphs["eager steps: plain, Eagle3"] == "100%, 100%" != default["eager steps: plain, Eagle3"]
+    tables = [text for text in (tmp_path / "gpu.md").read_text().split("## ") if "| --- |" in text]
+    assert len(tables) == len(results["sections"]) and all("SIMULATED" in text for text in tables)
     summary = done.stdout.partition("## Summary")[2]
     assert "SIMULATED" in summary and "fused, on Triton kernels" in summary and torch.__version__ in summary
