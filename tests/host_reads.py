@@ -40,6 +40,16 @@ def no_host_reads():
         yield
 
 
+@contextmanager
+def no_synchronisation():
+    """The same on a CUDA device."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def guard_steps(monkeypatch, guard=no_host_reads):
     """Run every step under the guard. Returns a list that gains an entry for each."""
     from specloop.engine.step import Stepper

@@ -1,11 +1,8 @@
 """Tiny random hybrids whose recurrent layers matter to the output."""
 
-from functools import cache
-
 import torch
 
-import specloop
-from tests.models import tiny_model
+from tests.models import target_maker, tiny_model
 
 _DELTA = dict(
     num_hidden_layers=3,
@@ -57,6 +54,4 @@ def remembering(model):
     return model
 
 
-@cache
-def hybrid_target(family="qwen3_5_text", **options):
-    return specloop.Target(tiny_hybrid(family, **options))
+hybrid_target = target_maker(tiny_hybrid)

@@ -88,9 +88,22 @@ def tiny_model(family="llama", *, seed=0, dtype=torch.float64, **overrides):
     return model.to(dtype).eval()
 
 
-@cache
-def tiny_target(family="llama", **options):
-    return specloop.Target(tiny_model(family, **options))
+def target_maker(make_model):
+    """A function `(*args, device="cpu", **options) -> Target`. Only a CPU's are kept: a device lasts for one test."""
+
+    def make(*args, device="cpu", **options):
+        if device == "cpu":
+            return kept(*args, **options)
+        return specloop.Target(make_model(*args, **options).to(device))
+
+    @cache
+    def kept(*args, **options):
+        return specloop.Target(make_model(*args, **options))
+
+    return make
+
+
+tiny_target = target_maker(tiny_model)
 
 
 def perturbed(model, scale=0.02):
@@ -151,6 +164,21 @@ def static(engine):
     """The GPU's mode on a CPU: padded shapes and no reads."""
     engine.static = True
     return engine
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.simulated_gpu)]
+# The ways in which a step runs: on a CPU, on a CPU with padded shapes, and on the simulated GPU.
+MODES = ["trimmed", "padded", pytest.param("graphs", marks=pytest.mark.simulated_gpu)]
+
+
+def device_for(mode):
+    return "cuda" if mode == "graphs" else "cpu"
+
+
+def in_mode(mode, engine):
+    """For an engine whose target is on `device_for(mode)`."""
+    assert engine.graphs == (mode == "graphs")
+    return static(engine) if mode == "padded" else engine
 
 
 def open_cache(specs, *, slots, positions, backend="torch"):

@@ -14,7 +14,6 @@ from examples.suffix_tree import Suffixes, SuffixTree, likeliest
 from specloop import Chain, DraftTree, DynamicTree, Eagle3, Engine, NGram, Sampling, SpecloopError, StaticTree
 from specloop.engine.policies import Policy
 from tests.cli.conftest import run  # noqa: F401
-from tests.graphs import graphed
 from tests.host_reads import no_host_reads
 from tests.models import quick_first, random_prompts, reference, tiny_target, tokens_of
 
@@ -22,8 +21,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 PROMPTS = random_prompts([1, 5, 17, 2, 9], vocab=6)
 
 
-def small_target():
-    return tiny_target(vocab_size=6)
+def small_target(device="cpu"):
+    return tiny_target(vocab_size=6, device=device)
 
 
 def paths_of(tokens, parents):
@@ -175,9 +174,13 @@ def test_merged_heads_catch_up_after_steps_without_drafts():
 
 
 @pytest.mark.slow
+@pytest.mark.simulated_gpu
 def test_merged_heads_run_in_a_graph():
-    eager, captured = (Engine(small_target(), drafter=Merged(*heads()), tree=Chain(2), batch_size=2) for _ in range(2))
-    found, expected = (engine.generate(PROMPTS[:3], max_new_tokens=8) for engine in (graphed(captured), eager))
+    eager, captured = (
+        Engine(small_target(device), drafter=Merged(*heads()), tree=Chain(2), batch_size=2)
+        for device in ("cpu", "cuda")
+    )
+    found, expected = (engine.generate(PROMPTS[:3], max_new_tokens=8) for engine in (captured, eager))
     assert [output.accepted_per_step for output in found] == [output.accepted_per_step for output in expected]
     assert not captured.notes
 

@@ -8,10 +8,10 @@ import pytest
 
 import specloop
 from specloop import Engine, Sampling
-from tests.graphs import graphed
 from tests.host_reads import guard_steps
 from tests.hybrids import hybrid_target
 from tests.models import quick_first, random_prompts, reference, static, tiny_target, tokens_of
+from tests.simulated_cuda import simulated_cuda
 
 PROMPTS = random_prompts([1, 5, 17, 2, 9], vocab=6)
 SAMPLED = Sampling(temperature=1.5, top_k=5, seed=3)
@@ -57,11 +57,13 @@ def test_output_equals_plain_decoding(drafter, shape, kind):
 @pytest.mark.parametrize("drafter", [name for name in DRAFTERS if name != "suffix"])
 @pytest.mark.sample(2)
 def test_device_drafters_read_nothing_on_the_host_and_fit_in_a_graph(monkeypatch, drafter, policy):
-    def engine():
+    def engine(device="cpu"):
         parts = dict(drafter=DRAFTERS[drafter](), tree=SHAPES["best_first"], policy=policy and policy())
-        return Engine(TARGETS["hybrid"](), batch_size=2, **parts)
+        return Engine(hybrid_target(vocab_size=6, device=device), batch_size=2, **parts)
 
-    outputs = (captured := graphed(engine())).generate(PROMPTS, max_new_tokens=14, sampling=SAMPLED)
+    with simulated_cuda():
+        captured = engine("cuda")
+        outputs = captured.generate(PROMPTS, max_new_tokens=14, sampling=SAMPLED)
     assert tokens_of(outputs) == plain("hybrid")[SAMPLED] and not captured.notes
     guard_steps(monkeypatch)
     eager = static(engine()).generate(PROMPTS, max_new_tokens=14, sampling=SAMPLED)

@@ -7,8 +7,7 @@ import torch
 
 import specloop
 from specloop import BestFirstTree, Drafter, Engine, Sampling, Scores, SpecloopError, draft_tree
-from tests.graphs import graphed
-from tests.models import random_prompts, static, tiny_target
+from tests.models import DEVICES, random_prompts, static, tiny_target
 
 PROMPTS = random_prompts([3, 8], vocab=6)
 
@@ -109,14 +108,14 @@ def test_observe_sees_the_roots_after_a_step_without_a_draft():
     assert {tree.tokens.shape for tree in drafter.trees} == {(1, 1)}
 
 
-@pytest.mark.parametrize("mode", [lambda engine: engine, graphed])
-def test_logged_values_come_back_by_request_and_step(mode):
+@pytest.mark.parametrize("device", DEVICES)
+def test_logged_values_come_back_by_request_and_step(device):
     class Logging(specloop.NGram):
         capturable = True
 
         def observe(self, sequences, output, verdict):
             sequences.log("emitted", verdict.count)
 
-    engine = mode(Engine(tiny_target(vocab_size=6), drafter=Logging(), batch_size=2))
+    engine = Engine(tiny_target(vocab_size=6, device=device), drafter=Logging(), batch_size=2)
     for output in engine.generate([*PROMPTS, [1]], max_new_tokens=[20, 9, 12]):
         assert output.logged == {"emitted": output.emitted_per_step}

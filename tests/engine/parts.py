@@ -8,20 +8,21 @@ from tests.models import perturbed, random_prompts, tiny_target
 VOCAB = 6  # so small that a random head is often right
 
 
-def target():
-    return tiny_target(vocab_size=VOCAB, max_position_embeddings=256)
+def target(device="cpu"):
+    return tiny_target(vocab_size=VOCAB, max_position_embeddings=256, device=device)
 
 
 def prompts(lengths=(1, 9, 4, 17, 3)):
     return random_prompts(lengths, vocab=VOCAB)
 
 
+# Each takes the target's device. Only a draft model needs it: a head follows its target.
 DRAFTERS = {
-    "ngram": NGram,
-    "draft_model": lambda: DraftModel(perturbed(target().model)),
-    "eagle3": lambda: Eagle3(load_format="dummy"),
-    "mtp": lambda: MTP(load_format="dummy", modules=3),
-    "dflash": lambda: DFlash(load_format="dummy"),
+    "ngram": lambda device="cpu": NGram(),
+    "draft_model": lambda device="cpu": DraftModel(perturbed(target().model).to(device)),
+    "eagle3": lambda device="cpu": Eagle3(load_format="dummy"),
+    "mtp": lambda device="cpu": MTP(load_format="dummy", modules=3),
+    "dflash": lambda device="cpu": DFlash(load_format="dummy"),
 }
 
 

@@ -15,8 +15,8 @@ from examples.suffix_tree import SuffixTree
 from specloop import MTP, Chain, DFlash, DraftModel, DynamicTree, Eagle3, Engine, NGram, Sampling, StaticTree, Target
 from specloop.target.tiny import tiny_tokenizer
 from tests.engine.parts import Scripted
-from tests.graphs import graphed
-from tests.models import FAMILIES, perturbed, reference, static, tiny_model, tokens_of
+from tests.models import FAMILIES, in_mode, perturbed, reference, tiny_model, tokens_of
+from tests.simulated_cuda import simulated_cuda
 
 VOCAB = 7  # so small that a random head is often right; each token is one character
 CONTEXT = 144  # just past the first bucket of padded shapes
@@ -38,13 +38,15 @@ DRAFTERS = SCORING | {
     "none": lambda target: None,
 }
 VERIFIERS = ["Match"] * 6 + ["Greedy", "Rejection", "BlockVerification", "Traversal", "Typical", "Relaxed", "user"]
-MODES = {"trimmed": lambda engine: engine, "padded": static, "graphed": graphed}
+MODES = ["trimmed", "padded", "graphs"]
 
 
-@cache
-def target_of(family):
+def new_target(family, device="cpu"):
     limit = {} if "max_position_embeddings" in FAMILIES[family] else dict(max_position_embeddings=CONTEXT)
-    return Target(tiny_model(family, vocab_size=VOCAB, **limit), tokenizer=tiny_tokenizer())
+    return Target(tiny_model(family, vocab_size=VOCAB, **limit).to(device), tokenizer=tiny_tokenizer())
+
+
+target_of = cache(new_target)
 
 
 def draw_shape(rng, drafter):
@@ -150,12 +152,21 @@ def check_configuration(monkeypatch, seed, backend):
         limit = max(request.limit - rng.choice([0, 0, 3]), len(request.prompt_ids) + 1)
         requests.append(replace(request, sampling=replace(request.sampling, stop=stop or ()), limit=limit, trace=True))
 
-    gates, mode = draw_gates(rng, shape), rng.choice(list(MODES) if backend == "torch" else ["trimmed", "padded"])
+    gates, mode = draw_gates(rng, shape), rng.choice(MODES if backend == "torch" else ["trimmed", "padded"])
     budgets = [2, 7, 24, 1024] if max(map(len, prompts)) < 100 else [48, 1024]
     schedule = dict(batch_size=rng.randint(1, 4), max_num_tokens=rng.choice(budgets), overlap=rng.random() < 0.5)
     print(family, name, parts, gates, mode, schedule, f"EOS {target.eos_ids}", *requests, sep="\n")
-    engine = MODES[mode](Engine(target, backend=backend, **parts, **gates, **schedule))
-    run = engine.run(requests)
+    if mode == "graphs":
+        with simulated_cuda():
+            on_gpu = new_target(family, "cuda")
+            monkeypatch.setattr(on_gpu, "eos_ids", target.eos_ids)
+            own_parts = parts | dict(drafter=DRAFTERS[name](on_gpu))
+            schedule |= dict(overlap="auto", backend=rng.choice(["torch", "triton", "triton"]))
+            engine = Engine(on_gpu, **own_parts, **gates, **schedule)
+            run = engine.run(requests)
+    else:
+        engine = in_mode(mode, Engine(target, backend=backend, **parts, **gates, **schedule))
+        run = engine.run(requests)
 
     if not any("expert" in key for key in FAMILIES[family]):  # in float64, routing to experts reads the device
         assert not any("cannot be captured" in note for note in engine.notes)

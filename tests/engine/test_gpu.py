@@ -1,7 +1,5 @@
 """The engine on a CUDA device. These need neither Hydra nor a download."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ import specloop
 from specloop import Engine, Sampling
 from specloop.engine.graphs import CudaCapture, Graphs
 from specloop.evaluation.divergence import find_divergence
-from tests.host_reads import guard_steps
+from tests.host_reads import guard_steps, no_synchronisation
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
 
 PROMPTS = [prompt * 2 for prompt in random_prompts([1, 5, 17, 3])]
@@ -56,15 +54,6 @@ def test_sampled_output_differs_from_plain_only_at_near_ties(family, dtype):
     for request, expected, output in zip(requests, plain, outputs, strict=True):
         divergence = find_divergence(engine.target, request, output.token_ids, expected.token_ids)
         assert divergence is None or divergence.kind != "fault"
-
-
-@contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 PARTS = [

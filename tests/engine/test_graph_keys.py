@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from specloop import Chain, DraftModel, Engine, NGram, Relaxed, Sampling
-from tests.graphs import graphed
-from tests.models import random_prompts, reference, static, tiny_target, tokens_of
+from tests.models import random_prompts, reference, tiny_target, tokens_of
 
+pytestmark = pytest.mark.simulated_gpu
 PROMPTS = random_prompts([3, 4])
 TRUNCATED = Sampling(temperature=2, min_p=0.001)
 
@@ -24,14 +24,14 @@ TRUNCATED = Sampling(temperature=2, min_p=0.001)
     ids=["temperature", "min_p", "top_k", "top_p", "penalty"],
 )
 def test_a_setting_that_earlier_calls_lacked_takes_effect(before, change):
-    eager, engine = Engine(tiny_target()), graphed(Engine(tiny_target()))
+    eager, engine = Engine(tiny_target()), Engine(tiny_target(device="cuda"))
     for sampling in (before, replace(before, **change)):
         call = dict(max_new_tokens=6, sampling=sampling)
         assert engine.generate(PROMPTS[:1], **call) == eager.generate(PROMPTS[:1], **call)
 
 
 def test_more_rows_than_before_get_a_new_graph():
-    engine = graphed(Engine(tiny_target(), batch_size=2))
+    engine = Engine(tiny_target(device="cuda"), batch_size=2)
     engine.generate(PROMPTS, max_new_tokens=1)  # buffers for two, and no step
     for prompts in (PROMPTS[:1], PROMPTS):
         expected = [reference(tiny_target().model, prompt, 4) for prompt in prompts]
@@ -39,15 +39,16 @@ def test_more_rows_than_before_get_a_new_graph():
 
 
 def test_the_context_bucket_allows_for_all_that_the_step_in_flight_may_add():
-    target, prompts = tiny_target(max_position_embeddings=256), random_prompts([117])
-    engine = static(Engine(target, drafter=DraftModel(target), tree=Chain(depth=8), overlap=True))
+    """Only the torch back end has context buckets."""
+    target, prompts = tiny_target(max_position_embeddings=256, device="cuda"), random_prompts([117])
+    engine = Engine(target, drafter=DraftModel(target), tree=Chain(depth=8), backend="torch")
     (output,) = engine.generate(prompts, max_new_tokens=28)
     assert output.token_ids == reference(target.model, prompts[0], 28)
     assert output.emitted_per_step == [9, 9, 9]
 
 
 def test_a_part_that_is_replaced_between_calls_takes_effect():
-    eager, engine = Engine(tiny_target(), drafter=NGram()), graphed(Engine(tiny_target(), drafter=NGram()))
+    eager, engine = Engine(tiny_target(), drafter=NGram()), Engine(tiny_target(device="cuda"), drafter=NGram())
     prompts, outputs = [PROMPTS[1] * 3], []
     for each in (eager, engine):
         before = each.generate(prompts, max_new_tokens=8)

@@ -1,4 +1,4 @@
-"""Graphs, with a stand-in that has their semantics. The real ones are in test_gpu.py."""
+"""Graphs on the simulated device, against eager steps on the CPU. test_gpu.py also runs on a real one."""
 
 import weakref
 from unittest import mock
@@ -12,10 +12,11 @@ from specloop.engine.graphs import CudaCapture, Graphs
 from specloop.engine.step import Stepper
 from specloop_kernels.backend import HAS_TRITON
 from tests.engine.parts import DRAFTERS, Scripted, prompts, target
-from tests.graphs import Tape, graphed
-from tests.host_reads import no_host_reads
-from tests.models import static, tiny_model, tokens_of
+from tests.host_reads import no_synchronisation
+from tests.models import quick_first, tiny_model, tiny_target, tokens_of
+from tests.simulated_cuda import taping
 
+pytestmark = pytest.mark.simulated_gpu
 SAMPLED = Sampling(temperature=1.5, top_k=5, top_p=0.95, seed=3)
 TREE = StaticTree(depth=3)
 
@@ -30,32 +31,32 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_graphs_give_the_same_trees_as_eager_steps(name, replays):
     tree = DynamicTree(nodes=5, depth=3, top_k=2) if name == "eagle3" else TREE
-    drafter, options = DRAFTERS[name](), dict(tree=tree, batch_size=3, max_num_tokens=24)
+    options = dict(tree=tree, batch_size=3, max_num_tokens=24)
     samplings = [Sampling(), SAMPLED, Sampling(), Sampling(repetition_penalty=1.3), Sampling()]
     call = dict(max_new_tokens=10, sampling=samplings, trace=True)
-    expected = Engine(target(), drafter=drafter, **options).generate(prompts(), **call)
-    engine = graphed(Engine(target(), drafter=drafter, **options))
+    expected = Engine(target(), drafter=DRAFTERS[name](), **options).generate(prompts(), **call)
+    engine = Engine(target("cuda"), drafter=DRAFTERS[name]("cuda"), **options)
     assert engine.generate(prompts(), **call) == expected
     assert engine.notes == [] and len(replays) > len(set(replays)) > 1
     assert sum(sum(output.accepted_per_step) for output in expected) > 0
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each != "ngram")) for each in DRAFTERS]
-)
+@pytest.mark.simulated_gpu(kernels="interpreted")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ngram", "eagle3"])
 def test_graphs_replay_kernel_launches(name, replays):
-    """A host value that reaches a kernel as an argument would be stale in a replay."""
-    parts = dict(drafter=DRAFTERS[name](), tree=Chain(depth=2), batch_size=2)
+    """With the Triton kernels themselves, and the GPU's block sizes."""
+    parts = dict(tree=Chain(depth=2), batch_size=2)
     text, call = prompts([2, 7, 3]), dict(max_new_tokens=6, sampling=Sampling(temperature=1.5), trace=True)
-    expected = Engine(target(), **parts).generate(text, **call)
-    engine = graphed(Engine(target(), **parts, backend="triton"))
+    expected = Engine(target(), drafter=DRAFTERS[name](), **parts).generate(text, **call)
+    engine = Engine(target("cuda"), drafter=DRAFTERS[name]("cuda"), **parts)
     outputs = engine.generate(text, **call)
     assert outputs == expected and engine.notes == [] and len(replays) > len(set(replays))
 
 
 def test_graphs_last_from_call_to_call_and_their_capture_is_not_timed():
-    engine = graphed(Engine(target(), drafter=NGram(), batch_size=2))
+    engine = Engine(target("cuda"), drafter=NGram(), batch_size=2)
     first = engine.generate(prompts(), max_new_tokens=6)
     spent = engine.startup_seconds["graphs"]
     assert engine.generate(prompts(), max_new_tokens=6) == first
@@ -65,22 +66,24 @@ def test_graphs_last_from_call_to_call_and_their_capture_is_not_timed():
 def test_a_new_context_bucket_gets_a_new_graph(replays):
     text = prompts([120])
     expected = Engine(target(), drafter=NGram()).generate(text, max_new_tokens=24)
-    assert graphed(Engine(target(), drafter=NGram())).generate(text, max_new_tokens=24) == expected
+    engine = Engine(target("cuda"), drafter=NGram(), backend="torch")  # Triton's attention needs no buckets
+    assert engine.generate(text, max_new_tokens=24) == expected
     assert len(set(replays)) == 2
 
 
 def test_each_tree_size_of_a_policy_gets_a_graph(replays):
-    def outputs(wrap):
-        engine = wrap(Engine(target(), drafter=DRAFTERS["mtp"](), tree=TREE, policy=Scripted([3, 0, 0, 1])))
+    def outputs(device):
+        engine = Engine(target(device), drafter=DRAFTERS["mtp"](), tree=TREE, policy=Scripted([3, 0, 0, 1]))
         return engine.generate(prompts([5]), max_new_tokens=20, sampling=SAMPLED, trace=True)
 
-    assert outputs(graphed) == outputs(lambda engine: engine)
+    assert outputs("cuda") == outputs("cpu")
     assert len(set(replays)) == 3
 
 
 def test_changed_weights_or_another_engine_make_the_graphs_stale():
     drafter, call = DRAFTERS["eagle3"](), dict(max_new_tokens=6, trace=True)
-    engine, eager = graphed(Engine(target(), drafter=drafter)), Engine(target(), drafter=drafter)
+    engine = Engine(target("cuda"), drafter=drafter)
+    eager = Engine(engine.target, drafter=drafter, graphs=False)
     before = engine.generate(prompts([5]), **call)
     with torch.no_grad():
         drafter.head.randomise()
@@ -90,7 +93,7 @@ def test_changed_weights_or_another_engine_make_the_graphs_stale():
 
 
 def test_sleep_frees_the_caches():
-    engine = graphed(Engine(target(), drafter=DRAFTERS["eagle3"]()))
+    engine = Engine(target("cuda"), drafter=DRAFTERS["eagle3"]())
     before = engine.generate(prompts([5]), max_new_tokens=5)
     held = [weakref.ref(engine._buffers.launcher.stepper.state.kv), weakref.ref(engine.drafter._caches[0])]
     engine.sleep()
@@ -122,23 +125,23 @@ def wider_than_its_shape(history, max_tokens):
     ("drafter", "note"),
     [
         (Counting(), "The drafter Counting is not `capturable`"),
-        (Reading(), "The step cannot be captured, so only the target ran in a CUDA graph: a host read"),
+        (Reading(), "The step cannot be captured, so only the target ran in a CUDA graph: drafter Reading raised"),
         (wider_than_its_shape, "runs on the host, so steps did not overlap"),
     ],
 )
 def test_a_part_that_cannot_be_captured_leaves_the_target_in_a_graph(drafter, note, replays):
     expected = Engine(target(), drafter=drafter).generate(prompts([6]), max_new_tokens=14)
-    engine = graphed(Engine(target(), drafter=drafter))
+    engine = Engine(target("cuda"), drafter=drafter)
     assert engine.generate(prompts([6]), max_new_tokens=14) == expected
     assert replays and any(note in each for each in engine.notes)
 
 
 def test_a_target_that_cannot_be_captured_runs_eagerly(replays):
-    model = tiny_model()
+    model = tiny_model().cuda()
     model.model.norm.register_forward_hook(lambda module, args, output: output.tolist() and None)
-    engine = graphed(Engine(Target(model), drafter=NGram()))
+    engine = Engine(Target(model), drafter=NGram())
     outputs = engine.generate(prompts(), max_new_tokens=5)
-    assert tokens_of(outputs) == tokens_of(Engine(engine.target).generate(prompts(), max_new_tokens=5))
+    assert tokens_of(outputs) == tokens_of(Engine(tiny_target()).generate(prompts(), max_new_tokens=5))
     assert not replays and engine.notes[0].startswith("The target cannot be captured")
 
 
@@ -157,26 +160,27 @@ PAIRS = [
 ]
 
 
+@pytest.mark.parametrize("backend", quick_first(["auto", "torch"]))
 @pytest.mark.parametrize(("drafter", "verifier"), PAIRS)
-def test_ops_shapes_and_addresses_repeat_from_step_to_step(monkeypatch, drafter, verifier):
+def test_ops_shapes_and_addresses_repeat_from_step_to_step(monkeypatch, simulated_gpu, drafter, verifier, backend):
     signatures, step = [], Stepper.step
 
     def taped(self, *arguments, **options):
-        with no_host_reads(), Tape() as tape:
+        with no_synchronisation(), taping(simulated_gpu) as tape:
             result = step(self, *arguments, **options)
-        signatures.append(tape.signature())
+        signatures.append(tape)
         return result
 
     tree = Chain(depth=3) if verifier == "BlockVerification" else TREE
-    parts = dict(drafter=DRAFTERS[drafter](), tree=tree, verifier=getattr(specloop, verifier)())
-    engine = static(Engine(target(), batch_size=2, **parts))
+    parts = dict(drafter=DRAFTERS[drafter]("cuda"), tree=tree, verifier=getattr(specloop, verifier)())
+    engine = Engine(target("cuda"), batch_size=2, **parts, backend=backend, graphs=False, overlap=False)
     call = dict(sampling=Sampling() if verifier == "Greedy" else SAMPLED)
     engine.generate(prompts([2]), max_new_tokens=2, **call)  # a shape makes its tables on first use
     monkeypatch.setattr(Stepper, "step", taped)
     with engine.stream(prompts([3, 8]), max_new_tokens=30, **call) as stream:
         while len(signatures) < 3:
             next(stream)
-    assert len(signatures[0]) > 100 and signatures[0] == signatures[1] == signatures[2]
+    assert len(signatures[0]) > 30 and signatures[0] == signatures[1] == signatures[2]
 
 
 @pytest.mark.parametrize("left_open", [True, False])

@@ -7,7 +7,6 @@ import torch
 from specloop import Chain, DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, Target
 from specloop.target.state import StatePool
 from tests.engine.parts import DRAFTERS, prompts, target
-from tests.graphs import graphed
 from tests.hybrids import hybrid_target
 
 
@@ -96,17 +95,15 @@ def test_a_drafter_may_bring_its_own_guided_decoder():
     assert sum(unmasked.accepted_per_step) < sum(masked.accepted_per_step)
 
 
-@pytest.mark.parametrize("kind", [*DRAFTERS, "hybrid", "graphs"])
+@pytest.mark.parametrize("kind", [*DRAFTERS, "hybrid", pytest.param("graphs", marks=pytest.mark.simulated_gpu)])
 def test_state_is_freed_without_the_cycle_collector(kind):
     """Python collects by the count of objects, not by their size, so a cycle would pile up whole caches."""
 
     def pools():
         return sum(issubclass(type(each), StatePool) for each in gc.get_objects())
 
-    engine = Engine(
-        hybrid_target() if kind == "hybrid" else target(), drafter=DRAFTERS.get(kind, NGram)(), tree=Chain(3)
-    )
-    engine = graphed(engine) if kind == "graphs" else engine
+    model = hybrid_target() if kind == "hybrid" else target("cuda" if kind == "graphs" else "cpu")
+    engine = Engine(model, drafter=DRAFTERS.get(kind, NGram)(), tree=Chain(3))
     engine.generate(prompts([3]), max_new_tokens=3)
     engine.release_graphs()
     gc.collect()

@@ -8,10 +8,7 @@ import pytest
 from specloop import Chain, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
 from specloop.core import memory
 from tests.engine.parts import DRAFTERS, prompts, target
-from tests.graphs import graphed
-from tests.models import reference, static, tiny_target, tokens_of
-
-MODES = {"trimmed": lambda engine: engine, "padded": static, "graphed": graphed}
+from tests.models import MODES, device_for, in_mode, quick_first, reference, tiny_target, tokens_of
 
 
 def finish(engine):
@@ -27,13 +24,16 @@ def draw_request(rng):
     return prompt, dict(max_new_tokens=rng.randint(1, 12), sampling=sampling, trace=True)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(30)])
-def test_requests_added_and_aborted_at_any_step_equal_their_solo_runs(seed):
-    rng, name, mode = random.Random(seed), list(DRAFTERS)[seed % 5], list(MODES)[seed % 3]
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("case", quick_first(range(10), 2))
+def test_requests_added_and_aborted_at_any_step_equal_their_solo_runs(case, mode):
+    seed = 3 * case + ["trimmed", "padded", "graphs"].index(mode)
+    rng, name = random.Random(seed), list(DRAFTERS)[seed % 5]
     tree = rng.choice([Chain(3), StaticTree(depth=3), *[DynamicTree(nodes=5, depth=3, top_k=2)] * (name != "ngram")])
-    parts = dict(drafter=DRAFTERS[name](), tree=tree)
+    parts = dict(drafter=DRAFTERS[name](device_for(mode)), tree=tree)
     limits = dict(max_num_tokens=rng.choice([4, 14, 99]), max_kv_tokens=rng.choice([42, 60, None]), max_length=42)
-    engine = MODES[mode](Engine(target(), **parts, **limits, batch_size=rng.randint(2, 4), overlap=rng.random() < 0.5))
+    schedule = dict(batch_size=rng.randint(2, 4), overlap=rng.random() < 0.5 or mode == "graphs")
+    engine = in_mode(mode, Engine(target(device_for(mode)), **parts, **limits, **schedule))
     asked, unfinished, streamed, finished, aborted = [], set(), defaultdict(list), {}, {}
     while len(asked) < 9 or engine.has_unfinished_requests():
         while len(asked) < 9 and rng.random() < 0.4:
@@ -49,7 +49,7 @@ def test_requests_added_and_aborted_at_any_step_equal_their_solo_runs(seed):
                 finished[delta.index] = delta.output
                 unfinished.remove(delta.index)
     assert not unfinished and finished and engine.notes == []
-    solo = Engine(target(), **parts)
+    solo = Engine(target(), drafter=DRAFTERS[name](), tree=tree)
     for index, (prompt, options) in enumerate(asked):
         (expected,), found = solo.generate([prompt], **options), finished.get(index) or aborted[index]
         count = len(found.token_ids) if index in aborted else options["max_new_tokens"]
@@ -142,7 +142,7 @@ def test_the_token_budget_bounds_every_pass_and_cuts_no_tree(monkeypatch, mode, 
         return forward(self, cache, blocks, taps)
 
     monkeypatch.setattr(Target, "forward", counted)
-    engine = MODES[mode](Engine(target(), **parts, batch_size=6, max_num_tokens=budget))
+    engine = in_mode(mode, Engine(target(), **parts, batch_size=6, max_num_tokens=budget))
     outputs = engine.generate(text, **call)
     assert [each.trees for each in outputs] == [each.trees for each in expected]
     assert max(passes) == max(budget, parts["tree"].nodes)

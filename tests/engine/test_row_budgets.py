@@ -7,8 +7,8 @@ import torch
 
 from specloop import Engine, Policy, SpecloopError, StaticTree
 from tests.engine.parts import DRAFTERS, drafts_by_position, prompts, target
-from tests.graphs import graphed
 from tests.models import reference, tokens_of
+from tests.simulated_cuda import simulated_cuda
 
 TREE, PROMPTS = StaticTree(depth=3), prompts([2, 3, 4, 5])
 
@@ -43,8 +43,9 @@ def test_each_row_scores_the_first_nodes_of_its_whole_tree(name):
         found, full = drafts_by_position(outputs[depth]), drafts_by_position(whole[depth])
         assert (shared := found.keys() & full.keys())
         assert all(found[position][0] == cut(*full[position], depth, depth + 2) for position in shared)
-    engine = graphed(Engine(target(), **parts, policy=ByPrompt()))
-    assert engine.generate(PROMPTS, **call) == outputs and engine.notes == []
+    with simulated_cuda():
+        engine = Engine(target("cuda"), **parts | dict(drafter=DRAFTERS[name]("cuda")), policy=ByPrompt())
+        assert engine.generate(PROMPTS, **call) == outputs and engine.notes == []
 
 
 def test_a_policy_cannot_allot_more_than_the_engine_allows():

@@ -8,11 +8,20 @@ import torch
 import specloop
 from specloop import Engine, Sampling, SpecloopError, Target
 from specloop.evaluation import Rollout
-from tests.graphs import graphed
-from tests.models import perturbed, random_prompts, reference, static, tiny_model, tiny_target, tokens_of
+from tests.models import (
+    MODES,
+    device_for,
+    in_mode,
+    perturbed,
+    random_prompts,
+    reference,
+    tiny_model,
+    tiny_target,
+    tokens_of,
+)
 
 PROMPTS = random_prompts([3, 9, 1, 6])
-each_mode = pytest.mark.parametrize("mode", [lambda engine: engine, static, graphed], ids=["eager", "static", "graphs"])
+each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def speculative(target, **options):
@@ -22,13 +31,14 @@ def speculative(target, **options):
 @each_mode
 @pytest.mark.parametrize("make", [Engine, speculative])
 def test_logprobs_are_those_of_transformers(make, mode):
-    target, warm = tiny_target(), Sampling(temperature=0.6, top_k=9, repetition_penalty=1.4, logprobs=3)
+    target = tiny_target(device=device_for(mode))
+    warm = Sampling(temperature=0.6, top_k=9, repetition_penalty=1.4, logprobs=3)
     samplings = [Sampling(logprobs=5), warm, Sampling(), Sampling(logprobs=0)]
-    engine = mode(make(target, batch_size=3, max_num_tokens=20))
+    engine = in_mode(mode, make(target, batch_size=3, max_num_tokens=20))
     outputs = engine.generate(PROMPTS, max_new_tokens=11, sampling=samplings)
     assert outputs.pop(2).logprobs is None
     for output, count in zip(outputs, (5, 3, 0), strict=True):
-        logits = target.model(torch.tensor([output.prompt_ids + output.token_ids])).logits
+        logits = tiny_target().model(torch.tensor([output.prompt_ids + output.token_ids])).logits
         expected = logits[0, len(output.prompt_ids) - 1 : -1].detach().log_softmax(1)
         assert output.logprobs == pytest.approx(expected[range(11), output.token_ids].tolist(), abs=1e-5)
         for top, values, ids in zip(output.top_logprobs, *expected.topk(count), strict=True):
@@ -39,8 +49,9 @@ def test_logprobs_are_those_of_transformers(make, mode):
 def test_one_request_ignores_the_eos_at_which_its_neighbour_stops(mode, tmp_path):
     whole = reference(model := tiny_model(), PROMPTS[1], 14)
     model.generation_config.eos_token_id = eos = whole[4]
-    target, samplings = Target(model), [Sampling(ignore_eos=True), Sampling(logprobs=1)]
-    outputs = mode(speculative(target, batch_size=2)).generate([PROMPTS[1]] * 2, max_new_tokens=14, sampling=samplings)
+    target, samplings = Target(model.to(device_for(mode))), [Sampling(ignore_eos=True), Sampling(logprobs=1)]
+    engine = in_mode(mode, speculative(target, batch_size=2))
+    outputs = engine.generate([PROMPTS[1]] * 2, max_new_tokens=14, sampling=samplings)
     assert tokens_of(outputs) == [whole, whole[: whole.index(eos) + 1]]
     assert [output.finish_reason for output in outputs] == ["length", "stop"]
     assert len(outputs[1].logprobs) == len(outputs[1].token_ids)

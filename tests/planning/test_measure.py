@@ -8,7 +8,6 @@ import pytest
 from specloop import Chain, DraftModel, DynamicTree, Eagle3, Engine, NGram, SpecloopError, Target
 from specloop.planning import measure_costs
 from specloop.planning.timing import medians_in_turns
-from tests.graphs import graphed
 from tests.models import static, tiny_model
 
 
@@ -63,8 +62,9 @@ def test_invented_prices_are_recovered(padded, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.simulated_gpu
 def test_steps_are_timed_inside_their_graphs(monkeypatch):
-    engine = graphed(Engine(Target(tiny_model()), drafter=Eagle3(load_format="dummy"), tree=DynamicTree()))
+    engine = Engine(Target(tiny_model().cuda()), drafter=Eagle3(load_format="dummy"), tree=DynamicTree())
     forward, passes, counts = engine.target.forward, [], []
     monkeypatch.setattr(engine.target, "forward", lambda *a, **k: passes.append(1) or forward(*a, **k))
     for repeats in (1, 2):

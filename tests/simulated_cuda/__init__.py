@@ -4,7 +4,7 @@ In a test, ask for the `simulated_gpu` fixture. A marker passes it settings, and
 
     @pytest.mark.simulated_gpu(memory=2**26, capability=(8, 9))
     def test_steps_are_replayed(simulated_gpu):
-        engine = Engine(Target(tiny_model().cuda()))
+        engine = Engine(tiny_target(device="cuda"))
         engine.generate(prompts)
         counts = simulated_gpu.reset_counts()
         engine.generate(prompts)
@@ -21,5 +21,6 @@ Do not move a cached model, such as `tiny_target()`'s, to the device: `Module.cu
 from .device import Counts, Gpu
 from .state import DeviceFault
 from .switch import simulated_cuda
+from .tape import taping
 
-__all__ = ["Counts", "DeviceFault", "Gpu", "simulated_cuda"]
+__all__ = ["Counts", "DeviceFault", "Gpu", "simulated_cuda", "taping"]

@@ -19,6 +19,7 @@ def install_api(gpu, stack):
 
     patch(torch.cuda, **_card(gpu), **_memory(gpu.memory), **_streams(gpu), **_random_state())
     patch(torch._C, _cuda_clearCublasWorkspaces=_nothing, _cuda_endAllocateToPool=_nothing, _cuda_releasePool=_nothing)
+    patch(torch, Generator=_Generator)
     _autocast_on_the_cpu(patch)
     _keep_places(gpu, patch)
     _follow_resizes(gpu, patch)
@@ -106,6 +107,23 @@ def _random_state():
         get_rng_state_all=lambda: [generator.get_state()],
         set_rng_state_all=lambda states: generator.set_state(states[0]),
     )
+
+
+class _AnyGenerator(type(torch.Generator)):
+    def __instancecheck__(cls, instance):
+        return isinstance(instance, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    """`torch.Generator`, which gives a CPU's generator that says that it is the device's."""
+
+    device = CUDA
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls) if is_cuda(device) else torch._C.Generator(device)
+
+    def __init__(self, device):
+        pass
 
 
 def _autocast_on_the_cpu(patch):

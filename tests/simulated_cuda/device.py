@@ -41,7 +41,7 @@ class Counts:
 
 class Gpu:
     """finished  what the host knows the device to have done.
-    tape      a list that takes a description of all work, or None. See `tape.taping`.
+    tape      the `Tape` that takes a description of all work, or None.
     """
 
     def __init__(self, memory, capability):

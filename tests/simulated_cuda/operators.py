@@ -92,6 +92,8 @@ class Operators(TorchDispatchMode):
         host = source if uploads else destination
         if not destination.numel():
             return
+        if gpu.tape is not None:
+            gpu.tape.add("upload" if uploads else "download", (source,), {})
         if thread.capture is not None and non_blocking:
             if not is_pinned(host):
                 raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture unless pinned")

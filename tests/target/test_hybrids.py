@@ -9,9 +9,9 @@ import specloop
 from specloop import DraftTree, Engine, Sampling, StaticTree, Target
 from specloop.evaluation import Rollout
 from specloop.target import Block, recurrent
-from tests.graphs import graphed
 from tests.hybrids import HYBRIDS, hybrid_target, tiny_hybrid
 from tests.models import (
+    DEVICES,
     last_sibling_is_right,
     perturbed,
     quick_first,
@@ -67,13 +67,11 @@ def test_partial_full_and_empty_accepts_in_reused_slots(family):
 
 
 @pytest.mark.parametrize("family", quick_first(["qwen3_5_text", "lfm2", "falcon_h1"]))
-@pytest.mark.parametrize("mode", [lambda engine: engine, graphed])
-def test_a_hybrid_drafts_for_a_hybrid(family, mode):
-    target = hybrid_target(family)
-    engine = mode(
-        Engine(target, drafter=specloop.DraftModel(perturbed(target.model, 0.01)), tree=StaticTree(), batch_size=3)
-    )
-    plain = Engine(target).generate(PROMPTS, max_new_tokens=NEW, sampling=SAMPLED)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_hybrid_drafts_for_a_hybrid(family, device):
+    target = hybrid_target(family, device=device)
+    engine = Engine(target, drafter=specloop.DraftModel(perturbed(target.model, 0.01)), tree=StaticTree(), batch_size=3)
+    plain = Engine(hybrid_target(family)).generate(PROMPTS, max_new_tokens=NEW, sampling=SAMPLED)
     assert tokens_of(engine.generate(PROMPTS, max_new_tokens=NEW, sampling=SAMPLED)) == tokens_of(plain)
     assert tokens_of(engine.generate(PROMPTS, max_new_tokens=NEW)) == expected(family) and not engine.notes
     itself = Engine(target, drafter=specloop.DraftModel(target), tree=StaticTree(), batch_size=3)
