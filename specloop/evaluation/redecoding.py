@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,11 +13,11 @@ from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
-from specloop.engine import Engine, Output, Request, Run, validation
+from specloop.engine import Engine, Output, Policy, Request, Run, validation
 from specloop.engine.step import Scorer
 from specloop.evaluation.divergence import likeliest
 from specloop.evaluation.op_witness import OpFindings, OpWitness
-from specloop.evaluation.timed_drafts import TimedDrafts, TimedTrees, timed_trees
+from specloop.evaluation.timed_drafts import TimedDrafts, TimedTrees, TimedWidths, timed_trees
 from specloop.target import TargetOutput
 from specloop.verifiers import Verifier
 
@@ -54,6 +55,11 @@ class Redecoder:
         guided = all(request.sampling.guide is not None for request in requests)
         self.overlaps = engine.overlap and not on_host and not guided
         self.uses_graphs_or_overlap = engine.graphs or self.overlaps
+        # A drafter on the host sets each step's width itself. On the device, only a policy can.
+        chosen = engine.policy is not None or engine.max_concurrency is not None
+        fit = all(len(tree.tokens) <= engine.tree.nodes for tree in self._trees.values())
+        self._needs_policy = chosen and fit and engine.static and not on_host
+        self._widths: list[int] = []
 
     def witnessed(self) -> dict[int, Witnessed]:
         """Op by op, with the verifier and the target watched."""
@@ -62,7 +68,8 @@ class Redecoder:
         verifier = _NotingVerifier(engine.verifier)
         # In a wider type, and without jumps, the logits themselves show a fault.
         scorer = OpWitness(engine.scorer or target, self._trees, twins=target.dtype.itemsize < 4 or target.jumps)
-        outputs = self._run(drafter, verifier, scorer).outputs
+        policy = TimedWidths(drafter.next_width)
+        outputs, self._widths = self._run(drafter, verifier, policy, scorer).outputs, policy.chosen
         picks, logits, by_rank = verifier.picks, drafter.logits, [scorer.findings]
         if (replica := getattr(target, "replica", None)) is not None:
             # The leader alone holds the real verifier and sees the logits. Each rank sees its own ops.
@@ -76,18 +83,22 @@ class Redecoder:
         return witnessed
 
     def as_timed(self) -> tuple[dict[int, Output], bool]:
-        """Through the graphs and with overlap, as far as the timed run was; and whether any graph ran."""
+        """Through the graphs and with overlap, as far as the timed run was; and whether any graph ran.
+
+        It follows `witnessed`, whose widths it takes so that it need not wait for the device.
+        """
         engine = self._engine
-        drafter = TimedDrafts(self._trees, engine.drafter, engine.target.device, digests=True)
-        run = self._run(drafter, _TimedVerifier(engine.verifier), engine.scorer)
+        drafter = TimedDrafts(self._trees, engine, digests=True)
+        policy = TimedWidths(partial(next, iter(self._widths), 1))
+        run = self._run(drafter, _TimedVerifier(engine.verifier), policy, engine.scorer)
         return self._by_stream(run.outputs), run.treatment.eager_launches < run.treatment.launches
 
-    def _run(self, drafter: Drafter, verifier: Verifier, scorer: Scorer | None) -> Run:
+    def _run(self, drafter: Drafter, verifier: Verifier, policy: Policy, scorer: Scorer | None) -> Run:
         player = self._engine.variant(
             drafter=drafter,
             verifier=verifier,
             scorer=scorer,
-            policy=None,
+            policy=policy if self._needs_policy else None,
             max_concurrency=None,
             max_kv_tokens=self._kv_tokens,
         )
@@ -104,7 +115,7 @@ class _NotingDrafts(TimedDrafts):
     """Notes the target's raw logits along each accepted path."""
 
     def __init__(self, trees: TimedTrees, engine: Engine, *, digests: bool) -> None:
-        super().__init__(trees, engine.drafter, engine.target.device, digests=digests)
+        super().__init__(trees, engine, digests=digests)
         self.logits = defaultdict[int, dict[int, Likeliest]](dict)
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:

@@ -1,16 +1,18 @@
-"""The trees of a timed run, and a drafter that proposes them again without the user's drafter."""
+"""The trees of a timed run, and stand-ins for the user's drafter and policy that give them again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Budget
+from specloop.core.shapes import Budget, Expand, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
-from specloop.engine import Output, Request
+from specloop.engine import Engine, Output, Policy, Request
+from specloop.engine.policies import allots, prunes
 from specloop.engine.results import TracedTree
 from specloop.target import TargetOutput
 
@@ -55,18 +57,21 @@ def timed_trees(requests: Sequence[Request], outputs: Sequence[Output]) -> Timed
 
 
 class TimedDrafts(Drafter):
-    """Looks the trees up on the device, so that the engine can run it as it ran the `timed` drafter.
+    """Looks the trees up on the device, so that a variant of the `timed` engine runs it as that ran its own drafter.
 
     With `digests`, it logs a checksum of each step's logits, under `DIGEST`.
     """
 
-    def __init__(self, trees: TimedTrees, timed: Drafter | None, device: torch.device, *, digests: bool) -> None:
+    def __init__(self, trees: TimedTrees, timed: Engine, *, digests: bool) -> None:
         self.capturable = self.reads_logits = True
-        if timed is not None:
+        if timed.drafter is not None:
             for name in _MIRRORED:
-                setattr(self, name, getattr(timed, name, True))
+                setattr(self, name, getattr(timed.drafter, name, True))
+        if (policy := timed.policy) is not None and (allots(policy) or prunes(policy)):
+            self.capturable &= policy.capturable
         self._digests = digests
 
+        device = timed.target.device
         # Entry 0 of each table stands for a request or a step that has no tree.
         numbers = {stream: number for number, stream in enumerate(dict.fromkeys(each for each, _ in trees), 1)}
         index = torch.zeros(len(numbers) + 1, max((length for _, length in trees), default=0) + 2, dtype=torch.int64)
@@ -79,12 +84,19 @@ class TimedDrafts(Drafter):
         self._index = index.to(device)
         self._table, self._widths = torch.tensor(table, device=device), torch.tensor(widths, device=device)
 
+    def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
+        self._sequences = sequences
+
+    def next_width(self) -> int:
+        """Of the widest tree that was timed after any row's text of now. It waits for the device."""
+        return int(self._widths[self._steps(self._sequences)].max())
+
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        numbers = ((sequences.params.stream[:, None] == self._streams) * self._numbers).sum(1)
-        steps = self._index[numbers, sequences.lengths.clamp(max=self._index.shape[1] - 1)]
-        trees = self._table[steps]
-        if self.on_host or not sequences.static:  # then the timed width could vary from step to step
-            trees = trees[:, :, : int(self._widths[steps].max())]
+        trees = self._table[self._steps(sequences)]
+        if isinstance(budget.shape, _Width):
+            trees = trees[:, :, : budget.shape.nodes]
+        elif self.on_host or not sequences.static:  # then the drafter itself could vary the width
+            trees = trees[:, :, : self.next_width()]
         tokens = torch.cat([sequences.roots[:, None], trees[:, 0, 1:]], dim=1)
         return DraftTree(tokens, trees[:, 1].contiguous())
 
@@ -96,3 +108,31 @@ class TimedDrafts(Drafter):
         by_node = bits.sum(2, dtype=bits.dtype).long() * sequences.tree.live
         order = torch.arange(by_node.shape[1], device=by_node.device)
         sequences.log(DIGEST, (by_node * (2 * order + 1)).sum(1) % 2**52)  # a log holds float64
+
+    def _steps(self, sequences: Sequences) -> Tensor:
+        """[B]: each row's entry of the tables."""
+        numbers = ((sequences.params.stream[:, None] == self._streams) * self._numbers).sum(1)
+        return self._index[numbers, sequences.lengths.clamp(max=self._index.shape[1] - 1)]
+
+
+class TimedWidths(Policy):
+    """Gives each step the count of nodes that `next_width` says, and so its own graph. `chosen` has them in order."""
+
+    def __init__(self, next_width: Callable[[], int]) -> None:
+        self._next_width = next_width
+        self.chosen: list[int] = []
+
+    def choose(self, batch_size: int) -> TreeShape | None:
+        self.chosen.append(nodes := self._next_width())
+        return None if nodes == 1 else _Width(nodes, self.shape)
+
+
+class _Width(TreeShape):
+    def __init__(self, nodes: int, within: TreeShape) -> None:
+        self.nodes, self.depth, self.width, self.scratch_nodes = nodes, within.depth, within.width, within.scratch_nodes
+
+    def __repr__(self) -> str:
+        return f"{self.nodes} nodes"
+
+    def grow(self, sequences: Sequences, expand: Expand) -> DraftTree:
+        raise NotImplementedError("the trees are the timed ones")

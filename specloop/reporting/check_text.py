@@ -40,7 +40,7 @@ def gaps(check: Check) -> list[str]:
     if coarse and check.unrepeated_turns:
         found.append(
             f"Not shown: the timed steps of {_count(check.unrepeated_turns, 'output')} that the rerun did not repeat, "
-            "as when a policy or arrivals shaped the batch. Only the logits' tolerance bounds their tokens."
+            "as when arrivals shaped the batch. Only the logits' tolerance bounds their tokens."
         )
     return found
 

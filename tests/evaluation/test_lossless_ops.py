@@ -1,6 +1,6 @@
 """What the lossless check sees that a logit's tolerance hides: single ops, and the timed graphs and overlap."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import count
 from unittest import mock
 
@@ -13,10 +13,12 @@ from experiments.lossless_check import FAULTS, lowering_for_a_gpu, missing_every
 from specloop import Engine, Sampling, Target
 from specloop.engine.results import StepResult
 from specloop.evaluation.lossless import LosslessCheck
+from specloop.evaluation.redecoding import Redecoder
 from specloop.target import KVCache, ModelState, recurrent
 from specloop.target.flat_block import FlatBlock
 from tests.hybrids import HYBRIDS, tiny_hybrid
 from tests.models import FAMILIES, perturbed, quick_first, random_prompts, tiny_model
+from tests.parallel.ranks import launch
 
 each_dtype = pytest.mark.parametrize("dtype", quick_first([torch.bfloat16, torch.float16]))
 SAMPLED = Sampling(temperature=0.8, seed=2)
@@ -66,6 +68,58 @@ def test_a_planted_fault_is_traced_to_its_op(dtype, fault, cause):
     engine = engine_for(tiny_model(dtype=dtype)).variant(static=True)
     with FAULTS[fault]():
         assert causes(checks_of(engine, lengths=(33, 40))) == {cause}
+
+
+@pytest.mark.slow
+def test_a_compiled_target_is_witnessed():
+    target = Target(tiny_model(dtype=torch.bfloat16, num_hidden_layers=1), compile=True)
+    assert_sound(checks_of(Engine(target, drafter=specloop.TokenRecycling()), lengths=[9]))
+
+
+@pytest.mark.parametrize("layout", quick_first(["pipeline", "tensor"]))
+def test_every_rank_of_a_split_target_learns_of_the_first_ranks_fault(tmp_path, layout):
+    tiny_model().save_pretrained(tmp_path)
+
+    def work(parallel):
+        target = parallel.load_target(tmp_path, dtype="bfloat16")
+        engine = parallel.engine(target, drafter=specloop.TokenRecycling())
+        sound = checks_of(engine, lengths=[40], tokens=8)
+        with nullcontext() if target.replica.leads else missing_every_32nd_entry():
+            return sound, checks_of(engine, lengths=[40], tokens=8)
+
+    (sound, spoilt), leaders = launch(work, **{layout: 2})
+    assert (sound, spoilt) == leaders and causes(spoilt) == {"attention"}
+    assert_sound(sound)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"policy": specloop.DepthSchedule({1: 4, 2: 1}), "overlap": True},
+        {"max_concurrency": 1},
+        {"max_kv_tokens": 30},
+        {"drafter": specloop.NGram(), "max_num_tokens": 12},
+    ],
+)
+def test_the_passes_have_the_timed_shapes_and_padding(settings):
+    engine = engine_for(tiny_model(dtype=torch.bfloat16), **settings).variant(static=True)
+    forward, passes = engine.target.forward, []
+
+    def noted(cache, blocks, *others, **options):
+        if any((block.tokens >= 0).any() for block in blocks):  # with overlap, a last step may be idle
+            passes.append([(block.first_row, block.tokens.tolist()) for block in blocks])
+        return forward(cache, blocks, *others, **options)
+
+    prompts = [[1, 2, 3, 1, 2, 4, 1], [5] * 4, [6, 7]]
+    requests = engine.make_requests(prompts, max_new_tokens=[6, 14, 9], trace=True)
+    with mock.patch.object(engine.target, "forward", noted):
+        run = engine.run(requests)
+        timed, passes = passes, []
+        redecoder = Redecoder(engine, requests, run.outputs, run.treatment.kv_tokens)
+        redecoder.witnessed()
+        redecoder.as_timed()
+    assert passes == timed * 2
 
 
 def test_every_layer_gets_its_turn_in_a_large_batch():
@@ -133,10 +187,10 @@ def test_a_native_program_in_bf16_is_held_to_every_bit():
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_a_fault_that_needs_overlap_is_caught_where_steps_overlap(overlap):
-    unread, (launch, wait, keep_path) = set(), (StepResult.__init__, StepResult.wait, ModelState.keep_path)
+    unread, (start, wait, keep_path) = set(), (StepResult.__init__, StepResult.wait, ModelState.keep_path)
     with ExitStack() as stack:
         for kind, name, function in [
-            (StepResult, "__init__", lambda result, *given: unread.add(result) or launch(result, *given)),
+            (StepResult, "__init__", lambda result, *given: unread.add(result) or start(result, *given)),
             (StepResult, "wait", lambda result: unread.remove(result) or wait(result)),
             (ModelState, "keep_path", lambda *given: None if unread else keep_path(*given)),
         ]:
@@ -168,6 +222,7 @@ def repeat_last(history, max_tokens):
         {"batch_size": 2},
         pytest.param({"batch_size": 3, "max_num_tokens": 16, "backend": "torch"}, marks=pytest.mark.slow),
         pytest.param({"drafter": repeat_last}, marks=pytest.mark.slow),
+        pytest.param({"batch_size": 2, "policy": specloop.DepthSchedule({1: 2})}, marks=pytest.mark.slow),
     ],
 )
 def test_the_graphs_give_the_witnessed_bits(one_sdpa_kernel, settings):
