@@ -62,13 +62,20 @@ def describe_rounds(rounds: Sequence[Round]) -> Row:
     if errors := [output.error for turn in turns for output in (turn.output, turn.baseline) if output.error]:
         raise RuntimeError(f"{len(errors)} requests failed: {errors[0]}")
     emitted = [count for turn in turns for count in turn.output.emitted_per_step]
+    checks = [turn.check for turn in turns if turn.check is not None]
+    ulps = [check.op_ulps for check in checks if check.op_ulps is not None]
+    faulty = list(filter(_is_fault, turns))
+    for turn in faulty:
+        print(f"Fault in output {turn.prompt_index}: {turn.check}, {turn.divergence}")  # for the log
     plain = treatment_of([round.baseline for round in rounds if round.baseline])
     speculative = treatment_of([round.speculative for round in rounds if round.speculative])
     return {
         "outputs": len(turns),
         "equal to plain decoding's": sum(turn.output.token_ids == turn.baseline.token_ids for turn in turns),
-        "checked": sum(turn.check is not None for turn in turns),
-        "faults": sum(map(_is_fault, turns)),
+        "checked": len(checks),
+        "also through graphs": sum(check.graphs for check in checks),
+        "largest finite error of an op, ulps": max(ulps, default=None),
+        "faults": len(faulty),
         "τ": sum(emitted) / len(emitted),
         "eager steps: plain, speculative": eager_shares(plain, speculative),
     }
