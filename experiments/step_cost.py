@@ -8,8 +8,8 @@ import torch
 
 from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
 from specloop import Budget, Chain, Drafter, DraftTree, Match, Sampling, Sequences, Target
+from specloop.engine.prefill import Prefill
 from specloop.engine.results import RowResult, StepResult
-from specloop.engine.scheduler import prefill_chunks
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
 from specloop_kernels import native, resolve_backend
@@ -48,7 +48,7 @@ def repeatable_step(
     stepper.state.kv.resize(limit)
     sequences.admit([0], [prompt], limits=[limit], samplings=[sampling], streams=[0])
     sequences.longest = limit
-    stepper.prefill(prefill_chunks(sequences.tokens, {0: range(len(prompt))}, len(prompt)))
+    stepper.step(sequences, None, [], Prefill.take({0: range(len(prompt))}, len(prompt)).chunks(sequences.tokens))
 
     def emit() -> list[int]:
         sequences.lengths.fill_(len(prompt) + 1)

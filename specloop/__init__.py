@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from specloop.core.batch import Statistics, TrainingBatch
     from specloop.core.best_first_tree import BestFirstTree
     from specloop.core.dynamic_tree import DynamicTree
+    from specloop.core.packed_prompts import PackedPrompts
     from specloop.core.proposal import Proposal
     from specloop.core.sampling import Sampling
     from specloop.core.sequences import Sequences
@@ -107,6 +108,7 @@ __all__ = [
     "Merged",
     "NGram",
     "Output",
+    "PackedPrompts",
     "Policy",
     "Proposal",
     "Rejection",
@@ -151,6 +153,7 @@ _HOMES = {
     "core.sampling": "Sampling",
     "core.sequences": "Sequences",
     "core.shapes": "Budget Chain Expand StaticTree TreeShape",
+    "core.packed_prompts": "PackedPrompts",
     "core.tree": "DraftTree",
     "core.verdict": "Verdict",
     "target": "Target TargetOutput",

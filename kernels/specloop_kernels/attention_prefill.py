@@ -37,7 +37,8 @@ def prefill_attention(
     pool     [G, E, Dk + Dv]. Position p of request b has entry offsets[b] + p.
     offsets  [B]
     starts   [B]: the length of each cached prefix, and so the position of the request's first new token
-    bounds   [B + 1], rising from 0 to T: request b has tokens bounds[b] to bounds[b + 1] - 1
+    bounds   [B + 1], rising from 0 to at most T: request b has tokens bounds[b] to bounds[b + 1] - 1, or none.
+             The tokens from bounds[B] on are padding: neither the pool nor the output is written for them.
 
     A token sees its request's positions up to its own. The keywords are those of `pooled_tree_attention`.
     """
@@ -70,11 +71,15 @@ def _prefill_torch(
     token = torch.arange(len(queries), device=pool.device)
     request = (token[:, None] >= bounds[1:-1]).sum(1)
     query_at = starts[request] + token - bounds[request]
-    pool[:, offsets[request] + query_at] = torch.cat([keys, values], dim=2).transpose(0, 1)
+    live, entries = token < bounds[-1], pool.shape[1]
+    sources = token.new_full((entries + 1,), -1)  # the token that each entry takes; one more entry takes the padding
+    sources = sources.scatter(0, (offsets[request] + query_at).where(live, entries), token)[:-1]
+    new = torch.cat([keys, values], dim=2).transpose(0, 1)
+    pool.copy_(new[:, sources].where(sources[:, None] >= 0, pool))
     key_at = torch.arange(pool.shape[1], device=pool.device) - offsets[request, None]
     visible = (key_at >= 0) & within_span(query_at[:, None], key_at, span)
     for index in range(len(offsets)):  # one at a time, so that one request's NaN cannot reach another
-        own = (request == index)[:, None]
+        own = (live & (request == index))[:, None]
         attended = attend_visible(queries[None], pool[None], (visible & own)[None], scoring)[0]
         out.copy_(attended.where(own[..., None], out))
 

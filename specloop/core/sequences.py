@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specloop.core.memory import require_memory
 from specloop.core.sampling import MOST_LOGPROBS, Sampling
+from specloop.core.traits import Traits
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
@@ -17,6 +18,8 @@ from specloop_kernels.text import commit_tokens, step_bounds
 
 if TYPE_CHECKING:
     from specloop.target import ModelState, StatePool
+
+_NO_TOKEN = -2  # -1 is a verdict's padding
 
 
 class Penalties(NamedTuple):
@@ -76,6 +79,7 @@ class Sequences:
         self.logged: dict[str, Tensor] = {}
         self.longest = 1  # the host's upper bound on `lengths`
         self.sampling: dict[int, Sampling] = {}
+        self.traits = self._used_traits = Traits()
         # The margin lets a whole padded verdict be written at any length.
         self.tokens = torch.full((slots, max_length + MAX_NODES), EMPTY, device=device)
         self.lengths, self.prompt_lengths, self.limits, self.steps = column(1), column(1), column(1), column(0)
@@ -89,6 +93,8 @@ class Sequences:
         )
         self.penalties = Penalties(*(column(value, torch.float64) for value in (1, 0, 0)))
         self._eos_ids = torch.tensor(eos_ids, dtype=torch.int64, device=device)
+        self._device_eos_ids = self._eos_ids.clone()  # those at which the device itself ends a request
+        self._ignores_eos = False
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
@@ -112,20 +118,20 @@ class Sequences:
         return view
 
     @property
-    def traits(self) -> tuple[object, ...]:
-        """Which kinds of sampling the batch uses. They decide the ops of a step, so they key its CUDA graph."""
-        filters = self.any_truncated, self._any_penalised, self._any_top_k, self._any_top_p
-        return self.any_sampled, *filters, self._any_ignores_eos, self.most_logprobs
+    def used_traits(self) -> Traits:
+        """The kinds of sampling that the requests in flight use."""
+        return self._used_traits
+
+    def assume(self, traits: Traits) -> None:
+        """For the engine: run the ops of these traits, which cover those in use, until the batch next changes."""
+        self.traits = traits
 
     @property
     def most_logprobs(self) -> int | None:
         """How many `top_logprobs` to find, or None if no request wants logprobs. One graph serves every count."""
-        wanted = [each.logprobs for each in self.sampling.values() if each.logprobs is not None]
-        return MOST_LOGPROBS if wanted and self.static else max(wanted, default=None)
-
-    @property
-    def _any_ignores_eos(self) -> bool:
-        return any(sampling.ignore_eos for sampling in self.sampling.values())
+        if not self.traits.logprobs:
+            return None
+        return MOST_LOGPROBS if self.static else max(each.logprobs or 0 for each in self.sampling.values())
 
     @property
     def roots(self) -> Tensor:
@@ -140,24 +146,12 @@ class Sequences:
     @property
     def any_sampled(self) -> bool:
         """Whether any request has a temperature above 0."""
-        return any(sampling.temperature > 0 for sampling in self.sampling.values())
+        return self.traits.sampled
 
     @property
     def any_truncated(self) -> bool:
         """Whether any request samples with top-k, top-p or min-p."""
-        return any(sampling.truncates for sampling in self.sampling.values())
-
-    @property
-    def _any_penalised(self) -> bool:
-        return any(sampling.penalises for sampling in self.sampling.values())
-
-    @property
-    def _any_top_k(self) -> bool:
-        return any(sampling.top_k > 0 for sampling in self.sampling.values())
-
-    @property
-    def _any_top_p(self) -> bool:
-        return any(sampling.top_p < 1 for sampling in self.sampling.values())
+        return self.traits.truncated
 
     def log(self, name: str, values: Tensor) -> None:
         """From `propose` or `observe`: one number for each row, [B], which this step adds to `Output.logged[name]`."""
@@ -180,12 +174,12 @@ class Sequences:
         streams: Sequence[int],
     ) -> None:
         """For the engine: put requests in free rows, which stay idle until their prefill ends."""
-        index = _upload(rows, self.lengths)
+        index = upload(rows, self.lengths)
         lengths = [len(prompt) for prompt in prompts]
         starts = [row * self.tokens.shape[1] for row in rows]
         cells = [cell for start, length in zip(starts, lengths, strict=True) for cell in range(start, start + length)]
         text = [token for prompt in prompts for token in prompt]
-        self.tokens.view(-1)[_upload(cells, index)] = _upload(text, index)
+        self.tokens.view(-1)[upload(cells, index)] = upload(text, index)
         columns: list[tuple[Tensor, Sequence[object]]] = [
             (self.lengths, lengths),
             (self.prompt_lengths, lengths),
@@ -196,26 +190,38 @@ class Sequences:
             settings = [name for name in buffers._fields if name != "stream"]
             columns += [(getattr(buffers, name), [getattr(each, name) for each in samplings]) for name in settings]
         for buffer, values in columns:
-            buffer[index] = _upload(values, buffer)
+            buffer[index] = upload(values, buffer)
         self.steps.index_fill_(0, index, 0)
         self.sampling.update(zip(rows, samplings, strict=True))
+        self._follow_samplings()
         for pool in self.pools:
             for row, limit in zip(rows, limits, strict=True):
                 pool.open(row, limit)
 
     def release(self, rows: Sequence[int]) -> None:
         """For the engine: free these rows, and their room in every pool."""
-        index = _upload(rows, self.lengths)
+        index = upload(rows, self.lengths)
         self.active.index_fill_(0, index, False)
         self.lengths.index_fill_(0, index, 1)
         for row in rows:
             del self.sampling[row]
             for pool in self.pools:
                 pool.close(row)
+        self._follow_samplings()
+
+    def _follow_samplings(self) -> None:
+        self.traits = self._used_traits = Traits.of(self.sampling.values())
+        # While any request ignores EOS, the host ends the others at theirs, as it does at a stop string.
+        ignores_eos = any(each.ignore_eos for each in self.sampling.values())
+        if ignores_eos and not self._ignores_eos:
+            self._device_eos_ids.fill_(_NO_TOKEN)
+        elif self._ignores_eos and not ignores_eos:
+            self._device_eos_ids.copy_(self._eos_ids)
+        self._ignores_eos = ignores_eos
 
     def penalise(self, logits: Tensor, tree: DraftTree) -> Tensor:
         """Apply each request's penalties to [B, N, V]. A node counts only the draft tokens on its own path."""
-        if not self._any_penalised:
+        if not self.traits.penalised:
             return logits
         text = (self.tokens[:, : self.max_length if self.static else self.longest], self.lengths, self.prompt_lengths)
         return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
@@ -230,19 +236,17 @@ class Sequences:
         return truncation_threshold(
             logits,
             self.params if params is None else params,
-            use_top_k=self._any_top_k,
-            use_top_p=self._any_top_p,
+            use_top_k=self.traits.top_k,
+            use_top_p=self.traits.top_p,
             backend=self.backend,
         )
 
     def commit(self, verdict: Verdict) -> Verdict:
         """For the engine: append the emitted tokens up to an EOS, the limit or a failure, and return those kept."""
         state = self.tokens, self.lengths, self.limits, self.steps, self.active
-        # The host then ends the other requests at their EOS, as it does at a stop string.
-        eos_ids = self._eos_ids[:0] if self._any_ignores_eos else self._eos_ids
-        return Verdict(*commit_tokens(*state, eos_ids, *verdict, backend=self.kernels))
+        return Verdict(*commit_tokens(*state, self._device_eos_ids, *verdict, backend=self.kernels))
 
 
-def _upload(values: Sequence[object], like: Tensor) -> Tensor:
+def upload(values: Sequence[object], like: Tensor) -> Tensor:
     """From pinned memory, so that the host does not wait for the step that is running."""
     return torch.tensor(values, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)

@@ -8,6 +8,7 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from specloop.core.batch import Statistics, TrainingBatch
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Constraint, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
@@ -23,11 +24,12 @@ _DECLARED = (
     "backlog",
     "on_host",
     "capturable",
+    "observes_packed",
     "reads_logits",
     "guided_decoder",
     "uses_target_state",
 )
-_HOOKS = ("start_request", "observe_prompt", "catch_up", "propose", "observe", "end_request")
+_HOOKS = ("start_request", "observe_prompt", "observe_packed", "catch_up", "propose", "observe", "end_request")
 
 
 class Drafter(ABC):
@@ -39,6 +41,7 @@ class Drafter(ABC):
     on_host         whether it reads device values while it drafts.
     capturable      whether a CUDA graph may hold `propose` and `observe`. They then run the same ops at every step,
                     change their state in place and never an idle row's, and may be given the first rows alone.
+    observes_packed  whether `observe_packed` can stand in for `observe_prompt`, so that a graph holds a prefill too.
     reads_logits    whether `observe` reads `output.logits`. If not, they are not gathered for it.
     remembers       whether one request can change its drafts for another; None for not known. See docs/replay.md.
     uses_target_state  whether it drafts in the target's own state, which then has room for its scratch nodes.
@@ -53,6 +56,7 @@ class Drafter(ABC):
     backlog: int | None = None
     on_host: bool = False
     capturable: bool = False
+    observes_packed: bool = True
     reads_logits: bool = False
     remembers: bool | None = None
     uses_target_state: bool = False
@@ -67,6 +71,7 @@ class Drafter(ABC):
         super().__init_subclass__()
         for claim, hooks, unclaimed in (
             ("capturable", ("propose", "observe"), False),
+            ("observes_packed", ("observe_prompt",), False),
             ("reads_logits", ("observe",), True),
             ("remembers", _HOOKS, cls.remembers or None),
         ):
@@ -94,6 +99,9 @@ class Drafter(ABC):
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         """The target has read `sequences.tokens[rows, span]`, prompt tokens; `features` is [rows, span, taps * H]."""
+
+    def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
+        """`observe_prompt` on a GPU, for all of a step's chunks at once; `features` is [T, taps * H]."""
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         """A policy left `propose` out of the last `missed` steps, though not `observe`."""
@@ -198,6 +206,8 @@ class WrappedDrafter(Drafter):
         self.inner = inner
         for declared in _DECLARED:
             setattr(self, declared, getattr(inner, declared))
+        if type(self).observe_prompt is not WrappedDrafter.observe_prompt:  # it watches that hook
+            self.observes_packed = False
 
     @property
     def name(self) -> str:
@@ -215,6 +225,9 @@ class WrappedDrafter(Drafter):
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         self.call("observe_prompt", sequences, rows, span, features)
+
+    def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
+        self.call("observe_packed", sequences, prompts, features)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         self.call("catch_up", sequences, missed)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
@@ -27,7 +28,7 @@ class DraftModel(Drafter):
     then one level of the tree at a time. `quantization` is as for `Target.from_pretrained`.
     """
 
-    capturable, remembers = True, False
+    capturable, observes_packed, remembers = True, True, False
     _allocated = ("_cache", "_cached")
 
     def __init__(
@@ -80,6 +81,11 @@ class DraftModel(Drafter):
         if self.context_limit is None or span.stop < self.context_limit:
             tokens = self._known(sequences.tokens[rows, span])
             self._model.forward(self._cache, [Block.prompt(tokens, row=rows.start, start=span.start, score_last=False)])
+
+    def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
+        torch.where(prompts.present, prompts.stops, self._cached, out=self._cached)
+        block = Block.of_packed(prompts.below(self.context_limit))
+        self._model.forward(self._cache, [replace(block, tokens=self._known(block.tokens), scored=block.tokens[:, :0])])
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         for _ in range(0, min(missed + self._step, sequences.longest), _CATCH_UP_CHUNK):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from specloop.compat.torch import version_of
 from specloop.core.batch import Statistics
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
 from specloop.core.tree import MAX_NODES
@@ -62,6 +63,13 @@ class Backlog:
     def entry(self, rows: slice, position: int) -> Tensor:
         """[rows, width], to read or write."""
         return self._features[rows, position % self.size]
+
+    def exchange(self, prompts: PackedPrompts, last: Tensor) -> Tensor:
+        """Keep the features [B, width] of each chunk's last token, and return those of the token before the chunk."""
+        rows = torch.arange(len(last), device=last.device)
+        before = self.at(rows, prompts.starts - 1)
+        self._features[rows, ((prompts.stops - 1) % self.size).where(prompts.present, self.size)] = last
+        return before
 
 
 class HeadDrafter(TrainableDrafter, Generic[H]):

@@ -12,6 +12,7 @@ from specloop import (
     Chain,
     Drafter,
     DraftTree,
+    PackedPrompts,
     Sequences,
     SpecloopError,
     StaticTree,
@@ -38,6 +39,8 @@ class Merged(Drafter):
     drafter without probabilities drafts a chain where the tree needs them. A head must have been trained already.
     """
 
+    observes_packed = True
+
     def __init__(self, first: Drafter, second: Drafter) -> None:
         if first is second or not all(isinstance(part, Drafter) for part in (first, second)):
             raise SpecloopError("Merged takes two distinct Drafters; wrap a function in FunctionDrafter")
@@ -57,6 +60,7 @@ class Merged(Drafter):
         self.capturable = all(part.capturable for part in parts)
         for claim in ("on_host", "reads_logits", "uses_target_state"):
             setattr(self, claim, any(getattr(part, claim) for part in parts))
+        self.observes_packed = type(self).observes_packed and all(part.observes_packed for part in parts)
         self.remembers = any(part.remembers is not False for part in parts)
         self.backlog = min((part.backlog for part in parts if part.backlog is not None), default=None)
         limits = [part.context_limit for part in parts if part.context_limit is not None]
@@ -86,6 +90,10 @@ class Merged(Drafter):
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
         for part, own in zip(self.parts, self._split(features), strict=True):
             part.observe_prompt(sequences, rows, span, own)
+
+    def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
+        for part, own in zip(self.parts, self._split(features), strict=True):
+            part.observe_packed(sequences, prompts, own)
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
         for part, own in zip(self.parts, self._split(output.features), strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specloop.core.batch import TrainingBatch
 from specloop.core.masks import on_host
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
@@ -96,7 +97,7 @@ class RecurrentDrafter(HeadDrafter[R]):
     `passes` is how many depths training unrolls (3), if one module serves them all.
     """
 
-    capturable, remembers = True, False
+    capturable, observes_packed, remembers = True, True, False
 
     def __init__(self, *, passes: int | None, **options: Any) -> None:
         super().__init__(**options)
@@ -139,6 +140,18 @@ class RecurrentDrafter(HeadDrafter[R]):
             before = self._backlog.entry(rows, span.start - 1)[:, None]
             self._read_text(FlatBlock(block), torch.cat([before, features[:, :-1]], dim=1).flatten(0, 1), rows)
             self._backlog.entry(rows, span.stop - 1).copy_(features[:, -1])
+
+    def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
+        assert features is not None
+        torch.where(prompts.present, prompts.stops, self._cached, out=self._cached)
+        before = self._backlog.exchange(prompts, features[prompts.last])
+        flat = FlatBlock(Block.of_packed(prompts.below(self.context_limit)))
+        states = self._decoder.fuse(prompts.previous(features, before)[None])[0]
+        for stage in range(self._decoder.stages):
+            outputs, stored = self._run(stage, flat, states), self._states[stage, :, 0]
+            if stage + 1 < self._decoder.stages:
+                states = prompts.previous(outputs, stored)
+            stored.copy_(torch.where(prompts.present[:, None], outputs[prompts.last], stored))
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         self._read_backlog(sequences, self._within_limit(sequences), self._backlog.step + missed, root=False)

@@ -1,17 +1,14 @@
 """An engine's buffers and graphs: when they are made, and whether they still serve."""
 
 import weakref
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from specloop.core.sequences import Sequences
 from specloop.drafters.base import Drafter, WrappedDrafter
 from specloop.engine.budget import KVBudget
-from specloop.engine.graphs import CudaCapture, GraphCapture, Launcher
+from specloop.engine.launcher import Launcher
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
 from specloop_kernels import native
@@ -32,8 +29,8 @@ class Buffers:
     busy  whether requests are using them.
     """
 
-    def __init__(self, budget: KVBudget, capture: Callable[[torch.device], GraphCapture] = CudaCapture) -> None:
-        self.budget, self.capture, self.busy = budget, capture, False
+    def __init__(self, budget: KVBudget) -> None:
+        self.budget, self.busy = budget, False
         budget.join(self)
         self.launcher: Launcher | None = None
         self._parts: tuple[object, ...] = ()
@@ -53,7 +50,9 @@ class Buffers:
         drafter, sequences = self.launcher.stepper.drafter, self.launcher.stepper.sequences
         return drafter is None or _allocated.get(_innermost(drafter), type(None))() is sequences
 
-    def make(self, engine: "Engine", slots: int, length: int, stopwatch: Stopwatch) -> Launcher:
+    def make(
+        self, engine: "Engine", slots: int, length: int, stopwatch: Stopwatch, *, in_advance: bool = False
+    ) -> Launcher:
         target, drafter = engine.target, engine.drafter
         if engine.graphs:
             if self.launcher is not None and self._parts == _parts_of(engine):
@@ -84,7 +83,7 @@ class Buffers:
             policy=engine.policy,
             max_num_tokens=engine.max_num_tokens,
         )
-        self.launcher = Launcher(stepper, partial(self.capture, target.device) if engine.graphs else None)
+        self.launcher = Launcher(stepper, graphs=engine.graphs, in_advance=in_advance)
         self._parts, self._revision = _parts_of(engine), _revision_of(engine)
         return self.launcher
 

@@ -1,6 +1,7 @@
 """A target, a drafter, a tree shape and a verifier, put together: `add_request`, `step` and `abort`."""
 
 import copy
+import math
 import time
 import weakref
 from collections import deque
@@ -23,7 +24,7 @@ from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
 from specloop.engine.budget import KVBudget
 from specloop.engine.buffers import Buffers, forget_allocation
-from specloop.engine.graphs import Launcher
+from specloop.engine.launcher import Launcher
 from specloop.engine.policies import Policy
 from specloop.engine.prompts import Prompt, make_requests
 from specloop.engine.request import Delta, Output, Request, RequestState
@@ -300,6 +301,19 @@ class Engine:
         most = min(self.max_length or _OPEN_LENGTH, self.max_kv_tokens or _OPEN_LENGTH) - 1
         self.generate([[0]] * self.batch_size, max_new_tokens=min(self.tree.depth + 4, most))
 
+    def reserve(self) -> None:
+        """For a server: do now all that would otherwise stall a request.
+
+        On a GPU it sizes the KV pool once, for `batch_size` requests of `max_length` tokens or for what memory holds.
+        It captures a bounded set of graphs that serves any mix of requests, and compiles their kernels.
+        """
+        if self.max_length is None:
+            raise SpecloopError("reserve sizes the buffers once, so it needs engine.max_length")
+        self._require_idle("reserve")
+        self._reserved = self.static
+        self._buffers.free()
+        self.warm_up()
+
     def variant(self, **changes: Any) -> Self:
         """Another engine with the same parts and settings, but for these attributes. It has its own buffers.
 
@@ -358,6 +372,7 @@ class Engine:
         self._waiting: deque[RequestState] = deque()
         self._next_index, self._totals = 0, Run([], {}, 0)
         self._all_known = False  # whether no more requests will come until these have ended
+        self._reserved = False  # whether new buffers get their whole pool and all their graphs at once
         self._streamed = []
         self._stopwatch: Stopwatch | None = None  # it runs while there are requests
         self._scheduler: Scheduler | None = None
@@ -365,7 +380,7 @@ class Engine:
     def _begin_variant(self, tree: TreeShape, policy: Policy | None) -> None:
         """With the original's tree and policy."""
         self._begin_empty()
-        self._buffers = Buffers(self._buffers.budget, self._buffers.capture)
+        self._buffers = Buffers(self._buffers.budget)
         if self.policy is not None and self.policy is not policy:
             self.policy.attach(self.tree)
         self._attach(again=self.tree is not tree)
@@ -442,13 +457,14 @@ class Engine:
         self._retire_scheduler()
         stopwatch = self._stopwatch = self._stopwatch or Stopwatch(self.target.device)
         slots, length = self.batch_size, max(state.request.limit for state in self._waiting)
-        if self._all_known:
+        if self._all_known and not self._reserved:
             slots = min(slots, len(self._waiting))
         else:
             length = self.max_length or max(_OPEN_LENGTH, 1 << (length - 1).bit_length())
-        if not buffers.serve(self, slots, min(length, self.target.context_limit)):
+        is_new = not buffers.serve(self, slots, min(length, self.target.context_limit))
+        if is_new:
             with stopwatch.paused() if self.graphs else nullcontext():
-                buffers.make(self, slots, length, stopwatch)
+                buffers.make(self, slots, length, stopwatch, in_advance=self._reserved)
         launcher = buffers.launcher
         assert launcher is not None
         launcher.stepper.stopwatch = stopwatch
@@ -457,15 +473,32 @@ class Engine:
         self._note(*(f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap))
         kv_budget = buffers.take_up()
         kv_tokens = self.max_kv_tokens or self._kv_tokens_in(kv_budget, launcher)
+        if self._reserved:
+            if is_new:
+                buffers.resize_pools(slots * length, kv_tokens)
+                if self.graphs:
+                    launcher.capture_all(self._shapes())
+            kv_tokens = launcher.pool_tokens
+        may_grow = self.max_kv_tokens is None and not self._reserved
         self._scheduler = Scheduler(
             launcher,
             self._waiting,
-            Limits(self.batch_size, self.max_concurrency, kv_tokens, self.max_kv_tokens is None, kv_budget),
+            Limits(self.batch_size, self.max_concurrency, kv_tokens, by_memory=may_grow, kv_budget=kv_budget),
             clock=self._clock(stopwatch),
             resize_pools=buffers.resize_pools,
             overlap=self.overlap and not on_host,
         )
         return self._scheduler
+
+    def _shapes(self) -> list[TreeShape | None]:
+        """What a step may draft."""
+        if self.drafter is None:
+            return [None]
+        shapes: list[TreeShape | None] = [self.tree] if self.policy is None else self.policy.choices(self.tree)
+        may_pass_limit = (self.drafter.context_limit or math.inf) < (self.max_length or math.inf)
+        if None not in shapes and (self.max_concurrency is not None or may_pass_limit):
+            shapes.append(None)
+        return shapes
 
     def _kv_tokens_in(self, room: int, launcher: Launcher) -> int:
         trees = len(launcher.stepper.sequences) * launcher.stepper.shape.nodes
@@ -495,7 +528,7 @@ class Engine:
             self._totals = self._totals._replace(seconds=stopwatch.stop())
             self.startup_seconds["graphs"] += stopwatch.paused_seconds
         self._buffers.rest()
-        if not self.graphs:
+        if not self.graphs and not self._reserved:
             self._buffers.free()
 
     @torch.inference_mode()

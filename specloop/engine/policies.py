@@ -49,6 +49,10 @@ class Policy(ABC):
     def choose(self, batch_size: int) -> TreeShape | None:
         """The shape for a step in which this many requests decode, or None to draft nothing."""
 
+    def choices(self, most: TreeShape) -> list[TreeShape | None]:
+        """What `choose` may return for the engine's tree, so that a server can capture those graphs at its start."""
+        return [most, None]
+
     def allot(self, sequences: Sequences, budget: Budget) -> Budget:
         """Each row's share of the chosen shape, set on the device: `replace(budget, depth=..., nodes=...)`."""
         return budget
@@ -92,6 +96,9 @@ class DepthSchedule(Policy):
 
     def choose(self, batch_size: int) -> TreeShape | None:
         return next((shape for size, shape in self._shapes.items() if batch_size <= size), None)
+
+    def choices(self, most: TreeShape) -> list[TreeShape | None]:
+        return [*self._shapes.values(), None]
 
 
 class AcceptanceGate(Policy):
@@ -168,6 +175,9 @@ class Adaptive(Policy):
         self._shapes: list[TreeShape | None] = [None, *shapes]
         self._records: dict[int, list[_Record]] = {}
         self._paused_for = 0
+
+    def choices(self, most: TreeShape) -> list[TreeShape | None]:
+        return self._shapes[::-1]
 
     def choose(self, batch_size: int) -> TreeShape | None:
         if self._paused_for:

@@ -101,7 +101,8 @@ class StepResult:
         """`StepTables` by row. It waits for this step alone, not for any launched since."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._read or _as_lists(self._tables)
+        self._read = self._read or _as_lists(self._tables)
+        return self._read
 
 
 def _as_lists(tables: StepTables) -> tuple[Rows, Rows, dict[str, list[float]], Logprobs]:

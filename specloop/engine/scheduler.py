@@ -2,24 +2,20 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from heapq import nlargest
 from typing import NamedTuple
 
-from torch import Tensor
-
 from specloop.core.shapes import TreeShape
 from specloop.engine import validation
-from specloop.engine.graphs import Launcher
+from specloop.engine.launcher import Launcher
 from specloop.engine.policies import StepReport, choose_shape, concurrency_allows, report_step
+from specloop.engine.prefill import NO_PREFILL, Prefill
 from specloop.engine.request import RequestState
 from specloop.engine.results import RowResult, StepResult
 from specloop.engine.stopwatch import profiled
 from specloop.engine.treatment import Treatment
-from specloop.target import Block
 
-# Trees that would leave prefill less than this share of the token budget wait for it.
-_LEAST_PREFILL_SHARE = 1 / 4
 # A pool that grows under running requests is copied, and graphs are captured again. So it grows by at least this much.
 _GROWTH = 1.5
 
@@ -176,8 +172,8 @@ class Scheduler:
                 time.sleep(max(0.0, arrival - self._clock()))
 
     def _launch(self) -> bool:
-        decoding, shape, chunks = self._plan()
-        if not decoding and not chunks:
+        decoding, shape, prefill = self._plan()
+        if not decoding and not prefill.spans:
             return False
         most = self._stepper.shape.depth + 1
         longest = max(state.length + state.in_flight * most for state in self.running.values())
@@ -186,33 +182,54 @@ class Scheduler:
             self.launcher.ready_drafter(shape)
         end_lap, replays = self._stopwatch.lap(), self.launcher.replays
         with profiled("step"):
-            tables = self.launcher.launch(shape, sorted(decoding), chunks)
+            tables = self.launcher.launch(shape, sorted(decoding), prefill)
         self._launches += 1
         if self.launcher.replays == replays:
             self._eager_launches += 1
-        seconds, starting = end_lap(), self._mark_prefilled(chunks)
+        seconds, starting = end_lap(), self._mark_prefilled(prefill)
         for state in (*decoding.values(), *starting.values()):
             state.in_flight += 1
         result = StepResult(tables, self._sequences.tokens.device)
-        self._in_flight.append(_Launched(result, decoding, starting, shape, bool(chunks), seconds))
+        self._in_flight.append(_Launched(result, decoding, starting, shape, bool(prefill.spans), seconds))
         return True
 
-    def _plan(self) -> tuple[dict[int, RequestState], TreeShape | None, list[Block]]:
-        decoding = {row: state for row, state in self.running.items() if row not in self._unread and state.may_go_on}
-        if self._in_flight and not self._sequences.static:
-            active = self._sequences.active.tolist()  # on a CPU, checking is cheaper than running one extra step
-            decoding = {row: state for row, state in decoding.items() if active[row]}
-        shape = self._shape_for(len(decoding)) if decoding and self._stepper.drafter is not None else None
+    def _plan(self) -> tuple[dict[int, RequestState], TreeShape | None, Prefill]:
+        decoding = self._decoding()
+        shape = self._shape_for(decoding) if decoding and self._stepper.drafter is not None else None
         if not self._unread:
-            return decoding, shape, []
-        budget = self._stepper.max_num_tokens
-        room = budget - len(decoding) * (shape.nodes if shape else 1)
-        if room < budget * _LEAST_PREFILL_SHARE:
-            decoding, shape, room = {}, None, budget
-        return decoding, shape, prefill_chunks(self._sequences.tokens, self._unread, room)
+            return decoding, shape, NO_PREFILL
+        room = self.launcher.room_beside(shape, sorted(decoding))
+        if not room:
+            decoding, shape, room = {}, None, self._stepper.max_num_tokens
+        return decoding, shape, Prefill.take(self._unread, room, self.launcher.most_packed or None)
 
-    def _shape_for(self, decoding: int) -> TreeShape | None:
+    def _decoding(self) -> dict[int, RequestState]:
+        """The requests that need a tree. With a step in flight, some may have ended unknown to the host."""
+        decoding = {row: state for row, state in self.running.items() if row not in self._unread and state.may_go_on}
+        if not self._in_flight or not decoding:
+            return decoding
+        if not self._sequences.static:
+            active = self._sequences.active.tolist()  # on a CPU, checking is cheaper than running one extra step
+            return {row: state for row, state in decoding.items() if active[row]}
+        if not self._unread and self._have_all_ended(decoding):
+            return {}
+        return decoding
+
+    def _have_all_ended(self, decoding: dict[int, RequestState]) -> bool:
+        """Plain decoding foresees its last step. Speculation cannot, so it waits for a step that may be the last."""
+        step = self._in_flight[-1]
+        most = 1 if step.shape is None else step.shape.depth + 1
+        if any(step.decoding.get(row) is not state for row, state in decoding.items()):
+            return False
+        if any(state.length + most < state.request.limit for state in decoding.values()):
+            return False
+        decoded = step.result.wait()[0]
+        return not any(RowResult(decoded[row]).active for row in decoding)
+
+    def _shape_for(self, decoding: dict[int, RequestState]) -> TreeShape | None:
         stepper, limits = self._stepper, self._limits
+        if self._sequences.static and all(map(self._is_past_drafter, decoding.values())):
+            return None  # an empty tree would cost as much as a full one
         if limits.max_concurrency is not None and not concurrency_allows(
             limits.max_concurrency,
             requests=len(self.running),
@@ -221,17 +238,22 @@ class Scheduler:
             nodes=stepper.shape.nodes,
         ):
             return None
-        return stepper.shape if stepper.policy is None else choose_shape(stepper.policy, decoding, stepper.shape)
+        return stepper.shape if stepper.policy is None else choose_shape(stepper.policy, len(decoding), stepper.shape)
 
-    def _mark_prefilled(self, chunks: list[Block]) -> dict[int, RequestState]:
-        """Returns the requests whose prompts these chunks complete."""
+    def _is_past_drafter(self, state: RequestState) -> bool:
+        drafter = self._stepper.drafter
+        if drafter is None or drafter.context_limit is None:
+            return False
+        return state.length + state.in_flight >= drafter.context_limit
+
+    def _mark_prefilled(self, prefill: Prefill) -> dict[int, RequestState]:
+        """Returns the requests whose prompts it completes."""
         completed = {}
-        for chunk in chunks:
-            for row in range(chunk.rows.start, chunk.rows.stop):
-                self._unread[row] = range(chunk.span.stop, self._unread[row].stop)
-                if chunk.ends_prompt:
-                    del self._unread[row]
-                    completed[row] = self.running[row]
+        for row, span in prefill.spans.items():
+            self._unread[row] = range(span.stop, self._unread[row].stop)
+            if row in prefill.ending:
+                del self._unread[row]
+                completed[row] = self.running[row]
         return completed
 
     def _read(self, step: _Launched) -> list[RequestState]:
@@ -267,19 +289,3 @@ class Scheduler:
         if state.grammar:
             stepper.grammars[row] = state.grammar
         return emitted, min(result.accepted, emitted), result.proposed
-
-
-def prefill_chunks(tokens: Tensor, unread: Mapping[int, range], room: int) -> list[Block]:
-    """At most `room` of the rows' unread positions, first come first. Neighbours with the same span share a chunk."""
-    runs: list[tuple[int, int, range, bool]] = []  # first and end row, positions, and whether they end the prompt
-    for row, positions in unread.items():
-        if room == 0:
-            break
-        taken = positions[:room]
-        joins = runs and runs[-1][1:] == (row, taken, taken == positions)
-        runs.append((runs.pop()[0] if joins else row, row + 1, taken, taken == positions))
-        room -= len(taken)
-    return [
-        Block.prompt(tokens[first:end, span.start : span.stop], row=first, start=span.start, score_last=last)
-        for first, end, span, last in runs
-    ]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY
@@ -16,6 +17,7 @@ from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import validation
 from specloop.engine.policies import Policy, allot, allots, prune, prunes, report_tree
+from specloop.engine.prefill import Prefill
 from specloop.engine.results import StepTables, raw_logprobs, tabulate, tabulate_logprobs
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.validation import CheckedDraft
@@ -30,6 +32,7 @@ class Scorer(Protocol):
     """What a step needs of the target. Replay and planning put something else in its place."""
 
     vocab_size: int
+    reads_packed_prompts: bool  # whether `forward` takes a `Block.of_packed`
 
     @property
     def eos_ids(self) -> tuple[int, ...]: ...
@@ -57,6 +60,7 @@ class Stepper:
         self.drafter, self.shape, self.verifier, self.policy = drafter, shape, verifier, policy
         self.sequences, self.stopwatch, self.max_num_tokens = sequences, stopwatch, max_num_tokens
         self.vocab_size = sequences.vocab_size = target.vocab_size
+        self.reads_packed_prompts = target.reads_packed_prompts
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         margin = 1 if drafter is None else max(shape.nodes, shape.scratch_nodes * drafter.uses_target_state)
         self.state = sequences.target_state = target.new_state(sequences, margin=margin)
@@ -77,22 +81,28 @@ class Stepper:
         shape: TreeShape | None,
         rows: Sequence[int],
         chunks: Sequence[Block] = (),
+        *,
         forward: Forward | None = None,
+        prefill: Prefill | None = None,
     ) -> StepTables:
         """Draft `shape` (None drafts nothing), and verify the trees of the decoding `rows`, which rise.
 
         That is one forward pass, with any prefill chunks in it, unless it would exceed `max_num_tokens`.
+        A step without `rows` is prefill alone. `prefill` says what packed `chunks` hold, outside a graph.
         """
+        forward = forward or self.forward
+        if not rows:
+            return self._start(chunks, forward(list(chunks)), prefill)
         sequences.logged.clear()
         with self.stopwatch.phase("draft"):
             drafts = self._propose(sequences, shape)
         sequences.tree = drafts.tree
         tables, logprobs, observed, prefilled = [], [], [], list[TargetOutput]()
-        for start, stop, riders in self._passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
+        for start, stop, riders in self.passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
             batch, draft = sequences.of_rows(start, stop), drafts.of_rows(start, stop)
             with self.stopwatch.phase("verify"):
                 trees = Block.after(batch, draft.tree.tokens, draft.starts, draft.depths, draft.visible)
-                output, *prefilled = (forward or self.forward)([trees, *riders])
+                output, *prefilled = forward([trees, *riders])
                 raw = raw_logprobs(output.logits, batch)
                 verdict = self._verify(batch, output.logits, draft)
             with self.stopwatch.phase("commit"):
@@ -109,12 +119,10 @@ class Stepper:
                 self.tell_drafter("observe", sequences, TargetOutput(logits, features), Verdict(path, emitted, count))
                 if shape is not None and self.policy is not None and prunes(self.policy):
                     report_tree(self.policy, sequences, Verdict(path, emitted, count))
-        first = self._start(chunks, prefilled) if prefilled else self.prefill(chunks)
+        if chunks and not prefilled:
+            prefilled = forward(list(chunks))
+        first = self._start(chunks, prefilled, prefill)
         return StepTables(tables, first.started, dict(sequences.logged), [*logprobs, *first.logprobs])
-
-    def prefill(self, chunks: Sequence[Block]) -> StepTables:
-        """A step without trees."""
-        return self._start(chunks, self.forward(list(chunks)) if chunks else [])
 
     def tell_drafter(self, hook: str, *arguments: object) -> None:
         if self.drafter is not None:
@@ -151,7 +159,7 @@ class Stepper:
         )
         return again._replace(flaw=draft.flaw, proposed=draft.proposed)
 
-    def _passes(
+    def passes(
         self, sequences: Sequences, rows: Sequence[int], nodes: int, chunks: Sequence[Block]
     ) -> list[tuple[int, int, Sequence[Block]]]:
         """The first and the end row of each forward pass, and the prefill chunks that ride in it."""
@@ -189,8 +197,10 @@ class Stepper:
         """The logits of several passes are kept only if the drafter reads them."""
         return output if whole or self._gives_logits else TargetOutput(output.logits.new_empty(0), output.features)
 
-    def _start(self, chunks: Sequence[Block], outputs: Sequence[TargetOutput]) -> StepTables:
+    def _start(self, chunks: Sequence[Block], outputs: Sequence[TargetOutput], prefill: Prefill | None) -> StepTables:
         """Show the drafter the prefill chunks, and commit the first token of each prompt that they complete."""
+        if chunks and chunks[0].packed:
+            return self._start_packed(chunks[0].packed, outputs[0], prefill)
         ends = []
         for chunk, output in zip(chunks, outputs, strict=True):
             self.tell_drafter("observe_prompt", self.sequences, chunk.rows, chunk.span, output.features)
@@ -204,6 +214,30 @@ class Stepper:
         for chunk, scores in ends:
             rows = slice(chunk.rows.start - batch.first_row, chunk.rows.stop - batch.first_row)
             logits[rows], roots[rows] = scores, chunk.tokens[:, -1]
+        return self._commit_first(batch, roots, logits)
+
+    def _start_packed(self, prompts: PackedPrompts, output: TargetOutput, prefill: Prefill | None) -> StepTables:
+        """`prefill` is the host's copy of the layout, which a step in a graph has no use for."""
+        sequences, drafter = self.sequences, self.drafter
+        if drafter is not None and drafter.observes_packed:
+            features = None if output.features is None else output.features[0]
+            self.tell_drafter("observe_packed", sequences, prompts, features)
+        elif drafter is not None:
+            assert prefill is not None
+            first = 0
+            for row, span in sorted(prefill.spans.items()):
+                features = None if output.features is None else output.features.narrow(1, first, len(span))
+                rows = slice(row, row + 1)
+                self.tell_drafter("observe_prompt", sequences, rows, slice(span.start, span.stop), features)
+                first += len(span)
+        if prefill is not None and not prefill.ending:
+            return StepTables([], [])
+        ending = prompts.present & (prompts.stops == sequences.prompt_lengths)
+        roots = prompts.tokens[prompts.last].masked_fill(~ending, EMPTY)
+        return self._commit_first(sequences, roots, output.logits[0, :, None])
+
+    def _commit_first(self, batch: Sequences, roots: Tensor, logits: Tensor) -> StepTables:
+        """`roots` [b] has the last token of each prompt that has ended, or -1. `logits` [b, 1, V] follow them."""
         batch.active |= roots != EMPTY
         draft = self._undrafted.rooted_at(roots, batch.lengths - 1)
         raw, verdict = raw_logprobs(logits, batch), self._verify(batch, logits, draft)

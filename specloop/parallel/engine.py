@@ -6,7 +6,7 @@ from typing import Any
 
 from specloop.core.sequences import Sequences
 from specloop.engine import Delta, Engine, Request
-from specloop.engine.graphs import Launcher
+from specloop.engine.launcher import Launcher
 from specloop.engine.stopwatch import Stopwatch
 from specloop.errors import SpecloopError
 from specloop.parallel.parts import Relay, RelayedDrafter, RelayedPolicy, RelayedVerifier
@@ -16,6 +16,8 @@ from specloop.target import Block, ModelState, TargetOutput
 
 class _LeaderScorer:
     """Only the leader verifies, so the logits need not travel."""
+
+    reads_packed_prompts = False  # no graph holds a split target, so padding would gain nothing
 
     def __init__(self, target: SplitTarget) -> None:
         self._target, self.vocab_size, self.eos_ids = target, target.vocab_size, target.eos_ids

@@ -98,6 +98,7 @@ class Endless:
 
     def __init__(self, target: Target, *, skips_prefill: bool) -> None:
         self._target, self._skips, self.vocab_size = target, skips_prefill, target.vocab_size
+        self.reads_packed_prompts = not skips_prefill
 
     def new_state(self, sequences: Sequences, *, margin: int) -> ModelState:
         return self._target.new_state(sequences, margin=margin)

@@ -77,6 +77,7 @@ class _Playback(Match):
     """Stands in for both the target and the verifier."""
 
     capturable = True
+    reads_packed_prompts = False
 
     def __init__(self, target: Target, recordings: Sequence[Recording]) -> None:
         self.vocab_size, self.eos_ids, self._dtype = target.vocab_size, target.eos_ids, target.dtype

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
 from specloop_kernels.text import uncached_text
@@ -27,6 +28,7 @@ class Block:
     first_row the slot of row 0.
     is_prompt whether it is a prefill chunk: causal text with no skipped token, whose rows all end at `context`.
     backend   "triton" lays it out in one launch, if shapes are static.
+    packed    if it is a prefill of several slots in one padded row: where each slot's chunk lies.
 
     A recurrent state cannot go back, so it must be told what is committed:
 
@@ -45,6 +47,7 @@ class Block:
     backend: str = "torch"
     is_text: bool = False
     root_is_text: bool = False
+    packed: PackedPrompts | None = None
 
     @classmethod
     def text(
@@ -69,6 +72,14 @@ class Block:
         scored = tokens.new_full((rows, int(score_last)), count - 1)
         text = cls.text(tokens, tokens.new_full((rows,), start), context=start + count, scored=scored, first_row=row)
         return replace(text, is_prompt=True)
+
+    @classmethod
+    def of_packed(cls, prompts: PackedPrompts) -> Self:
+        """One row of T tokens, scored at each slot's last. `packed` stands in for `starts` and `visible`."""
+        tokens, positions = prompts.tokens[None], prompts.positions[None]
+        starts, visible = tokens.new_zeros(1), tokens.new_empty(*tokens.shape, 0, dtype=torch.bool)
+        size, scored = tokens.shape[1], prompts.last[None]
+        return cls(tokens, starts, positions, visible, size, scored, is_prompt=True, is_text=True, packed=prompts)
 
     @classmethod
     def after(

@@ -101,6 +101,8 @@ class FlatBlock:
     def fit(self, cache: KVCache) -> None:
         """Widen the cache if the block would pass the end of a row's entries."""
         block = self.block
+        if block.packed:  # a prompt lies within its request's own entries
+            return None
         if block.context is not None and not block.is_prompt:
             return cache.widen(block.depths.shape[1])
         ends = dict.fromkeys(range(len(block.tokens)), self.context) if block.is_prompt else self._ends

@@ -83,6 +83,10 @@ class _Trees:
 
 class _Prefill:
     def __init__(self, cache: KVCache, flats: Sequence[FlatBlock]) -> None:
+        self._padded = flats[0].block.packed is not None
+        if packed := flats[0].block.packed:
+            self._indices = cache.offsets, packed.starts, packed.bounds
+            return
         lengths = [flat.block.tokens.shape[1] for flat in flats for _ in range(len(flat.block.tokens))]
         offsets = torch.cat([cache.offsets[flat.slots] for flat in flats])
         starts = torch.cat([flat.block.starts for flat in flats])
@@ -94,4 +98,6 @@ class _Prefill:
         self, inputs: list[Tensor], pool: Tensor, out: Tensor, _: AttentionSpan, options: dict[str, Any]
     ) -> None:
         queries, keys, values = inputs
+        if self._padded:  # the kernel leaves the padding's output unwritten
+            out.zero_()
         prefill_attention(queries, keys, values, pool, *self._indices, out=out, **options)

@@ -11,6 +11,7 @@ from torch import Tensor
 from specloop.core.memory import require_memory
 from specloop.core.verdict import Verdict
 from specloop.target.state import StatePool
+from specloop_kernels.attention_plan import suits_kernels
 from specloop_kernels.compact import compact_pool
 
 # With static shapes padding reads and writes too. It reads an entry that stays zero, and writes one that nobody reads.
@@ -93,12 +94,12 @@ class KVLayer:
         keys, values = self.gather(self.entries(rows, positions, ZERO_ENTRY))
         return keys, values
 
-    def write(self, rows: slice, positions: Tensor, keys: Tensor, values: Tensor) -> None:
+    def write(self, rows: slice | Tensor, positions: Tensor, keys: Tensor, values: Tensor) -> None:
         """Store [b, KV heads, n, size] each at `positions` [b, n]. What lies past a row's room is dropped."""
         new = torch.cat([keys, values], dim=-1).transpose(0, 1).flatten(1, 2)
         self.pool.index_copy_(1, self.entries(rows, positions, SPARE_ENTRY).flatten(), new)
 
-    def entries(self, rows: slice, positions: Tensor, otherwise: int) -> Tensor:
+    def entries(self, rows: slice | Tensor, positions: Tensor, otherwise: int) -> Tensor:
         """[b or 1, n] -> [b, n]: where these rows' positions lie in the pool, or `otherwise` if they have no room."""
         return (self._offsets[rows, None] + positions).where(positions < self._rooms[rows, None], otherwise)
 
@@ -145,6 +146,8 @@ class KVCache(StatePool):
         self.runs: dict[int, range] = {}
         self._holes: list[tuple[int, int]] = []
         self._tokens = 0
+        if backend == "triton" and all(suits_kernels(device, spec.key_size, spec.value_size) for spec in specs):
+            self.most_packed = slots
 
     @property
     def positions(self) -> int:

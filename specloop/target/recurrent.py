@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.memory import require_memory
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
 from specloop.target.flat_block import FlatBlock
@@ -18,6 +19,8 @@ from specloop_kernels.convolution import commit_convolution, prefill_convolution
 from specloop_kernels.scan import Factors, Rule, commit_scan, prefill_scan, tree_scan
 
 Shape = tuple[int, ...]
+
+_MOST_PACKED = 4  # the kernels take a rectangle, with a row of all the packed tokens' size for each chunk
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class RecurrentPool(StatePool):
         self, specs: Sequence[RecurrentSpec], *, slots: int, dtype: torch.dtype, device: torch.device, backend: str
     ) -> None:
         self.backend, self._spec, self._specs = backend, specs[0], specs
+        self.most_packed = min(_MOST_PACKED, slots)
         like = torch.empty(len(specs), slots, 0, dtype=torch.promote_types(dtype, torch.float32), device=device)
         (self.states,) = _zeros(like, [self._spec.state], f"the recurrent state of {slots} requests")
         self.nodes = [like.new_zeros(len(specs), slots, 1, *shape) for shape in self._spec.node]
@@ -123,7 +127,7 @@ class CachedRecurrence:
     def __init__(self, layers: Sequence[RecurrentLayer], flats: Sequence[FlatBlock]) -> None:
         self._layers, self._next = layers, 0
         self._flats = [flat for flat in flats if flat.count]
-        self._extents = [_extent(flat) for flat in self._flats]
+        self._extents = [_Rectangle(flat.block.packed) if flat.block.packed else _extent(flat) for flat in self._flats]
         if trees := [flat.block.depths.shape[1] for flat in flats if not flat.block.is_text]:
             for pool in {layer.pool for layer in layers}:
                 pool.widen(max(trees))
@@ -158,11 +162,36 @@ class CachedRecurrence:
         for flat, extent in zip(self._flats, self._extents, strict=True):
             own = inputs if flat.count == like.shape[0] else [x.narrow(0, first, flat.count) for x in inputs]
             first += flat.count
+            if isinstance(extent, _Rectangle):
+                outputs.append(extent.run(run, layer, own))
+                continue
             place = layer.plane, flat.slots
             nodes = [] if flat.block.is_text else [x[place] for x in layer.pool.nodes]
             output = run(layer, *map(flat.to_rectangle, own), layer.pool.states[place], nodes, extent)
             outputs.append(flat.from_rectangle(output))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs) if outputs else like
+
+
+class _Rectangle:
+    """Packed prompts as the kernels take text: a row for each chunk. Spare rows have no token, and keep their state."""
+
+    def __init__(self, prompts: PackedPrompts) -> None:
+        size = len(prompts.tokens)
+        order = torch.arange(size, device=prompts.tokens.device)
+        self._counts, self._slots = prompts.counts.topk(min(_MOST_PACKED, len(prompts.counts)))
+        self._sources = (prompts.bounds[self._slots, None] + order).clamp(max=size - 1)
+        lines = (prompts.rows[:, None] == self._slots).int().argmax(1)
+        self._live = prompts.tokens != EMPTY
+        self._cells = (lines * size + order - prompts.bounds[prompts.rows]) * self._live
+
+    def run(self, op: Callable[..., Tensor], layer: RecurrentLayer, inputs: Sequence[Tensor]) -> Tensor:
+        """`op` over flat tokens, [T, ...] each."""
+        states = layer.pool.states[layer.plane]
+        own = states.index_select(0, self._slots)
+        output = op(layer, *(x[self._sources] for x in inputs), own, [], self._counts)
+        states.index_copy_(0, self._slots, own)
+        flat = output.flatten(0, 1).index_select(0, self._cells)
+        return flat.where(self._live.view(-1, *[1] * (flat.ndim - 1)), 0)
 
 
 def _extent(flat: FlatBlock) -> Tensor:

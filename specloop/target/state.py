@@ -23,11 +23,13 @@ class StatePool(ABC):
     layers       each layer's state, by the layer's index.
     token_bytes  what one more token of one request takes.
     generation   grows on each reallocation. Compare this, not an address: a freed address can be reused.
+    most_packed  how many rows may have a chunk in one `PackedPrompts`; 0 if its layers cannot read those.
     """
 
     layers: Mapping[int, Any]
     token_bytes = 0
     generation = 0
+    most_packed = 0
 
     @abstractmethod
     def open(self, row: int, length: int) -> None:

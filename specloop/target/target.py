@@ -68,6 +68,7 @@ class Target:
     jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation.
     """
 
+    reads_packed_prompts = True
     _why_nan = "its own logits are NaN or allow no token; check its weights, or use a wider dtype"
     _owns_model = False  # whether nobody else holds its tensors
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from specloop import Chain, DraftModel, Engine, NGram, Sampling, StaticTree, Target
-from specloop.engine.scheduler import Scheduler, prefill_chunks
+from specloop.engine.prefill import Prefill
+from specloop.engine.scheduler import Scheduler
 from specloop.engine.step import Stepper
 from tests.engine.parts import DRAFTERS, prompts, target
 from tests.models import reference, static, tiny_model, tokens_of
@@ -50,7 +51,7 @@ def test_prompt_chunks_share_a_forward_with_trees_under_the_budget(monkeypatch):
 
 def test_prefill_chunks():
     unread = {0: range(2, 4), 1: range(2, 4), 3: range(9), 4: range(1)}
-    chunks = [(each.rows, each.span, each.ends_prompt) for each in prefill_chunks(torch.zeros(5, 9), unread, 7)]
+    chunks = [(each.rows, each.span, each.ends_prompt) for each in Prefill.take(unread, 7).chunks(torch.zeros(5, 9))]
     assert chunks == [(slice(0, 2), slice(2, 4), True), (slice(3, 4), slice(0, 3), False)]
 
 

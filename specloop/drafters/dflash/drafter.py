@@ -11,6 +11,7 @@ from transformers import Qwen3Config
 
 from specloop.core.batch import TrainingBatch
 from specloop.core.masks import on_host, upload, upload_mask
+from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
@@ -35,7 +36,7 @@ class DFlash(HeadDrafter[DFlashHead]):
     """
 
     head_class: type[DFlashHead] = DFlashHead
-    capturable, remembers = True, False
+    capturable, observes_packed, remembers = True, True, False
     _allocated = (*BUFFERS, "_rows", "_offsets", "_everything")
 
     def __init__(
@@ -144,6 +145,14 @@ class DFlash(HeadDrafter[DFlashHead]):
         offsets = torch.arange(features.shape[1], device=features.device)
         self._remember(features, self._cached[rows, None] + offsets, rows)
         self._cached[rows].fill_(span.stop)
+
+    def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
+        assert features is not None
+        cache, positions = self._caches[0], prompts.positions[:, None]
+        entries = positions.masked_fill(prompts.tokens[:, None] == EMPTY, cache.positions)  # past any row's room
+        for layer, (keys, values) in zip(cache.calls, self._decoder.context(features[:, None], positions), strict=True):
+            layer.write(prompts.rows, entries, keys, values)
+        torch.where(prompts.present, prompts.stops, self._cached, out=self._cached)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         self._read_backlog(sequences, self._within_limit(sequences), self._backlog.step + missed)
