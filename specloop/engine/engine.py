@@ -39,6 +39,12 @@ from specloop.verifiers import FunctionVerifier, Match, Verifier
 from specloop.verifiers.function import VerifyFunction
 
 _OPEN_LENGTH = 4096  # what the buffers hold when nothing bounds the requests that may yet arrive
+_EVERY_KIND = (
+    Sampling(temperature=1),
+    Sampling(temperature=1, top_p=0.9),
+    Sampling(logprobs=1),
+    Sampling(regex="[0-9]{200}"),
+)
 
 # A part may serve several engines in turn. This holds the target that it was last attached to.
 _attached: Any = WeakIdKeyDictionary()
@@ -313,6 +319,8 @@ class Engine:
         self._reserved = self.static
         self._buffers.free()
         self.warm_up()
+        if self._reserved:
+            self._warm_up_eager_kernels()
 
     def variant(self, **changes: Any) -> Self:
         """Another engine with the same parts and settings, but for these attributes. It has its own buffers.
@@ -384,6 +392,22 @@ class Engine:
         if self.policy is not None and self.policy is not policy:
             self.policy.attach(self.tree)
         self._attach(again=self.tree is not tree)
+
+    def _warm_up_eager_kernels(self) -> None:
+        """A grammar, or a part that no graph holds, launches kernels of its own. Only real requests reach them."""
+        notes = list(self.notes)
+        length = min([self.tree.depth + 4, *(most - 1 for most in self.length_limits.values())])
+        for sampling in _EVERY_KIND:
+            try:
+                self.verifier.check_sampling(sampling)
+                requests = self.make_requests([[0]], max_new_tokens=length, sampling=sampling)
+            except SpecloopError:  # no client's request of this kind will be taken either
+                continue
+            self.run(requests)
+        self.notes = notes
+        self._tell_drafter("forget_requests")
+        if self.policy is not None:
+            self.policy.attach(self.tree)
 
     def _prepare(self) -> None:
         if self._closed:

@@ -154,8 +154,9 @@ class Launcher:
         self._missed += shape is None
 
     def notes(self, overlap: bool) -> Iterator[str]:
-        """What ran outside a graph, and why."""
-        if self._guided and (overlap or self.has_graphs):
+        """What ran outside a graph since the last call, and why."""
+        guided, self._guided = self._guided, False
+        if guided and (overlap or self.has_graphs):
             yield "A grammar runs on the host, so its steps did not overlap, and a graph held the target alone."
         if not self.has_graphs:
             return

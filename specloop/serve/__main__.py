@@ -52,7 +52,7 @@ def _serve(config: dict[str, Any], stack: ExitStack) -> None:
     if getattr(engine.drafter, "needs_training", False):
         raise SpecloopError("the server trains nothing; set drafter.checkpoint to a training run's drafter/ folder")
     engine.max_length = engine.max_length or min(engine.target.context_limit, _LONGEST)
-    engine.warm_up()
+    engine.reserve()
     limits = {key: options[key] for key in _COUNTS[:2]}
     worker = Worker(engine, sampling=dict(vars(sampling)), record=record, **limits)
     name = str(options["name"] or engine.target.name)
