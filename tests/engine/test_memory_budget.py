@@ -1,4 +1,4 @@
-"""Both sides of a comparison draw on one budget."""
+"""Both sides of a comparison, and the lossless check, draw on one budget."""
 
 import pytest
 import torch
@@ -7,9 +7,10 @@ import specloop
 from specloop import Engine, Sampling
 from specloop.data import Prompt
 from specloop.evaluation.live import LiveEvaluation
-from tests.models import random_prompts, tiny_model
+from tests.models import VOCAB, random_prompts, tiny_model, tokens_of
 
-BATCH, PROMPT, NEW = 4, 6, 10
+BATCH, PROMPT, LIMIT = 4, 6, 8000
+PROMPTS = random_prompts([PROMPT] * 2 * BATCH)
 
 
 class DraftsNothing(specloop.Drafter):
@@ -19,14 +20,63 @@ class DraftsNothing(specloop.Drafter):
         return specloop.DraftTree.from_roots(sequences.roots)
 
 
-def engine_with_room(gpu, batches, **settings):
-    """Wide heads and long limits make the KV pool the largest thing on the device. An EOS ends the answers early."""
-    model = tiny_model(dtype=torch.float32, head_dim=64, max_position_embeddings=4096).cuda()
-    engine = Engine(specloop.Target(model), batch_size=BATCH, **settings)
-    gpu.memory.total = gpu.memory.used + int(batches * BATCH * 2000 * engine.target.kv_bytes_per_token)
+def small_model():
+    """Each request reserves its long limit, and soon meets an EOS. So the KV pool dwarfs all else on the device."""
+    eos = list(range(0, VOCAB, 6))
+    return tiny_model(dtype=torch.float32, head_dim=16, max_position_embeddings=LIMIT, eos_token_id=eos).cuda()
+
+
+def engine_with_room(gpu, batches, model, drafter):
+    engine = Engine(specloop.Target(model), drafter=drafter, batch_size=BATCH)
+    gpu.memory.total = gpu.memory.used + int(batches * BATCH * LIMIT * engine.target.kv_bytes_per_token)
     return engine
 
 
-def requests_of(engine, count):
-    """Each reserves 2,000 tokens, and is cut short by the host."""
-    return engine.make_requests(random_prompts([PROMPT] * count), max_new_tokens=2000 - PROMPT)
+@pytest.mark.parametrize(("batches", "concurrency"), [(1.3, BATCH), pytest.param(0.7, 2, marks=pytest.mark.slow)])
+def test_a_drafter_that_drafts_nothing_takes_the_baselines_steps(simulated_gpu, batches, concurrency):
+    engine = engine_with_room(simulated_gpu, batches, small_model(), DraftsNothing())
+    rows = [Prompt(id=index, category="", turns=("",), input_ids=tuple(ids)) for index, ids in enumerate(PROMPTS)]
+    rounds = list(LiveEvaluation(engine, rows, max_new_tokens=LIMIT - PROMPT, sampling=Sampling()))
+    assert len(rounds) == 2  # each side goes first once
+    for round in rounds:
+        ours, plain = round.speculative, round.baseline
+        assert ours.steps == plain.steps > 0
+        assert ours.treatment == plain.treatment
+        assert ours.treatment.peak_concurrency == concurrency
+        assert ours.treatment.waited_for_memory == (concurrency < BATCH)
+        assert not any(turn.check and turn.check.failed for turn in round.turns)
+
+
+def test_a_drafters_own_cache_comes_out_of_the_same_bytes(simulated_gpu):
+    model = small_model()
+    engine = engine_with_room(simulated_gpu, 1.3, model, specloop.DraftModel(specloop.Target(model)))
+    plain = engine.variant(drafter=None)
+    requests = engine.make_requests(PROMPTS[:BATCH], max_new_tokens=LIMIT - PROMPT)
+    runs = [side.run(requests) for side in (engine, plain, engine)]
+    assert [run.treatment.peak_concurrency for run in runs] == [2, BATCH, 2]
+    assert len({run.treatment.kv_budget for run in runs}) == 1
+    assert tokens_of(runs[0].outputs) == tokens_of(runs[1].outputs) == tokens_of(runs[2].outputs)
+
+
+def test_with_room_to_spare_both_sides_keep_their_graphs(simulated_gpu):
+    engine = engine_with_room(simulated_gpu, 8, small_model(), DraftsNothing())
+    sides = [engine, engine.variant(drafter=None)]
+    requests = engine.make_requests(PROMPTS[:BATCH], max_new_tokens=LIMIT - PROMPT)
+    for side in sides:
+        side.run(requests)
+    counts = simulated_gpu.reset_counts()
+    for side in sides:
+        side.run(requests)
+    assert counts.replays and not counts.captures
+
+
+def test_an_engine_with_requests_in_flight_keeps_its_pool(simulated_gpu):
+    engine = engine_with_room(simulated_gpu, 1.3, small_model(), DraftsNothing())
+    other = engine.variant(drafter=None)
+    expected = tokens_of(other.generate(PROMPTS[:BATCH], max_new_tokens=LIMIT - PROMPT))
+    with engine.stream(PROMPTS[:BATCH], max_new_tokens=LIMIT - PROMPT) as stream:
+        next(stream)
+        run = other.run(other.make_requests(PROMPTS[:BATCH], max_new_tokens=LIMIT - PROMPT))
+        list(stream)
+    assert tokens_of(stream.outputs) == tokens_of(run.outputs) == expected
+    assert run.treatment.peak_concurrency == 1 and run.treatment.waited_for_memory
