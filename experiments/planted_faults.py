@@ -99,14 +99,14 @@ LIBRARY_FAULTS = {
     ("core/sequences.py", "verifiers/test_built_in.py -k batch_does_not_matter"): [
         ("a slot keeps its last request's step count", "self.steps.index_fill_(0, index, 0)", "pass"),
     ],
-    ("core/sequences.py", "engine/test_graph_keys.py"): [
-        ("the graph key lacks the penalties", "self._any_penalised, self._any_top_k", "self._any_top_k"),
-        ("the graph key lacks top-p", "self._any_top_k, self._any_top_p\n", "self._any_top_k\n"),
+    ("engine/launcher.py", "engine/test_graph_keys.py"): [
+        ("the graph key lacks the penalties", "layout.traits, Block", "layout.traits[:4], Block"),
+        ("the graph key lacks top-p", "layout.traits, Block", "layout.traits._replace(top_p=False), Block"),
     ],
-    ("engine/graphs.py", "engine/test_graphs.py engine/test_graph_keys.py -k 'gets_a or get_a'"): [
-        ("the graph key lacks the shape", "repr(shape),", "shape is None,"),
-        ("the graph key lacks the context", "Block.context_for(sequences, 0),", ""),
-        ("the graph key lacks the rows", "len(sequences), Block", "Block"),
+    ("engine/launcher.py", "engine/test_graphs.py engine/test_graph_keys.py -k 'gets_a or get_a'"): [
+        ("the graph key lacks the shape", "repr(layout.shape),", "layout.shape is None,"),
+        ("the graph key lacks the context", ", Block.context_for(sequences, 0))", ")"),
+        ("the graph key lacks the rows", "layout.rows, layout.size, layout.traits", "layout.size, layout.traits"),
     ],
     ("target/kv_cache.py", "pitfalls/test_decoding.py engine/test_decoding.py -k 'behind or sibling or nan'"): [
         ("a tree of two nodes or three is not compacted", "if nodes > 1:", "if nodes > 3:"),
@@ -136,7 +136,7 @@ LIBRARY_FAULTS = {
         ("a surplus step is recorded", "step.decoding.items() if not state.finished", "step.decoding.items()"),
         ("mixed steps count as decoding", "0 if step.has_prefill else emitted", "emitted"),
     ],
-    ("engine/graphs.py", "drafters/test_catching_up.py -k eagle3"): [
+    ("engine/launcher.py", "drafters/test_catching_up.py -k eagle3"): [
         ("a full backlog is not read", " or self._missed == stepper.drafter.backlog", ""),
     ],
     ("drafters/learned.py", "drafters/test_catching_up.py -k eagle3"): [
