@@ -26,12 +26,17 @@ SETTINGS = [
 def mixed_requests(count):
     rng = random.Random(0)
     prompts = ["".join(rng.choices("ab c", k=rng.choice([1, 2, 7, 16, 33, 90]))) for _ in range(count)]
-    return [{"prompt": prompt, "max_tokens": rng.randint(1, 4), "seed": 1, **rng.choice(SETTINGS)} for prompt in prompts]
+    return [
+        {"prompt": prompt, "max_tokens": rng.randint(1, 4), "seed": 1, **rng.choice(SETTINGS)} for prompt in prompts
+    ]
 
 
 def answers_of(engine, requests):
     worker = Worker(engine, sampling={"temperature": 1.0}, max_new_tokens=8, max_requests=100)
-    with TestClient(make_app(worker, name="tiny", api_key=None, max_bytes=9000)) as client, ThreadPoolExecutor(5) as pool:
+    with (
+        TestClient(make_app(worker, name="tiny", api_key=None, max_bytes=9000)) as client,
+        ThreadPoolExecutor(5) as pool,
+    ):
         responses = list(pool.map(lambda body: client.post("/v1/completions", json=body), requests))
     assert [response.text for response in responses if response.status_code != 200] == []
     return [[choice["text"] for choice in response.json()["choices"]] for response in responses]
@@ -44,12 +49,20 @@ def answers_of(engine, requests):
         pytest.param("drafter=eagle3 drafter.load_format=dummy engine.batch_size=4", 100, marks=pytest.mark.slow),
         pytest.param("drafter=suffix engine.batch_size=3", 40, marks=pytest.mark.slow),
         pytest.param(
-            "drafter=draft_model drafter.name=tiny engine.max_concurrency=1 engine.batch_size=2", 40, marks=pytest.mark.slow
+            "drafter=draft_model drafter.name=tiny engine.max_concurrency=1 engine.batch_size=2",
+            40,
+            marks=pytest.mark.slow,
         ),
     ],
 )
 def test_requests_cause_no_capture_no_compilation_and_no_new_pool(simulated_gpu, overrides, count):
-    common = ["target=tiny", "target.dtype=float32", "tree.depth=2", "engine.max_length=128", "engine.max_num_tokens=72"]
+    common = [
+        "target=tiny",
+        "target.dtype=float32",
+        "tree.depth=2",
+        "engine.max_length=128",
+        "engine.max_num_tokens=72",
+    ]
     engine = specloop.build_engine(*common, *overrides.split())
     engine.reserve()
     assert engine.target.device.type == "cuda" and not any("captured" in note for note in engine.notes)

@@ -1,6 +1,5 @@
 """Steps with a prefill, in CUDA graphs. They are held to transformers' tokens and to the CPU engine's counts."""
 
-import copy
 import random
 
 import pytest
@@ -119,9 +118,9 @@ class Confidences(specloop.Policy):
     ],
 )
 def test_every_step_is_a_graph_and_drafts_as_a_cpu_does(drafter, family):
-    model = tiny_hybrid(family, dtype=torch.float32)
+    model, on_gpu = tiny_hybrid(family, dtype=torch.float32), tiny_hybrid(family, dtype=torch.float32).cuda()
     settings = dict(tree=specloop.Chain(depth=3), batch_size=6, max_num_tokens=40)
-    parts = [drafter_for(drafter, model), drafter_for(drafter, on_gpu := copy.deepcopy(model).cuda())]
+    parts = [drafter_for(drafter, model), drafter_for(drafter, on_gpu)]
     cpu = Engine(specloop.Target(model), drafter=parts[0], policy=Confidences(), **settings)
     gpu = Engine(specloop.Target(on_gpu), drafter=parts[1], policy=Confidences(), **settings)
     for source, copied in zip(*(getattr(part, "parts", [part]) for part in parts), strict=True):
@@ -133,7 +132,9 @@ def test_every_step_is_a_graph_and_drafts_as_a_cpu_does(drafter, family):
     assert tokens_of(run.outputs) == [reference(model, *each) for each in zip(PROMPTS, LENGTHS, strict=True)]
     for found, wanted in zip(run.outputs, expected, strict=True):
         assert found.trees == wanted.trees
-        for ours, theirs, proposed in zip(*(each.logged.get("confidence", []) for each in (found, wanted)), found.proposed_per_step, strict=True):
+        for ours, theirs, proposed in zip(
+            *(each.logged.get("confidence", []) for each in (found, wanted)), found.proposed_per_step, strict=True
+        ):
             assert not proposed or ours == pytest.approx(theirs, rel=1e-4)
 
 
@@ -153,7 +154,9 @@ def test_a_step_with_a_prefill_launches_no_kernel_and_as_many_ops_for_any_depth(
 @pytest.mark.simulated_gpu
 def test_a_drafter_that_knows_only_chunks_gets_them_while_a_graph_holds_the_target():
     model, drafter = tiny_model(dtype=torch.float32).cuda(), Recorder()
-    engine = Engine(specloop.Target(model), drafter=drafter, tree=specloop.Chain(depth=1), batch_size=3, max_num_tokens=16)
+    engine = Engine(
+        specloop.Target(model), drafter=drafter, tree=specloop.Chain(depth=1), batch_size=3, max_num_tokens=16
+    )
     requests = engine.make_requests(PROMPTS[:4], max_new_tokens=3, sampling=Sampling())
     assert engine.run(requests).treatment.eager_launches == 0
     for request in requests:
