@@ -127,6 +127,11 @@ class Runner:
         reason = self.slowdown or (self._model.dtype == torch.float64 and self.kind == "modules" and "it is in float64")
         return f"{text}, because {reason}" if reason else text
 
+    def reserve(self, positions: int) -> None:
+        """Make the tables that passes up to this position read."""
+        if self._lowered:
+            self._lowered.reserve(positions)
+
     def attention_backend(self, wanted: str) -> str:
         """`wanted`, unless Triton's attention failed the check at load."""
         return "torch" if self._sdpa_only else resolve_backend(wanted, self._model.device)

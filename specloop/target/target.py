@@ -194,6 +194,7 @@ class Target:
         """State that follows `sequences`: each request gets room for its own length and `margin` nodes after it."""
         state = self._new_state(len(sequences), sequences.max_length, margin, sequences.backend)
         sequences.pools += state.pools
+        self.runner.reserve(state.kv.positions)  # now, so that the KV budget is what the tables leave
         return state
 
     def new_cache(self, *, slots: int, positions: int, backend: str = "auto") -> ModelState:

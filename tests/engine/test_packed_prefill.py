@@ -99,7 +99,8 @@ class Confidences(specloop.Policy):
         return self.shape
 
     def prune_tree(self, sequences, tree):
-        sequences.log("confidence", (tree.confidence * tree.live).sum(1))
+        if tree.confidence is not None:  # a CPU drafts nothing where no row has room
+            sequences.log("confidence", (tree.confidence * tree.live).sum(1))
         return tree.live
 
 
