@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .memory import is_pinned, on_device, pin, storage_of
 from .state import CPU, CUDA, during, is_cuda, tensors_in, thread
@@ -105,6 +106,13 @@ def _require_first(device):
 
 def _move(tensor, to_device, dtype=None, non_blocking=False, copy=False, memory_format=None):
     moves = on_device(tensor) != to_device
+    if moves and is_traceable_wrapper_subclass(tensor):  # a quantised weight, which lies where its parts do
+        names, context = tensor.__tensor_flatten__()
+        parts = {name: _move(getattr(tensor, name), to_device) for name in names}
+        tensor = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+        if to_device:
+            storage_of(tensor).allocation = storage_of(parts[names[0]]).allocation
+        return tensor
     with during(to_device=to_device, non_blocking=non_blocking):
         return tensor.to(CPU, dtype, copy=copy or moves, memory_format=memory_format or torch.preserve_format)
 

@@ -52,7 +52,7 @@ class Operators(TorchDispatchMode):
         return False  # the wrapper that hides a mode from torch.compile would slow every op
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind is not Tensor for kind in types):
+        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # the subclass goes first, and its ops come back here
         kwargs, traits = kwargs or {}, _traits(op)
         with torch._C.DisableTorchFunction():
