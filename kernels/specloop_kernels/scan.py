@@ -554,4 +554,5 @@ def _commit_scan_kernel(
             update = tl.load(updates + node * (H * DV) + column, mask=column < DV, other=0.0)
             state = state * tl.exp(tl.load(decays + node * H)) + key[:, None] * update[None, :]
             step += 1
+        tl.debug_barrier()  # warps that hold copies of a value have all read it
         tl.store(home, state, mask=inside)
