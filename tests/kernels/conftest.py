@@ -62,5 +62,17 @@ def small_blocks(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _sanitized():
+    """Every interpreted launch of these tests is also checked for memory faults."""
+    if not HAS_TRITON:
+        yield
+        return
+    from tests.kernels.sanitizer import sanitized
+
+    with sanitized():
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
