@@ -31,6 +31,11 @@ KERNEL_FAULTS = {
         ("a node's position is its index", "(start + node_depth)[None, :]", "(start + node)[None, :]"),
         ("nodes past 64 use the first mask word", "tl.cdiv(nodes, 64) + first_node // 64", "tl.cdiv(nodes, 64)"),
     ],
+    ("attention_triton.py", "kernels/test_attention_splits.py"): [
+        ("idle requests take programs", "tl.where(live, work, 0)", "work"),
+        ("two requests share a part", "2 * (program - split - request)", "program - split - request"),
+        ("the merge does not rescale", "summed * kept[:, None] + tl.sum(", "summed + tl.sum("),
+    ],
     ("attention_prefill.py", "kernels/test_attention.py -k 'triton and prefill'"): [
         ("prefill's diagonal goes unmasked", "(lowest - begin) // TEXT * TEXT", "tl.cdiv(lowest - begin, TEXT) * TEXT"),
         ("two chunks share a tile", ".to(tl.int32) + request", ".to(tl.int32)"),

@@ -1,4 +1,4 @@
-"""How attention divides its work. On a GPU this follows from shapes, types and the card, and never from a length."""
+"""The tiles and grids of attention. On a GPU they follow from shapes, types and the card, and never from a length."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,11 +9,13 @@ from torch import Tensor
 from . import runtime
 from .runtime import block_size, cdiv, next_power_of_2
 
-MAX_SPLITS = 32
+MAX_SPLITS = 32  # of one request
 MAX_HEAD_SIZE = 256  # the kernels hold whole heads in registers
 _WARPS_PER_PROCESSOR = 8  # about as many as the registers and shared memory of these kernels let run at once
 _TILE_BYTES = 32 * 1024  # of keys and values
 _MAX_STAGES = 3  # tiles in flight
+_MERGED_VALUES = 4096  # that a program of the merge holds at once
+_MERGES_PER_PROCESSOR = 8  # programs of the merge that run at once
 
 
 class Hardware(NamedTuple):
@@ -62,15 +64,17 @@ class Tiles(NamedTuple):
 
 
 class TreePlan(NamedTuple):
-    """nodes        a tile's tree nodes, whose bits fit one int32.
-    splits       how many programs share one request's context.
-    merged_rows  the rows that a program of the merge takes.
+    """nodes          a tile's tree nodes, whose bits fit one int32.
+    wave           how many programs of one KV head and tile of rows run at once. The requests share them by length.
+    merged_rows    the rows that a program of the merge takes.
+    merged_splits  the splits that it reads at once.
     """
 
     tiles: Tiles
     nodes: int
-    splits: int
+    wave: int
     merged_rows: int
+    merged_splits: int
 
 
 def plan_tree(queries: Tensor, cache: Tensor, *, masked: bool = False) -> TreePlan:
@@ -79,15 +83,21 @@ def plan_tree(queries: Tensor, cache: Tensor, *, masked: bool = False) -> TreePl
     key, value, rows = map(_padded, (key_size, channels - key_size, new * heads // groups))
     if runtime.is_interpreted(cache.device):
         tiles = _interpreted_tiles(cache, rows, capacity, key, value)
-        return TreePlan(tiles, min(tiles.text, 32), min(cdiv(capacity, tiles.text), 3), tiles.rows)
+        wave = min(cdiv(capacity, tiles.text), 3 * batch, 4)
+        return TreePlan(tiles, min(tiles.text, 32), max(wave, 1), merged_rows=tiles.rows, merged_splits=2)
 
     gpu = hardware(cache.device)
     # The most rows that registers hold. Without async matmuls, the operands need registers too, beside that mask.
     most = 128 // (2 if key + value > 256 else 1) // (1 if gpu.has_async_matmul else 4 if masked else 2)
     tiles = _gpu_tiles(cache, min(rows, most), key, value, warps=8 if rows >= most else 4)
-    programs = max(batch * groups * cdiv(new * heads // groups, tiles.rows), 1)
-    splits = min(max(gpu.processors * _WARPS_PER_PROCESSOR // (programs * tiles.warps), 1), MAX_SPLITS)
-    return TreePlan(tiles, 16, splits, merged_rows=max(4096 // (next_power_of_2(splits) * value), 1))
+    warps_per_split = groups * cdiv(new * heads // groups, tiles.rows) * tiles.warps
+    wave = min(gpu.processors * _WARPS_PER_PROCESSOR // warps_per_split, batch * MAX_SPLITS)
+
+    # Few of a large batch's requests are split, so its merge has few, wide programs, most of which return at once.
+    merged_rows = next_power_of_2(cdiv(batch * new * heads, gpu.processors * _MERGES_PER_PROCESSOR))
+    vectors = _MERGED_VALUES // value
+    merged_rows = min(max(merged_rows, vectors // MAX_SPLITS), vectors)
+    return TreePlan(tiles, 16, max(wave, 1), merged_rows, merged_splits=vectors // merged_rows)
 
 
 def plan_prefill(queries: Tensor, pool: Tensor) -> Tiles:

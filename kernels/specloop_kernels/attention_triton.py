@@ -1,8 +1,9 @@
 """The kernels of `tree_attention`, and the device functions that prefill shares with them.
 
 A program's rows are (node, query head) pairs of one KV head, so a group reads its keys and values once. What a request
-can see is a run of tiles, first of text and then of nodes, which its splits share equally. New nodes are read from the
-arguments and never from the cache, so the launch that attends can also write them there without a race.
+can see is a run of tiles, first of text and then of nodes, which its splits share equally. A longer request has more
+splits. New nodes are read from the arguments and never from the cache, so the launch that attends can also write them
+there without a race.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .attention_plan import plan_tree
+from .attention_splits import count_splits, locate_split
 from .logits import compute_dtype
 from .runtime import cdiv, constant, contiguous, jit, launch, loop_bound, next_power_of_2, tl
 
@@ -20,6 +22,8 @@ from .runtime import cdiv, constant, contiguous, jit, launch, loop_bound, next_p
 LOG2_E = constant(math.log2(math.e))
 # A running maximum starts here and not at -inf, so that a row which has seen nothing never computes -inf - -inf.
 LOWEST = constant(-1e30)
+# A program reads all lengths as one block. Batches up to this size share one compiled kernel.
+_LEAST_REQUESTS = 128
 
 
 class Span(NamedTuple):
@@ -53,18 +57,24 @@ def attend_triton(
     out: Tensor,
 ) -> None:
     (batch, new, heads, key_size), (groups, value_size) = queries.shape, values.shape[2:]
-    tiles, node_tile, splits, merged_rows = plan_tree(queries, cache, masked=span.chunk is not None or span.causal)
-    parts, totals, rows = out, None, batch * new * heads
-    if splits > 1:
-        parts = queries.new_empty(rows, splits, value_size, dtype=compute_dtype(queries))
-        totals = parts.new_empty(rows, splits)
+    plan = plan_tree(queries, cache, masked=span.chunk is not None or span.causal)
+    tiles, rows, spare_programs = plan.tiles, new * heads, plan.wave - 1
+    parts = totals = part_ranges = None
+    if spare_programs:
+        # Only a request that has a spare program keeps parts, so there are at most two for each.
+        parts = queries.new_empty(2 * spare_programs, rows, value_size, dtype=compute_dtype(queries))
+        totals = parts.new_empty(2 * spare_programs, rows)
+        part_ranges = starts.new_empty(batch, 2)
     launch(
         _attention_kernel,
-        (batch * groups * cdiv(new * heads // groups, tiles.rows), splits),
+        (groups * cdiv(rows // groups, tiles.rows), batch + spare_programs),
         *(item for tensor in (queries, keys, values, cache) for item in (tensor, tensor.stride()[:3])),
         *map(contiguous, (offsets, starts, depths, ancestors, scoring.sinks)),
+        out,
         parts,
         totals,
+        part_ranges,
+        batch,
         cache.shape[2],
         depths.shape[1] - new,
         new,
@@ -78,12 +88,14 @@ def attend_triton(
         CAUSAL=span.causal,
         SCALE=scoring.scale,  # a float argument would be rounded to float32
         SOFTCAP=scoring.softcap,
-        NODES=node_tile,
+        NODES=plan.nodes,
+        REQUESTS=max(next_power_of_2(batch), _LEAST_REQUESTS),
         **tiles.constants,
     )
-    if totals is not None:
-        sizes = dict(VALUE_SIZE=value_size, ROWS=merged_rows, SPLITS=next_power_of_2(splits), VALUE=tiles.value)
-        launch(_merge_splits_kernel, (cdiv(rows, merged_rows),), parts, totals, out, rows, splits, **sizes)
+    if spare_programs:
+        sizes = dict(VALUE_SIZE=value_size, ROWS=plan.merged_rows, SPLITS=plan.merged_splits, VALUE=tiles.value)
+        grid = cdiv(rows, plan.merged_rows), batch
+        launch(_merge_splits_kernel, grid, parts, totals, part_ranges, out, rows, **sizes)
 
 
 @jit
@@ -101,8 +113,11 @@ def _attention_kernel(
     depths: tl.tensor,
     ancestors: tl.tensor,
     sinks: tl.tensor,
+    output: tl.tensor,
     parts: tl.tensor,
     totals: tl.tensor,
+    part_ranges: tl.tensor,
+    request_count: tl.tensor,
     capacity: tl.tensor,
     old_nodes: tl.tensor,
     new_nodes: tl.tensor,
@@ -120,17 +135,42 @@ def _attention_kernel(
     ROWS: tl.constexpr,
     TEXT: tl.constexpr,
     NODES: tl.constexpr,
+    REQUESTS: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
 ) -> None:
-    """One program for each (request, KV head, tile of rows) and split. With one split, `parts` is the output."""
+    """One program for each (KV head, tile of rows) and split of a request.
+
+    A request's only split writes `output`. Several write `parts` and their log-sum-exps `totals`, for the merge.
+    `part_ranges` [B, 2] tells the merge each request's first part and count of splits.
+    """
     row_tiles, nodes = tl.cdiv(new_nodes * GROUP, ROWS), old_nodes + new_nodes
-    row_tile, pair = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
-    request, kv_head = (pair // KV_HEADS).to(tl.int64), (pair % KV_HEADS).to(tl.int64)
-    split, splits = tl.program_id(1), tl.num_programs(1)
+    row_tile, kv_head = tl.program_id(0) % row_tiles, (tl.program_id(0) // row_tiles).to(tl.int64)
+    program = tl.program_id(1)
+    request, split, splits = program, 0, 1
+    if parts is not None:
+        wave = tl.num_programs(1) - request_count + 1
+        if request_count == 1:  # nothing to divide, and latency matters most
+            request, split, splits = program * 0, program, wave
+        else:
+            each = tl.arange(0, REQUESTS)
+            live = _has_new_node(depths, request_count, old_nodes, new_nodes, REQUESTS)
+            lengths = tl.load(starts + each, mask=each < request_count, other=0)
+            lengths = tl.minimum(tl.maximum(lengths, 0), capacity).to(tl.int32)
+            work = tl.cdiv(lengths - _text_begin(lengths, WINDOW, CHUNK, FIRST), TEXT) + tl.cdiv(nodes, NODES)
+            request, split, splits = locate_split(program, count_splits(tl.where(live, work, 0), wave), REQUESTS)
+        if request >= request_count:  # a spare program that no request needs
+            return
+        first_part = 2 * (program - split - request)  # two for each spare program of the earlier requests
+        announces = (tl.program_id(0) == 0) & (split == 0)  # as a branch, this would cost registers
+        tl.store(part_ranges + 2 * request, first_part, mask=announces)
+        tl.store(part_ranges + 2 * request + 1, splits, mask=announces)
+
+    request = request.to(tl.int64)
     row = row_tile * ROWS + tl.arange(0, ROWS)
-    token, head = (row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
+    token, head = row // GROUP, kv_head.to(tl.int32) * GROUP + row % GROUP
     depths += request * nodes
+    ancestors += request * new_nodes * tl.cdiv(nodes, 64)
     cache += request * cache_strides[0] + kv_head * cache_strides[1]
     if offsets is not None:
         offset = load_clamped(offsets + request, capacity)
@@ -139,14 +179,15 @@ def _attention_kernel(
 
     start = load_clamped(starts + request, capacity)
     depth = tl.load(depths + old_nodes + token, mask=token < new_nodes, other=-1).to(tl.int32)
-    query_at = queries + request * query_strides[0] + token * query_strides[1] + head * query_strides[2]
+    queries += request * query_strides[0]
+    query_at = queries + token.to(tl.int64) * query_strides[1] + head.to(tl.int64) * query_strides[2]
     query = load_rows(query_at, depth >= 0, KEY_SIZE, KEY)
     position = start + depth
     floor = earliest_seen(position, WINDOW, CHUNK, FIRST)
     best, total, summed = empty_softmax(query, sinks, head, split == 0, ROWS, VALUE)
 
-    # No node sees further back than one at depth 0, and rows that are all absent read no text.
-    begin = tl.minimum(earliest_seen(start, WINDOW, CHUNK, FIRST), start)
+    # Rows that are all absent read no text.
+    begin = _text_begin(start, WINDOW, CHUNK, FIRST)
     text_tiles = tl.where(tl.max(depth, 0) >= 0, tl.cdiv(start - begin, TEXT), 0)
     tiles = text_tiles + tl.cdiv(nodes, NODES)
     low, high = tiles * split // splits, tiles * (split + 1) // splits
@@ -176,7 +217,7 @@ def _attention_kernel(
             store_rows(home, node_key, present & is_new, KEY_SIZE, KEY)
             store_rows(home + KEY_SIZE, node_value, present & is_new, VALUE_SIZE, VALUE)
 
-        word_at = ancestors + (request * new_nodes + token) * tl.cdiv(nodes, 64) + first_node // 64
+        word_at = ancestors + (token * tl.cdiv(nodes, 64) + first_node // 64)
         bits = (tl.load(word_at, mask=depth >= 0, other=0) >> (first_node % 64)).to(tl.int32)
         seen = ((bits[:, None] >> tl.arange(0, NODES)[None, :]) & 1 != 0) & present[None, :]
         at, own = (start + node_depth)[None, :], position[:, None]
@@ -192,34 +233,72 @@ def _attention_kernel(
         best, total, summed = absorb(best, total, summed, query, node_key, node_value, seen, SCALE, SOFTCAP, UPCAST)
 
     total = tl.where(total > 0, total, 1.0)
-    part = ((request * new_nodes + token) * (KV_HEADS * GROUP) + head) * splits + split
-    output = tl.where(depth[:, None] >= 0, summed / total[:, None], 0.0)
-    store_rows(parts + part * VALUE_SIZE, output, token < new_nodes, VALUE_SIZE, VALUE)
-    if totals is not None:
-        tl.store(totals + part, best + tl.log2(total), mask=token < new_nodes)
+    result = tl.where(depth[:, None] >= 0, summed / total[:, None], 0.0)
+    rows, own_row = new_nodes * (KV_HEADS * GROUP), token * (KV_HEADS * GROUP) + head
+    exists = token < new_nodes
+    if splits == 1:
+        output += request * rows * VALUE_SIZE
+        store_rows(output + own_row * VALUE_SIZE, result, exists, VALUE_SIZE, VALUE)
+    elif parts is not None:
+        part = (first_part + split) * rows + own_row
+        store_rows(parts + part * VALUE_SIZE, result, exists, VALUE_SIZE, VALUE)
+        tl.store(totals + part, best + tl.log2(total), mask=exists)
+
+
+@jit
+def _has_new_node(
+    depths: tl.tensor, request_count: tl.tensor, old_nodes: tl.tensor, new_nodes: tl.tensor, REQUESTS: tl.constexpr
+) -> tl.tensor:
+    """[REQUESTS]. A request's depths are read only until one is present."""
+    COLUMNS: tl.constexpr = max(1024 // REQUESTS, 1)
+    request, nodes = tl.arange(0, REQUESTS), old_nodes + new_nodes
+    deepest = tl.full((REQUESTS,), -1, tl.int32)
+    for first_node in tl.range(loop_bound(old_nodes), loop_bound(nodes), COLUMNS, num_stages=1):
+        node = first_node + tl.arange(0, COLUMNS)[None, :]
+        undecided = (request < request_count) & (deepest < 0)
+        depth = tl.load(depths + request[:, None] * nodes + node, mask=undecided[:, None] & (node < nodes), other=-1)
+        deepest = tl.maximum(deepest, tl.max(depth.to(tl.int32), 1))
+    return deepest >= 0
+
+
+@jit
+def _text_begin(start: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr, FIRST: tl.constexpr) -> tl.tensor:
+    """No node sees further back than one at depth 0."""
+    return tl.minimum(earliest_seen(start, WINDOW, CHUNK, FIRST), start)
 
 
 @jit
 def _merge_splits_kernel(
     parts: tl.tensor,
     totals: tl.tensor,
+    part_ranges: tl.tensor,
     output: tl.tensor,
     query_rows: tl.tensor,
-    split_count: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     VALUE: tl.constexpr,
 ) -> None:
-    """The mean of the splits' outputs, weighted by the softmax of their log-sum-exps."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    split, channel = tl.arange(0, SPLITS)[None, :], tl.arange(0, VALUE)[None, None, :]
-    part, exists = row[:, None] * split_count + split, (row[:, None] < query_rows) & (split < split_count)
-    total = tl.load(totals + part, mask=exists, other=float("-inf"))
-    x = tl.load(parts + part[:, :, None] * VALUE_SIZE + channel, exists[:, :, None] & (channel < VALUE_SIZE), other=0.0)
-    weight = tl.exp2(total - tl.max(total, 1)[:, None])
-    merged = tl.sum(x * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None]
-    store_rows(output + row * VALUE_SIZE, merged, row < query_rows, VALUE_SIZE, VALUE)
+    """The mean of a request's parts, weighted by the softmax of their log-sum-exps. It has `query_rows` rows."""
+    request, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    first_part, splits = tl.load(part_ranges + 2 * request), tl.load(part_ranges + 2 * request + 1)
+    if splits > 1:
+        dtype: tl.constexpr = parts.dtype.element_ty
+        best, total, summed = tl.full((ROWS,), LOWEST, dtype), tl.zeros((ROWS,), dtype), tl.zeros((ROWS, VALUE), dtype)
+        channel, end = tl.arange(0, VALUE)[None, None, :], first_part + splits
+        while first_part < end:
+            part = first_part + tl.arange(0, SPLITS)[None, :]
+            at, exists = part * query_rows + row[:, None], (row[:, None] < query_rows) & (part < end)
+            score = tl.load(totals + at, mask=exists, other=float("-inf"))
+            wanted = exists[:, :, None] & (channel < VALUE_SIZE)
+            x = tl.load(parts + at[:, :, None] * VALUE_SIZE + channel, mask=wanted, other=0.0)
+            top = tl.maximum(best, tl.max(score, 1))
+            weights, kept = tl.exp2(score - top[:, None]), tl.exp2(best - top)
+            summed = summed * kept[:, None] + tl.sum(x * weights[:, :, None], 1)
+            best, total = top, total * kept + tl.sum(weights, 1)
+            first_part += SPLITS
+        merged_at = output + (request * query_rows + row) * VALUE_SIZE
+        store_rows(merged_at, summed / total[:, None], row < query_rows, VALUE_SIZE, VALUE)
 
 
 @jit

@@ -34,7 +34,6 @@ _VARYING: tuple[str, ...] = (
     "old_nodes",
     "new_nodes",
     "query_rows",
-    "split_count",
 )
 _VARYING += ("row_count", "x_token", "x_head", "other_token", "other_head", "search_pass", "span")
 _VARYING += ("request_count", "node_count", "residual_token", "up_token")

@@ -41,11 +41,13 @@ GPT_OSS = {"heads": 64, "groups": 8, "sizes": (64, 64), "window": 128, "sinks": 
 ATTENTION = {
     **{f"Llama 8B, {nodes} nodes": {"nodes": nodes} for nodes in (1, 5, 16, 256)},
     "Llama 8B, batch 64": {"nodes": 32, "batch": 64},
+    "Llama 8B, batch 512": {"nodes": 1, "batch": 512},
     "Llama 4": {"nodes": 32, "heads": 40, "chunk": 8192},
     "a head": {"nodes": 16, "first": 1, "window": 2048, "causal": True},
     **{f"SmolLM2, {nodes} nodes": SMOLLM2 | {"nodes": nodes} for nodes in (5, 64)},
     **{f"Gemma 2, {nodes} nodes": GEMMA2 | {"nodes": nodes} for nodes in (5, 16, 64)},
     **{f"DeepSeek, {nodes} nodes": DEEPSEEK | {"nodes": nodes} for nodes in (4, 64)},
+    "DeepSeek, unsplit": DEEPSEEK | {"nodes": 256},
     "gpt-oss": GPT_OSS | {"nodes": 16},
     "Phi-3": {"nodes": 8, "groups": 32, "sizes": (96, 96), "dtype": torch.float16},
     "Llama 8B, fp32": {"nodes": 8, "dtype": torch.float32},
