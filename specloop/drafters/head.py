@@ -3,6 +3,7 @@
 import copy
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from transformers import PreTrainedConfig
 
 from specloop.compat.transformers import set_attention_implementation
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters.compaction import Compaction
 from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.target.attention import IMPLEMENTATION, without_cudnn
@@ -51,6 +53,7 @@ class Head(nn.Module, ABC):
     feature_scale: Tensor | None
     slowdown = ""
     _lowered: Sequence[Lowered] = ()
+    _compaction: Compaction | None = None
 
     def __init__(self, config: PreTrainedConfig, taps: Sequence[int]) -> None:
         super().__init__()
@@ -106,6 +109,33 @@ class Head(nn.Module, ABC):
                     setattr(module, name, nn.Parameter(weight.detach().to(dtype)))
         return self
 
+    def compact(self, target: Target) -> None:
+        """Hold the weights as decoding reads them, so that the copy from `for_decoding` shares them all."""
+        if self._compaction is None:
+            packs = target.runner.matmuls is not None and target.runner.matmuls.native
+            shares_lm_head = "lm_head" in self.borrowed and self.vocabulary is None
+            own = [child for child in self.children() if not (child is self.lm_head and shares_lm_head)]
+            self._compaction = Compaction(self, target.dtype, to_pack=own if packs else [])
+
+    def unpack(self) -> None:
+        """Make a compact head's weights writable. They stay in the target's type."""
+        if self._compaction is not None:
+            self._compaction.unpack(self)
+
+    def widen(self) -> None:
+        """Undo `compact`, to train. An earlier copy from `for_decoding` is then unusable."""
+        if self._compaction is not None:
+            self._compaction.undo(self)
+            self._compaction = None
+
+    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:  # type: ignore[override]
+        """A compact head gives the values that it had before, in the type that they had."""
+        state = super().state_dict(*arguments, prefix=prefix, **options)
+        if self._compaction is not None:
+            for name in [name for name in state if name.startswith(prefix)]:
+                state[name] = self._compaction.trainable_values(name.removeprefix(prefix), state[name])
+        return state
+
     @torch.no_grad()
     def randomise(self) -> Self:
         """Draw the family's own matrices afresh."""
@@ -125,7 +155,8 @@ class Head(nn.Module, ABC):
         twin.apply(freeze_rope)
         ExpertsSwitch(twin).for_good()
         if target.runner.matmuls is not None:
-            twin.lower_in_place(Matmuls(target.runner.matmuls.names, tolerance=_PACKING_TOLERANCE), backend)
+            owns = self._compaction is not None  # this head's weights then become views of the merged matrices too
+            twin.lower_in_place(Matmuls(target.runner.matmuls.names, owns=owns, tolerance=_PACKING_TOLERANCE), backend)
         return twin
 
     def lower_in_place(self, matmuls: Matmuls, backend: str) -> None:
@@ -152,10 +183,15 @@ class Head(nn.Module, ABC):
         return {"logits": lambda x: logits(x.reshape(1, -1, x.shape[-1]))[0].view(*x.shape[:-1], -1)}
 
     def _lower(
-        self, matmuls: Matmuls, backend: str, method: Callable[..., Any], *arguments: str | int
+        self, matmuls: Matmuls, backend: str, method: Callable[..., Any], *arguments: str | int, reuses: bool = False
     ) -> Callable[..., Sequence[Tensor]]:
-        """Each of the method's `arguments` is "tokens", "positions", the width of a state or, last, "attend"."""
+        """Each of the method's `arguments` is "tokens", "positions", the width of a state or, last, "attend".
+
+        `reuses` says that an earlier method has merged its layers with others. A second merge would copy them.
+        """
         table = self.embed_tokens.weight
+        if reuses and not matmuls.names:
+            matmuls = replace(matmuls, merges=False)
 
         def example(count: int) -> Iterator[Tensor]:
             order, generator = torch.arange(count, device=table.device)[None], torch.Generator().manual_seed(0)

@@ -2,14 +2,14 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from specloop.compat.torch import version_of
 from specloop.core.batch import Statistics
@@ -81,6 +81,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     head         a subclass of the family's head, or "file.py:Class", to use in its place.
     context_limit  the longest text to draft for, or "target" for the target's; by default the head's own.
     stop         `(logits, states) -> bool` for each row or node, or "file.py:name": where a draft ends.
+
+    A loaded head is compact: it holds its weights once, as decoding reads them. `train()` makes them trainable again.
     """
 
     head: H
@@ -164,6 +166,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._target, self._random = target, source is None or self._dummy
         self._adopt(head)
         self.needs_training = source is None and not self._dummy
+        if not self.needs_training:
+            self.compact()
 
     def _adopt(self, head: H) -> None:
         self.head, self.taps, self._decoding = head, head.taps, None
@@ -203,6 +207,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     @torch.no_grad()
     def prepare(self, statistics: Statistics) -> None:
         """A loaded head keeps its vocabulary: its rows mean those tokens, whatever the new data's counts."""
+        self.widen()
         if not self._random:
             return
         head = self.head.randomise()
@@ -216,14 +221,52 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def train(self, mode: bool = True) -> Self:
         self._decoding = None  # a fused optimiser changes weights without a new version
+        if mode:
+            self.widen()
         return super().train(mode)
+
+    def compact(self) -> None:
+        """Hold one copy of the weights, in the form that decoding reads. Saving still gives their exact values."""
+        self._decoding = None
+        self._held_head.compact(self.target)
+
+    def widen(self) -> None:
+        """Hold the weights in the type that they train in."""
+        if self._target is not None:
+            self._decoding = None
+            self._held_head.widen()
+
+    @property
+    def _held_head(self) -> H:
+        """`head` without a cost, to read from. On a CPU its weights may be packed, which `head` undoes."""
+        return cast(H, super().__getattr__("head"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "head":
+            self._unpack()
+        return super().__getattr__(name)
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        """`parameters` and `modules` come through here, and their callers may write to the weights."""
+        self._unpack()
+        return super().named_modules(*arguments, **options)
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        self.widen()
+        return super().load_state_dict(*arguments, **options)
+
+    def _unpack(self) -> None:
+        for child in self.children():
+            if isinstance(child, Head):
+                child.unpack()
 
     def check_export(self, folder: Path) -> None:
         if self._checkpoint is not None and Path(self._checkpoint).resolve() == folder.resolve():
             raise SpecloopError(f"training would overwrite its own checkpoint, {folder}; use another run folder")
         require_replaceable(folder)
-        if self._layout == "auto" and not self.head.is_changed():
+        if self._layout == "auto" and not self._held_head.is_changed():
             return
+        self.widen()
         own, expected = self.head, probe(self, self.target)
         with TemporaryDirectory() as trial, blamed_on(f"saving and reloading {self.name}"):
             self.save(trial)
@@ -236,6 +279,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def load(self, folder: str | Path) -> None:
         self._adopt(self._read(str(folder), self.target, revision=None, dummy=False))
         self.needs_training = self._random = False
+        self.compact()
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         if self.needs_training:
@@ -245,7 +289,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         versions = self._versions(), sequences.backend
         if self._decoding is None or self._decoding[0] != versions:
             with torch.inference_mode(False), torch.no_grad():
-                self._decoding = versions, self.head.for_decoding(self.target, sequences.backend)
+                self._decoding = versions, self._held_head.for_decoding(self.target, sequences.backend)
         target, self.execution_note = self.target, self._decoder.slowdown
         self._backlog = Backlog(sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype)
         self._cached = torch.zeros_like(sequences.lengths)  # the positions of each row that the head has read
@@ -277,7 +321,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._backlog.add(sequences, output.features, verdict)
 
     def _versions(self) -> list[int]:
-        return [version_of(weight) for weight in self.head.parameters() if weight.requires_grad]
+        return [version_of(weight) for weight in self._held_head.parameters() if weight.requires_grad]
 
     def weights_revision(self) -> object:
         return self._decoding, self._versions()

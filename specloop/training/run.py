@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.data import Prompt
 from specloop.drafters import TrainableDrafter
+from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.engine.request import Request
@@ -27,6 +28,7 @@ from specloop.rollouts.shards import roll_out, shard_requests, shard_texts
 from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text
 from specloop.storage import digest
+from specloop.target import Target
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, evaluation_notes, gather, read_prompts
 from specloop.training.state import STATE_FILE, TrainingState, code_key, identity, lock_folder, own_classes
@@ -75,6 +77,8 @@ def train_on(
         raise SpecloopError(
             f"drafter {name} cannot be trained: use one with a head, such as eagle3, or a TrainableDrafter"
         )
+    if isinstance(drafter, HeadDrafter):
+        ranks.own(drafter.widen)
     ranks.first(drafter.check_export, folder / "drafter")
     sources = ranks.own(gather, engine.target, prompts, data)
     sources.notes += evaluation_notes(prompts, evaluation_prompts, data)
@@ -142,7 +146,7 @@ def _train(
     with blamed_on(f"drafter {drafter.name}"):
         ranks.first(drafter.save, folder / "drafter")
         ranks.own(drafter.load, folder / "drafter")
-    ranks.own(require_same_after_reload, drafter, engine.target, trained)
+    ranks.own(_check_reloaded, drafter, engine.target, trained)
     if resumed_at == state.step:
         sources.notes.append(
             f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
@@ -162,6 +166,15 @@ def _train(
         "skipped_rows": sources.skipped_rows,
         "notes": sources.notes,
     }
+
+
+def _check_reloaded(drafter: TrainableDrafter, target: Target, trained: list[Tensor]) -> None:
+    """The check runs the loss, which needs a head's weights in the type that they train in."""
+    if isinstance(drafter, HeadDrafter):
+        drafter.widen()
+    require_same_after_reload(drafter, target, trained)
+    if isinstance(drafter, HeadDrafter):
+        drafter.compact()
 
 
 @contextmanager

@@ -216,3 +216,15 @@ def test_training_says_why_the_layers_stay(train, target, monkeypatch, capsys, c
     data = {**BRIEF["data"], "features": "recompute" if cause == "each step computes them" else "auto"}
     train(drafter, target=target, data=data, batch_size=2)
     assert seen == [size] * 2 and cause in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_head_is_compact_after_training_and_trains_again(train, folder, tmp_path):
+    target = Target.from_pretrained(folder, device="cuda", dtype="bf16")
+    first, _ = train(Eagle3(), target=target, **BRIEF)
+    first.generate(PROMPTS[:1], max_new_tokens=3)
+    assert {weight.dtype for weight in first.drafter.parameters()} == {torch.bfloat16}
+    _, result = train(first.drafter, folder="again", target=target, **BRIEF)
+    states = [torch.load(tmp_path / name / "training_state.pt")["weights"] for name in ("run", "again")]
+    assert result["precision"] == "bf16" and {weight.dtype for weight in states[1].values()} == {torch.float32}
+    assert not torch.equal(states[0]["head.norm.weight"], states[1]["head.norm.weight"])

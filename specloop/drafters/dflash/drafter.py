@@ -104,14 +104,15 @@ class DFlash(HeadDrafter[DFlashHead]):
         return head
 
     def _check_shape(self, shape: TreeShape) -> None:
-        if shape.depth > self.head.depth:
+        head = self._held_head
+        if shape.depth > head.depth:
             raise SpecloopError(
-                f"a {self.name} block of {self.head.block_size} drafts {self.head.depth} tokens, but tree.depth is "
+                f"a {self.name} block of {head.block_size} drafts {head.depth} tokens, but tree.depth is "
                 f"{shape.depth}; lower it, or train with a larger drafter.block_size"
             )
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        save_dflash(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+        save_dflash(self._held_head, Path(folder), self.target, layout=self._layout, dtype=dtype)
 
     def extra_repr(self) -> str:
         options = "".join(f", {key}={value}" for key, value in self.head_options.items())
@@ -133,9 +134,9 @@ class DFlash(HeadDrafter[DFlashHead]):
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         super().allocate(sequences, shape)
-        config = self.head.config
+        head, config = self._decoder, self._decoder.config
         layer = KVSpec(config.num_key_value_heads, config.head_dim, config.head_dim)
-        self._add_cache(sequences, [layer] * config.num_hidden_layers, self.head.spans(), size := self.head.block_size)
+        self._add_cache(sequences, [layer] * config.num_hidden_layers, head.spans(), size := head.block_size)
         self._rows = torch.arange(len(sequences), device=self._cached.device)[:, None]
         self._offsets = torch.arange(max(size, self._backlog.size), device=self._cached.device)
         self._everything = sequences.active.new_ones(len(sequences), size, size)

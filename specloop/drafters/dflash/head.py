@@ -151,7 +151,9 @@ class DFlashHead(Head):
 
     def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
         forward = lower(self.forward, "tokens", "positions", "attend")
-        flat = lower(lambda *given: [*chain(*type(self).context(self, *given))], sum(self.tap_sizes), "positions")
+        flat = lower(
+            lambda *given: [*chain(*type(self).context(self, *given))], sum(self.tap_sizes), "positions", reuses=True
+        )
 
         def context(features: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             results = flat(features.flatten(0, 1)[None], positions.reshape(1, -1))

@@ -74,4 +74,4 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
         return head
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        save_eagle3(self.head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+        save_eagle3(self._held_head, Path(folder), self.target, layout=self._layout, dtype=dtype)

@@ -73,7 +73,7 @@ class MTP(RecurrentDrafter[MTPHead]):
         )
 
     def _check_shape(self, shape: TreeShape) -> None:
-        modules = self.head.stages
+        modules = self._held_head.stages
         if modules > 1 and self._passes not in (None, modules):
             raise SpecloopError(f"drafter.passes is for a reused module; {modules} modules train {modules} depths")
         if 1 < modules < shape.depth:
@@ -83,8 +83,8 @@ class MTP(RecurrentDrafter[MTPHead]):
             )
 
     def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        save_mtp(self.head, Path(folder), self.target, dtype=dtype)
+        save_mtp(self._held_head, Path(folder), self.target, dtype=dtype)
 
     def save_with_target(self, folder: str | Path) -> None:
         """Write a copy of the target's checkpoint with these modules in place of its own, as engines read it."""
-        save_with_target(self.head, Path(folder).expanduser(), self.target)
+        save_with_target(self._held_head, Path(folder).expanduser(), self.target)
