@@ -59,6 +59,13 @@ class DraftTree:
         """Empty every node outside `nodes` [B, N] bool, which must hold the ancestors of each node that it holds."""
         return replace(self, tokens=self.tokens.where(nodes, EMPTY), parents=self.parents.where(nodes, EMPTY))
 
+    def padded(self, nodes: int) -> "DraftTree":
+        """With empty nodes after its own, up to `nodes`."""
+        extra = (0, nodes - self.tokens.shape[1])
+        tokens, parents = (torch.nn.functional.pad(each, extra, value=EMPTY) for each in (self.tokens, self.parents))
+        confidence = None if self.confidence is None else torch.nn.functional.pad(self.confidence, extra)
+        return replace(self, tokens=tokens, parents=parents, confidence=confidence)
+
     def best(self, scores: Tensor, nodes: int) -> "DraftTree":
         """The `nodes` with the highest `scores` [B, N], best first, less any at -inf. No child may beat its parent."""
         top, order = scores.masked_fill(~self.live, -torch.inf).sort(dim=1, descending=True, stable=True)

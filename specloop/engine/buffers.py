@@ -82,6 +82,7 @@ class Buffers:
             verifier=engine.verifier,
             policy=engine.policy,
             max_num_tokens=engine.max_num_tokens,
+            pads_trees=in_advance,
         )
         self.launcher = Launcher(stepper, graphs=engine.graphs, in_advance=in_advance)
         self._parts, self._revision = _parts_of(engine), _revision_of(engine)

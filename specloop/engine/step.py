@@ -11,7 +11,7 @@ from torch import Tensor
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
-from specloop.core.tree import EMPTY
+from specloop.core.tree import EMPTY, MAX_NODES
 from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
@@ -43,7 +43,10 @@ class Scorer(Protocol):
 
 
 class Stepper:
-    """The parts, bound to buffers. A step may be given the first rows of `sequences` alone."""
+    """The parts, bound to buffers. A step may be given the first rows of `sequences` alone.
+
+    pads_trees  whether every tree is padded to its shape's nodes, or to a doubling of them, so that few graphs serve.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,9 @@ class Stepper:
         verifier: Verifier,
         policy: Policy | None = None,
         max_num_tokens: int = 1024,
+        pads_trees: bool = False,
     ) -> None:
+        self._pads_trees = pads_trees
         self.drafter, self.shape, self.verifier, self.policy = drafter, shape, verifier, policy
         self.sequences, self.stopwatch, self.max_num_tokens = sequences, stopwatch, max_num_tokens
         self.vocab_size = sequences.vocab_size = target.vocab_size
@@ -148,6 +153,9 @@ class Stepper:
         with blamed_on(f"drafter {drafter.name}"):
             tree = drafter.propose(sequences, asked)
         tree = validation.check_layout(tree, roots, self.vocab_size, drafter.name)
+        if self._pads_trees and tree.tokens.shape[1] != shape.nodes:
+            doublings = ((tree.tokens.shape[1] - 1) // shape.nodes).bit_length()
+            tree = tree.padded(min(shape.nodes << doublings, MAX_NODES))
         if shape.pruned and tree.proposal is not None:  # whatever the drafter believes of its samples
             tree = replace(tree, proposal=replace(tree.proposal, drawn="pruned"))
         draft = validation.check_draft(tree, roots, starts, granted, self.vocab_size, sequences.kernels)
