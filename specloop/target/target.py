@@ -117,6 +117,8 @@ class Target:
                 )
                 self._check("the convolutions and scans differ from its own", partial(self._mixer_error, mixers))
                 self._check(survey.why_trees_differ(model), partial(self._probe_error, expected))
+                if coarse:  # a code that rounds the other way is a rare and large error, which the probe may not meet
+                    self.rounding_bound = max(self.rounding_bound, HEADROOM * survey.COARSE_ROUNDING)
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error

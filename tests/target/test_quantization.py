@@ -61,10 +61,11 @@ def test_an_unknown_scheme_is_refused(folder):
         Target.from_pretrained(folder, quantization="int3")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("scheme", ["int8", "fp8", "w8a8"])
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "w8a8"])
 def test_only_rounded_activations_jump_and_dequantising_is_reported(folder, scheme, dtype):
     target = Target.from_pretrained(folder, device="cpu", dtype=dtype, quantization=scheme)
-    assert target.jumps == (scheme == "w8a8")
+    assert target.jumps == (scheme == "w8a8") == (target.rounding_bound > 0.25)
     assert ("dequantised at every call" in target.execution) == (scheme != "w8a8")
     assert ("need a GPU of sm_89" in target.execution) == (scheme == "fp8")
