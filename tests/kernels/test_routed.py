@@ -6,6 +6,7 @@ import torch
 from specloop_kernels import routed
 from specloop_kernels.backend import HAS_TRITON
 from specloop_kernels.routed import routed_matmul
+from tests.kernels.test_processes import python
 
 TOLERANCES = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-12}
 
@@ -80,6 +81,26 @@ def test_a_gpus_tiles_give_the_same(monkeypatch, tokens):
 def test_many_experts_on_a_gpu(dtype, tokens, transposed):
     experts = torch.rand(tokens, 60).topk(4).indices
     check("cuda", "triton", experts, count=60, dtype=dtype, transposed=transposed, sizes=(328, 520))
+
+
+REAL_SHAPES = """
+import torch
+from tests.kernels.calls import routed_call
+from tests.kernels.offline import compile_calls, fits, resources
+
+shape = dict(dtype=torch.bfloat16, experts=128, routes=8, outputs=1536, inputs=2880)
+calls = [routed_call("cpu", tokens=tokens, **shape) for tokens in (1, 16, 17, 777, 1024)]
+for arch in (80, 89):
+    binaries = compile_calls(arch, calls)
+    assert len(binaries) == 3 and all(fits({"arch": arch} | resources(each)) for each in binaries)
+    assert all("mma" in each.asm["ptx"] and "cp.async" in each.asm["ptx"] for each in binaries[1:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+def test_a_real_shape_compiles_to_two_pipelined_matmuls_at_any_count_of_tokens():
+    python("-c", REAL_SHAPES)
 
 
 def test_errors_name_their_cause():

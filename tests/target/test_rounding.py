@@ -1,6 +1,7 @@
 """The check at load on models so deep that rounding alone passes its fixed bound."""
 
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from specloop import SpecloopError
 from specloop.target import CachedAttention, Target, matmul, runner, survey
 from specloop.target.lowering import rewrites
 from tests.models import tiny_model
+from tests.parallel.ranks import launch
 
 LAYERS = 16
 ROUTED = dict(num_experts=32, num_experts_per_tok=2)
@@ -94,6 +96,25 @@ def test_a_fault_that_no_slower_way_avoids_is_still_refused(monkeypatch):
     monkeypatch.setattr(CachedAttention, "__call__", lambda self, *a, **k: one_wrong_token(self, attend, *a, **k))
     with pytest.raises(SpecloopError, match="differ from its own eager logits"):
         Target(deep_model())
+
+
+@pytest.mark.slow
+def test_each_stage_checks_its_own_layers_and_all_take_one_verdict(tmp_path):
+    deep_model().save_pretrained(tmp_path)
+    attend = CachedAttention.__call__
+
+    def faulty(attention, *tensors, **options):
+        if options["module"].layer_idx == 2:
+            return one_wrong_token(attention, attend, *tensors, **options)
+        return attend(attention, *tensors, **options)
+
+    def verdicts(parallel):
+        target = parallel.load_target(tmp_path, dtype="bfloat16")
+        honest = target._layers_agree()
+        with mock.patch.object(CachedAttention, "__call__", faulty):
+            return honest, target._layers_agree()
+
+    assert launch(verdicts, pipeline=2) == [(True, False)] * 2
 
 
 @pytest.mark.gpu
