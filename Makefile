@@ -12,6 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(READY)
 	@$(BIN)/python -m specloop.train_eval $(ARGS)
 
+test: SELECTED := -m "not slow"
 test: lint test-quantization
 	$(PYTEST) -m "not slow" $(ARGS)
 
@@ -20,7 +21,7 @@ test-all: lint test-quantization .venv/.ray
 
 # torchao is kept apart, since transformers imports it at every start if it can, which is slow and noisy.
 test-quantization: .venv/quantization/.ready
-	PYTHONPATH=.venv/quantization $(BIN)/pytest -q tests/target/test_quantization.py
+	PYTHONPATH=.venv/quantization $(BIN)/pytest -q $(SELECTED) tests/target/test_quantization.py tests/target/test_fp8.py
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -n 2 -m "not slow" $(ARGS)
