@@ -125,10 +125,11 @@ def test_a_fault_is_counted_and_fails_its_section(bench, monkeypatch):
 
 
 @pytest.mark.simulated_gpu
-def test_fp8(bench):
+def test_fp8(bench, monkeypatch):
     pytest.importorskip("torchao")
+    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")  # torchao asks for a CUDA build
     section = collect(decoding.measure_fp8(bench))
-    assert "fp8" in section.title
+    assert "fp8 (W8A8)" in section.title
     assert [row["case"] for row in section.rows if row["plain: fp8 ÷ unquantised"] > 0] == ["fp8, 2 × 8"]
 
 
