@@ -118,7 +118,7 @@ LIBRARY_FAULTS = {
         ("a failed request's NaN stays", "self.store.narrow(2, start, size).zero_()", "self.store[:, :, start] = 0"),
     ],
     ("target/kv_cache.py", "target/test_state.py"): [
-        ("a row that moves loses its text", ".copy_(held if reallocate else held.clone())", ""),
+        ("a row that moves loses its text", ".copy_(held.clone() if overlaps else held)", ""),
         ("holes that are apart are joined", "if self._holes[-1][1] == start else", "if stop else"),
     ],
     ("target/attention.py", "engine/test_failed_rows.py -k rejected_node"): [

@@ -145,12 +145,12 @@ class Sequences:
 
     @property
     def any_sampled(self) -> bool:
-        """Whether any request has a temperature above 0."""
+        """Whether any request may have a temperature above 0."""
         return self.traits.sampled
 
     @property
     def any_truncated(self) -> bool:
-        """Whether any request samples with top-k, top-p or min-p."""
+        """Whether any request may sample with top-k, top-p or min-p."""
         return self.traits.truncated
 
     def log(self, name: str, values: Tensor) -> None:

@@ -8,7 +8,8 @@ import torch
 from specloop.core.memory import free_memory
 
 _KV_SHARE = 0.9  # of the free memory; the rest is for activations and graphs
-_MOST_KV_SHARE = 0.97  # a shared budget keeps its size until other allocations push it past this share
+# A shared budget keeps its size until it is past this share of the memory, or under that share of a fresh measurement.
+_MOST_KV_SHARE, _LEAST_OF_FRESH = 0.97, 0.8
 _IDLE_SHARE = 0.5  # of the budget, which idle engines may keep, so that they need not capture their graphs again
 
 
@@ -27,7 +28,7 @@ class Holder(Protocol):
 class KVBudget:
     """Whichever engine runs may use the whole budget: the idle ones give up their pools when it needs the room.
 
-    While several engines share it, it is measured once, so that both sides of a comparison get the same bytes.
+    While several engines share it, its size stays as it is, so that both sides of a comparison get the same bytes.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -46,8 +47,9 @@ class KVBudget:
         if shared is not None and shared > _MOST_KV_SHARE * self._available(holder):
             self._evict_idle(holder)  # their graphs and recurrent states take memory too
         available = self._available(holder)
-        if shared is None or shared > _MOST_KV_SHARE * available:
-            shared = max(min(int(_KV_SHARE * available), available - activations), 0)
+        fresh = max(min(int(_KV_SHARE * available), available - activations), 0)
+        if shared is None or not _LEAST_OF_FRESH * fresh <= shared <= _MOST_KV_SHARE * available:
+            shared = fresh
         self._size = shared
         return shared
 

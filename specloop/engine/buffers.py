@@ -111,7 +111,8 @@ class Buffers:
     def rest(self) -> None:
         """The last request has ended."""
         self.busy = False
-        self.budget.rest(self)
+        if self.launcher is not None and not self.launcher.in_advance:
+            self.budget.rest(self)
 
     def evict(self) -> None:
         """Another engine needs the memory. A drafter keeps hold of its pools, so they are emptied first."""

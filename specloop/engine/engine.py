@@ -525,7 +525,8 @@ class Engine:
         return shapes
 
     def _kv_tokens_in(self, room: int, launcher: Launcher) -> int:
-        trees = len(launcher.stepper.sequences) * launcher.stepper.shape.nodes
+        stepper = launcher.stepper
+        trees = len(stepper.sequences) * max(stepper.shape.nodes, stepper.margin)
         return max(room // max(launcher.token_bytes, 1) - trees, 0)
 
     def _clock(self, stopwatch: Stopwatch) -> Callable[[], float]:

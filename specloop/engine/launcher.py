@@ -53,7 +53,7 @@ class Launcher:
     """
 
     def __init__(self, stepper: Stepper, *, graphs: bool = False, in_advance: bool = False) -> None:
-        self.stepper, self.has_graphs, self._in_advance = stepper, graphs, graphs and in_advance
+        self.stepper, self.has_graphs, self.in_advance = stepper, graphs, graphs and in_advance
         self.pool_tokens = self.replays = 0
         sequences = stepper.sequences
         self.most_packed = 0
@@ -104,7 +104,7 @@ class Launcher:
             with stepper.stopwatch.phase("prompt" if spans else "graph"):
                 self.replays += 1
                 return replay(*spans)
-        if whole or self.has_graphs:
+        if whole or self.has_graphs or self.most_packed:
             rows = range(layout.rows)  # a graph serves whichever of them decode, and graphs must change no rounding
         chunks = [packed_block(sequences, each, layout.size) for each in spans]
         run = partial(stepper.step, sequences.first(layout.rows), shape, rows, chunks, prefill=prefill)
@@ -170,6 +170,14 @@ class Launcher:
                 break
         for part in self._uncapturable:
             yield f"The {part} is not `capturable`, so only the target ran in a CUDA graph."
+        drafter = self.stepper.drafter
+        if not self.most_packed and self.stepper.reads_packed_prompts:
+            yield "Attention ran on SDPA, which cannot read packed prompts, so steps with a prefill ran eagerly."
+        elif drafter is not None and not drafter.observes_packed and not self._uncapturable:
+            yield (
+                f"The drafter {drafter.name} has no `observe_packed`, so in steps with a prefill only the target ran "
+                "in a CUDA graph."
+            )
 
     # The layout of a step
 
@@ -185,7 +193,7 @@ class Launcher:
         slots = len(self.stepper.sequences)
         if not rows:
             return 0
-        if not self._is_whole(prefill=prefill) or (prefill and self._in_advance):
+        if not self._is_whole(prefill=prefill) or (prefill and self.in_advance):
             return slots
         return min(1 << max(rows).bit_length(), slots)
 
@@ -195,9 +203,9 @@ class Launcher:
         if has_prefill and self.most_packed:
             size = padded_size(prefill.tokens, padded_rows * _nodes(shape), self.stepper.max_num_tokens)
         traits = self.stepper.sequences.used_traits
-        if self._in_advance and (has_prefill or self.stepper.grammars):
+        if self.in_advance and (has_prefill or self.stepper.grammars):
             traits = TIERS[-1]
-        elif self._in_advance:
+        elif self.in_advance:
             traits = next(tier for tier in TIERS if tier.covers(traits))
         return _Layout(shape, padded_rows, size, traits)
 

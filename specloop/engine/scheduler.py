@@ -72,6 +72,7 @@ class Scheduler:
         self.steps = self.decode_tokens = 0
         self._launches = self._eager_launches = self._peak_concurrency = 0
         self._waited_for_memory = False
+        self._trees_waited = False  # whether the last step was prefill alone
         self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
         self._in_flight: deque[_Launched] = deque()
@@ -178,12 +179,13 @@ class Scheduler:
         most = self._stepper.shape.depth + 1
         longest = max(state.length + state.in_flight * most for state in self.running.values())
         self._sequences.longest = min(longest, self._sequences.max_length)
-        if decoding:
+        if decoding and not self._are_past_drafter(decoding):
             self.launcher.ready_drafter(shape)
         end_lap, replays = self._stopwatch.lap(), self.launcher.replays
         with profiled("step"):
             tables = self.launcher.launch(shape, sorted(decoding), prefill)
         self._launches += 1
+        self._trees_waited = not decoding
         if self.launcher.replays == replays:
             self._eager_launches += 1
         seconds, starting = end_lap(), self._mark_prefilled(prefill)
@@ -199,6 +201,8 @@ class Scheduler:
         if not self._unread:
             return decoding, shape, NO_PREFILL
         room = self.launcher.room_beside(shape, sorted(decoding))
+        if not room and self.launcher.in_advance and self._trees_waited:
+            return decoding, shape, NO_PREFILL  # they take turns, so that a server's long prompt holds up no stream
         if not room:
             decoding, shape, room = {}, None, self._stepper.max_num_tokens
         return decoding, shape, Prefill.take(self._unread, room, self.launcher.most_packed or None)
@@ -228,8 +232,8 @@ class Scheduler:
 
     def _shape_for(self, decoding: dict[int, RequestState]) -> TreeShape | None:
         stepper, limits = self._stepper, self._limits
-        if self._sequences.static and all(map(self._is_past_drafter, decoding.values())):
-            return None  # an empty tree would cost as much as a full one
+        if self._are_past_drafter(decoding):
+            return None
         if limits.max_concurrency is not None and not concurrency_allows(
             limits.max_concurrency,
             requests=len(self.running),
@@ -240,11 +244,12 @@ class Scheduler:
             return None
         return stepper.shape if stepper.policy is None else choose_shape(stepper.policy, len(decoding), stepper.shape)
 
-    def _is_past_drafter(self, state: RequestState) -> bool:
+    def _are_past_drafter(self, decoding: dict[int, RequestState]) -> bool:
+        """With static shapes, their empty trees would cost as much as full ones."""
         drafter = self._stepper.drafter
-        if drafter is None or drafter.context_limit is None:
+        if not self._sequences.static or drafter is None or drafter.context_limit is None:
             return False
-        return state.length + state.in_flight >= drafter.context_limit
+        return all(state.length + state.in_flight >= drafter.context_limit for state in decoding.values())
 
     def _mark_prefilled(self, prefill: Prefill) -> dict[int, RequestState]:
         """Returns the requests whose prompts it completes."""

@@ -68,6 +68,9 @@ class Stepper:
         self.reads_packed_prompts = target.reads_packed_prompts
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         margin = 1 if drafter is None else max(shape.nodes, shape.scratch_nodes * drafter.uses_target_state)
+        if pads_trees and drafter is not None and not drafter.capturable:
+            margin = max(margin, MAX_NODES)  # its trees may outgrow their shape, and a reserved pool cannot be widened
+        self.margin = margin
         self.state = sequences.target_state = target.new_state(sequences, margin=margin)
         self.forward: Forward = partial(target.forward, self.state, taps=() if drafter is None else drafter.taps)
         self._undrafted = CheckedDraft.of_roots(sequences.lengths)

@@ -16,6 +16,7 @@ from specloop_kernels.compact import compact_pool
 
 # With static shapes padding reads and writes too. It reads an entry that stays zero, and writes one that nobody reads.
 ZERO_ENTRY, SPARE_ENTRY, _FIRST_ENTRY = 0, 1, 2
+_MOVED_AT_ONCE = 256  # entries
 
 
 class AttentionSpan(NamedTuple):
@@ -206,12 +207,19 @@ class KVCache(StatePool):
         start, extra, self.margin = _FIRST_ENTRY, margin - self.margin, margin
         for row, run in sorted(self.runs.items(), key=lambda item: item[1].start):
             if reallocate or run.start != start:
-                held = old.narrow(2, run.start, len(run))
-                self.store.narrow(2, start, len(run)).copy_(held if reallocate else held.clone())
+                self._move(old, run, start)
                 self.store.narrow(2, start + len(run), extra).zero_()
                 self._place(row, range(start, start + len(run) + extra))
             start += len(run) + extra
         self._holes = [(start, self.store.shape[2])]
+
+    def _move(self, old: Tensor, run: range, start: int) -> None:
+        """Within one store a run may overlap its new place. Then it goes in pieces, since little memory may be free."""
+        overlaps = old is self.store and run.start - start < len(run)
+        size = _MOVED_AT_ONCE if overlaps else max(len(run), 1)
+        for first in range(0, len(run), size):
+            held = old.narrow(2, run.start + first, min(size, len(run) - first))
+            self.store.narrow(2, start + first, held.shape[2]).copy_(held.clone() if overlaps else held)
 
     def _bind(self, store: Tensor) -> None:
         self.store = store

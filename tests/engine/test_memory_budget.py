@@ -80,3 +80,58 @@ def test_an_engine_with_requests_in_flight_keeps_its_pool(simulated_gpu):
         list(stream)
     assert tokens_of(stream.outputs) == tokens_of(run.outputs) == expected
     assert run.treatment.peak_concurrency == 1 and run.treatment.waited_for_memory
+    assert (
+        engine.run(engine.make_requests(PROMPTS[:BATCH], max_new_tokens=LIMIT - PROMPT)).treatment.peak_concurrency
+        == BATCH
+    )
+
+
+def reserved(gpu, **settings):
+    engine = Engine(specloop.Target(small_model()), batch_size=3, max_length=LIMIT, max_num_tokens=16, **settings)
+    gpu.memory.total = gpu.memory.used + int(1.6 * LIMIT * engine.target.kv_bytes_per_token)
+    engine.reserve()
+    return engine
+
+
+def finish(engine):
+    outputs = {}
+    while engine.has_unfinished_requests():
+        outputs |= {delta.index: delta.output for delta in engine.step() if delta.output}
+    return outputs
+
+
+@pytest.mark.slow
+def test_a_reserved_pool_that_fills_the_device_is_compacted_in_place(simulated_gpu):
+    engine = reserved(simulated_gpu)
+    twin, room = engine.variant(), engine.treatment.kv_tokens
+    expected = tokens_of(engine.generate(PROMPTS[1:3], max_new_tokens=200))
+    counts = simulated_gpu.reset_counts()
+    first = engine.add_request(PROMPTS[0], max_new_tokens=room // 5)
+    second = engine.add_request(PROMPTS[1], max_new_tokens=room // 2)
+    engine.step()
+    engine.abort(first)
+    third = engine.add_request(PROMPTS[2], max_new_tokens=2 * room // 5)
+    outputs = finish(engine)
+    assert [outputs[second].token_ids, outputs[third].token_ids] == expected
+    assert not counts.captures and not twin.has_unfinished_requests()
+
+
+@pytest.mark.slow
+def test_a_reserved_pool_takes_a_draft_that_is_wider_than_its_shape(simulated_gpu):
+    def propose(history, max_tokens):
+        return [[token] * max_tokens for token in range(1 if len(history) < PROMPT else 3)]
+
+    engine = reserved(simulated_gpu, drafter=propose, tree=specloop.Chain(depth=2))
+    (output,) = engine.generate(PROMPTS[1:2], max_new_tokens=6, sampling=Sampling(ignore_eos=True))
+    assert len(output.token_ids) == 6 and output.proposed_per_step[0] == 6
+
+
+@pytest.mark.slow
+def test_a_long_prompt_holds_up_no_stream_of_a_reserved_engine(simulated_gpu):
+    engine = reserved(simulated_gpu, drafter=specloop.NGram(), tree=specloop.Chain(depth=4))
+    running = engine.add_request(PROMPTS[0], max_new_tokens=100, sampling=Sampling(ignore_eos=True))
+    for _ in range(3):
+        engine.step()
+    engine.add_request(random_prompts([160])[0], max_new_tokens=1)
+    advanced = [any(delta.index == running for delta in engine.step()) for _ in range(8)]
+    assert sum(advanced) >= 4

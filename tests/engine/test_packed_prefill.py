@@ -160,6 +160,7 @@ def test_a_drafter_that_knows_only_chunks_gets_them_while_a_graph_holds_the_targ
     )
     requests = engine.make_requests(PROMPTS[:4], max_new_tokens=3, sampling=Sampling())
     assert engine.run(requests).treatment.eager_launches == 0
+    assert len(engine.notes) == 1 and "observe_packed" in engine.notes[0]
     for request in requests:
         states = model(torch.tensor([request.prompt_ids]).cuda(), output_hidden_states=True).hidden_states
         torch.testing.assert_close(torch.cat(drafter.seen[request.stream]), states[1][0].cpu(), atol=1e-4, rtol=1e-4)
@@ -183,7 +184,10 @@ def test_rows_past_the_drafters_limit_are_not_drafted_for():
             self.lengths.append(int(sequences.lengths[0]))
             return super().propose(sequences, budget)
 
+        def catch_up(self, sequences, missed):
+            raise AssertionError("it missed nothing that it will need")
+
     model = tiny_model(dtype=torch.float32).cuda()
-    (output,) = Engine(specloop.Target(model), drafter=Limited()).generate([PROMPTS[2]], max_new_tokens=12)
-    assert output.token_ids == reference(model, PROMPTS[2], 12)
+    outputs = Engine(specloop.Target(model), drafter=Limited()).generate([PROMPTS[2]] * 2, max_new_tokens=12)
+    assert tokens_of(outputs) == [reference(model, PROMPTS[2], 12)] * 2
     assert Limited.lengths and max(Limited.lengths) < 10
