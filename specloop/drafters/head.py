@@ -128,7 +128,7 @@ class Head(nn.Module, ABC):
             self._compaction.undo(self)
             self._compaction = None
 
-    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
         """A compact head gives the values that it had before, in the type that they had."""
         state = super().state_dict(*arguments, prefix=prefix, **options)
         if self._compaction is not None:

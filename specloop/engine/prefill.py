@@ -23,7 +23,7 @@ class Prefill(NamedTuple):
     @classmethod
     def take(cls, unread: Mapping[int, range], room: int, most_rows: int | None = None) -> Self:
         """At most `room` of the rows' unread positions, first come, first served."""
-        spans = {}
+        spans: dict[int, range] = {}
         for row, positions in unread.items():
             if room == 0 or len(spans) == most_rows:
                 break

@@ -78,7 +78,7 @@ class Journal:
     def add(self, round: Round) -> None:
         if not self.writes:
             return
-        entry = {"turns": list(map(asdict, round.turns))}
+        entry: dict[str, Any] = {"turns": list(map(asdict, round.turns))}
         for side in ("speculative", "baseline"):
             run = getattr(round, side)
             entry[side] = run and _run_entry(run)
@@ -128,4 +128,4 @@ def _run_entry(run: Run) -> dict[str, Any]:
 
 def _run(entry: dict[str, Any], outputs: list[Output]) -> Run:
     treatment = Treatment(**entry.get("treatment", {}))  # an earlier release recorded none
-    return Run(**entry | {"outputs": outputs, "treatment": treatment})
+    return Run(**entry)._replace(outputs=outputs, treatment=treatment)
