@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from examples.medusa import Medusa
+from experiments import training_loader
 from specloop import SpecloopError, Training
 from specloop.rollouts.text import Text, storage_dtype
 from specloop.training import loader, trainer
@@ -172,3 +173,10 @@ def test_an_interrupt_awaits_the_save_under_way(train, tmp_path, monkeypatch, fa
         train(Medusa(), epochs=3)
     path = tmp_path / "run/training_state.pt"
     assert not path.exists() if fails else torch.load(path)["step"] == 2
+
+
+def test_the_benchmark_runs(capsys):
+    sizes = dict(texts=2, length=8, width=64, batches=2, pass_ms=0, state_gb=1e-6, device="cpu")
+    training_loader.main([f"--{name.replace('_', '-')}={value}" for name, value in sizes.items()])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith(("| a ", "| the "))]
+    assert len(rows) == 4 and all(float(row[1]) >= 0 for row in rows)
