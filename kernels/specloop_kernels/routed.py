@@ -17,6 +17,7 @@ from .checks import FLOATS, check
 from .runtime import block_size, cdiv, jit, launch, loop_bound, next_power_of_2, tl
 
 _NEIGHBOURS = 8  # tiles of routes that run together, and so share the weights that they read in L2
+_REGISTERS = 255  # unless it is told so, the assembler spills a few to fit one more program
 _FEW_ROUTES = 16  # for each expert, on average: up to here the weights' bytes cost more than the arithmetic
 
 
@@ -63,7 +64,9 @@ def _routed_triton(x: Tensor, weights: Tensor, experts: Tensor, bias: Tensor | N
     groups = count + 1  # the last holds the routes to no expert
     order, bounds = experts.new_empty(routes, dtype=torch.int32), experts.new_empty(2, groups, dtype=torch.int32)
     block = block_size(x.device, routes, gpu=1024)
-    launch(_list_routes_kernel, (groups,), experts, order, bounds, routes, EXPERTS=count, BLOCK=block)
+    launch(
+        _list_routes_kernel, (groups,), experts, order, bounds, routes, EXPERTS=count, BLOCK=block, maxnreg=_REGISTERS
+    )
 
     tiles = _tiles(x, weights, routes)
     most_tiles = min(routes, routes // tiles["ROWS"] + groups)  # each group may end in a partial tile
@@ -86,6 +89,7 @@ def _routed_triton(x: Tensor, weights: Tensor, experts: Tensor, bias: Tensor | N
         OUTPUT_STRIDE=weights.stride(1),
         INPUT_STRIDE=weights.stride(2),
         UPCAST=runtime.is_interpreted(x.device) and x.itemsize == 2,  # the interpreter's bf16 matmuls are wrong
+        maxnreg=_REGISTERS,
         **tiles,
     )
     return out
@@ -97,12 +101,11 @@ def _tiles(x: Tensor, weights: Tensor, routes: int) -> dict[str, Any]:
     if runtime.is_interpreted(x.device):
         rows, columns, depth = (min(block_size(x.device, size, gpu=0), 256) for size in (routes, outputs, inputs))
         return dict(ROWS=rows, COLUMNS=columns, DEPTH=depth)
-    # Without `maxnreg` the assembler spills a few registers to fit one more program.
     if x.itemsize > 2:  # exact matmuls, whose operands are held in registers
-        return dict(ROWS=16, COLUMNS=64, DEPTH=16, num_warps=4, num_stages=3, maxnreg=255)
+        return dict(ROWS=16, COLUMNS=64, DEPTH=16, num_warps=4, num_stages=3)
     if routes <= _FEW_ROUTES * count:
-        return dict(ROWS=16, COLUMNS=64, DEPTH=128, num_warps=4, num_stages=4, maxnreg=255)
-    return dict(ROWS=64, COLUMNS=128, DEPTH=64, num_warps=4, num_stages=3, maxnreg=255)
+        return dict(ROWS=16, COLUMNS=64, DEPTH=128, num_warps=4, num_stages=4)
+    return dict(ROWS=64, COLUMNS=128, DEPTH=64, num_warps=4, num_stages=3)
 
 
 @jit
