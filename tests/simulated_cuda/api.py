@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
+from torch.utils import checkpoint
 
 from .graphs import PoolHandle, capturing
 from .memory import on_device, storage_of
@@ -20,6 +21,9 @@ def install_api(gpu, stack):
     patch(torch.cuda, **_card(gpu), **_memory(gpu.memory), **_streams(gpu), **_random_state())
     patch(torch._C, _cuda_clearCublasWorkspaces=_nothing, _cuda_endAllocateToPool=_nothing, _cuda_releasePool=_nothing)
     patch(torch, Generator=_Generator)
+    # It is called from within an op, where a tensor shows its true device, and again from outside one.
+    checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype, "is_cuda": on_device(tensor)}}
+    stack.enter_context(mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, checks))
     _autocast_on_the_cpu(patch)
     _keep_places(gpu, patch)
     _follow_resizes(gpu, patch)
