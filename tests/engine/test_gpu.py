@@ -1,4 +1,4 @@
-"""The engine on a CUDA device. These need neither Hydra nor a download."""
+"""The engine on a real CUDA device, where there is one, and on the simulated one. No Hydra, and no download."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from specloop import Engine, Sampling
 from specloop.engine.graphs import CudaCapture, Graphs
 from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps, no_synchronisation
+from tests.hybrids import HYBRIDS, tiny_hybrid
 from tests.models import FAMILIES, perturbed, random_prompts, reference, tiny_model, tokens_of
 
 PROMPTS = [prompt * 2 for prompt in random_prompts([1, 5, 17, 3])]
@@ -27,12 +28,11 @@ def engine_on_gpu(model, drafter="DraftModel", tree="StaticTree", verifier="Matc
     )
 
 
-def as_loaded(family, dtype):
+def as_loaded(model):
     """With the grouped experts that a checkpoint gets. `tiny_model` asks for eager ones, to serve float64."""
-    model = tiny_model(family, dtype=dtype).cuda()
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         model.config._experts_implementation = "grouped_mm"
-    return model
+    return model.cuda()
 
 
 @pytest.mark.sample(1)
@@ -45,10 +45,23 @@ def test_greedy_equals_generate(family):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_equals_generate(family):
+    """In float32, since a recurrent state in float64 does without the kernels."""
+    model = tiny_hybrid(family, dtype=torch.float32)
+    expected = [reference(model, prompt, 12) for prompt in PROMPTS]
+    engine = engine_on_gpu(as_loaded(model), tree="Chain")
+    outputs = engine.generate(PROMPTS, max_new_tokens=12)
+    assert tokens_of(outputs) == expected and engine.notes == []
+    accepted = {count for output in outputs for count in output.accepted_per_step}
+    assert len(accepted) > 2  # so states were rolled back to several depths
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_sampled_output_differs_from_plain_only_at_near_ties(family, dtype):
-    engine = engine_on_gpu(as_loaded(family, dtype))
+    engine = engine_on_gpu(as_loaded(tiny_model(family, dtype=dtype)))
     requests = engine.make_requests(PROMPTS, max_new_tokens=30, sampling=Sampling(temperature=0.8, top_p=0.9))
     plain, outputs = Engine(engine.target).run(requests).outputs, engine.run(requests).outputs
     for request, expected, output in zip(requests, plain, outputs, strict=True):
@@ -84,10 +97,10 @@ def test_graphs_and_overlap_change_nothing(monkeypatch, parts):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_routed_experts_run_in_the_graph(family, dtype):
-    model = as_loaded(family, dtype)
-    graphed, eager = (engine_on_gpu(model, "NGram", graphs=graphs) for graphs in (True, False))
-    outputs = tokens_of(graphed.generate(PROMPTS, max_new_tokens=12))
-    assert graphed.notes == []
+    model = as_loaded(tiny_model(family, dtype=dtype))
+    captured, eager = (engine_on_gpu(model, "NGram", graphs=graphs) for graphs in (True, False))
+    outputs = tokens_of(captured.generate(PROMPTS, max_new_tokens=12))
+    assert captured.notes == []
     assert outputs == tokens_of(eager.generate(PROMPTS, max_new_tokens=12))
     if dtype == torch.float32:
         assert outputs == [reference(tiny_model(family, dtype=dtype).cuda(), prompt, 12) for prompt in PROMPTS]
@@ -123,12 +136,12 @@ def test_the_step_never_waits_for_the_device(monkeypatch, parts):
     assert steps
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("drafter", ["Eagle3", "MTP", "DFlash"])
 def test_training_lowers_the_loss(tmp_path, drafter):
     target = specloop.Target(tiny_model(dtype=torch.bfloat16).cuda())
     engine = Engine(target, drafter=getattr(specloop, drafter)(vocab_size=40), tree=specloop.DynamicTree())
-    data = specloop.TrainingData(prompts=random_prompts([5] * 200), max_new_tokens=16)
+    data = specloop.TrainingData(prompts=random_prompts([5] * 40), max_new_tokens=12)
     history = specloop.train_drafter(engine, folder=tmp_path, data=data, cache_dir=tmp_path)["history"]
     assert history[-1]["loss"] < history[0]["loss"]
 

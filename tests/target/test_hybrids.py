@@ -11,7 +11,6 @@ from specloop.evaluation import Rollout
 from specloop.target import Block, recurrent
 from tests.hybrids import HYBRIDS, hybrid_target, tiny_hybrid
 from tests.models import (
-    DEVICES,
     last_sibling_is_right,
     perturbed,
     quick_first,
@@ -67,7 +66,7 @@ def test_partial_full_and_empty_accepts_in_reused_slots(family):
 
 
 @pytest.mark.parametrize("family", quick_first(["qwen3_5_text", "lfm2", "falcon_h1"]))
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.simulated_gpu, pytest.mark.slow])])
 def test_a_hybrid_drafts_for_a_hybrid(family, device):
     target = hybrid_target(family, device=device)
     engine = Engine(target, drafter=specloop.DraftModel(perturbed(target.model, 0.01)), tree=StaticTree(), batch_size=3)
