@@ -1,5 +1,7 @@
 """torch's Python functions on the device: `device=` arguments, moves, pinning, and reads that skip the dispatcher."""
 
+from types import FunctionType
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -32,6 +34,9 @@ class Functions(TorchFunctionMode):
             return function(*args)
         if any(kind is not Tensor for kind in types) and torch._C._is_torch_function_enabled():
             return NotImplemented  # the subclass goes first, and its calls come back here
+        if _hands_itself_over(function):
+            with self:
+                return _past_its_check(function)(*args, **kwargs)
         if args and isinstance(args[0], Tensor):
             if name in _READS:
                 return self._read(function, name, args, kwargs)
@@ -64,6 +69,21 @@ class Functions(TorchFunctionMode):
         else:
             args = (_cpu(args[0]), *args[1:])
         return function(*args, **kwargs)
+
+
+def _hands_itself_over(function):
+    """Whether it is a function outside torch that calls `handle_torch_function`. Its body must still see the device."""
+    if not isinstance(function, FunctionType) or function.__module__.partition(".")[0] == "torch":
+        return False
+    return "has_torch_function" in function.__code__.co_names
+
+
+def _past_its_check(function):
+    """A copy that runs its body, although a mode is on."""
+    scope = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    body = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
 
 
 def _make(function, name, args, kwargs):

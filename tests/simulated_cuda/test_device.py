@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.checkpoint import checkpoint
 
 from specloop import Engine
@@ -77,6 +78,13 @@ def test_training_equals_the_cpus_and_never_waits(simulated_gpu):
         return layer.weight.tolist()
 
     assert trained("cuda") == trained("cpu")
+
+
+def test_a_function_that_a_trace_takes_whole_sees_the_device(simulated_gpu):
+    def device_of(x):
+        return handle_torch_function(device_of, (x,), x) if has_torch_function((x,)) else x.device
+
+    assert device_of(torch.ones(1, device="cuda")) == CUDA
 
 
 def test_threads_see_the_device_and_have_their_own_stream(simulated_gpu):
