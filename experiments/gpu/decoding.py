@@ -17,7 +17,11 @@ def measure_decoding(bench: Bench) -> Findings:
     length, weight_bytes = bench.size.short_prompt, bench.size.model.dense_weights * bench.dtype.itemsize
     bandwidth = "not measured" if bench.bandwidth is None else f"{bench.bandwidth / 1e12:.3g} TB/s, as measured here"
     yield _title(bench, bench.target, f"A step reads {weight_bytes / 1e9:.3g} GB of weights. Bandwidth is {bandwidth}")
-    switches = {"": {}, ", no overlap": {"overlap": False}, ", no graphs": {"graphs": False}}
+    switches: dict[str, dict[str, bool]] = {
+        "": {},
+        ", no overlap": {"overlap": False},
+        ", no graphs": {"graphs": False},
+    }
     for label, options in switches.items():
         steps = compare_steps(bench, bench.target, f"1 × {length}{label}", [length], **options)
         share = bench.share_of_bandwidth(weight_bytes, steps.plain_seconds)

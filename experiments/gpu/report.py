@@ -109,7 +109,7 @@ def _paragraphs(texts: Sequence[str]) -> str:
 def _table(rows: Sequence[Row]) -> str:
     if not rows:
         return ""
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(_cell, row.values()) for row in rows)]
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(map(_cell, row.values())) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
