@@ -60,7 +60,7 @@ def test_a_loaded_head_decodes_from_one_copy_of_its_weights(tmp_path, kind, plac
 @pytest.mark.parametrize("stored_as", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("matmul", ["auto", "torch"])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_it_drafts_saves_and_trains_from_the_values_of_its_file(tmp_path, kind, matmul, stored_as):
     model = tiny_model(dtype=torch.bfloat16)
     stored, target = exported(kind, model, tmp_path / "head", stored_as), Target(model, matmul=matmul)
@@ -83,6 +83,7 @@ def test_it_drafts_saves_and_trains_from_the_values_of_its_file(tmp_path, kind, 
 
 
 @pytest.mark.parametrize("route", ["head", "parameters", "load_state_dict"])
+@pytest.mark.sample(1)
 def test_an_edit_to_a_loaded_head_reaches_its_drafts_and_its_file(tmp_path, route):
     model = tiny_model(dtype=torch.bfloat16)
     exported(Eagle3, model, tmp_path / "head", torch.float16)

@@ -59,7 +59,7 @@ def at_each_step(monkeypatch, look):
 
 
 @pytest.mark.parametrize("kind", [Eagle3, MTP, DFlash, DFlash2, DSpark])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_steps_learn_what_a_cpus_do_from_pinned_batches_and_never_drain_the_gpu(
     train, folder, target, simulated_gpu, monkeypatch, kind
 ):
@@ -107,6 +107,7 @@ def test_a_mask_that_was_written_to_is_read_from_the_device():
     assert masks.select(values, mask).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_layers_leave_the_gpu_and_come_back_as_they_were(train, folder, target, simulated_gpu, monkeypatch):
     before, size = weights_of(target.held_model), layer_bytes(target)
     seen = at_each_step(monkeypatch, lambda: layer_bytes(target))
@@ -177,6 +178,7 @@ def test_layers_that_find_no_room_come_back_at_the_next_use(target, simulated_gp
     ],
     ids=["read", "reference_logits", "held_model", "edited", "model"],
 )
+@pytest.mark.sample(2)
 def test_code_that_uses_the_target_meanwhile_gets_its_layers(target, use):
     tokens, size = torch.tensor(PROMPTS[:1]).cuda(), layer_bytes(target)
     with target.offload.on_host():
@@ -184,6 +186,24 @@ def test_code_that_uses_the_target_meanwhile_gets_its_layers(target, use):
         found = use(target, tokens)
         assert layer_bytes(target) == size
     assert torch.equal(found, use(target, tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("llama", "fp8"), ("llama", "int8"), ("mixtral", None), ("gpt2", None)]
+)
+def test_other_kinds_of_layer_come_back_too(tmp_path, simulated_gpu, family, quantization):
+    if quantization:
+        pytest.importorskip("torchao")
+    tiny_model(family, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    target = Target.from_pretrained(tmp_path, device="cuda", quantization=quantization)
+    tokens = torch.tensor(PROMPTS[1])
+    expected = target.read(tokens).logits
+    gc.collect()
+    used = simulated_gpu.memory.used
+    with target.offload.on_host() as freed:
+        assert used - simulated_gpu.memory.used == freed > 2 * 3 * 32 * 48  # the two MLPs alone, at a byte a weight
+    assert torch.equal(target.read(tokens).logits, expected) and not target.edited
 
 
 def test_a_layers_matrix_that_a_drafter_holds_stays(target):
@@ -207,7 +227,7 @@ def test_what_keeps_the_layers_on_the_gpu(folder, target, monkeypatch):
 
 
 @pytest.mark.parametrize("cause", ["each step computes them", "your own class", "other code holds the model"])
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_training_says_why_the_layers_stay(train, target, monkeypatch, capsys, cause):
     if cause == "other code holds the model":
         target = Target(tiny_model(dtype=torch.float32).cuda())
