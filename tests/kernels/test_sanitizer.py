@@ -163,17 +163,17 @@ def test_a_real_kernel_fails_without_its_barriers(name):
 
 
 @pytest.mark.parametrize(
-    "sizes",
+    ("sizes", "processors"),
     [
-        pytest.param({"nodes": 3}, id="small"),
-        pytest.param({"nodes": 17, "vocab": 4100, "context": 1100}, id="several blocks", marks=pytest.mark.slow),
+        pytest.param({"nodes": 3}, 4, id="small"),
+        pytest.param({"nodes": 17, "vocab": 4100, "context": 1100}, 16, id="several blocks", marks=pytest.mark.slow),
     ],
 )
-def test_every_kernel_is_clean_with_a_gpus_blocks(sizes):
+def test_every_kernel_is_clean_with_a_gpus_blocks(sizes, processors):
     """The other tests have richer values, but mostly the interpreter's few, large blocks."""
     calls = every_op("cpu", **sizes) | layer_calls("cpu", tokens=17, dtype=torch.float32)  # for several programs
     checked = set()
-    with gpu_plans(H100._replace(processors=4)), sanitized(keep=True) as launches:
+    with gpu_plans(H100._replace(processors=processors)), sanitized(keep=True) as launches:
         for call in calls.values():
             call(backend="triton")
             checked |= {each.kernel for each in launches if len({access.program for access in each.accesses}) > 1}
