@@ -99,7 +99,7 @@ class OpWitness:
     def __init__(self, scorer: Scorer, trees: TimedTrees, *, twins: bool) -> None:
         self._scorer, self._trees, self._twins = scorer, trees, twins
         self.vocab_size, self.eos_ids = scorer.vocab_size, scorer.eos_ids
-        self.reads_packed_prompts = getattr(scorer, "reads_packed_prompts", False)
+        self.reads_packed_prompts = scorer.reads_packed_prompts
         self._requests = defaultdict[int, _Request](_Request)
 
     @property

@@ -66,7 +66,7 @@ class TimedDrafts(Drafter):
         self.capturable = self.reads_logits = True
         if timed.drafter is not None:
             for name in _MIRRORED:
-                setattr(self, name, getattr(timed.drafter, name, True))
+                setattr(self, name, getattr(timed.drafter, name))
         if (policy := timed.policy) is not None and (allots(policy) or prunes(policy)):
             self.capturable &= policy.capturable
         self._digests = digests

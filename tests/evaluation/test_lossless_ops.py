@@ -1,6 +1,7 @@
 """What the lossless check sees that a logit's tolerance hides: single ops, and the timed graphs and overlap."""
 
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from itertools import count
 from unittest import mock
 
@@ -71,7 +72,8 @@ def test_a_planted_fault_is_traced_to_its_op(dtype, fault, cause):
 
 
 @pytest.mark.slow
-def test_a_compiled_target_is_witnessed():
+def test_a_compiled_target_is_witnessed(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # Inductor would take a minute
     target = Target(tiny_model(dtype=torch.bfloat16, num_hidden_layers=1), compile=True)
     assert_sound(checks_of(Engine(target, drafter=specloop.TokenRecycling()), lengths=[9]))
 
@@ -230,6 +232,21 @@ def test_the_graphs_give_the_witnessed_bits(one_sdpa_kernel, settings):
     assert_sound(checks)
     assert all(check.graphs and check.overlap == ("drafter" not in settings) for check in checks)
     assert all(check.attention_calls for check in checks)
+
+
+@pytest.mark.slow
+@pytest.mark.simulated_gpu
+def test_a_hybrid_passes_through_its_graphs():
+    target = Target(tiny_hybrid(dtype=torch.float16).cuda())
+    engine = Engine(target, drafter=specloop.TokenRecycling(), tree=specloop.StaticTree(), batch_size=2)
+    checks = checks_of(engine, lengths=(9, 4), tokens=3)
+    assert_sound(checks)
+    assert all(check.graphs and check.recurrent_calls for check in checks)
+
+
+def test_answers_of_one_token_have_no_tree_to_check():
+    (check,) = checks_of(engine_for(tiny_model(dtype=torch.bfloat16), overlap=True), lengths=[4], tokens=1)
+    assert (check.failed, check.tokens, check.attention_calls) == (False, 1, 0)
 
 
 @pytest.mark.simulated_gpu
