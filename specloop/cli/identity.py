@@ -22,6 +22,7 @@ from specloop.evaluation import conditions
 from specloop.parallel.parts import Relay
 from specloop.storage import digest
 from specloop.target.fingerprint import weights_digest
+from specloop.target.quantization import dequantising
 
 _NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
 _MOST_BYTES_READ = 2**20
@@ -115,8 +116,15 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
     now = conditions.environment(engine)
     return [
         digest(config, asked, prompts, now | kernels, settings.sizes, stamps, weights)
-        for kernels in ({}, *_first_kernels(now))
+        for kernels in ({}, *_first_kernels(now), _without_dequantising(now, engine))
     ]
+
+
+def _without_dequantising(environment: Mapping[str, Any], engine: Engine) -> dict[str, Any]:
+    """Earlier releases ran such a target as it runs now, and did not say that it dequantises."""
+    reason = dequantising(engine.target.held_model)
+    execution = environment["execution"].removesuffix(f"; and {reason}").removesuffix(f", because {reason}")
+    return {"execution": execution}
 
 
 def _first_kernels(environment: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -10,6 +10,7 @@ from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
 from specloop.evaluation.findings import in_brief
 from specloop.evaluation.intervals import Estimate
+from specloop.reporting.check_text import gaps
 from specloop.reporting.stored import Results, StoredRun, flattened, printable
 
 RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
@@ -166,6 +167,8 @@ def _of_run(run: StoredRun) -> Iterator[str]:
         yield "an unproven verifier, and a biased rule looks faster."
     if results.faults:
         yield "NOT LOSSLESS, since outputs fail the check, or differ by more than rounding explains."
+    if results.check is not None:
+        yield from gaps(results.check)
     if results.counts.failed_turns:
         yield "turns that ended with an error."
     for finding in results.findings:

@@ -17,6 +17,7 @@ from specloop.errors import SpecloopError, require_choice
 from specloop.evaluation.findings import in_brief
 from specloop.evaluation.intervals import Estimate, from_log, proportion_interval
 from specloop.evaluation.spec_bench import TASKS, task_of
+from specloop.reporting.check_text import gaps
 from specloop.reporting.stored import StoredRun, printable
 
 OVERALL = "all"
@@ -159,7 +160,10 @@ def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Sequence
 
 def _flag(runs: Sequence[StoredRun]) -> str:
     standings = {run.results.standing for run in runs}
-    return next((flag for flag in ("NOT LOSSLESS", "failed turns", "lossy", "unproven") if flag in standings), "")
+    if any(run.results.check and gaps(run.results.check) for run in runs):
+        standings.add("partly shown")
+    worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "partly shown")
+    return next((flag for flag in worst_first if flag in standings), "")
 
 
 def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] | None) -> Estimate:

@@ -128,6 +128,19 @@ class Head(nn.Module, ABC):
             self._compaction.undo(self)
             self._compaction = None
 
+    @property
+    def is_compact(self) -> bool:
+        return self._compaction is not None
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self.widen()
+        return super().train(mode)
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        self.widen()
+        return super().load_state_dict(*arguments, **options)
+
     def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
         """A compact head gives the values that it had before, in the type that they had."""
         state = super().state_dict(*arguments, prefix=prefix, **options)

@@ -221,8 +221,6 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def train(self, mode: bool = True) -> Self:
         self._decoding = None  # a fused optimiser changes weights without a new version
-        if mode:
-            self.widen()
         return super().train(mode)
 
     def compact(self) -> None:
@@ -321,7 +319,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._backlog.add(sequences, output.features, verdict)
 
     def _versions(self) -> list[int]:
-        return [version_of(weight) for weight in self._held_head.parameters() if weight.requires_grad]
+        head = self._held_head
+        return [head.is_compact, *(version_of(weight) for weight in head.parameters() if weight.requires_grad)]
 
     def weights_revision(self) -> object:
         return self._decoding, self._versions()

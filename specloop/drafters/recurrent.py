@@ -109,6 +109,7 @@ class RecurrentDrafter(HeadDrafter[R]):
         return f"{super().extra_repr()}, passes={self._passes}"
 
     def loss(self, batch: TrainingBatch) -> Tensor:
+        self.widen()
         head, losses = self.head, []
         passes = (self._passes or _PASSES) if head.stages == 1 else head.stages
         first_answer = int(on_host(batch.supervised).any(0).int().argmax())

@@ -26,10 +26,15 @@ _allocated: Any = WeakIdKeyDictionary()
 class Buffers:
     """Graphs hold the buffers' addresses, so with graphs both outlive a call.
 
-    busy  whether requests are using them.
+    busy   whether requests are using them.
+    sizes  their slots and length, when they were last made.
+    like   the buffers of the engine that this one is a variant of. With graphs these start as large, so that both
+           engines pad a step alike.
     """
 
-    def __init__(self, budget: KVBudget) -> None:
+    def __init__(self, budget: KVBudget, like: "Buffers | None" = None) -> None:
+        self.sizes: tuple[int, int] = (0, 0)
+        self._first_sizes = self.sizes if like is None else like.sizes
         self.budget, self.busy = budget, False
         budget.join(self)
         self.launcher: Launcher | None = None
@@ -55,11 +60,15 @@ class Buffers:
     ) -> Launcher:
         target, drafter = engine.target, engine.drafter
         if engine.graphs:
+            if self.sizes == (0, 0):
+                slots = max(slots, min(self._first_sizes[0], engine.batch_size))
+                length = max(length, self._first_sizes[1])
             if self.launcher is not None and self._parts == _parts_of(engine):
                 slots = max(slots, len(self.launcher.stepper.sequences))
                 length = max(length, self.launcher.stepper.sequences.max_length)
             length = -(-length // _LENGTH_STEP) * _LENGTH_STEP
         self.free()
+        self.sizes = slots, length
         scorer = engine.scorer or target
         in_c = engine.requested_backend == "auto" and not engine.static and native.available()
         sequences = Sequences(

@@ -388,7 +388,7 @@ class Engine:
     def _begin_variant(self, tree: TreeShape, policy: Policy | None) -> None:
         """With the original's tree and policy."""
         self._begin_empty()
-        self._buffers = Buffers(self._buffers.budget)
+        self._buffers = Buffers(self._buffers.budget, like=self._buffers)
         if self.policy is not None and self.policy is not policy:
             self.policy.attach(self.tree)
         self._attach(again=self.tree is not tree)

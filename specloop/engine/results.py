@@ -51,17 +51,21 @@ def tabulate_logprobs(logprobs: Tensor, kept: Verdict, sequences: Sequences) -> 
 
 
 class TracedTree(dict[str, list[int]]):
-    """An entry of `Output.trees`. Rounding depends on its padding: it lay in these `slots` of a row of `width`."""
+    """An entry of `Output.trees`. Rounding depends on its padding: it lay in these `slots` of a row of `width`.
 
-    def __init__(self, entries: Any, *, slots: Sequence[int] = (), width: int = 0) -> None:
+    history  a hash of the shapes of every step up to its own, and of all the tokens that the earlier steps emitted.
+    """
+
+    def __init__(self, entries: Any, *, slots: Sequence[int] = (), width: int = 0, history: int = 0) -> None:
         super().__init__(entries)
-        self.slots, self.width = slots, width
+        self.slots, self.width, self.history = slots, width, history
 
 
 class RowResult:
     """flaw  the first node that breaks a tree's rules, or -1. `tokens` and `parents` are then the drafter's own."""
 
-    def __init__(self, row: list[int]) -> None:
+    def __init__(self, row: list[int], history: int = 0) -> None:
+        self._history = history
         self.count, self.accepted, self.tried, self.proposed, self.active, self.flaw = row[:COUNTS]
         self.emitted = row[COUNTS : COUNTS + self.count]
         self._row, self._nodes = row, (len(row) - COUNTS) // 4
@@ -84,7 +88,7 @@ class RowResult:
             "parents": [number[parents[node]] for node in live],
             "path": [number[node] for node in path],
         }
-        return TracedTree(entries, slots=live, width=len(tokens))
+        return TracedTree(entries, slots=live, width=len(tokens), history=self._history)
 
 
 class StepResult:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from heapq import nlargest
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class _Launched(NamedTuple):
     starting: dict[int, RequestState]
     shape: TreeShape | None
     has_prefill: bool
+    shapes: Hashable  # all that decides the shapes of its ops
     seconds: Callable[[], float]  # its own: with overlap, the time until it is read holds the next step's launch
 
 
@@ -72,6 +73,7 @@ class Scheduler:
         self.steps = self.decode_tokens = 0
         self._launches = self._eager_launches = self._peak_concurrency = 0
         self._waited_for_memory = False
+        self._history = self._emitted = 0  # hashes: `TracedTree.history`, and of the tokens of the last step read
         self._trees_waited = False  # whether the last step was prefill alone
         self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
@@ -192,7 +194,10 @@ class Scheduler:
         for state in (*decoding.values(), *starting.values()):
             state.in_flight += 1
         result = StepResult(tables, self._sequences.tokens.device)
-        self._in_flight.append(_Launched(result, decoding, starting, shape, bool(prefill.spans), seconds))
+        passes = tuple((first, table.shape) for first, table in tables.decoded)
+        sizes = len(self._sequences), self.launcher.most_packed, shape.nodes if shape else 1
+        shapes = sizes, passes, tuple(decoding), tuple(prefill.spans.items())
+        self._in_flight.append(_Launched(result, decoding, starting, shape, bool(prefill.spans), shapes, seconds))
         return True
 
     def _plan(self) -> tuple[dict[int, RequestState], TreeShape | None, Prefill]:
@@ -265,6 +270,8 @@ class Scheduler:
         with profiled("read"):
             decoded, started, logged, logprobs = step.result.wait()
             now = self._stopwatch.now()
+            self._history = hash((self._history, step.shapes, self._emitted))
+            self._emitted = 0
             decoding = {row: state for row, state in step.decoding.items() if not state.finished}
             starting = {row: state for row, state in step.starting.items() if not state.finished}
             counts = [self._record(row, state, decoded[row], now) for row, state in decoding.items()]
@@ -285,7 +292,8 @@ class Scheduler:
 
     def _record(self, row: int, state: RequestState, values: list[int], now: float) -> tuple[int, int, int]:
         """Returns the tokens emitted, accepted and proposed."""
-        stepper, result = self._stepper, RowResult(values)
+        stepper, result = self._stepper, RowResult(values, self._history)
+        self._emitted = hash((self._emitted, row, *result.emitted))
         if result.flaw >= 0 and stepper.drafter is not None:
             raise validation.describe_flaw(
                 result.tokens, result.parents, row, result.flaw, stepper.vocab_size, stepper.drafter.name

@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 
 from specloop.engine import Engine, Output, Request
+from specloop.engine.results import TracedTree
 from specloop.evaluation.divergence import (
     Divergence,
     could_win,
@@ -135,6 +136,7 @@ class LosslessCheck:
         redecoder = Redecoder(self._engine, requests, outputs, kv_tokens)
         witnessed = redecoder.witnessed()
         reruns = _compare_reruns(redecoder, witnessed)
+        _blame_timed_run(redecoder, witnessed, requests, outputs)
         checks = {}
         for request, timed in zip(requests, outputs, strict=True):
             if (again := witnessed.get(request.stream)) is None:
@@ -236,6 +238,41 @@ def _compare_reruns(redecoder: Redecoder, witnessed: dict[int, Witnessed]) -> di
         if any(_first_difference(second[stream].output, each.output) is not None for stream, each in witnessed.items()):
             return dict.fromkeys(witnessed, _Rerun(unsteady=True))
     return {stream: _Rerun(fault, graphs, redecoder.overlaps) for stream, fault in faults.items()}
+
+
+def _blame_timed_run(
+    redecoder: Redecoder, witnessed: dict[int, Witnessed], requests: Sequence[Request], outputs: Sequence[Output]
+) -> None:
+    """A fault of the timed run alone, such as a stale graph or a drafter that spoils the cache, shows in no rerun.
+
+    But a step with the same history as the rerun's must give the same tokens, if the kernels repeat their bits.
+    """
+    suspects = {}
+    for request, timed in zip(requests, outputs, strict=True):
+        again = witnessed.get(request.stream)
+        if again is not None and (place := _unrepeated_step(timed, again.output)) is not None:
+            suspects[request.stream] = len(timed.prompt_ids) + place
+    if not suspects:
+        return
+    second = redecoder.witnessed()
+    for stream, length in suspects.items():
+        again = witnessed[stream]
+        if _first_difference(second[stream].output, again.output) is None:
+            again.ops.fault = again.ops.fault or (length, "timed")
+
+
+def _unrepeated_step(timed: Output, again: Output) -> int | None:
+    """The first new token of a step that had the same history in both, and emitted other tokens."""
+    first = 1
+    steps = zip(timed.trees or (), again.trees or (), timed.emitted_per_step, again.emitted_per_step, strict=False)
+    for ours, theirs, count, other_count in steps:
+        assert isinstance(ours, TracedTree) and isinstance(theirs, TracedTree)
+        if ours.history != theirs.history:
+            return None
+        if timed.token_ids[first : first + count] != again.token_ids[first : first + other_count]:
+            return first
+        first += count
+    return None
 
 
 def _first_difference(ours: Output, theirs: Output) -> int | None:

@@ -28,7 +28,7 @@ from specloop.target.recurrent import CachedRecurrence, RecurrentLayer
 from specloop_kernels.convolution import prefill_convolution
 from specloop_kernels.scan import prefill_scan
 
-Cause = Literal["input", "cache", "attention", "recurrence"]
+Cause = Literal["input", "cache", "attention", "recurrence", "timed"]
 
 # A pass has about this many twins of each kind, and at least one for each row. Each row takes the layers in turn.
 _TWINS_PER_PASS = 16

@@ -47,7 +47,7 @@ class Redecoder:
         self._engine, self._kv_tokens = engine, kv_tokens or engine.max_kv_tokens
         self._trees = timed_trees(requests, outputs)
         self._requests = [
-            replace(request, arrival=None, trace=False)
+            replace(request, arrival=None, trace=True)
             for request, output in zip(requests, outputs, strict=True)
             if output.token_ids
         ]

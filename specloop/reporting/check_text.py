@@ -11,6 +11,7 @@ _CAUSES = {
     "cache": "the cache is not what the committed tokens gave it",
     "attention": "attention differs from its twin",
     "recurrence": "a convolution or scan differs from its twin",
+    "timed": "the timed run gave another token than two reruns of the same steps",
 }
 
 

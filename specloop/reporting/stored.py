@@ -142,7 +142,7 @@ class Fault(_Record):
     turn: int
     position: int
     part: Literal["verifier", "ops", "rerun", "target"]
-    cause: Literal["input", "cache", "attention", "recurrence"] | None = None
+    cause: Literal["input", "cache", "attention", "recurrence", "timed"] | None = None
 
 
 class Check(_Record):

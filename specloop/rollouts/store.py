@@ -59,7 +59,7 @@ class Store:
             with self.making(".probe"):
                 if not self.has(probe := self.folder / ".probe.safetensors"):
                     self.write(probe, logits=logits)
-                if (self.read(probe)["logits"] - logits).norm() <= target.rounding_bound * logits.norm():
+                if (self.read(probe)["logits"] - logits).norm() <= target.same_pass_bound * logits.norm():
                     return
 
     def _open(self, folder: Path) -> None:

@@ -65,6 +65,7 @@ class Target:
     quantization    the library and scheme of its quantised layers, or None.
     unknown_code    a hook, patch or adapter in it whose effect no hash can cover, or None. Nothing is then cached.
     rounding_bound  the most that two right passes' logits can differ by, relative to their size.
+    same_pass_bound the same for one pass, run again or elsewhere. Nothing measured at load widens it.
     jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation.
     """
 
@@ -105,6 +106,7 @@ class Target:
             with torch.inference_mode():
                 coarse = self.quantization is not None and rounds_activations(self._model)
                 self.rounding_bound = survey.rounding_tolerance(torch.bfloat16 if coarse else self.dtype, self.device)
+                self.same_pass_bound = self.rounding_bound
                 self.jumps = coarse or any("experts" in name for name, _ in self._model.named_modules())
                 with survey.surveying_mixers(self._model, self._taps.layers) as mixers:
                     self._specs = survey.survey_layers(self._model)

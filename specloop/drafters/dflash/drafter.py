@@ -119,6 +119,7 @@ class DFlash(HeadDrafter[DFlashHead]):
         return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}{options}"
 
     def loss(self, batch: TrainingBatch) -> Tensor:
+        self.widen()
         head, usable, device = self.head, on_host(batch.rows(1)), batch.tokens.device
         count = max(1, min(self._anchors, int(usable.sum(1).max())))
         # Drawn for the usable rows alone, so that padding does not change the draw.
