@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 2
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-quantization test-oldest test-gpu lint docs setup
+.PHONY: run test test-all test-quantization test-oldest test-gpu bench-gpu lint docs setup
 
 run: $(READY)
 	@$(BIN)/python -m specloop.train_eval $(ARGS)
@@ -21,7 +21,8 @@ test-all: lint test-quantization .venv/.ray
 
 # torchao is kept apart, since transformers imports it at every start if it can, which is slow and noisy.
 test-quantization: .venv/quantization/.ready
-	PYTHONPATH=.venv/quantization $(BIN)/pytest -q $(SELECTED) tests/target/test_quantization.py tests/target/test_fp8.py
+	PYTHONPATH=.venv/quantization $(BIN)/pytest -q $(SELECTED) tests/target/test_quantization.py tests/target/test_fp8.py \
+		tests/benchmark/test_sections.py::test_fp8
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -n 2 -m "not slow" $(ARGS)
@@ -29,6 +30,9 @@ test-oldest: $(OLDEST)/.ready
 # With the machine's own Python: it needs torch, triton, transformers and pytest, and no install or download.
 test-gpu:
 	$(PYTHON) -m tests.on_gpu $(ARGS)
+
+bench-gpu:
+	$(PYTHON) -m experiments.gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -127,7 +127,8 @@ def main() -> None:
             target = Target.from_pretrained(MODELS.get(options.model, options.model), dtype=dtype)
         say(f"{dtype}: {target.runner.kind}")
         prompts = first_turns(target, load_prompts(limit=options.prompts))
-        for name, planted in {"none": nullcontext, **FAULTS}.items():
+        cases: dict[str, Callable[[], AbstractContextManager[Any]]] = {"none": nullcontext, **FAULTS}
+        for name, planted in cases.items():
             honest = planted is nullcontext
             backend = "torch" if planted is missing_every_32nd_entry else "auto"
             asked = prompts if honest else prompts[: options.batch_size]
