@@ -62,8 +62,10 @@ def test_requests_with_different_counts_of_splits(name):
 )
 @pytest.mark.usefixtures("unwritten_is_nan")
 def test_each_kind_of_plan(starts, nodes, shape, processors):
+    options = {"scale": 1.0}  # sharp, so that any split may hold a row's largest weight
+    found = ragged_case(starts, nodes, options=options, **shape)
     with gpu_plans(H100._replace(processors=processors)):
-        assert_pooled(pooled_tree_attention, "triton", "cpu", *ragged_case(starts, nodes, **shape))
+        assert_pooled(pooled_tree_attention, "triton", "cpu", *found, **options)
 
 
 @pytest.mark.gpu
