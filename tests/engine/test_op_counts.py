@@ -38,7 +38,7 @@ class DeviceOps(TorchDispatchMode):
 def ops_of_a_step(target, rows, **parts):
     engine = static(Engine(target, backend="triton", **parts))
     launcher = engine._buffers.make(engine, rows, 32, Stopwatch(target.device))
-    launcher.resize_pools(rows * 32, rows * 32)
+    launcher.resize_pools(rows * 32)
     stepper, sequences = launcher.stepper, launcher.stepper.sequences
     sequences.admit(range(rows), [[1]] * rows, limits=[32] * rows, samplings=[Sampling()] * rows, streams=range(rows))
     with pytest.MonkeyPatch.context() as patch, DeviceOps(patch) as ops:
