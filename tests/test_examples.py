@@ -182,7 +182,7 @@ def test_merged_heads_run_in_a_graph():
     )
     found, expected = (engine.generate(PROMPTS[:3], max_new_tokens=8) for engine in (captured, eager))
     assert [output.accepted_per_step for output in found] == [output.accepted_per_step for output in expected]
-    assert not captured.notes
+    assert all("no `observe_packed`" in note for note in captured.notes)  # the example leaves that hook out
 
 
 def test_each_part_keeps_its_own_context_limit():

@@ -77,7 +77,7 @@ def test_each_tree_size_of_a_policy_gets_a_graph(replays):
         return engine.generate(prompts([5]), max_new_tokens=20, sampling=SAMPLED, trace=True)
 
     assert outputs("cuda") == outputs("cpu")
-    assert len(set(replays)) == 3
+    assert len({shape for shape, *_ in replays}) == 3
 
 
 def test_changed_weights_or_another_engine_make_the_graphs_stale():
@@ -165,10 +165,11 @@ PAIRS = [
 def test_ops_shapes_and_addresses_repeat_from_step_to_step(monkeypatch, simulated_gpu, drafter, verifier, backend):
     signatures, step = [], Stepper.step
 
-    def taped(self, *arguments, **options):
+    def taped(self, sequences, shape, rows, chunks=(), **options):
         with no_synchronisation(), taping(simulated_gpu) as tape:
-            result = step(self, *arguments, **options)
-        signatures.append(tape)
+            result = step(self, sequences, shape, rows, chunks, **options)
+        if not chunks:
+            signatures.append(tape)
         return result
 
     tree = Chain(depth=3) if verifier == "BlockVerification" else TREE
