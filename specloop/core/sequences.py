@@ -174,23 +174,20 @@ class Sequences:
         streams: Sequence[int],
     ) -> None:
         """For the engine: put requests in free rows, which stay idle until their prefill ends."""
-        index = upload(rows, self.lengths)
         lengths = [len(prompt) for prompt in prompts]
         starts = [row * self.tokens.shape[1] for row in rows]
         cells = [cell for start, length in zip(starts, lengths, strict=True) for cell in range(start, start + length)]
-        text = [token for prompt in prompts for token in prompt]
-        self.tokens.view(-1)[upload(cells, index)] = upload(text, index)
-        columns: list[tuple[Tensor, Sequence[object]]] = [
-            (self.lengths, lengths),
-            (self.prompt_lengths, lengths),
-            (self.limits, limits),
-            (self.params.stream, streams),
-        ]
-        for buffers in (self.params, self.penalties):
-            settings = [name for name in buffers._fields if name != "stream"]
-            columns += [(getattr(buffers, name), [getattr(each, name) for each in samplings]) for name in settings]
-        for buffer, values in columns:
-            buffer[index] = upload(values, buffer)
+        cells_and_text = upload([cells, [token for prompt in prompts for token in prompt]], self.tokens)
+        self.tokens.view(-1).index_copy_(0, *cells_and_text)
+        # One upload for each type, since each costs the host more than the copy that follows it.
+        top_ks = [each.top_k for each in samplings]
+        index, *integers = upload([list(rows), lengths, lengths, list(limits), list(streams), top_ks], self.lengths)
+        buffers = self.lengths, self.prompt_lengths, self.limits, self.params.stream, self.params.top_k
+        settings = self.params._asdict() | self.penalties._asdict()
+        settings = {name: buffer for name, buffer in settings.items() if buffer.is_floating_point()}
+        floats = upload([[getattr(each, name) for each in samplings] for name in settings], self.params.temperature)
+        for buffer, values in zip([*buffers, *settings.values()], [*integers, *floats], strict=True):
+            buffer.index_copy_(0, index, values)
         self.steps.index_fill_(0, index, 0)
         self.sampling.update(zip(rows, samplings, strict=True))
         self._follow_samplings()
