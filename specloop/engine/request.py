@@ -55,6 +55,8 @@ class Output:
     logprobs           with `Sampling.logprobs`, each new token's, from the target's raw logits.
     top_logprobs       then also each position's likeliest tokens, by id, best first.
     seed               the one that was drawn for `Sampling(seed=None)`.
+    prompt_logprobs    where the server scored the prompt, each prompt token's. The first token's is None.
+    prompt_top_logprobs  then also each prompt position's likeliest tokens, as in `top_logprobs`.
 
     `time_to_first_token` (TTFT) runs from the request's arrival: its `add_request`, its time under an arrival rate, or
     else when it got a slot. `time_per_token` (TPOT) is the mean over the later tokens. Both are in seconds, and None
@@ -79,6 +81,8 @@ class Output:
     logprobs: list[float] | None = field(default=None, repr=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     seed: int | None = field(default=None, repr=False)
+    prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,6 +82,8 @@ class Journal:
         for side in ("speculative", "baseline"):
             run = getattr(round, side)
             entry[side] = run and _run_entry(run)
+        for output in (turn[side] for turn in entry["turns"] for side in ("output", "baseline")):
+            del output["prompt_logprobs"], output["prompt_top_logprobs"]  # only the server scores prompts
         try:
             with self.path.open("ab") as file:
                 file.write(_line(entry))

@@ -14,7 +14,7 @@ from specloop.reporting.token_text import text_fields
 from specloop.storage import remove_leftovers, replacing
 
 FORMAT = 1
-_OPTIONAL = ("trees", "logged", "logprobs", "top_logprobs", "seed")
+_OPTIONAL = ("trees", "logged", "logprobs", "top_logprobs", "seed", "prompt_logprobs", "prompt_top_logprobs")
 
 
 def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
