@@ -91,7 +91,7 @@ class Settings:
             if math.prod(self.sizes.values()) > 1:
                 raise SpecloopError("several ranks need one sampling.seed, so it cannot be null")
             config["sampling"]["seed"] = secrets.randbits(31)
-        config["sampling"]["stop"] = _unescaped(config["sampling"].get("stop"))
+        config["sampling"]["stop"] = unescaped(config["sampling"].get("stop"))
         self.sampling = build("sampling", config["sampling"])
 
     def check_training(self, needed: bool) -> None:
@@ -139,10 +139,10 @@ def _prompts(data: dict[str, Any]) -> Prompts:
     return load_prompts(path and str(path), limit=limit, **options)
 
 
-def _unescaped(stop: Any) -> Any:
+def unescaped(stop: Any) -> Any:
     """Hydra's overrides have no way to write a line break."""
     if isinstance(stop, list):
-        return list(map(_unescaped, stop))
+        return list(map(unescaped, stop))
     return re.sub(r"\\([nrt\\])", lambda found: _ESCAPES[found[1]], stop) if isinstance(stop, str) else stop
 
 
