@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     )
     from specloop.engine.confidence import Confidence
     from specloop.errors import SpecloopError
+    from specloop.findings import Finding
     from specloop.reporting.report import Report
     from specloop.target import Target, TargetOutput
     from specloop.training import Training, TrainingData, train_drafter
@@ -98,6 +99,7 @@ __all__ = [
     "Eagle3Head",
     "Engine",
     "Expand",
+    "Finding",
     "FunctionDrafter",
     "FunctionVerifier",
     "Greedy",
@@ -147,6 +149,7 @@ __all__ = [
 # Each name's home, so that it loads no more than it needs.
 _HOMES = {
     "errors": "SpecloopError",
+    "findings": "Finding",
     "core.batch": "Statistics TrainingBatch",
     "core.dynamic_tree": "DynamicTree",
     "core.proposal": "Proposal",

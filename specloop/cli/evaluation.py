@@ -20,12 +20,14 @@ from specloop.errors import SpecloopError
 from specloop.evaluation import conditions
 from specloop.evaluation.conditions import write_trace
 from specloop.evaluation.diagnosis import diagnose
+from specloop.evaluation.findings import findings_of
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
 from specloop.evaluation.tasks import score_turn
+from specloop.findings import Finding, messages
 from specloop.parallel import Parallel
 from specloop.reporting.files import RunFolder
 from specloop.reporting.stored import count_faults, printable
@@ -34,9 +36,10 @@ from specloop.rollouts.replay_guards import require_replayable
 from specloop.storage import digest
 
 _LONGEST_NAME = 120
-_EARLIER_KERNELS = (
+_EARLIER_KERNELS = Finding(
+    "earlier_kernels",
     "The resumed rounds were timed on an earlier release's kernels, so the speeds mix two releases; "
-    "repeat the command to time this one alone."
+    "repeat the command to time this one alone.",
 )
 
 
@@ -46,7 +49,7 @@ class EvaluationJob:
     def __init__(self, engine: Engine, settings: Settings, parallel: Parallel) -> None:
         self._engine, self._settings, self._parallel = engine, settings, parallel
         self._evaluation: LiveEvaluation | ReplayEvaluation
-        self._notes: list[str] = []
+        self._findings: list[Finding] = []
         self.on_progress: Callable[[dict[str, float]], None] = lambda _values: None
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
@@ -76,10 +79,13 @@ class EvaluationJob:
             turn.findings.update(score_turn(settings.metrics, settings.prompts[turn.prompt_index], turn))
         if isinstance(self._evaluation, LiveEvaluation):
             diagnose(self._engine, self._evaluation.traced)
-        notes, *others = copies.each(conditions.notes, self._evaluation, turns)
-        notes += [note for note in dict.fromkeys(chain(*others)) if note not in notes]
-        summary = summarise(rounds, conditions.findings(self._engine, rounds))
-        notes = [finding["message"] for finding in summary["findings"]] + notes
+        findings = [
+            *conditions.timing_findings(self._engine, rounds),
+            *chain(*copies.each(conditions.findings, self._evaluation, turns)),
+            *self._findings,
+            *(findings_of(training) if training else _unused_training()),
+        ]
+        summary = summarise(rounds, findings)
         results = {
             "config": settings.config,
             "environment": {**conditions.environment(self._engine), "parallel": settings.sizes},
@@ -88,7 +94,7 @@ class EvaluationJob:
             **summary,
             "startup_seconds": dict(self._engine.startup_seconds),
             "training": training,
-            "notes": notes + self._notes + (training["notes"] if training else _unused_training()),
+            "notes": messages(findings_of(summary)),
         }
         return results, turns
 
@@ -124,7 +130,8 @@ class EvaluationJob:
             return self._evaluation  # what takes time is the rollout, which the cache keeps as it goes
         keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False)
         journal, earlier_kernels = self._parallel.on_writer(lambda: _open_journal(folder, list(map(digest, keys))))
-        self._notes += [_EARLIER_KERNELS] * earlier_kernels
+        if earlier_kernels:
+            self._findings.append(_EARLIER_KERNELS)
         journal.writes = self._parallel.writes
         return self._evaluation.rounds(journal)
 
@@ -142,9 +149,10 @@ def _open_journal(folder: RunFolder | None, keys: list[str]) -> tuple[Journal, b
     return journal, key != keys[0]
 
 
-def _unused_training() -> list[str]:
+def _unused_training() -> list[Finding]:
     if any(override.lstrip("+").startswith(("train.", "train/")) for override in HydraConfig.get().overrides.task):
-        return ["Nothing was trained, so the train settings have no effect; train.enabled=true trains a loaded head."]
+        message = "Nothing was trained, so the train settings have no effect; train.enabled=true trains a loaded head."
+        return [Finding("unused_settings", message)]
     return []
 
 

@@ -11,6 +11,7 @@ from specloop.data.layouts import as_prompt
 from specloop.data.prompt import Message, Prompt, with_defaults
 from specloop.data.template import DATE_KEY, ChatTemplate
 from specloop.errors import SpecloopError
+from specloop.findings import Finding
 
 if TYPE_CHECKING:
     from specloop.target import Target
@@ -284,17 +285,18 @@ def source_of(prompt: Any, index: int) -> str:
     return f"{prompt.source or 'prompt'} (id {prompt.id})" if isinstance(prompt, Prompt) else f"prompt {index}"
 
 
-def count_remarks(conversations: Sequence[Conversation], rows: str = "prompts") -> list[str]:
+def count_remarks(conversations: Sequence[Conversation], rows: str = "prompts") -> list[Finding]:
     sources: dict[str, list[str]] = {}
     for conversation in conversations:
         for remark in conversation.remarks:
             sources.setdefault(remark, []).append(conversation.source)
-    return [
+    counts = [
         f"In {len(found)} of {len(conversations)} {rows}, {remark}. The first is {found[0]}."
         if len(conversations) > 1
         else f"In one prompt, {remark}."  # unnamed, or a server's notes would grow with each request
         for remark, found in sources.items()
     ]
+    return [Finding("partly_used_rows", count) for count in counts]
 
 
 def _dropped(kind: str) -> str:

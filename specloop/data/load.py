@@ -79,8 +79,8 @@ def load_prompts(
         prompts = [prompt for prompt in prompts if prompt.category in wanted]
     if limit is not None:
         prompts = sample_evenly(prompts, limit, seed)
-    for note in bad.notes():
-        log.warning("%s", note)
+    for finding in bad.findings():
+        log.warning("%s", finding.message)
     return Prompts((with_defaults(prompt, system, template_kwargs) for prompt in prompts), bad.skipped)
 
 

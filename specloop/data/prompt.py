@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specloop.errors import SpecloopError, require_choice
+from specloop.findings import Finding
 
 Message = dict[str, Any]
 
@@ -72,14 +73,15 @@ class BadRows:
 
     def require_some(self, kept: Sized) -> None:
         if self.skipped and not len(kept):
-            raise SpecloopError(f"no row is left. {self.notes()[0]}")
+            raise SpecloopError(f"no row is left. {self.findings()[0].message}")
 
-    def notes(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         if not (count := len(self.skipped)):
             return []
         first = "; ".join(f"{row['source']}: {row['reason']}" for row in self.skipped[:_ROWS_IN_A_NOTE])
         more = f"; and {count - _ROWS_IN_A_NOTE} more" if count > _ROWS_IN_A_NOTE else ""
-        return [f"{count} bad {'row was' if count == 1 else 'rows were'} skipped ({self._key}=skip): {first}{more}."]
+        rows = "row was" if count == 1 else "rows were"
+        return [Finding("skipped_rows", f"{count} bad {rows} skipped ({self._key}=skip): {first}{more}.")]
 
 
 def check_chat_options(group: str, system: object, template_kwargs: object) -> None:

@@ -1,6 +1,7 @@
 """The interface of every drafter."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from specloop.core.shapes import Budget, Constraint, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
+from specloop.findings import Finding
 from specloop.storage import check_format, replacing, save_sealed
 from specloop.target import Target, TargetOutput
 
@@ -49,6 +51,7 @@ class Drafter(ABC):
     engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
     guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
     execution_note  how its model runs, if that is slower than it could be. The results carry it.
+    findings        `Finding`s that qualify the figures of a run with it. They are read once the run has ended.
     """
 
     taps: tuple[int, ...] = ()
@@ -64,6 +67,7 @@ class Drafter(ABC):
     engine: Any  # no default, which would hide one that is a module
     guided_decoder: Constraint | None = None
     execution_note: str = ""
+    findings: Sequence[Finding] = ()
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
 
     def __init_subclass__(cls) -> None:

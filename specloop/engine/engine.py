@@ -34,6 +34,7 @@ from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.stream import Stream
 from specloop.engine.treatment import Treatment
 from specloop.errors import SpecloopError, require_choice, require_instance, require_int
+from specloop.findings import Finding, messages
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Match, Verifier
 from specloop.verifiers.function import VerifyFunction
@@ -83,8 +84,8 @@ class Engine:
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
 
-    `notes` says what ran without a graph or overlap, and what of the prompts or the model's generation_config was not
-    applied. `startup_seconds` holds what no timing includes.
+    `findings` say what ran without a graph or overlap, and what of the prompts or the model's generation_config was not
+    applied; `notes` are their messages. `startup_seconds` holds what no timing includes.
     """
 
     _next_index: int
@@ -169,8 +170,8 @@ class Engine:
         if not isinstance(request, Request):
             require_int("repeat", repeat, 0)
             asked = [request], [max_new_tokens], [sampling or Sampling()], template_kwargs
-            (request,), notes = make_requests(self.target, *asked, first_index=index, first_repeat=repeat)
-            self._note(*notes)
+            (request,), findings = make_requests(self.target, *asked, first_index=index, first_repeat=repeat)
+            self._note(*findings)
             request = replace(request, trace=trace)
             arrived = 0.0 if self._stopwatch is None else self._stopwatch.now()
         self._check(request)
@@ -284,8 +285,8 @@ class Engine:
         trace: bool = False,
     ) -> list[Request]:
         """`generate`'s arguments, checked and tokenised, so that a timed `run` need not do that."""
-        requests, notes = make_requests(self.target, prompts, max_new_tokens, sampling, template_kwargs)
-        self._note(*notes)
+        requests, findings = make_requests(self.target, prompts, max_new_tokens, sampling, template_kwargs)
+        self._note(*findings)
         return [replace(request, trace=trace) for request in requests]
 
     def run(self, requests: Sequence[Request]) -> Run:
@@ -365,6 +366,11 @@ class Engine:
                 for index in list(self._unfinished):
                     self.abort(index)
 
+    @property
+    def notes(self) -> list[str]:
+        """The messages of `findings`."""
+        return messages(self.findings)
+
     def __enter__(self) -> Self:
         return self
 
@@ -374,7 +380,7 @@ class Engine:
     # Before a request
 
     def _begin_empty(self) -> None:
-        self.notes: list[str] = []
+        self.findings: list[Finding] = []
         self.startup_seconds = {"drafter": 0.0, "graphs": 0.0}
         self._unfinished: dict[int, RequestState] = {}
         self._waiting: deque[RequestState] = deque()
@@ -395,7 +401,7 @@ class Engine:
 
     def _warm_up_eager_kernels(self) -> None:
         """A grammar, or a part that no graph holds, launches kernels of its own. Only real requests reach them."""
-        notes = list(self.notes)
+        findings = list(self.findings)
         length = min([self.tree.depth + 4, *(most - 1 for most in self.length_limits.values())])
         for sampling in _EVERY_KIND:
             try:
@@ -404,7 +410,7 @@ class Engine:
             except SpecloopError:  # no client's request of this kind will be taken either
                 continue
             self.run(requests)
-        self.notes = notes
+        self.findings = findings
         self._tell_drafter("forget_requests")
         if self.policy is not None:
             self.policy.attach(self.tree)
@@ -494,7 +500,9 @@ class Engine:
         launcher.stepper.stopwatch = stopwatch
         parts = {"drafter": self.drafter, "verifier": self.verifier}
         on_host = [f"The {role} {part.name}" for role, part in parts.items() if part is not None and part.on_host]
-        self._note(*(f"{part} runs on the host, so steps did not overlap." for part in on_host if self.overlap))
+        if self.overlap:
+            for name in on_host:
+                self._note(Finding("part_on_host", f"{name} runs on the host, so steps did not overlap."))
         kv_budget = buffers.take_up()
         kv_tokens = self.max_kv_tokens or self._kv_tokens_in(kv_budget, launcher)
         if self._reserved:
@@ -544,7 +552,7 @@ class Engine:
                 decode_tokens=before.decode_tokens + scheduler.decode_tokens,
                 treatment=before.treatment.followed_by(scheduler.treatment(overlap=self.overlap)),
             )
-            self._note(*scheduler.launcher.notes(self.overlap))
+            self._note(*scheduler.launcher.findings(self.overlap))
 
     def _become_idle(self) -> None:
         self._retire_scheduler()
@@ -581,8 +589,8 @@ class Engine:
             self._tell_drafter(hook)
             torch.cuda.empty_cache()  # nothing, where CUDA is not in use
 
-    def _note(self, *notes: str) -> None:
-        self.notes += [note for note in notes if note not in self.notes]
+    def _note(self, *findings: Finding) -> None:
+        self.findings += [finding for finding in findings if finding not in self.findings]
 
     def _tell_drafter(self, hook: str) -> None:
         if self.drafter is not None:

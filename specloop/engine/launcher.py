@@ -18,6 +18,7 @@ from specloop.engine.policies import allots, prunes
 from specloop.engine.prefill import NO_PREFILL, Prefill, packed_block, padded_size, padded_sizes
 from specloop.engine.results import StepTables
 from specloop.engine.step import Stepper
+from specloop.findings import Finding
 from specloop.target import Block, TargetOutput
 
 # Trees that would leave prefill less than this share of the token budget wait for it.
@@ -153,30 +154,35 @@ class Launcher:
             self._missed = 0
         self._missed += shape is None
 
-    def notes(self, overlap: bool) -> Iterator[str]:
+    def findings(self, overlap: bool) -> Iterator[Finding]:
         """What ran outside a graph since the last call, and why."""
         guided, self._guided = self._guided, False
         if guided and (overlap or self.has_graphs):
-            yield "A grammar runs on the host, so its steps did not overlap, and a graph held the target alone."
+            message = "A grammar runs on the host, so its steps did not overlap, and a graph held the target alone."
+            yield Finding("grammar_on_host", message)
         if not self.has_graphs:
             return
         for prefill, steps in ((False, "every step"), (True, "every step with a prefill")):
             if failure := self._graphs[_Kind(whole=False, prefill=prefill)].failure:
-                yield f"The target cannot be captured in a CUDA graph, so {steps} ran eagerly: {failure}"
+                message = f"The target cannot be captured in a CUDA graph, so {steps} ran eagerly: {failure}"
+                yield Finding("uncaptured_target", message)
                 return
             if failure := self._graphs[_Kind(whole=True, prefill=prefill)].failure:
                 step = "A step with a prefill" if prefill else "The step"
-                yield f"{step} cannot be captured, so only the target ran in a CUDA graph: {failure}"
+                message = f"{step} cannot be captured, so only the target ran in a CUDA graph: {failure}"
+                yield Finding("uncaptured_step", message)
                 break
         for part in self._uncapturable:
-            yield f"The {part} is not `capturable`, so only the target ran in a CUDA graph."
+            yield Finding("uncaptured_step", f"The {part} is not `capturable`, so only the target ran in a CUDA graph.")
         drafter = self.stepper.drafter
         if not self.most_packed and self.stepper.reads_packed_prompts:
-            yield "Attention ran on SDPA, which cannot read packed prompts, so steps with a prefill ran eagerly."
+            message = "Attention ran on SDPA, which cannot read packed prompts, so steps with a prefill ran eagerly."
+            yield Finding("uncaptured_prefill", message)
         elif drafter is not None and not drafter.observes_packed and not self._uncapturable:
-            yield (
+            yield Finding(
+                "uncaptured_prefill",
                 f"The drafter {drafter.name} has no `observe_packed`, so in steps with a prefill only the target ran "
-                "in a CUDA graph."
+                "in a CUDA graph.",
             )
 
     # The layout of a step

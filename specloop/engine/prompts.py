@@ -1,4 +1,4 @@
-"""From what a caller passes to checked requests, and notes on what of it does not reach the model."""
+"""From what a caller passes to checked requests, and findings on what of it does not reach the model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from specloop.data.conversation import Conversation, count_remarks, source_of
 from specloop.data.prompt import check_chat_options
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError, require_instance, require_int
+from specloop.findings import Finding
 from specloop.guided import start_grammar
 from specloop.target import Target
 
@@ -36,8 +37,8 @@ def make_requests(
     *,
     first_index: int = 0,
     first_repeat: int = 0,
-) -> tuple[list[Request], list[str]]:
-    """The requests of one call, and its notes."""
+) -> tuple[list[Request], list[Finding]]:
+    """The requests of one call, and its findings."""
     if isinstance(prompts, str | Mapping | data.Prompt):
         raise SpecloopError("prompts must be a list; for a single prompt, pass [prompt]")
     check_chat_options("", None, template_kwargs)
@@ -55,7 +56,7 @@ def make_requests(
             raise SpecloopError(f"{source_of(prompt, index)}: {error}") from error
         if len(conversation.prompt.turns) > 1:
             conversation.remark("only the first turn was asked, whereas a Rollout asks them all")
-    return requests, count_remarks(conversations) + generation_config_notes(target, settings)
+    return requests, count_remarks(conversations) + generation_config_findings(target, settings)
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -100,7 +101,7 @@ def _length_limit(target: Target, length: int, max_new_tokens: int) -> int:
     return limit
 
 
-def generation_config_notes(target: Target, samplings: Iterable[Sampling]) -> list[str]:
+def generation_config_findings(target: Target, samplings: Iterable[Sampling]) -> list[Finding]:
     """What the model's own `generate` would apply, and these settings neither apply nor replace."""
     config, default = target.held_model.generation_config, Sampling()
     neutral: dict[str, Any] = dict(_NEUTRAL)
@@ -120,5 +121,9 @@ def generation_config_notes(target: Target, samplings: Iterable[Sampling]) -> li
         elif any(getattr(sampling, key) == getattr(default, key) for sampling in samplings):
             keyed.append(f"sampling.{key}={value!r}")
     start = f"The generation_config of {target.name} has settings that this run leaves out"
-    notes = [f"{start}; to apply them, set {' '.join(keyed)}."] if keyed else []
-    return notes + ([f"{start}, and that specloop has no key for: {', '.join(keyless)}."] if keyless else [])
+    remedies = []
+    if keyed:
+        remedies.append(f"; to apply them, set {' '.join(keyed)}.")
+    if keyless:
+        remedies.append(f", and that specloop has no key for: {', '.join(keyless)}.")
+    return [Finding("unapplied_generation_config", start + remedy) for remedy in remedies]

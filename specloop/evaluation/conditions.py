@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
@@ -16,10 +16,11 @@ from specloop import __version__
 from specloop.data import Prompt
 from specloop.engine import Engine, Treatment
 from specloop.engine.request import Request
-from specloop.evaluation.findings import INTERPRETED, Finding
+from specloop.evaluation.findings import INTERPRETED, raised_by
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Round, Turn
+from specloop.findings import Finding
 from specloop.rollouts.replay_guards import may_remember
 from specloop.storage import digest, replacing
 
@@ -71,7 +72,7 @@ def device_name(device: torch.device) -> str:
     return platform.processor() or platform.machine()
 
 
-def findings(engine: Engine, rounds: Sequence[Round]) -> list[Finding]:
+def timing_findings(engine: Engine, rounds: Sequence[Round]) -> list[Finding]:
     """What qualifies the timings, and is not to be seen in the rounds alone."""
     timed = [round for round in rounds if round.speculative]
     found = []
@@ -87,72 +88,105 @@ def findings(engine: Engine, rounds: Sequence[Round]) -> list[Finding]:
     return found
 
 
-def notes(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) -> list[str]:
-    engine, schedule = evaluation.engine, evaluation.schedule
+def findings(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn]) -> list[Finding]:
+    """What the run's parts have raised, and what its settings and its turns show."""
+    engine = evaluation.engine
+    found = [
+        *evaluation.findings,
+        *raised_by(engine),
+        *_of_execution(engine),
+        *_of_settings(evaluation),
+        *evaluation.schedule.findings(),
+        *_of_turns(engine, turns),
+    ]
+    if isinstance(evaluation, LiveEvaluation):
+        for finding in evaluation.baseline.findings:
+            if finding not in found:
+                found.append(replace(finding, message=f"In plain decoding: {finding.message}"))
+        found += _of_timing(evaluation, turns)
+    return list(dict.fromkeys(found))
+
+
+def _of_execution(engine: Engine) -> Iterator[Finding]:
     target, drafter = engine.target, engine.drafter
-    found = [*evaluation.notes, *engine.notes]
     if target.runner.slowdown:
-        found.append(f"The target does not run the fastest way, so a speed-up may differ: {target.execution}.")
+        message = f"The target does not run the fastest way, so a speed-up may differ: {target.execution}."
+        yield Finding("slow_target", message)
     if drafter is not None and drafter.execution_note:
-        found.append(
-            f"The drafter does not run the fastest way, so the speed-up is understated: {drafter.execution_note}."
-        )
+        message = f"The drafter does not run the fastest way, so the speed-up is understated: {drafter.execution_note}."
+        yield Finding("slow_drafter", message)
     if target.quantization:
-        found.append(
+        yield Finding(
+            "quantised_target",
             f"The target is quantised, by {target.quantization}. Lossless means equal to that quantised model's plain "
-            "decoding, and not to the original's."
+            "decoding, and not to the original's.",
         )
-    if engine.tree.pruned and engine.verifier.wants == "sampled" and schedule.sampling.temperature > 0:
-        found.append(
+
+
+def _of_settings(evaluation: LiveEvaluation | ReplayEvaluation) -> Iterator[Finding]:
+    engine, sampling, copies = evaluation.engine, evaluation.schedule.sampling, evaluation.copies.size
+    drafter, verifier = engine.drafter, engine.verifier
+    if engine.tree.pruned and verifier.wants == "sampled" and sampling.temperature > 0:
+        yield Finding(
+            "unsampled_drafts",
             f"{type(engine.tree).__name__} keeps nodes by their scores, so its drafts are argmaxes, not samples, and "
-            f"{engine.verifier.name} accepts them less often than a chain's; try verifier=match or tree=chain."
+            f"{verifier.name} accepts them less often than a chain's; try verifier=match or tree=chain.",
         )
     if evaluation.fidelity == "lossy":
-        found.append(f"The verifier {engine.verifier.name} is lossy: the output lacks the target's distribution.")
+        yield Finding("lossy", f"The verifier {verifier.name} is lossy: the output lacks the target's distribution.")
     if evaluation.fidelity == "unproven":
-        found.append(
-            f"The verifier {engine.verifier.name} is unproven, and a biased rule looks faster. "
-            "Test it with `python -m specloop.audit` and the same verifier, tree and sampling overrides."
+        yield Finding(
+            "unproven",
+            f"The verifier {verifier.name} is unproven, and a biased rule looks faster. "
+            "Test it with `python -m specloop.audit` and the same verifier, tree and sampling overrides.",
         )
-    found += schedule.notes()
+    if sampling.temperature == 0 and (sampling.top_k, sampling.top_p, sampling.min_p) != (0, 1, 0):
+        yield Finding("unused_settings", "At temperature 0, sampling.top_k, top_p and min_p have no effect.")
+    if sampling.penalises and drafter is not None:
+        message = "Drafters do not apply the penalties, so a model's drafts are accepted less than they could be."
+        yield Finding("unpenalised_drafts", message)
+    if copies > 1 and drafter is not None and may_remember(drafter):
+        yield Finding(
+            "split_memory",
+            f"Drafter {drafter.name} may remember earlier requests, and each of its {copies} copies saw only a share "
+            "of them, so acceptance may differ from one process's.",
+        )
+
+
+def _of_turns(engine: Engine, turns: Sequence[Turn]) -> Iterator[Finding]:
     for turn in turns:
         if turn.output.error:
-            found.append(f"Prompt {turn.output.id} failed: {turn.output.error}")
+            yield Finding("failed_turn", f"Prompt {turn.output.id} failed: {turn.output.error}")
         elif turn.baseline.error:
-            found.append(f"Prompt {turn.output.id} failed in plain decoding: {turn.baseline.error}")
-    sampling = schedule.sampling
-    if sampling.temperature == 0 and (sampling.top_k, sampling.top_p, sampling.min_p) != (0, 1, 0):
-        found.append("At temperature 0, sampling.top_k, top_p and min_p have no effect.")
-    if sampling.penalises and drafter is not None:
-        found.append("Drafters do not apply the penalties, so a model's drafts are accepted less than they could be.")
+            yield Finding("failed_turn", f"Prompt {turn.output.id} failed in plain decoding: {turn.baseline.error}")
     lengths = [len(turn.output.prompt_ids) + len(turn.output.token_ids) for turn in turns]
-    if cut := sum(length >= target.context_limit for length in lengths):
-        found.append(f"{cut} outputs ended at the target's context limit of {target.context_limit} tokens.")
-    limit = None if drafter is None else drafter.context_limit
+    context = engine.target.context_limit
+    if cut := sum(length >= context for length in lengths):
+        yield Finding("target_context_limit", f"{cut} outputs ended at the target's context limit of {context} tokens.")
+    limit = None if engine.drafter is None else engine.drafter.context_limit
     if limit is not None and (past := sum(length > limit for length in lengths)):
-        found.append(f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts.")
-    copies = evaluation.copies.size
-    if copies > 1 and drafter is not None and may_remember(drafter):
-        found.append(
-            f"Drafter {drafter.name} may remember earlier requests, and each of its {copies} copies saw only a share "
-            "of them, so acceptance may differ from one process's."
-        )
-    if isinstance(evaluation, ReplayEvaluation):
-        return found
-    found += [f"In plain decoding: {note}" for note in evaluation.baseline.notes if note not in found]
+        message = f"{past} outputs passed the drafter's context limit of {limit} tokens and went on without drafts."
+        yield Finding("drafter_context_limit", message)
+
+
+def _of_timing(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> Iterator[Finding]:
+    engine, copies = evaluation.engine, evaluation.copies.size
     if copies > 1:
-        found.append(
+        yield Finding(
+            "several_copies",
             f"{copies} copies of the target shared the rounds. Tokens/s are per copy: all tokens over the sum "
-            "of the copies' decoding times. Copies that share cores or memory disturb each other's timing."
+            "of the copies' decoding times. Copies that share cores or memory disturb each other's timing.",
         )
         if engine.policy is not None:
-            found.append("Each copy had a policy of its own, which saw only that copy's steps.")
-    if drafter is None:
-        found.append("No drafter: the tree has no effect, and the speed-up shows this machine's timing noise.")
+            yield Finding("split_policy", "Each copy had a policy of its own, which saw only that copy's steps.")
+    if engine.drafter is None:
+        message = "No drafter: the tree has no effect, and the speed-up shows this machine's timing noise."
+        yield Finding("no_drafter", message)
     elif engine.policy is not None or engine.max_concurrency is not None:
         proposed = [count for turn in turns for count in turn.output.proposed_per_step]
-        found.append(f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft.")
-    return found
+        yield Finding(
+            "undrafted_steps", f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft."
+        )
 
 
 def write_trace(engine: Engine, requests: Sequence[Request], path: Path | None) -> None:

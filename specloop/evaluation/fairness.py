@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from specloop.evaluation.findings import Finding
+from specloop.findings import Finding
 
 if TYPE_CHECKING:
     from specloop.engine import Run, Treatment

@@ -1,33 +1,35 @@
-"""What qualifies a run's figures, as values that code can act on. It imports no torch."""
+"""What findings do to a run's results. It imports no torch."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict
+from specloop.findings import Finding
+
+if TYPE_CHECKING:
+    from specloop.engine import Engine
 
 SPEEDUPS = ("speedup", "decode_speedup")
-
-
-class Finding(BaseModel):
-    """One entry of `findings` in results.json. docs/metrics.md lists the codes.
-
-    code         names the kind of finding, and never changes. A reader need not know it.
-    message      whole sentences, for people. No code reads them.
-    invalidates  "speedup": each side's speed is true, but their ratio is not. "speeds": no timing means anything.
-    """
-
-    model_config = ConfigDict(strict=True, frozen=True)
-
-    code: str
-    message: str
-    invalidates: Literal["speedup", "speeds"] | None = None
-
 
 INTERPRETED = Finding(
     code="interpreted_kernels",
     message="The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing.",
     invalidates="speeds",
 )
+
+
+def raised_by(engine: "Engine") -> list[Finding]:
+    """The `findings` of the engine and of its parts. A user's part may use that name for something else."""
+    found = []
+    for part in (engine, engine.target, engine.drafter, engine.verifier, engine.policy):
+        held = getattr(part, "findings", ())
+        if isinstance(held, list | tuple):
+            found += [finding for finding in held if isinstance(finding, Finding)]
+    return found
+
+
+def findings_of(results: Mapping[str, Any]) -> list[Finding]:
+    """Those that the contents of results.json, or the result of a training, hold."""
+    return [Finding(**record) for record in results.get("findings", ())]
 
 
 def against_speedup(findings: Iterable[Finding]) -> list[Finding]:

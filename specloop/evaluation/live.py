@@ -14,6 +14,7 @@ from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.lossless import LosslessCheck, fidelity_of
 from specloop.evaluation.rounds import Journal, Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, arriving, one_each, traced
+from specloop.findings import Finding
 from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.replay_guards import may_remember, require_whole
 from specloop.verifiers import Match
@@ -56,14 +57,15 @@ class LiveEvaluation:
         )
         self.baseline = engine.variant(drafter=None, verifier=Match(), policy=None, max_concurrency=None)
         self._check = LosslessCheck(engine) if self.fidelity == "identical" else None
-        self.notes = list(rollout.cache.store.notes) if rollout else []
+        self.findings = list(rollout.cache.store.findings) if rollout else []
         self.traced: list[tuple[Request, Turn]] = []
         self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
         if arrival_rate:
-            self.notes.append(
+            message = (
                 f"Requests arrived at {arrival_rate:g} a second, and waiting for them counts as time. Unless that "
                 "saturates the engine, it sets both sides' tokens a second: compare the latencies."
             )
+            self.findings.append(Finding("paced_arrivals", message))
 
     def __iter__(self) -> Iterator[Round]:
         return self.rounds()
@@ -73,7 +75,8 @@ class LiveEvaluation:
         self._warm_up()
         finished = journal.finished if journal else []
         if finished:
-            self.notes.append(f"The first {len(finished)} rounds come from an earlier, interrupted run of this job.")
+            message = f"The first {len(finished)} rounds come from an earlier, interrupted run of this job."
+            self.findings.append(Finding("resumed", message))
         waves = self.schedule.waves(self.engine.batch_size, self.copies.size, whole=bool(self._arrival_rate))
         done = 0
         for count, wave in enumerate(waves):
@@ -150,5 +153,5 @@ class LiveEvaluation:
             ]
             replay(self.engine, recordings)
         except SpecloopError:
-            note = f"Drafter {drafter.name} cannot be replayed, so it lost any memory of those rounds."
-            self.notes += [note] * (note not in self.notes)
+            message = f"Drafter {drafter.name} cannot be replayed, so it lost any memory of those rounds."
+            self.findings.append(Finding("lost_memory", message))

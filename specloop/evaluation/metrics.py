@@ -13,7 +13,7 @@ import numpy as np
 from specloop.engine.engine import Run
 from specloop.evaluation.diagnosis import diagnosis_figures
 from specloop.evaluation.fairness import Side, compare_treatment
-from specloop.evaluation.findings import Finding, against_speedup, without_speedups
+from specloop.evaluation.findings import against_speedup, without_speedups
 from specloop.evaluation.intervals import (
     difference_of_rates_interval,
     jackknife_interval,
@@ -25,6 +25,7 @@ from specloop.evaluation.intervals import (
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.spec_bench import task_of
 from specloop.evaluation.tasks import task_figures
+from specloop.findings import Finding, as_records
 
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
 _PREFIXES = {"speculative": "", "baseline": "baseline_"}
@@ -87,8 +88,8 @@ def _reaching(depths: Sequence[int], deepest: int) -> tuple[int, ...]:
 def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = ()) -> dict[str, Any]:
     """`findings` are those that the rounds do not show. If any finding invalidates the speed-up, none is given."""
     pairs = [(round.speculative, round.baseline) for round in rounds if round.speculative and round.baseline]
-    findings = [*findings, *compare_treatment(pairs)]
-    results = _figures(rounds) | {"findings": [finding.model_dump() for finding in findings]}
+    findings = list(dict.fromkeys([*compare_treatment(pairs), *findings]))
+    results = _figures(rounds) | {"findings": as_records(findings)}
     return without_speedups(results) if against_speedup(findings) else results
 
 

@@ -16,6 +16,7 @@ from specloop.errors import SpecloopError
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.schedule import Question, Schedule, one_each, traced
+from specloop.findings import messages
 from specloop.rollouts.cache import RolloutCache
 from specloop.rollouts.replay import replay
 from specloop.rollouts.replay_guards import may_remember, require_replayable, require_whole
@@ -33,7 +34,7 @@ class Rollout:
     group       ranks that each have a copy of the target and make the same calls. They share out the work.
     bad_rows    "skip" leaves out the prompts that cannot be asked, and lists them in `skipped_rows`.
     outputs     plain decoding's, one for each turn, in input order.
-    notes       what of the prompts, or of the model's generation_config, was not applied.
+    findings    what of the prompts, or of the model's generation_config, was not applied; `notes` are their messages.
 
     Its other attributes serve evaluation and planning, and may change.
     """
@@ -78,7 +79,8 @@ class Rollout:
                 self.schedule.answer(question, answer)
         self.plain.release_graphs()
         self.outputs = [self._answers[place] for place in sorted(self._answers)]
-        self.notes = self.schedule.notes() + self.cache.store.notes
+        self.findings = self.schedule.findings() + self.cache.store.findings
+        self.notes = messages(self.findings)
         self.skipped_rows = self.schedule.prompts.skipped_rows
 
     def replay(self, engine: Engine, *, trace: bool = False) -> list[Output]:
@@ -152,7 +154,7 @@ class ReplayEvaluation:
 
     def __init__(self, engine: Engine, rollout: Rollout, *, trace: int = 0) -> None:
         self.engine, self.schedule, self.copies = engine, rollout.schedule, rollout.copies
-        self.notes = list(rollout.cache.store.notes)
+        self.findings = list(rollout.cache.store.findings)
         self._rollout, self._trace = rollout, trace
 
     def __iter__(self) -> Iterator[Round]:

@@ -13,8 +13,9 @@ from specloop.data import Prompt
 from specloop.data.conversation import Conversation, count_remarks, source_of
 from specloop.data.prompt import BadRows, Prompts
 from specloop.engine import Output, Request
-from specloop.engine.prompts import check_settings, generation_config_notes, next_request
+from specloop.engine.prompts import check_settings, generation_config_findings, next_request
 from specloop.errors import SpecloopError
+from specloop.findings import Finding
 from specloop.target import Target
 
 # Enough requests that slots refill, few enough that the machine's drift hits both sides alike.
@@ -60,7 +61,7 @@ class Schedule:
         self._max_new_tokens, self._streams, self._bad = max_new_tokens, Streams(), BadRows(bad_rows, prompts)
         self._conversations: list[Conversation] = []
         self._waiting: deque[Question] = deque()
-        self._unasked: list[str] = []
+        self._unasked: list[Finding] = []
         self._unmixed = unmixed
         for index, prompt in enumerate(prompts):
             try:
@@ -73,10 +74,10 @@ class Schedule:
         self.prompts = Prompts((each.prompt for each in self._conversations), self._bad.skipped)
         self._first = self._waiting[0].request
 
-    def notes(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """What of the data and of the model's generation_config has not been applied so far."""
-        remarks, settings = count_remarks(self._conversations), generation_config_notes(self.target, [self.sampling])
-        return [*self._bad.notes(), *self._unasked, *remarks, *settings]
+        settings = generation_config_findings(self.target, [self.sampling])
+        return [*self._bad.findings(), *self._unasked, *count_remarks(self._conversations), *settings]
 
     def rounds(self, batch_size: int, *, whole: bool = False) -> Iterator[list[Question]]:
         """The caller answers a round's questions, in order, before it takes the next. `whole` takes all that wait."""
@@ -109,9 +110,8 @@ class Schedule:
                 conversation.answer(plain.token_ids, plain.text, self.sampling.stop)
                 self._ask(index, conversation)
             except SpecloopError as error:
-                self._unasked.append(
-                    f"Not asked, nor any later turn: {conversation.source}, turn {number + 2}: {error}"
-                )
+                message = f"Not asked, nor any later turn: {conversation.source}, turn {number + 2}: {error}"
+                self._unasked.append(Finding("unasked_turns", message))
 
     def warm_ups(self, batch_size: int) -> Iterator[list[Request]]:
         """Batches to try until one runs a step: a text that the target ends at once would compile nothing.

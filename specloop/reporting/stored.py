@@ -6,11 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from specloop.errors import SpecloopError
 from specloop.evaluation.fairness import Side
-from specloop.evaluation.findings import INTERPRETED, Finding, against_speedup, without_speedups
+from specloop.evaluation.findings import INTERPRETED, against_speedup, without_speedups
+from specloop.findings import Finding
 
 _READABLE_FORMAT = 1
 # As earlier releases wrote it, whatever the finding's message becomes.
@@ -199,7 +209,7 @@ class Results(_Record):
     divergences: list[Divergence] = []
     check: Check | None = None
     training: Training | None = None
-    findings: list[Finding] = []
+    findings: list[Annotated[Finding, BeforeValidator(TypeAdapter(Finding).validate_python)]] = []
     notes: list[str] = []
 
     @model_validator(mode="before")

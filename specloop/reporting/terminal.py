@@ -9,8 +9,9 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from specloop.evaluation.fairness import Side, is_telling
-from specloop.evaluation.findings import SPEEDUPS, Finding, against_speedup, in_brief
+from specloop.evaluation.findings import SPEEDUPS, against_speedup, findings_of, in_brief
 from specloop.evaluation.rounds import Round
+from specloop.findings import Finding
 from specloop.reporting.check_text import describe_check, gaps
 from specloop.reporting.stored import Check, count_faults, describe_loops, printable, task_metrics
 
@@ -40,7 +41,7 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
 def print_results(results: Mapping[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
     groups = [_groups(f"By {kind}", results.get(f"by_{kind}", {})) for kind in ("category", "task")]
-    reasons = against_speedup(map(Finding.model_validate, results.get("findings", ())))
+    reasons = against_speedup(findings_of(results))
     timing = _latency(results), _seconds(results), _treatment(results)
     for table in (_headline(results, reasons), *groups, _depths(results), *timing):
         if table.row_count:

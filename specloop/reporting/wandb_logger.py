@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from specloop.errors import SpecloopError, require_choice, require_number
-from specloop.evaluation.findings import Finding, against_speedup
+from specloop.evaluation.findings import against_speedup, findings_of
 from specloop.reporting.report import Report
 from specloop.reporting.stored import task_metrics
 from specloop.storage import digest, replacing
@@ -161,7 +161,7 @@ class WandbLogger:
         if mode == "disabled":
             return
         options = self._options(results["config"], folder, name, group)
-        reasons = against_speedup(map(Finding.model_validate, results.get("findings", ())))
+        reasons = against_speedup(findings_of(results))
         options["tags"] += [fidelity, *(reason.code for reason in reasons)]
         options["name"] = f"[{fidelity}] " * (fidelity in ("lossy", "unproven")) + options["name"]
         live = _live_state(folder, results["config"]) if mode == "online" else {}

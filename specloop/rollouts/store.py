@@ -16,6 +16,7 @@ from torch import Tensor
 
 from specloop.core.ranks import ALONE, Ranks
 from specloop.errors import SpecloopError
+from specloop.findings import Finding
 from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
 from specloop.target import Target
 from specloop.target.fingerprint import require_unedited, target_digest
@@ -27,12 +28,12 @@ _PROBE_TOKENS, _PROBE_LOGITS = 24, 512
 
 
 class Store:
-    """One target's folder. `notes` says if that folder is temporary, because the target's identity cannot be known."""
+    """One target's folder. `findings` says if that folder is temporary, as the target's identity cannot be known."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target, ranks: Ranks = ALONE) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specloop"
         root = Path(default if cache_dir is None else cache_dir).expanduser() / "rollouts"
-        self.notes: list[str] = []
+        self.findings: list[Finding] = []
         ranks.own(require_unedited, target)
         if target.unknown_code is None:
             ranks.own(self._open_own, root, target)
@@ -40,10 +41,11 @@ class Store:
         self.target_key = ranks.first(lambda: f"uncached-{uuid4().hex}")
         ranks.own(self._open, root / self.target_key)
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        self.notes.append(
+        message = (
             f"No rollout is cached and no training is resumed: the target has {target.unknown_code}, "
             "whose effect cannot be known from its weights and config."
         )
+        self.findings.append(Finding("uncached_target", message))
 
     def _open_own(self, root: Path, target: Target) -> None:
         """Equal weights can still compute otherwise, after an edit to a buffer, an attribute or a library's function.

@@ -118,7 +118,7 @@ class Worker:
             if note not in self._noted and len(self._noted) < 100:
                 self._noted.add(note)
                 log.warning(note)
-        self.engine.notes.clear()
+        self.engine.findings.clear()
 
     def _requests(self, body: Body) -> list[Request]:
         engine, repeats = self.engine, body.n or 1

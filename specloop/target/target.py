@@ -19,6 +19,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
 from specloop.data.template import end_of_turn_ids
 from specloop.errors import SpecloopError, require_flag
+from specloop.findings import Finding
 from specloop.target import survey
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
@@ -67,9 +68,11 @@ class Target:
     rounding_bound  the most that two right passes' logits can differ by, relative to their size.
     same_pass_bound the same for one pass, run again or elsewhere. Nothing measured at load widens it.
     jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation.
+    findings        `Finding`s that qualify the figures of a run with it.
     """
 
     reads_packed_prompts = True
+    findings: tuple[Finding, ...] = ()
     _why_nan = "its own logits are NaN or allow no token; check its weights, or use a wider dtype"
     _owns_model = False  # whether nobody else holds its tensors
 

@@ -23,6 +23,7 @@ from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
+from specloop.findings import Finding, as_records, messages
 from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests, shard_texts
 from specloop.rollouts.store import Store
@@ -30,7 +31,7 @@ from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.target import Target
 from specloop.training.settings import Training, TrainingData
-from specloop.training.sources import Sources, evaluation_notes, gather, read_prompts
+from specloop.training.sources import Sources, evaluation_findings, gather, read_prompts
 from specloop.training.state import STATE_FILE, TrainingState, code_key, identity, lock_folder, own_classes
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
@@ -81,8 +82,8 @@ def train_on(
         ranks.own(drafter.widen)
     ranks.first(drafter.check_export, folder / "drafter")
     sources = ranks.own(gather, engine.target, prompts, data)
-    sources.notes += evaluation_notes(prompts, evaluation_prompts, data)
-    for note in sources.notes:
+    sources.findings += evaluation_findings(prompts, evaluation_prompts, data)
+    for note in messages(sources.findings):
         _say(ranks, f"Warning: {note}")
 
     with (
@@ -93,10 +94,10 @@ def train_on(
     ):
         recipe = {
             "the drafter's code or settings": identity(drafter, folder, drafter_settings),
-            "the code that the drafter calls": ranks.first(code_key, drafter, sources.notes),
+            "the code that the drafter calls": ranks.first(code_key, drafter, sources.findings),
         }
         store = Store(cache_dir, engine.target, ranks)
-        sources.notes += store.notes
+        sources.findings += store.findings
         return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks, on_entry)
 
 
@@ -148,9 +149,8 @@ def _train(
         ranks.own(drafter.load, folder / "drafter")
     ranks.own(_check_reloaded, drafter, engine.target, trained)
     if resumed_at == state.step:
-        sources.notes.append(
-            f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
-        )
+        message = f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
+        sources.findings.append(Finding("reused_training", message))
     return {
         "texts": len(texts),
         "answer_tokens": sum(int(text.supervised.sum()) for text in texts),
@@ -164,7 +164,8 @@ def _train(
         "seconds": {"rollouts": rollout_seconds, "training": state.seconds},
         "history": state.history,
         "skipped_rows": sources.skipped_rows,
-        "notes": sources.notes,
+        "findings": as_records(sources.findings),
+        "notes": messages(sources.findings),
     }
 
 

@@ -14,6 +14,7 @@ from specloop.data.conversation import Conversation, Example, count_remarks, sou
 from specloop.data.prompt import BadRows, Prompts
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
+from specloop.findings import Finding, messages
 from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.target import Target
@@ -27,7 +28,7 @@ class Sources:
     held_out: list[Request] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     texts: list[Text] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     skipped_rows: list[dict[str, str]] = field(default_factory=list)
 
 
@@ -63,7 +64,7 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
     # By content, so that a repeated prompt is on one side only, and the split does not depend on the order.
     distinct = sorted({row.key for row in rows if len(row.prompt_ids) + 3 <= longest})
     held = set(distinct[: min(data.held_out, max(1, len(distinct) // 5))])
-    sources, streams = Sources(notes=bad.notes(), skipped_rows=bad.skipped), Streams()
+    sources, streams = Sources(findings=bad.findings(), skipped_rows=bad.skipped), Streams()
     sampling = Sampling(temperature=data.temperature, seed=data.seed)
     too_long = f"no answer within {longest} tokens (train.data.max_length, or the target's context)"
     unanswered = "no assistant message that the template writes, which train.data.answers=given needs"
@@ -90,13 +91,15 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
     for cause, skipped in unusable.items():
         sources.skipped_rows += [{"source": source, "reason": f"it has {cause}"} for source in skipped]
         if skipped:
-            sources.notes.append(f"{len(skipped)} of {len(rows)} training rows were skipped: they have {cause}.")
-    sources.notes += count_remarks([row.conversation for row in rows], "training rows")
+            message = f"{len(skipped)} of {len(rows)} training rows were skipped: they have {cause}."
+            sources.findings.append(Finding("skipped_rows", message))
+    sources.findings += count_remarks([row.conversation for row in rows], "training rows")
     if not sources.held_out or not (sources.requests or sources.texts):
         needs = "training needs two different usable prompts or more, since one is held out."
-        raise SpecloopError(" ".join([needs, *sources.notes]))
+        raise SpecloopError(" ".join([needs, *messages(sources.findings)]))
     if later := sum(len(row.conversation.prompt.turns) > 1 for row in rows):
-        sources.notes.append(f"{later} training rows have several turns; only the first of each is used.")
+        message = f"{later} training rows have several turns; only the first of each is used."
+        sources.findings.append(Finding("partly_used_rows", message))
     return sources
 
 
@@ -121,23 +124,25 @@ def _as_text(example: Example) -> Text:
     return Text(torch.tensor(example.token_ids), torch.tensor(example.loss_mask))
 
 
-def evaluation_notes(training: Sequence[Prompt], evaluation: Sequence[Prompt], data: TrainingData) -> list[str]:
+def evaluation_findings(training: Sequence[Prompt], evaluation: Sequence[Prompt], data: TrainingData) -> list[Finding]:
     """How the training data biases the figures on the evaluation prompts."""
     if not evaluation:
         return []
-    notes = []
+    findings = []
     if shared := count_overlap(training, evaluation):
-        notes.append(
+        message = (
             f"{shared} of {len(evaluation)} evaluation prompts are also training prompts, "
             "so acceptance and speed-up are higher than on unseen text."
         )
+        findings.append(Finding("trained_on_prompts", message))
     trained = set(data.template_kwargs or ()).union(*(prompt.template_kwargs for prompt in training))
     if untrained := sorted({key for prompt in evaluation for key in prompt.template_kwargs} - trained - {"tools"}):
-        notes.append(
+        message = (
             f"The evaluation prompts set {', '.join(untrained)} and the training rows do not, so the drafter is "
             "measured in another mode than it learned; train.data.template_kwargs sets that."
         )
-    return notes
+        findings.append(Finding("untrained_mode", message))
+    return findings
 
 
 def count_overlap(training: Sequence[Prompt], evaluation: Sequence[Prompt]) -> int:

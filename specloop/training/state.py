@@ -17,6 +17,7 @@ from specloop.core.code_identity import code_digest
 from specloop.core.ranks import Ranks
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
+from specloop.findings import Finding
 from specloop.storage import checksum, digest, remove_leftovers, replacing
 from specloop.target.fingerprint import weights_digest
 
@@ -116,10 +117,11 @@ def identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:
     return digest(code, settings if code else None, origins[folder.resolve()])
 
 
-def code_key(drafter: TrainableDrafter, notes: list[str]) -> str:
+def code_key(drafter: TrainableDrafter, findings: list[Finding]) -> str:
     """All of a user's code that the drafter and its layers can reach. If that is unknown, a key that never recurs."""
     digests = [code_digest(part) for part in dict.fromkeys([drafter, *map(type, drafter.modules())])]
     if None not in digests:
         return digest(digests)
-    notes.append("This training cannot be resumed: its drafter reads a global whose value cannot be hashed.")
+    message = "This training cannot be resumed: its drafter reads a global whose value cannot be hashed."
+    findings.append(Finding("unresumable_training", message))
     return uuid4().hex

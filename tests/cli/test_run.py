@@ -145,7 +145,7 @@ def test_the_triton_interpreter_gives_the_same_tokens_and_disowns_its_speed(run)
     by_triton = run("engine.backend=triton", "data.limit=1", "data.max_new_tokens=4")
     assert by_triton.tokens == run("data.limit=1", "data.max_new_tokens=4").tokens
     assert "speeds mean nothing" in by_triton.results["notes"][0]
-    assert [finding["code"] for finding in by_triton.results["findings"]] == ["interpreted_kernels"]
+    assert by_triton.results["findings"][0]["code"] == "interpreted_kernels"
     assert by_triton.results["metrics"]["speedup"] is None
 
 

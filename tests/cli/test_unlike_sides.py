@@ -48,7 +48,7 @@ def test_a_capture_that_fails_on_one_side_gives_no_speedup_and_says_why(run, mon
         folder = run(*JOB, f"drafter._target_={__name__}.WaitingNGram")
     results = folder.results
     assert failures(results) == [side]
-    (finding,) = results["findings"]
+    (finding,) = [finding for finding in results["findings"] if finding["invalidates"]]
     assert (finding["code"], finding["invalidates"]) == ("unequal_capture", "speedup")
     assert ("plain decoding" in finding["message"]) == (side == "baseline")
     assert results["treatment"][side]["capture_failure"] in finding["message"]
@@ -62,7 +62,8 @@ def test_a_capture_that_fails_on_one_side_gives_no_speedup_and_says_why(run, mon
 @pytest.mark.parametrize("drafter", ["specloop.NGram", f"{__name__}.HonestNGram"])
 def test_sides_that_were_treated_alike_have_a_speedup(run, drafter):
     results = run(*JOB, f"drafter._target_={drafter}").results
-    assert results["findings"] == failures(results) == [] and results["metrics"]["speedup"] > 0
+    assert [each for each in results["findings"] if each["invalidates"]] == failures(results) == []
+    assert results["metrics"]["speedup"] > 0
     for side in results["treatment"].values():
         assert side["graphs"] and side["peak_concurrency"] == 2 and side["eager_share"] < 0.5
 

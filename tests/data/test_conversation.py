@@ -162,7 +162,7 @@ def test_what_does_not_reach_the_model_is_counted(read, template, row, remarks):
     conversations = [Conversation(target, read(row)), Conversation(target, [5])]
     for conversation in conversations:
         conversation.prompt_ids()
-    notes = count_remarks(conversations)
+    notes = [finding.message for finding in count_remarks(conversations)]
     assert len(notes) == len(remarks)
     for note, remark in zip(notes, remarks, strict=True):
         assert note.startswith("In 1 of 2 prompts") and remark in note and "p.jsonl:2" in note

@@ -8,9 +8,10 @@ from examples.rejection import verify
 from examples.successors import propose
 from specloop import Engine, NGram, Rejection, Relaxed, Sampling, SpecloopError, Target
 from specloop.data import Prompt
-from specloop.evaluation.conditions import notes
+from specloop.evaluation.conditions import findings
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import in_input_order
+from specloop.findings import messages
 
 PROMPTS = [
     Prompt("a", "chat", ("One?", "Two?", "Three?"), context=({"role": "system", "content": "Be brief."},)),
@@ -68,7 +69,9 @@ def test_a_later_turn_past_the_context_is_left_out_and_noted():
     target.context_limit = 30
     evaluation, turns = evaluate(PROMPTS[2:], target)
     assert len(turns) == 1
-    assert any(note.startswith("Not asked") and "(id c), turn 2" in note for note in notes(evaluation, turns))
+    assert any(
+        note.startswith("Not asked") and "(id c), turn 2" in note for note in messages(findings(evaluation, turns))
+    )
 
 
 def test_a_first_turn_past_the_context_is_refused_before_any_decoding():
@@ -82,7 +85,7 @@ def test_without_a_chat_template_the_text_is_continued_and_noted():
     target.tokenizer.chat_template = None
     evaluation, turns = evaluate(PROMPTS[2:], target)
     assert turns[1].output.prompt_ids == target.tokenizer.encode(f"Hello\n\n{turns[0].output.text}\n\nAgain")
-    assert "no chat template" in " ".join(notes(evaluation, turns))
+    assert "no chat template" in " ".join(messages(findings(evaluation, turns)))
 
 
 def test_the_warm_up_reaches_the_drafter_even_if_its_first_text_ends_at_once():
@@ -108,12 +111,14 @@ def test_fidelity_decides_between_comparing_and_scoring(verifier, fidelity, note
     evaluation, (turn,) = evaluate(PROMPTS[1:2], verifier=verifier)
     assert turn.fidelity == fidelity
     assert (turn.log_likelihood is None) == (turn.baseline_log_likelihood is None) == (fidelity == "identical")
-    assert [note in found for found in notes(evaluation, [turn])] == [True] * bool(note)
+    assert [note in found for found in messages(findings(evaluation, [turn]))] == [True] * bool(note)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_parts_that_give_up_overlap_are_noted(overlap):
     parts = dict(drafter=propose, verifier=verify, overlap=overlap)
     evaluation, turns = evaluate(PROMPTS[1:2], sampling=Sampling(regex="[a-z]+"), **parts)
-    on_host = [note.partition(" runs on the host")[0] for note in notes(evaluation, turns) if "host" in note]
+    on_host = [
+        note.partition(" runs on the host")[0] for note in messages(findings(evaluation, turns)) if "host" in note
+    ]
     assert on_host == ["The drafter propose", "The verifier verify", "A grammar"] * overlap

@@ -18,10 +18,11 @@ from specloop import (
     Target,
 )
 from specloop.data import Prompt
-from specloop.evaluation.conditions import notes
+from specloop.evaluation.conditions import findings
 from specloop.evaluation.divergence import find_divergence
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rounds import in_input_order
+from specloop.findings import messages
 from tests.models import (
     VOCAB,
     WINDOW,
@@ -93,7 +94,7 @@ def test_an_evaluation_says_how_many_outputs_outgrew_the_drafter():
     engine = Engine(target, drafter=DraftModel(tiny_model(vocab_size=target.vocab_size, max_position_embeddings=32)))
     prompts = [Prompt(index, "all", (text,)) for index, text in enumerate(["Hi", "A prompt that is past the limit"])]
     evaluation = LiveEvaluation(engine, prompts, max_new_tokens=4, sampling=Sampling())
-    said = notes(evaluation, in_input_order(list(evaluation)))
+    said = messages(findings(evaluation, in_input_order(list(evaluation))))
     assert any(note.startswith("1 output") and "drafter's context limit of 32 tokens" in note for note in said)
 
 

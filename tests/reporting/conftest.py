@@ -7,6 +7,7 @@ from specloop.data import Prompt
 from specloop.evaluation import conditions
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import in_input_order, summarise
+from specloop.findings import messages
 from tests.reporting.offline import wandb_runs  # noqa: F401
 
 
@@ -17,7 +18,7 @@ def _job(lossy):
     evaluation = LiveEvaluation(engine, prompts, max_new_tokens=12, sampling=Sampling())
     rounds = list(evaluation)
     turns = in_input_order(rounds)
-    about = {"environment": conditions.environment(engine), "notes": conditions.notes(evaluation, turns)}
+    about = {"environment": conditions.environment(engine), "notes": messages(conditions.findings(evaluation, turns))}
     return {"config": {"tree": {"depth": 4}}, **about, **summarise(rounds)}, turns
 
 

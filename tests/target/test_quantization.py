@@ -6,6 +6,7 @@ import torch
 import specloop
 from specloop import Engine, SpecloopError, StaticTree, Target
 from specloop.evaluation import Rollout
+from specloop.findings import messages
 from specloop.target.fingerprint import target_digest
 from tests.models import random_prompts, reference, tiny_model, tokens_of
 
@@ -35,7 +36,7 @@ def test_it_equals_its_own_plain_decoding_and_drafts_for_the_original(folder, sc
 
 def test_a_quantised_checkpoint_loads_and_the_results_say_so(folder, tmp_path, own_root_logger):
     from specloop.data import Prompt
-    from specloop.evaluation.conditions import notes
+    from specloop.evaluation.conditions import findings
     from specloop.evaluation.live import LiveEvaluation
 
     first = Target.from_pretrained(folder, quantization="int8")
@@ -46,7 +47,9 @@ def test_a_quantised_checkpoint_loads_and_the_results_say_so(folder, tmp_path, o
     prompts = [Prompt(0, "all", ("",), input_ids=tuple(PROMPTS[1]))]
     evaluation = LiveEvaluation(engine, prompts, max_new_tokens=9, sampling=specloop.Sampling())
     (turn,) = next(iter(evaluation)).turns
-    assert not turn.check.failed and any("quantised, by torchao int8" in note for note in notes(evaluation, [turn]))
+    assert not turn.check.failed and any(
+        "quantised, by torchao int8" in note for note in messages(findings(evaluation, [turn]))
+    )
     with pytest.raises(SpecloopError, match="already quantised"):
         Target.from_pretrained(tmp_path, quantization="int4")
 

@@ -8,7 +8,7 @@ from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation
 from specloop.rollouts.text import Text
 from specloop.target.tiny import tiny_tokenizer
-from specloop.training.sources import count_overlap, evaluation_notes, gather, read_prompts
+from specloop.training.sources import count_overlap, evaluation_findings, gather, read_prompts
 from tests.data.templates import SYSTEM, THINKING, tokenizer_with, user
 from tests.models import tiny_model
 
@@ -78,7 +78,7 @@ def test_a_text_cut_before_its_reply_is_skipped_and_counted(target):
     data = TrainingData(answers="given", max_length=25)
     sources = gather(target, chats("a", "b", "c", "far too long a question"), data)
     assert learned(target, sources.texts) == ["A lon"] * 2
-    assert "1 of 4 training rows were skipped" in sources.notes[0]
+    assert "1 of 4 training rows were skipped" in sources.findings[0].message
     with pytest.raises(SpecloopError, match=r"2 of 2 training rows .* no answer within 25"):
         gather(target, chats("far too long a question", "another long question"), data)
     with pytest.raises(SpecloopError, match=r"2 of 3 training rows .* no assistant message"):
@@ -87,9 +87,9 @@ def test_a_text_cut_before_its_reply_is_skipped_and_counted(target):
 
 def test_a_cut_answer_and_an_unused_one_are_counted(target):
     cut = gather(target, chats(*"abcde"), TrainingData(answers="given", max_length=25))
-    assert cut.notes[0].startswith("In 4 of 5 training rows, the answers were cut at 25 tokens")
+    assert cut.findings[0].message.startswith("In 4 of 5 training rows, the answers were cut at 25 tokens")
     unused = gather(target, [*chats(*"abc"), "d"], TrainingData())
-    assert unused.notes[0].startswith("In 3 of 4 training rows, the row's own answer was not learned")
+    assert unused.findings[0].message.startswith("In 3 of 4 training rows, the row's own answer was not learned")
 
 
 def test_the_runs_and_the_rows_settings_reach_the_requests(target):
@@ -102,8 +102,8 @@ def test_the_runs_and_the_rows_settings_reach_the_requests(target):
     requests = sorted((each.prompt_ids, each.limit) for each in sources.held_out + sources.requests)
     assert requests == [(first, len(first) + 5), (second, len(second) + 9)]
     evaluation = [Prompt(0, "all", ("c",), template_kwargs={"enable_thinking": False})]
-    assert evaluation_notes([], evaluation, data) == []
-    assert "another mode" in evaluation_notes([], evaluation, TrainingData())[0]
+    assert evaluation_findings([], evaluation, data) == []
+    assert evaluation_findings([], evaluation, TrainingData())[0].code == "untrained_mode"
 
 
 def test_tokenised_rows_train_on_their_own_masks_and_bad_rows_are_recorded(train, target, tmp_path):
