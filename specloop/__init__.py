@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from specloop.core.sampling import Sampling
     from specloop.core.sequences import Sequences
     from specloop.core.shapes import Budget, Chain, Expand, StaticTree, TreeShape
+    from specloop.core.suffix_index import SuffixIndex
     from specloop.core.tree import DraftTree
     from specloop.core.verdict import Verdict
     from specloop.core.vocabulary import DraftVocabulary
@@ -127,6 +128,7 @@ __all__ = [
     "StepReport",
     "Stream",
     "SuffixDecoding",
+    "SuffixIndex",
     "Target",
     "TargetOutput",
     "TokenRecycling",
@@ -157,6 +159,7 @@ _HOMES = {
     "core.sequences": "Sequences",
     "core.shapes": "Budget Chain Expand StaticTree TreeShape",
     "core.packed_prompts": "PackedPrompts",
+    "core.suffix_index": "SuffixIndex",
     "core.tree": "DraftTree",
     "core.verdict": "Verdict",
     "target": "Target TargetOutput",

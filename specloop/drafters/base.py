@@ -123,6 +123,14 @@ class Drafter(ABC):
     def forget_requests(self) -> None:
         """An evaluation or a replay begins: drop what earlier requests taught you, so that runs start alike."""
 
+    def isolate_requests(self) -> None:
+        """A server begins: from now on, let no request's text reach another's drafts. By default it refuses to."""
+        if self.remembers or (self.remembers is None and type(self).forget_requests is not Drafter.forget_requests):
+            raise SpecloopError(
+                f"drafter {self.name} remembers earlier requests, so one client's text could reach another. Give it "
+                "an `isolate_requests` method, or set serve.share_drafter_memory=true"
+            )
+
     def release_graphs(self) -> None:
         """The engine has freed its graphs, as it does before `sleep` and `close`."""
         self._tell_engine("release_graphs")

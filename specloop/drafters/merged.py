@@ -99,6 +99,11 @@ class Merged(Drafter):
         for part, own in zip(self.parts, self._split(output.features), strict=True):
             part.observe(sequences, TargetOutput(output.logits, own), verdict)
 
+    def isolate_requests(self) -> None:
+        for part in self.parts:
+            part.isolate_requests()
+        self.remembers = any(part.remembers is not False for part in self.parts)
+
     def _split(self, features: Tensor | None) -> list[Tensor | None]:
         if features is None:
             return [None, None]
