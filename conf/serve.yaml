@@ -10,6 +10,7 @@ serve:
   max_new_tokens: 512  # for a request that sets no limit
   max_requests: 256  # running and waiting; more get status 429
   max_bytes: 1000000  # of one request
+  share_drafter_memory: false  # true lets a drafter that remembers use one client's text for another
   record: null  # a .jsonl file that gets each prompt, for data.path
 
 engine:

@@ -27,6 +27,7 @@ class PackedPrompts(NamedTuple):
 
     @classmethod
     def of(cls, sequences: Sequences, spans: Tensor, size: int) -> Self:
+        """The chunks of `sequences.tokens` that `spans` names, padded to `size` tokens."""
         starts, counts = spans
         bounds = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         order = torch.arange(size, device=spans.device)

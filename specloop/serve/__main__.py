@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from specloop.cli.command import command, failures_reported
 from specloop.cli.config import build, job_config, require_keys
 from specloop.cli.engine import assemble, build_parts
-from specloop.errors import SpecloopError, require_int, require_number
+from specloop.errors import SpecloopError, require_flag, require_int, require_number
 
 _COUNTS = ("max_new_tokens", "max_requests", "max_bytes")
 _LONGEST = 8192  # the buffers' length, unless engine.max_length is set
@@ -29,7 +29,11 @@ def main(config: DictConfig) -> None:
 def _serve(config: dict[str, Any], stack: ExitStack) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise SpecloopError("the server needs FastAPI and uvicorn: pip install 'specloop[serve]'")
-    require_keys("serve", options := config["serve"], ["host", "port", "name", "api_key", "record", *_COUNTS])
+    require_keys(
+        "serve",
+        options := config["serve"],
+        ["host", "port", "name", "api_key", "record", "share_drafter_memory", *_COUNTS],
+    )
     for key in _COUNTS:
         require_int(f"serve.{key}", options[key], 1)
     require_int("serve.port", options["port"], 0)
@@ -52,6 +56,9 @@ def _serve(config: dict[str, Any], stack: ExitStack) -> None:
     if getattr(engine.drafter, "needs_training", False):
         raise SpecloopError("the server trains nothing; set drafter.checkpoint to a training run's drafter/ folder")
     engine.max_length = engine.max_length or min(engine.target.context_limit, _LONGEST)
+    require_flag("serve.share_drafter_memory", options["share_drafter_memory"])
+    if engine.drafter is not None and not options["share_drafter_memory"]:
+        engine.drafter.isolate_requests()
     engine.reserve()
     limits = {key: options[key] for key in _COUNTS[:2]}
     worker = Worker(engine, sampling=dict(vars(sampling)), record=record, **limits)
