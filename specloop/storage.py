@@ -7,7 +7,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -45,6 +45,34 @@ def replacing(path: Path) -> Iterator[Path]:
         if old.exists() and not path.exists():
             old.rename(path)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def append_lines(path: Path, lines: bytes) -> None:
+    """Add whole lines to a file that has one writer, and wait until they are on disk.
+
+    A write that fails or is interrupted is taken back. A torn line that a killed process left is dropped first.
+    """
+    with path.open("ab+", buffering=0) as file:
+        end = file.truncate(_end_of_whole_lines(file))
+        try:
+            rest = memoryview(lines)
+            while rest:
+                rest = rest[file.write(rest) :]
+            os.fsync(file.fileno())
+        except BaseException:
+            with suppress(OSError):  # then the next call drops it
+                file.truncate(end)
+            raise
+
+
+def _end_of_whole_lines(file: BinaryIO) -> int:
+    end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - 4096))
+        if (last := file.read(end - start).rfind(b"\n")) >= 0:
+            return start + last + 1
+        end = start
+    return 0
 
 
 def remove_leftovers(folder: Path, name: str) -> None:

@@ -1,3 +1,4 @@
+import resource
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specloop import SpecloopError
-from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
+from specloop.storage import append_lines, check_format, remove_leftovers, replacing, save_sealed
 
 
 def test_a_failed_replacement_keeps_the_old_folder(tmp_path, monkeypatch):
@@ -58,3 +59,24 @@ def test_files_get_the_usual_permissions(tmp_path):
     with replacing(tmp_path / "tensors") as scratch:
         save_file({"a": torch.zeros(1)}, scratch)
     assert (tmp_path / "tensors").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+@pytest.mark.parametrize("whole", [b"", b"one\n"])
+@pytest.mark.parametrize("torn", [0, 1, 4096, 9000])
+def test_a_torn_line_does_not_spoil_the_next(tmp_path, whole, torn):
+    (path := tmp_path / "lines").write_bytes(whole + b"x" * torn)
+    append_lines(path, b"two\n")
+    assert path.read_bytes() == whole + b"two\n"
+
+
+def test_a_write_that_fails_part_way_is_taken_back(tmp_path):
+    append_lines(path := tmp_path / "lines", b"one\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            append_lines(path, b"two\nthree\n")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    append_lines(path, b"four\n")
+    assert path.read_bytes() == b"one\nfour\n"
