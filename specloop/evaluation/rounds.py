@@ -1,7 +1,6 @@
 """What an evaluation yields, and the journal from which an interrupted one resumes."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ from specloop.errors import SpecloopError
 from specloop.evaluation.divergence import Divergence
 from specloop.evaluation.lossless import Check, Fidelity
 from specloop.evaluation.schedule import Question
-from specloop.storage import replacing
+from specloop.storage import append_lines, replacing
 
 _FORMAT = 1
 
@@ -85,10 +84,7 @@ class Journal:
         for output in (turn[side] for turn in entry["turns"] for side in ("output", "baseline")):
             del output["prompt_logprobs"], output["prompt_top_logprobs"]  # only the server scores prompts
         try:
-            with self.path.open("ab") as file:
-                file.write(_line(entry))
-                file.flush()
-                os.fsync(file.fileno())
+            append_lines(self.path, _line(entry))
         except OSError as error:
             raise SpecloopError(f"cannot write {self.path}: {error}; the rounds before this one are kept") from error
 

@@ -11,7 +11,7 @@ from specloop.errors import SpecloopError
 from specloop.evaluation.metrics import is_loop
 from specloop.evaluation.rounds import Turn
 from specloop.reporting.token_text import text_fields
-from specloop.storage import remove_leftovers, replacing
+from specloop.storage import append_lines, remove_leftovers, replacing
 
 FORMAT = 1
 _OPTIONAL = ("trees", "logged", "logprobs", "top_logprobs", "seed", "prompt_logprobs", "prompt_top_logprobs")
@@ -54,8 +54,7 @@ class RunFolder:
 
     def save_progress(self, turns: Iterable[Turn]) -> None:
         try:
-            with self._partial.open("a") as file:
-                file.write(_json_lines(map(output_row, turns)))
+            append_lines(self._partial, _json_lines(map(output_row, turns)).encode())
         except OSError as error:
             raise SpecloopError(f"cannot write {self._partial}: {error}") from error
 
