@@ -14,3 +14,4 @@ logprobs: null  # a count: keep each token's logprob, and those of that many lik
 json_schema: null  # a mapping, JSON text or a .json file
 regex: null
 grammar: null  # Lark or GBNF, as text or a file
+guide_after: null  # free text up to this marker; null is the end of the reasoning that the prompt opens

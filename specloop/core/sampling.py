@@ -19,8 +19,10 @@ from specloop.errors import SpecloopError, require_flag, require_int, require_nu
 # Dividing by a smaller temperature overflows float32 logits.
 _LOWEST_TEMPERATURE = 1e-6
 MOST_LOGPROBS = 20
+MAX_GUIDE_CHARACTERS = 2**18
+_MAX_MARKER_CHARACTERS = 128
 # Lark's start rule, with any modifier, priority or attributes; or GBNF's root.
-_FIRST_RULE = re.compile(r"(?m)^\s*(?:[?!]*start\s*(?:\.-?\d+\s*)?(?:\[.*\]\s*)?:(?!:)|root\s*::=)")
+_FIRST_RULE = re.compile(r"(?m)^[ \t]*(?:[?!]*start\s*(?:\.-?\d+\s*)?(?:\[.*\]\s*)?:(?!:)|root\s*::=)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,9 @@ class Sampling:
     json_schema  a dict, JSON text, or the path of a .json file.
     regex        matched against the whole output.
     grammar      Lark or GBNF text, or the path of a file that holds it.
+
+    guide_after  the output is free up to this text, such as "</think>", and guided after it. None takes the end of the
+                 reasoning that the prompt opens, if it opens any. "" guides from the first token.
     """
 
     temperature: float = 0.0
@@ -55,6 +60,7 @@ class Sampling:
     grammar: str | os.PathLike[str] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
+    guide_after: str | None = None
 
     def __post_init__(self) -> None:
         require_int("sampling.top_k", self.top_k, 0)
@@ -86,7 +92,13 @@ class Sampling:
         for name in guides:
             if self.ignore_eos:
                 raise SpecloopError(f"sampling.ignore_eos cannot go with sampling.{name}, which ends with an EOS")
-            object.__setattr__(self, name, _GUIDES[name](getattr(self, name)))
+            object.__setattr__(self, name, _within_limit(name, _GUIDES[name](getattr(self, name))))
+        marker = self.guide_after
+        if marker is not None and (not isinstance(marker, str) or len(marker) > _MAX_MARKER_CHARACTERS):
+            raise SpecloopError(
+                f"sampling.guide_after must be text of at most {_MAX_MARKER_CHARACTERS} characters, "
+                f"got {reprlib.repr(marker)}"
+            )
 
     def seeded(self) -> "Sampling":
         """Itself, or a copy with a fresh seed if it has none."""
@@ -115,7 +127,13 @@ def cache_fields(sampling: Sampling) -> dict[str, Any]:
     """What shapes the tokens. Stored rollouts are named by it, so a newer field counts only when it is set."""
     fields = asdict(sampling)
     del fields["logprobs"]
-    return {key: value for key, value in fields.items() if key != "ignore_eos" or value}
+    return {key: value for key, value in fields.items() if key not in ("ignore_eos", "guide_after") or value}
+
+
+def _within_limit(name: str, text: str) -> str:
+    if len(text) > MAX_GUIDE_CHARACTERS:
+        raise SpecloopError(f"sampling.{name} has {len(text):,} characters, and the limit is {MAX_GUIDE_CHARACTERS:,}")
+    return text
 
 
 def _schema_text(schema: Any) -> str:
@@ -126,6 +144,8 @@ def _schema_text(schema: Any) -> str:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         if isinstance(parsed, Mapping):
             return json.dumps(dict(parsed), allow_nan=False)  # unsorted: properties are written in the schema's order
+    except RecursionError:
+        raise SpecloopError("sampling.json_schema is nested far deeper than its limit") from None
     except (TypeError, ValueError) as error:
         raise SpecloopError(f"{expected}; {reprlib.repr(schema)} is not JSON: {error}") from error
     raise SpecloopError(f"{expected}, got {reprlib.repr(schema)}")
@@ -138,6 +158,8 @@ def _regex_text(regex: Any) -> str:
 
 
 def _grammar_text(grammar: Any) -> str:
+    if isinstance(grammar, str):
+        _within_limit("grammar", grammar)
     is_name = isinstance(grammar, str) and re.fullmatch(r"[^\s:]+|.*\.(lark|gbnf)", grammar)
     if isinstance(grammar, os.PathLike) or (is_name and not _FIRST_RULE.search(grammar)):
         grammar = _read_file("sampling.grammar", grammar)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specloop.data.layouts import as_prompt
 from specloop.data.prompt import Message, Prompt, with_defaults
-from specloop.data.template import DATE_KEY, ChatTemplate
+from specloop.data.template import DATE_KEY, ChatTemplate, closing_tag
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
 
 if TYPE_CHECKING:
     from specloop.target import Target
+
+_TAIL_TOKENS = 24  # enough for an opening tag, spelt byte by byte
 
 
 class Example(NamedTuple):
@@ -62,6 +64,14 @@ class Conversation:
         if outside := [token for token in self.prompt.input_ids or ids if not 0 <= token < size]:
             raise SpecloopError(f"token id {outside[0]} is outside the vocabulary (0 to {size - 1})")
         return ids
+
+    def reasoning_end(self, prompt_ids: Sequence[int]) -> str | None:
+        """The text that ends the reasoning which this prompt opens, or None if the answer starts at once."""
+        if not self.prompt.input_ids and self._template is not None and not self._is_rendered:
+            return self._template.reasoning_end()
+        tail = self._decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
+        close = closing_tag(tail)
+        return close if close and tail.endswith(close.replace("/", "")) else None
 
     def answer(self, token_ids: Sequence[int], text: str, stop: Sequence[str] = ()) -> None:
         """Take the model's answer to the turn just asked. Its `text` ends before a `stop` string."""

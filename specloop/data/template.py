@@ -3,15 +3,21 @@
 Nothing here knows a model family. The markup is read from a few short chats with marks in place of their texts.
 """
 
+import hashlib
 import inspect
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cache
 from os.path import commonprefix
+from threading import Lock
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
 
 from specloop.data.messages import REASONING_FIELDS
 from specloop.data.prompt import Message
@@ -23,6 +29,8 @@ PINNED_DATE = "2024-07-26"  # what Llama 3's templates print where they have no 
 _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = (f"Specloop{name}Mark" for name in ("Ask", "Think", "Answer", "Again"))
 _OPEN, _CLOSE = "<think>", "</think>"
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+_MARKUP_CACHE_BYTES = 2**20  # for each tokenizer
+_REASONING_TAG = re.compile(r"(?i)[<\[](/?)(?:\w{1,16}:)?(?:think|thinking|thought|reasoning)[>\]]")
 _KINDS = {"system": "the system message", "developer": "the system message", "tool": "tool results"}
 
 
@@ -57,7 +65,7 @@ class ChatTemplate:
         self._pinned = _pin(self._source, self.date)
         variables = tokenizer.special_tokens_map | self._kwargs  # all that the cached markup depends on
         variables = {key: value for key, value in variables.items() if key not in ("tools", "documents")}
-        self.markup = _read_markup(tokenizer, self._pinned, json.dumps(variables, default=repr))
+        self.markup = _cached_markup(tokenizer, self._pinned, json.dumps(variables, default=repr))
 
     @property
     def sanitizes(self) -> bool:
@@ -100,8 +108,20 @@ class ChatTemplate:
         tools = {"tools": [renamed(tool, "the tools") for tool in self._kwargs["tools"]]} if self._has_tools else {}
         with suppress(SpecloopError):
             text = self._apply(marked, add_generation_prompt=True, tokenize=False, **tools)
-            return list(dict.fromkeys(kind for marker, kind in kinds.items() if marker not in text))
+            written = set(re.findall(r"Specloop\d+Mark", text))
+            return list(dict.fromkeys(kind for marker, kind in kinds.items() if marker not in written))
         return []
+
+    def reasoning_end(self) -> str | None:
+        """What the model must write before its answer, if the generation prompt opens reasoning or a channel."""
+        markup = self.markup
+        close, asking = markup.after_reasoning.strip(), markup.asking
+        opened = _starting_with(markup.before_reasoning, asking)
+        if close and opened is not None and not asking[opened:].strip():
+            return close
+        asked = _starting_with(asking, markup.before_answer)
+        channel = "" if asked is None else markup.before_answer[asked:].strip()
+        return channel if channel and close.endswith(channel) else closing_tag(asking)
 
     def is_rendered(self, text: str) -> bool:
         """Whether it starts as this template's chats do, and asks for an answer as they do."""
@@ -235,6 +255,15 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
     return [token for token in ids if token is not None]
 
 
+def closing_tag(text: str) -> str | None:
+    """The tag that would close the reasoning in which `text` ends: `</think>` after `<think>`."""
+    tags = list(_REASONING_TAG.finditer(text))
+    if not tags or tags[-1][1]:
+        return None
+    opening = tags[-1][0]
+    return f"{opening[0]}/{opening[1:]}"
+
+
 def _pin(source: str, date: str | None) -> str:
     """The template without its clock and its dice. transformers hands it no function, so a macro shadows the clock."""
     source = re.sub(r"(\{[{%][^{}]*\|\s*)random\b", r"\1first", source)
@@ -249,7 +278,28 @@ def _pin(source: str, date: str | None) -> str:
     return f"{{% macro {DATE_KEY}(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{source}"
 
 
-@lru_cache(maxsize=64)
+_markups: WeakKeyDictionary[Any, LRUCache[bytes, Markup]] = WeakKeyDictionary()
+_markups_lock = Lock()
+
+
+def _cached_markup(tokenizer: Any, source: str, variables: str) -> Markup:
+    """A server's clients choose the variables, so the cache is bounded in bytes."""
+    key = hashlib.sha256(json.dumps([source, variables]).encode()).digest()
+    with _markups_lock:
+        known = _markups.setdefault(tokenizer, LRUCache(_MARKUP_CACHE_BYTES, getsizeof=_markup_bytes))
+        markup = known.get(key)
+    if markup is None:
+        markup = _read_markup(tokenizer, source, variables)
+        if _markup_bytes(markup) <= _MARKUP_CACHE_BYTES:
+            with _markups_lock:
+                known[key] = markup
+    return markup
+
+
+def _markup_bytes(markup: Markup) -> int:
+    return sum(map(sys.getsizeof, markup))
+
+
 def _read_markup(tokenizer: Any, source: str, variables: str) -> Markup:
     def render(*messages: Message, asking: bool = False, parts: bool) -> str:
         chat, options = [_spelt(message, parts, False) for message in messages], json.loads(variables)
@@ -284,7 +334,7 @@ def _read_markup(tokenizer: Any, source: str, variables: str) -> Markup:
     )
 
 
-@lru_cache
+@cache
 def _reserved_names(kind: Any) -> set[str]:
     return {*inspect.signature(kind.apply_chat_template).parameters, "messages"} - {"tools", "documents"}
 

@@ -11,7 +11,7 @@ from specloop.data.prompt import check_chat_options
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError, require_instance, require_int
 from specloop.findings import Finding
-from specloop.guided import start_grammar
+from specloop.guided import compile_grammar
 from specloop.target import Target
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | data.Prompt
@@ -69,7 +69,6 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
 def check_settings(target: Target, max_new_tokens: int, sampling: Sampling) -> None:
     require_int("max_new_tokens", max_new_tokens, 1)
     require_instance("sampling", sampling, Sampling, "use Sampling(temperature=...)")
-    start_grammar(target, sampling)  # refuses a bad one now, and compiles a good one before any timing
     if sampling.stop and target.tokenizer is None:
         raise SpecloopError(f"stop strings need a tokenizer, and {target.name} has none")
 
@@ -80,10 +79,30 @@ def next_request(
     """For the conversation's next turn. A row's own limit takes the place of `max_new_tokens`."""
     row, prompt_ids = conversation.prompt, conversation.prompt_ids()
     limit = _length_limit(target, len(prompt_ids), row.max_new_tokens or int(max_new_tokens))
-    stream = streams.next(sampling.seed, prompt_ids)
+    sampling = _after_reasoning(target, sampling, conversation, prompt_ids)
+    compiled = compile_grammar(target, sampling)  # now, so that neither a timing nor the decoding thread pays for it
     return Request(
-        id=row.id, category=row.category, prompt_ids=prompt_ids, limit=limit, sampling=sampling, stream=stream
+        id=row.id,
+        category=row.category,
+        prompt_ids=prompt_ids,
+        limit=limit,
+        sampling=sampling,
+        stream=streams.next(sampling.seed, prompt_ids),
+        compiled=compiled,
     )
+
+
+def _after_reasoning(
+    target: Target, sampling: Sampling, conversation: Conversation, prompt_ids: Sequence[int]
+) -> Sampling:
+    """A guide is for the answer, so it waits for the end of any reasoning that the prompt opens."""
+    if sampling.guide is None or sampling.guide_after is not None or target.tokenizer is None:
+        return sampling
+    kind, text = sampling.guide
+    marker = conversation.reasoning_end(prompt_ids)
+    if marker is None or (kind != "json_schema" and marker in text):  # such a grammar describes the reasoning too
+        return sampling
+    return replace(sampling, guide_after=marker)
 
 
 def _length_limit(target: Target, length: int, max_new_tokens: int) -> int:

@@ -9,7 +9,7 @@ from specloop.core.sampling import Sampling
 from specloop.engine.detokenizer import AnswerText
 from specloop.engine.results import RowResult
 from specloop.errors import SpecloopError
-from specloop.guided import GrammarState, start_grammar
+from specloop.guided import CompiledGrammar, GrammarState, start_grammar
 from specloop.target import Target
 
 
@@ -26,6 +26,7 @@ class Request:
     arrival: float | None = None  # seconds into the call; None is whenever a slot is free
     trace: bool = False
     drew_seed: bool = False
+    compiled: CompiledGrammar | None = field(default=None, compare=False, repr=False)  # keeps its guide ready
 
     @property
     def described(self) -> str:

@@ -16,6 +16,7 @@ from specloop.engine import Output, Request
 from specloop.engine.prompts import check_settings, generation_config_findings, next_request
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
+from specloop.guided import compile_grammar
 from specloop.target import Target
 
 # Enough requests that slots refill, few enough that the machine's drift hits both sides alike.
@@ -57,6 +58,7 @@ class Schedule:
         if not isinstance(sampling, Sampling):
             raise SpecloopError(f"sampling must be one Sampling for all prompts, got {type(sampling).__name__}")
         check_settings(target, max_new_tokens, sampling)
+        self._compiled = compile_grammar(target, sampling)  # a bad guide is the run's fault, and no row's
         self.target, self.sampling, self._limits = target, sampling.seeded(), limits or {}
         self._max_new_tokens, self._streams, self._bad = max_new_tokens, Streams(), BadRows(bad_rows, prompts)
         self._conversations: list[Conversation] = []

@@ -1,5 +1,6 @@
 """Grammar states, and the token mask that each gives its tree node."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -12,22 +13,16 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
-class GrammarState:
+class GrammarState(ABC):
     """The grammar after some tokens. A state never changes, so to roll back is to keep the accepted path's state.
 
     allowed  bit t is set if token t may come next. The EOS ids are allowed exactly where the text is complete.
     error    why nothing is allowed, or None.
     """
 
-    def __init__(self, matcher: "LLMatcher", *, text_bits: int, eos_bits: int) -> None:
-        self._matcher, self._text_bits, self._eos_bits = matcher, text_bits, eos_bits
-        self._children: dict[int, GrammarState] = {}  # the drafter, the target and the commit ask for the same ones
-        allowed = int.from_bytes(matcher.compute_bitmask(), "little") & text_bits
-        if matcher.is_accepting():
-            allowed |= eos_bits
-        # A failed matcher offers EOS, which would pass off unfinished text as finished.
-        self.allowed = 0 if matcher.is_error() else allowed
-        self.error = None if self.allowed else _describe_dead_end(matcher)
+    def __init__(self, allowed: int, error: str | None = None) -> None:
+        self.allowed, self.error = allowed, error
+        self._children: dict[int, GrammarState | None] = {}  # the drafter, the target and the commit ask for the same
 
     def allows(self, token: int) -> bool:
         return token >= 0 and bool(self.allowed >> token & 1)
@@ -35,13 +30,38 @@ class GrammarState:
     def after(self, token: int) -> "GrammarState | None":
         """None if the token is forbidden or an EOS: nothing that follows it can be part of the output."""
         if token not in self._children:
-            if not self.allows(token) or self._eos_bits >> token & 1:
-                return None
-            # A copy, because a matcher that hits a limit on a branch that is then rejected would never recover.
-            matcher = self._matcher.deep_copy()
-            matcher.consume_token(token)
-            self._children[token] = GrammarState(matcher, text_bits=self._text_bits, eos_bits=self._eos_bits)
+            self._children[token] = self._advance(token) if self.allows(token) else None
         return self._children[token]
+
+    @abstractmethod
+    def _advance(self, token: int) -> "GrammarState | None":
+        """The state after an allowed token."""
+
+
+class MatcherState(GrammarState):
+    """A state of llguidance's matcher. `allowed` is given where the mask is already known."""
+
+    def __init__(self, matcher: "LLMatcher", *, text_bits: int, eos_bits: int, allowed: int | None = None) -> None:
+        self._matcher, self._text_bits, self._eos_bits = matcher, text_bits, eos_bits
+        if allowed is None:
+            allowed = int.from_bytes(matcher.compute_bitmask(), "little") & text_bits
+            if matcher.is_accepting():
+                allowed |= eos_bits
+            if matcher.is_error():  # it offers EOS, which would pass off unfinished text as finished
+                allowed = 0
+        super().__init__(allowed, None if allowed else _describe_dead_end(matcher))
+
+    def afresh(self) -> "MatcherState":
+        """The same state, without the states that have followed it."""
+        return MatcherState(self._matcher, text_bits=self._text_bits, eos_bits=self._eos_bits, allowed=self.allowed)
+
+    def _advance(self, token: int) -> GrammarState | None:
+        if self._eos_bits >> token & 1:
+            return None
+        # A copy, because a matcher that hits a limit on a branch that is then rejected would never recover.
+        matcher = self._matcher.deep_copy()
+        matcher.consume_token(token)
+        return MatcherState(matcher, text_bits=self._text_bits, eos_bits=self._eos_bits)
 
 
 def _describe_dead_end(matcher: "LLMatcher") -> str:

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from specloop.data import limits, load, load_prompts
+from specloop.data import limits, load, load_prompts, template
 from specloop.errors import SpecloopError
+from tests.data.templates import PLAIN, tokenizer_with
 
 TEXT = "x" * 99
 
@@ -95,3 +96,11 @@ def test_memory_grows_in_step_with_rows_and_their_length(write, name, header, ro
     usual = peak_for(100, 4000)
     assert peak_for(1000, 4000) < 12 * usual
     assert peak_for(100, 40_000) < 12 * usual
+
+
+def test_the_markup_cache_is_bounded_in_bytes():
+    tokenizer = tokenizer_with("{{ greeting }}" + PLAIN)
+    for index in range(30):
+        greeting = f"{index}" * 100_000
+        assert template.ChatTemplate(tokenizer, {"greeting": greeting}).markup.opening.startswith(greeting)
+    assert 0 < sum(len(markup.opening) for markup in template._markups[tokenizer].values()) <= 2**20
