@@ -23,14 +23,15 @@ from specloop.evaluation.diagnosis import diagnose
 from specloop.evaluation.findings import findings_of
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
+from specloop.evaluation.results import Results, Training, count_faults
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
 from specloop.evaluation.tasks import score_turn
-from specloop.findings import Finding, messages
+from specloop.findings import Finding
 from specloop.parallel import Parallel
 from specloop.reporting.files import RunFolder
-from specloop.reporting.stored import count_faults, printable
+from specloop.reporting.stored import printable
 from specloop.reporting.terminal import print_results, with_progress
 from specloop.rollouts.replay_guards import require_replayable
 from specloop.storage import digest
@@ -85,18 +86,16 @@ class EvaluationJob:
             *self._findings,
             *(findings_of(training) if training else _unused_training()),
         ]
-        summary = summarise(rounds, findings)
-        results = {
-            "config": settings.config,
-            "environment": {**conditions.environment(self._engine), "parallel": settings.sizes},
-            "prompts_fingerprint": conditions.fingerprint(settings.prompts),
-            "skipped_rows": settings.prompts.skipped_rows,
-            **summary,
-            "startup_seconds": dict(self._engine.startup_seconds),
-            "training": training,
-            "notes": messages(findings_of(summary)),
-        }
-        return results, turns
+        results = Results(
+            config=settings.config,
+            environment={**conditions.environment(self._engine), "parallel": settings.sizes},
+            prompts_fingerprint=conditions.fingerprint(settings.prompts),
+            skipped_rows=settings.prompts.skipped_rows,
+            startup_seconds=dict(self._engine.startup_seconds),
+            training=Training.model_validate(training) if training else None,
+            **summarise(rounds, findings, depth=self._engine.tree.depth),
+        )
+        return results.contents(), turns
 
     def profile(self, folder: RunFolder | None) -> None:
         if self._parallel.copies.rank:

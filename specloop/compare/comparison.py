@@ -10,8 +10,9 @@ from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
 from specloop.evaluation.findings import in_brief
 from specloop.evaluation.intervals import Estimate
+from specloop.evaluation.results import Results, flattened
 from specloop.reporting.check_text import gaps
-from specloop.reporting.stored import Results, StoredRun, flattened, printable
+from specloop.reporting.stored import StoredRun, printable
 
 RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
 _WITHOUT_EFFECT = ("logger", "cache_dir")

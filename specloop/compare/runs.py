@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloop.errors import SpecloopError, require_choice
-from specloop.reporting.stored import Results, Row, StoredRun, Trial, flattened, printable, read_run
+from specloop.evaluation.results import Results, flattened
+from specloop.reporting.stored import Row, StoredRun, Trial, printable, read_run
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -52,7 +53,7 @@ def _run_figures(results: Results) -> dict[str, Any]:
     figures: dict[str, Any] = {key: float("nan") if value is None else value for key, value in results.metrics.items()}
     for key, interval in results.intervals.items():
         figures[f"{key}_low"], figures[f"{key}_high"] = interval or [float("nan")] * 2
-    counts = {f"counts.{key}": value for key, value in results.counts.model_dump().items()}
+    counts = {f"counts.{key}": value for key, value in results.counts.contents().items()}
     treatment = {name: side.model_dump() for name, side in results.treatment.items()}
     return {
         **figures,

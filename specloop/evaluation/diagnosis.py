@@ -17,6 +17,7 @@ from specloop.drafters.base import WrappedDrafter
 from specloop.engine import Engine, Output, Request
 from specloop.errors import SpecloopError
 from specloop.evaluation.likelihood import TeacherForcing
+from specloop.evaluation.results import Calibration, Diagnosis
 from specloop.evaluation.rounds import Turn
 from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.replay_guards import require_replayable, require_whole
@@ -135,7 +136,7 @@ def _trials(engine: Engine, request: Request, output: Output, listener: _Listene
     return steps
 
 
-def diagnosis_figures(turns: Sequence[Turn]) -> dict[str, Any] | None:
+def diagnosis_figures(turns: Sequence[Turn]) -> Diagnosis | None:
     steps = [
         (trials, accepted)
         for turn in turns
@@ -152,20 +153,20 @@ def diagnosis_figures(turns: Sequence[Turn]) -> dict[str, Any] | None:
     later = [depth < accepted for trials, accepted in steps for depth in range(1, len(trials))]
     later = later or [accepted > 0 for trials, accepted in steps if trials]
     ran_out = sum(0 < len(trials) == accepted and trials[-1]["deepest"] for trials, accepted in steps)
-    return {
-        "steps": len(steps),
-        "rejections": len(rejections),
-        "wider": {
+    return Diagnosis(
+        steps=len(steps),
+        rejections=len(rejections),
+        wider={
             str(width): sum((each["rank"] or width + 1) <= width for each in rejections) / len(steps)
             for width in (_WIDTHS if bins else ())
         },
-        "deeper": ran_out / len(steps) * sum(later) / max(len(later), 1),
-        "calibration": [
-            {
-                "trials": len(trials),
-                "draft_probability": sum(each["draft_probability"] for each in trials) / len(trials),
-                "right": sum(each["draft_token"] == each["right_token"] for each in trials) / len(trials),
-            }
+        deeper=ran_out / len(steps) * sum(later) / max(len(later), 1),
+        calibration=[
+            Calibration(
+                trials=len(trials),
+                draft_probability=sum(each["draft_probability"] for each in trials) / len(trials),
+                right=sum(each["draft_token"] == each["right_token"] for each in trials) / len(trials),
+            )
             for _, trials in sorted(bins.items())
         ],
-    }
+    )

@@ -42,6 +42,17 @@ def in_brief(findings: Iterable[Finding]) -> str:
     return ", ".join(dict.fromkeys(finding.code.replace("_", " ") for finding in findings))
 
 
+def of_loops(results: Mapping[str, Any]) -> list[Finding]:
+    """From the contents of results.json."""
+    if not (count := results.get("looping_turns")):
+        return []
+    text = f"{count} of {results['counts']['turns']} turns end in a loop, which flatters a drafter that looks text up."
+    rest = results.get("without_loops") or {}
+    labels = {"acceptance_length": "acceptance length", "speedup": "speed-up"}
+    figures = [f"{label} {rest[key]:.2f}" for key, label in labels.items() if rest.get(key) is not None]
+    return [Finding("loops", f"{text} Without them: {', '.join(figures)}." if figures else text)]
+
+
 def without_speedups(results: Mapping[str, Any]) -> dict[str, Any]:
     """The contents of results.json, with null for every speed-up and for its interval."""
 

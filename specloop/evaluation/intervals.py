@@ -18,7 +18,7 @@ Array = NDArray[np.float64]
 Statistic = Callable[..., NDArray[Any]]
 
 _RESAMPLES = 2000
-_FEWEST_UNITS = 5
+FEWEST_UNITS = 5
 _MOST_UNITS = 2000  # a resample's memory grows with them, and the skew fades
 _ROUNDING = 1e-9
 _Z = 1.959964
@@ -41,14 +41,19 @@ def from_log(log: float) -> float:
 
 
 def jackknife_interval(
-    units: Sequence[Sequence[float]], statistic: Statistic, *, lowest: float = 0, highest: float = math.inf
+    units: Sequence[Sequence[float]],
+    statistic: Statistic,
+    *,
+    lowest: float = 0,
+    highest: float = math.inf,
+    fewest: int = FEWEST_UNITS,
 ) -> list[float] | None:
-    """For `statistic(*column sums)` over independent units; None if there are too few to tell.
+    """For `statistic(*column sums)` over independent units; None with under `fewest`.
 
     Student's t times the jackknife's standard error, widened to hold the studentised bootstrap's interval.
     """
     count = len(units)
-    if count < 2:
+    if count < fewest:
         return None
     table = np.asarray(units, dtype=np.float64)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -57,7 +62,7 @@ def jackknife_interval(
         return None
     radius = stdtrit(count - 1, 0.975) * math.sqrt((count - 1) * without_one.var())
     bounds = [float(estimate - radius), float(estimate + radius)]
-    if _FEWEST_UNITS <= count <= _MOST_UNITS:
+    if FEWEST_UNITS <= count <= _MOST_UNITS:
         bounds += [bound for bound in studentised([(table, statistic)], _RESAMPLES)[1:] if bound is not None]
     return [max(min(bounds), lowest), min(max(bounds), highest)]
 
@@ -98,7 +103,8 @@ def quantile_interval(values: Sequence[float], quantile: float) -> list[float] |
 
 
 def _on_log_scale(units: Sequence[Sequence[float]], statistic: Statistic) -> list[float] | None:
-    bounds = jackknife_interval(units, lambda *sums: np.log(statistic(*sums)), lowest=-math.inf)
+    """Two units will do, since a round may hold many prompts."""
+    bounds = jackknife_interval(units, lambda *sums: np.log(statistic(*sums)), lowest=-math.inf, fewest=2)
     return None if bounds is None else [from_log(bound) for bound in bounds]
 
 
@@ -125,7 +131,7 @@ def studentised(samples: Sequence[tuple[Array, Statistic]], resamples: int) -> E
     if errors[0] <= _ROUNDING and estimate == 0:
         return Estimate(0.0, 0.0, 0.0)
     lower, upper = np.quantile(t, [0.025, 0.975], method="inverted_cdf")
-    if fewest < _FEWEST_UNITS or not np.isfinite([lower, upper]).all():
+    if fewest < FEWEST_UNITS or not np.isfinite([lower, upper]).all():
         return Estimate(estimate)
     student = stdtrit(fewest - 1, 0.975)  # a sample may hide the tail on its short side
     low, high = estimate - max(upper, student) * errors[0], estimate + max(-lower, student) * errors[0]

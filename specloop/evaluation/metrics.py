@@ -2,19 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
-from itertools import accumulate, zip_longest
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import accumulate
 from operator import truediv
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from specloop.engine.engine import Run
 from specloop.evaluation.diagnosis import diagnosis_figures
 from specloop.evaluation.fairness import Side, compare_treatment
-from specloop.evaluation.findings import against_speedup, without_speedups
+from specloop.evaluation.findings import against_speedup, of_loops, without_speedups
 from specloop.evaluation.intervals import (
+    FEWEST_UNITS,
     difference_of_rates_interval,
     jackknife_interval,
     quantile_interval,
@@ -22,80 +23,37 @@ from specloop.evaluation.intervals import (
     ratio,
     ratio_of_rates_interval,
 )
+from specloop.evaluation.results import Category, Check, Counts, Depth, Divergence, Position, Summary, Timing
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.spec_bench import task_of
 from specloop.evaluation.tasks import task_figures
-from specloop.findings import Finding, as_records
+from specloop.findings import Finding, as_records, messages
 
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
+_Key = TypeVar("_Key", bound=Hashable)
 _PREFIXES = {"speculative": "", "baseline": "baseline_"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Counts:
-    """The integers behind every rate. Counts are summed; rates are never averaged."""
+def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = (), *, depth: int | None = None) -> dict[str, Any]:
+    """The contents of a `Summary`. If any finding invalidates the speed-up, none is given.
 
-    turns: int = 0
-    identical_turns: int = 0
-    failed_turns: int = 0  # on either side
-    prompt_tokens: int = 0
-    new_tokens: int = 0
-    baseline_new_tokens: int = 0
-    baseline_steps: int = 0
-    steps: int = 0
-    emitted: int = 0  # by those steps: the new tokens less each turn's first
-    proposed: int = 0
-    accepted: int = 0
-    accepted_by_depth: tuple[int, ...] = ()  # entry d - 1: the steps that accepted a draft token at depth d
-    tried_by_depth: tuple[int, ...] = ()  # entry d - 1: the steps that had one on trial there
-
-    @classmethod
-    def of(cls, turns: Iterable[Turn]) -> "Counts":
-        return sum(map(cls._of_turn, turns), cls())
-
-    @classmethod
-    def _of_turn(cls, turn: Turn) -> "Counts":
-        output = turn.output
-        depth = max(output.tried_per_step, default=0)
-        return cls(
-            turns=1,
-            identical_turns=int(output.token_ids == turn.baseline.token_ids and output.finish_reason != "error"),
-            failed_turns=int("error" in (output.finish_reason, turn.baseline.finish_reason)),
-            prompt_tokens=len(output.prompt_ids),
-            new_tokens=len(output.token_ids),
-            baseline_new_tokens=len(turn.baseline.token_ids),
-            baseline_steps=len(turn.baseline.emitted_per_step),
-            steps=len(output.emitted_per_step),
-            emitted=sum(output.emitted_per_step),
-            proposed=sum(output.proposed_per_step),
-            accepted=sum(output.accepted_per_step),
-            accepted_by_depth=_reaching(output.accepted_per_step, depth),
-            tried_by_depth=_reaching(output.tried_per_step, depth),
-        )
-
-    def __add__(self, other: "Counts") -> "Counts":
-        sums: dict[str, Any] = {}
-        for field in fields(self):
-            a, b = getattr(self, field.name), getattr(other, field.name)
-            sums[field.name] = tuple(map(sum, zip_longest(a, b, fillvalue=0))) if isinstance(a, tuple) else a + b
-        return Counts(**sums)
-
-
-def _reaching(depths: Sequence[int], deepest: int) -> tuple[int, ...]:
-    return tuple(sum(depth >= level for depth in depths) for level in range(1, deepest + 1))
-
-
-def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = ()) -> dict[str, Any]:
-    """`findings` are those that the rounds do not show. If any finding invalidates the speed-up, none is given."""
+    findings  those that the rounds do not show.
+    depth     the tree's, which bounds the acceptance length.
+    """
     pairs = [(round.speculative, round.baseline) for round in rounds if round.speculative and round.baseline]
     findings = list(dict.fromkeys([*compare_treatment(pairs), *findings]))
-    results = _figures(rounds) | {"findings": as_records(findings)}
-    return without_speedups(results) if against_speedup(findings) else results
+    results = _summary(rounds, depth).contents()
+    if against_speedup(findings):
+        results = without_speedups(results)
+    findings += [*_of_repeats(in_input_order(rounds)), *of_loops(results)]
+    return results | {"findings": as_records(findings), "notes": messages(findings)}
 
 
-def _figures(rounds: Sequence[Round]) -> dict[str, Any]:
-    turns = in_input_order(rounds)
-    counts, replayed = Counts.of(turns), rounds[0].speculative is None
+def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
+    turns = in_input_order(all_rounds)
+    rounds = [round for round in all_rounds if not round.turns[0].repeat]  # repeats have rounds of their own
+    counted = [turn for turn in turns if not turn.repeat]
+    counts, replayed, most = _count(turns), rounds[0].speculative is None, _most_per_step(turns, depth)
     # A replay's tokens are the rollout's by construction, which shows nothing.
     unchecked = {"identical_fraction": None} if replayed else {}
     batch_steps = None if replayed else sum(round.speculative.steps for round in rounds if round.speculative)
@@ -103,10 +61,14 @@ def _figures(rounds: Sequence[Round]) -> dict[str, Any]:
     categories = _grouped(turns, lambda turn: turn.output.category)
     tasks = _grouped(turns, lambda turn: task_of(turn.output.category))
     straight = [turn for turn in turns if not (is_loop(turn.output.token_ids) or is_loop(turn.baseline.token_ids))]
-    return {
-        "mode": "replay" if replayed else "live",
-        "fidelity": turns[0].fidelity,
-        "metrics": {
+
+    def part(members: Sequence[Turn]) -> Category:
+        return Category.model_validate(_part(members, rounds, depth) | unchecked)
+
+    return Summary(
+        mode="replay" if replayed else "live",
+        fidelity=turns[0].fidelity,
+        metrics={
             **quality(turns),
             **unchecked,
             **_speeds(rounds),
@@ -114,41 +76,101 @@ def _figures(rounds: Sequence[Round]) -> dict[str, Any]:
             **scores,
             "mean_batch_size": ratio(counts.steps, batch_steps),
         },
-        "intervals": {**quality_intervals(turns), **_speed_intervals(rounds), **latency_intervals, **score_intervals},
-        "counts": {**asdict(counts), "batch_steps": batch_steps},
-        "log_likelihood_sums": dict(zip(("speculative", "baseline"), _likelihood_sums(turns), strict=True)),
-        "by_depth": [
-            {"depth": index + 1, "rate": ratio(accepted, counts.steps), "conditional_rate": ratio(accepted, tried)}
+        intervals={
+            **quality_intervals(turns, depth),
+            **_speed_intervals(rounds),
+            **latency_intervals,
+            **score_intervals,
+        },
+        counts=counts.model_copy(update={"batch_steps": batch_steps}),
+        max_acceptance_length=most,
+        log_likelihood_sums=dict(zip(_PREFIXES, _likelihood_sums(turns), strict=True)),
+        by_depth=[
+            Depth(depth=index + 1, rate=ratio(accepted, counts.steps), conditional_rate=ratio(accepted, tried))
             for index, (accepted, tried) in enumerate(zip(counts.accepted_by_depth, counts.tried_by_depth, strict=True))
         ],
-        "by_category": {name: _part(members, rounds) | unchecked for name, members in categories.items()},
-        "by_task": {name: _part(members, rounds) | unchecked for name, members in tasks.items() if None not in tasks},
-        "by_position": _by_position(turns),
-        "looping_turns": len(turns) - len(straight),
-        "without_loops": _part(straight, rounds) | unchecked if 0 < len(straight) < len(turns) else None,
-        "diagnosis": diagnosis_figures(turns),
-        "seconds": _seconds(rounds),
-        "treatment": _treatment(rounds),
-        "rounds": [row | {"category": _category(round)} for round in rounds if (row := _row(round))],
-        "divergences": [
-            {"id": turn.output.id, "turn": turn.number, **asdict(turn.divergence)} for turn in turns if turn.divergence
+        by_category={name: part(members) for name, members in categories.items()},
+        by_task={} if None in tasks else {str(name): part(members) for name, members in tasks.items()},
+        by_position=_by_position(counted, most),
+        looping_turns=len(turns) - len(straight),
+        without_loops=part(straight) if 0 < len(straight) < len(turns) else None,
+        diagnosis=diagnosis_figures(counted),
+        seconds=_seconds(rounds),
+        treatment=_treatment(rounds),
+        rounds=[
+            Timing.model_validate(row | {"category": _category(round)}) for round in rounds if (row := _row(round))
         ],
-        "check": _check(turns),
-    }
+        divergences=[
+            Divergence(id=turn.output.id, turn=turn.number, **asdict(turn.divergence))
+            for turn in turns
+            if turn.divergence
+        ],
+        check=Check.model_validate(check) if (check := _check(turns)) else None,
+    )
 
 
-def _part(turns: Sequence[Turn], rounds: Sequence[Round]) -> dict[str, Any]:
+def _count(turns: Sequence[Turn]) -> Counts:
+    outputs, counted = [turn.output for turn in turns], [turn for turn in turns if not turn.repeat]
+    accepted = [count for turn in counted for count in turn.output.accepted_per_step]
+    tried = [depth for turn in counted for depth in turn.output.tried_per_step]
+    deepest = max(tried, default=0)
+    return Counts(
+        turns=len(turns),
+        identical_turns=sum(
+            output.token_ids == turn.baseline.token_ids and output.finish_reason != "error"
+            for output, turn in zip(outputs, turns, strict=True)
+        ),
+        failed_turns=sum("error" in (turn.output.finish_reason, turn.baseline.finish_reason) for turn in turns),
+        repeated_turns=len(turns) - len(counted),
+        prompt_tokens=sum(len(output.prompt_ids) for output in outputs),
+        new_tokens=sum(len(output.token_ids) for output in outputs),
+        baseline_new_tokens=sum(len(turn.baseline.token_ids) for turn in turns),
+        baseline_steps=sum(len(turn.baseline.emitted_per_step) for turn in counted),
+        steps=sum(len(turn.output.emitted_per_step) for turn in counted),
+        emitted=sum(sum(turn.output.emitted_per_step) for turn in counted),
+        proposed=sum(sum(turn.output.proposed_per_step) for turn in counted),
+        accepted=sum(accepted),
+        accepted_by_depth=_reaching(accepted, deepest),
+        tried_by_depth=_reaching(tried, deepest),
+    )
+
+
+def _reaching(depths: Sequence[int], deepest: int) -> list[int]:
+    return [sum(depth >= level for depth in depths) for level in range(1, deepest + 1)]
+
+
+def _most_per_step(turns: Sequence[Turn], depth: int | None) -> int:
+    """The tokens of a step whose whole draft is accepted. Where the depth is not known, the largest draft bounds it."""
+    if depth is None:
+        return 1 + max((count for turn in turns for count in turn.output.proposed_per_step), default=0)
+    return max([1 + depth, *(count for turn in turns for count in turn.output.emitted_per_step)])
+
+
+def _of_repeats(turns: Sequence[Turn]) -> Iterator[Finding]:
+    repeats = [turn for turn in turns if turn.repeat]
+    if not repeats:
+        return
+    emitted = [count for turn in repeats for count in turn.output.emitted_per_step]
+    theirs = f" Their own acceptance length is {sum(emitted) / len(emitted):.2f}." if emitted else ""
+    yield Finding(
+        "uncounted_repeats",
+        f"{len(repeats)} of {len(turns)} turns repeat an earlier prompt, whose answer the drafter may remember. They "
+        f"were decoded last, and count in no acceptance figure or speed.{theirs} eval.count_repeats=true counts them.",
+    )
+
+
+def _part(turns: Sequence[Turn], rounds: Sequence[Round], depth: int | None) -> dict[str, Any]:
     """The figures of some turns. They have a speed only if no round holds both some of them and others."""
-    members = set(map(id, turns))
+    members = {id(turn) for turn in turns if not turn.repeat}
     own = [round for round in rounds if any(id(turn) in members for turn in round.turns)]
-    own = own if sum(len(round.turns) for round in own) == len(turns) else []
+    own = own if sum(len(round.turns) for round in own) == len(members) else []
     scores, score_intervals = task_figures(turns)
     return {
         **quality(turns),
         **_speeds(own),
         **scores,
-        "intervals": {**quality_intervals(turns), **_speed_intervals(own), **score_intervals},
-        "counts": asdict(Counts.of(turns)),
+        "intervals": {**quality_intervals(turns, depth), **_speed_intervals(own), **score_intervals},
+        "counts": _count(turns),
     }
 
 
@@ -167,21 +189,29 @@ def is_loop(tokens: Sequence[int]) -> bool:
     return False
 
 
-def _by_position(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+def _by_position(turns: Sequence[Turn], most: int) -> list[Position]:
     """Steps by the new tokens before them, in bins that double."""
     bins: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # each prompt's tokens by step
-    for turn in turns:
-        emitted = turn.output.emitted_per_step
-        for done, count in zip(accumulate(emitted, initial=1), emitted, strict=False):
-            first = 0 if done < 8 else 1 << done.bit_length() - 1
-            bins[first][turn.prompt_index].append(count)
+    for prompt, members in enumerate(_by_prompt(turns)):
+        for emitted in (turn.output.emitted_per_step for turn in members):
+            for done, count in zip(accumulate(emitted, initial=1), emitted, strict=False):
+                first = 0 if done < 8 else 1 << done.bit_length() - 1
+                bins[first][prompt].append(count)
     rows = []
     for first, prompts in sorted(bins.items()):
         units = [(sum(counts), len(counts)) for counts in prompts.values()]
         tokens, steps = map(sum, zip(*units, strict=True))
-        figures = {"acceptance_length": tokens / steps, "interval": jackknife_interval(units, truediv, lowest=1)}
-        rows.append({"first": first, "last": max(2 * first, 8) - 1, "steps": steps, **figures})
+        last, interval = max(2 * first, 8) - 1, jackknife_interval(units, truediv, lowest=1, highest=most)
+        rows.append(Position(first=first, last=last, steps=steps, acceptance_length=tokens / steps, interval=interval))
     return rows
+
+
+def _by_prompt(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """The independent units: a prompt's turns belong together, and so do the rows that repeat it."""
+    openings: dict[int, tuple[int, ...]] = {}
+    for turn in sorted(turns, key=lambda turn: turn.number):
+        openings.setdefault(turn.prompt_index, tuple(turn.output.prompt_ids))
+    return list(_grouped(turns, lambda turn: openings[turn.prompt_index]).values())
 
 
 def _check(turns: Sequence[Turn]) -> dict[str, Any] | None:
@@ -225,7 +255,7 @@ def _largest_if_finite(errors: Sequence[float | None]) -> float | None:
 
 def quality(turns: Sequence[Turn]) -> dict[str, float | None]:
     """The figures that need no clock."""
-    counts = Counts.of(turns)
+    counts = _count(turns)
     total, baseline_total = _likelihood_sums(turns)
     ours, plain = ratio(total, counts.new_tokens), ratio(baseline_total, counts.baseline_new_tokens)
     return {
@@ -238,18 +268,21 @@ def quality(turns: Sequence[Turn]) -> dict[str, float | None]:
     }
 
 
-def quality_intervals(turns: Sequence[Turn]) -> dict[str, list[float] | None]:
+def quality_intervals(turns: Sequence[Turn], depth: int | None = None) -> dict[str, list[float] | None]:
     """The unit is the prompt: its steps, and its turns, are not independent of one another."""
-    groups = _grouped(turns, lambda turn: turn.prompt_index).values()
-    prompts = [Counts.of(members) for members in groups]
+    groups, most = _by_prompt(turns), _most_per_step(turns, depth)
+    prompts = [_count(members) for members in groups]
+    stepped = [counts for counts in prompts if counts.steps]
     scored = [
         (ours, counts.new_tokens, plain, counts.baseline_new_tokens)
         for counts, (ours, plain) in zip(prompts, map(_likelihood_sums, groups), strict=True)
         if ours is not None and plain is not None
     ]
     return {
-        "acceptance_length": jackknife_interval([(c.emitted, c.steps) for c in prompts], truediv, lowest=1),
-        "acceptance_rate": jackknife_interval([(c.accepted, c.proposed) for c in prompts], truediv, highest=1),
+        "acceptance_length": jackknife_interval(
+            [(c.emitted, c.steps) for c in stepped], truediv, lowest=1, highest=most
+        ),
+        "acceptance_rate": jackknife_interval([(c.accepted, c.proposed) for c in stepped], truediv, highest=1),
         "log_likelihood_difference": difference_of_rates_interval(scored if len(scored) == len(prompts) else []),
     }
 
@@ -263,7 +296,7 @@ def _sum(values: Sequence[float | None]) -> float | None:
     return total if math.isfinite(total) else None
 
 
-def _grouped(turns: Sequence[Turn], key: Callable[[Turn], Hashable]) -> dict[Hashable, list[Turn]]:
+def _grouped(turns: Sequence[Turn], key: Callable[[Turn], _Key]) -> dict[_Key, list[Turn]]:
     groups = defaultdict(list)
     for turn in turns:
         groups[key(turn)].append(turn)
@@ -283,8 +316,11 @@ def _speeds(rounds: Sequence[Round]) -> dict[str, float | None]:
 
 
 def _speed_intervals(rounds: Sequence[Round]) -> dict[str, list[float] | None]:
-    """The unit is the round, which keeps each timing paired with its baseline's."""
-    table = _rows(rounds)
+    """The unit is the round, which keeps each timing paired with its baseline's. Rounds of the same prompts are one."""
+    alike: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    for round in rounds:
+        alike[frozenset(tuple(turn.output.prompt_ids) for turn in round.turns)].update(_row(round))
+    table = list(alike.values()) if len(_by_prompt(in_input_order(rounds))) >= FEWEST_UNITS else []
 
     def units(names: Sequence[str], *prefixes: str) -> list[list[float]]:
         keys = [prefix + name for prefix in prefixes for name in names]
@@ -303,7 +339,7 @@ def _rows(rounds: Sequence[Round]) -> list[dict[str, float]]:
     return [row for row in map(_row, rounds) if row]
 
 
-def _seconds(rounds: Sequence[Round]) -> dict[str, dict[str, float]]:
+def _seconds(rounds: Sequence[Round]) -> dict[str, Any]:
     """By side and phase."""
     sides: dict[str, Counter[str]] = defaultdict(Counter)
     for round in rounds:
@@ -312,14 +348,14 @@ def _seconds(rounds: Sequence[Round]) -> dict[str, dict[str, float]]:
     return {side: {**phases, "total": sum(phases.values())} for side, phases in sides.items()}
 
 
-def _treatment(rounds: Sequence[Round]) -> dict[str, dict[str, Any]]:
+def _treatment(rounds: Sequence[Round]) -> dict[str, Side]:
     """By side."""
     sides = defaultdict(list)
     for round in rounds:
         for side, run in _timed(round):
             if run.treatment.launches:
                 sides[side].append(run.treatment)
-    return {side: Side.of(treatments).model_dump() for side, treatments in sides.items()}
+    return {side: Side.of(treatments) for side, treatments in sides.items()}
 
 
 def _row(round: Round) -> dict[str, float]:

@@ -90,7 +90,7 @@ class Rollout:
 
     def score(self, engine: Engine) -> dict[str, Any]:
         """A replay's figures, as results.json has them: `metrics`, `intervals`, `counts`, `by_depth`, `by_category`."""
-        return summarise(list(self.rounds(engine)))
+        return summarise(list(self.rounds(engine)), depth=engine.tree.depth)
 
     def rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
         """For evaluation and planning: a replay, batch by batch."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
 from specloop.evaluation.fairness import is_telling
-from specloop.reporting.stored import Results
+from specloop.evaluation.results import Results
 
 _SIDES = {"": "speculative", "baseline_": "plain"}
 _MOST_CURVES = 6

@@ -9,11 +9,11 @@ from typing import Any
 
 from specloop.errors import SpecloopError
 from specloop.evaluation.metrics import is_loop
+from specloop.evaluation.results import FORMAT
 from specloop.evaluation.rounds import Turn
 from specloop.reporting.token_text import text_fields
 from specloop.storage import append_lines, remove_leftovers, replacing
 
-FORMAT = 1
 _OPTIONAL = ("trees", "logged", "logprobs", "top_logprobs", "seed", "prompt_logprobs", "prompt_top_logprobs")
 
 
@@ -21,6 +21,8 @@ def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
     row = {key: value for key, value in row.items() if key not in _OPTIONAL or value not in (None, {})}
     row |= {"baseline_text": turn.baseline.text, "loop": is_loop(turn.output.token_ids), **turn.findings}
+    if turn.repeat:
+        row["repeat"] = True
     if tokenizer is not None:
         row |= text_fields(turn.output, tokenizer)
     if turn.output.token_ids != turn.baseline.token_ids:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloop.errors import SpecloopError
+from specloop.evaluation.results import flattened
 from specloop.reporting.charts import charts_of
 from specloop.reporting.page import framed, render, save_page
-from specloop.reporting.stored import Row, describe_loops, flattened, read_run
+from specloop.reporting.stored import Row, read_run
 from specloop.reporting.verdicts import faster, headlines, lossless
 
 if TYPE_CHECKING:
@@ -50,7 +51,6 @@ class Report:
             results=results,
             title=f"{settings.get('drafter') or 'No drafter'} on {results.environment.get('target')}",
             answers={"Lossless?": lossless(results), "Faster?": faster(results)},
-            loops=describe_loops(results.model_dump(include={"looping_turns", "without_loops", "counts"})),
             headlines=list(headlines(results)),
             charts=charts_of(results),
             settings=settings,

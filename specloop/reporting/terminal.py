@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from specloop.evaluation.fairness import Side, is_telling
-from specloop.evaluation.findings import SPEEDUPS, against_speedup, findings_of, in_brief
+from specloop.evaluation.fairness import is_telling
+from specloop.evaluation.findings import SPEEDUPS, in_brief
+from specloop.evaluation.results import Category, Divergence, Results
 from specloop.evaluation.rounds import Round
-from specloop.findings import Finding
 from specloop.reporting.check_text import describe_check, gaps
-from specloop.reporting.stored import Check, count_faults, describe_loops, printable, task_metrics
+from specloop.reporting.stored import printable
 
 _SHOWN_DIVERGENCES = 10
 _NOT_COMPARED = {
@@ -38,27 +38,25 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
             yield round
 
 
-def print_results(results: Mapping[str, Any]) -> None:
+def print_results(contents: Mapping[str, Any]) -> None:
+    """From the contents of results.json."""
+    results = Results.model_validate(contents)
     console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
-    groups = [_groups(f"By {kind}", results.get(f"by_{kind}", {})) for kind in ("category", "task")]
-    reasons = against_speedup(findings_of(results))
+    groups = _groups("By category", results.by_category), _groups("By task", results.by_task)
     timing = _latency(results), _seconds(results), _treatment(results)
-    for table in (_headline(results, reasons), *groups, _depths(results), *timing):
+    for table in (_headline(results), *groups, _depths(results), *timing):
         if table.row_count:
             console.print(table)
-    if loops := describe_loops(results):
-        console.print(loops, style="yellow", soft_wrap=True)
-    explanations = [reason.message for reason in reasons]
-    for note in results["notes"]:
-        if note not in explanations:
-            console.print(f"Note: {note}", style="yellow", soft_wrap=True)
-    for explanation in explanations:
-        console.print(f"No speed-up is given. {explanation}", style="red", soft_wrap=True)
-    divergences = sorted(results["divergences"], key=lambda divergence: divergence["kind"] != "fault")
+    for finding in results.findings:
+        if not finding.invalidates:
+            console.print(f"Note: {finding.message}", style="yellow", soft_wrap=True)
+    for reason in results.against_speedup:
+        console.print(f"No speed-up is given. {reason.message}", style="red", soft_wrap=True)
+    divergences = sorted(results.divergences, key=lambda divergence: divergence.kind != "fault")
     for divergence in divergences[:_SHOWN_DIVERGENCES]:
-        console.print(_describe(divergence), style="red" if divergence["kind"] == "fault" else "yellow", soft_wrap=True)
-    if check := results.get("check"):
-        console.print("\n  ".join(describe_check(Check.model_validate(check))), soft_wrap=True)
+        console.print(_describe(divergence), style="red" if divergence.kind == "fault" else "yellow", soft_wrap=True)
+    if results.check:
+        console.print("\n  ".join(describe_check(results.check)), soft_wrap=True)
     console.print(_verdict(results), style="bold", soft_wrap=True)
 
 
@@ -69,13 +67,11 @@ def _table(title: str, first: str, *others: str) -> Table:
     return table
 
 
-def _headline(results: Mapping[str, Any], reasons: list[Finding]) -> Table:
-    counts, environment = results["counts"], results["environment"]
-    title = (
-        f"{environment['target']}, {environment['dtype']}: {counts['turns']} turns, {counts['new_tokens']} new tokens"
-    )
-    if results["fidelity"] in ("lossy", "unproven"):
-        title = f"{results['fidelity'].upper()}. {title}"
+def _headline(results: Results) -> Table:
+    counts, environment, reasons = results.counts, results.environment, results.against_speedup
+    title = f"{environment['target']}, {environment['dtype']}: {counts.turns} turns, {counts.new_tokens} new tokens"
+    if results.fidelity in ("lossy", "unproven"):
+        title = f"{results.fidelity.upper()}. {title}"
     table = _table(title, "", "value", "95% interval")
     table.min_width = min(len(title), 78)
     rows = [
@@ -88,68 +84,68 @@ def _headline(results: Mapping[str, Any], reasons: list[Finding]) -> Table:
     ]
     if environment.get("parallel", {}).get("data", 1) > 1:
         rows = [(key, label.replace("/s", "/s per copy"), form) for key, label, form in rows]
-    if results["mode"] == "replay":
+    if results.replayed:
         rows = rows[:2]
-    if results["fidelity"] != "identical":
+    if results.fidelity != "identical":
         rows += [
             ("log_likelihood", "Log-likelihood per token", "{:.3f}"),
             ("baseline_log_likelihood", "Log-likelihood per token, plain", "{:.3f}"),
             ("log_likelihood_difference", "Difference in log-likelihood", "{:+.3f}"),
         ]
-    for name in task_metrics(results["metrics"]):
+    for name in results.task_metrics:
         rows += [(name, name, "{:.3f}"), (f"baseline_{name}", f"{name}, plain", "{:.3f}")]
         rows += [(f"{name}_difference", f"Difference in {name}", "{:+.3f}")]
     for key, label, form in rows:
-        value = in_brief(reasons) if reasons and key in SPEEDUPS else _figure(results["metrics"][key], form)
-        table.add_row(label, value, _interval(results["intervals"].get(key), form))
+        value = in_brief(reasons) if reasons and key in SPEEDUPS else _figure(results.metrics[key], form)
+        table.add_row(label, value, _interval(results.intervals.get(key), form))
     return table
 
 
-def _groups(title: str, groups: Mapping[str, Any]) -> Table:
-    timed = any(row.get("speedup") for row in groups.values())
+def _groups(title: str, groups: Mapping[str, Category]) -> Table:
+    timed = any(row.speedup for row in groups.values())
     table = _table(title, "", "turns", "length", "95% interval", "rate", *["speed-up", "95% interval"] * timed)
     for name, row in groups.items():
-        speed = [_figure(row.get("speedup"), "{:.2f}×"), _interval(row["intervals"].get("speedup"), "{:.2f}")]
+        speed = [_figure(row.speedup, "{:.2f}×"), _interval(row.intervals.get("speedup"), "{:.2f}")]
         table.add_row(
             printable(name),
-            str(row["counts"]["turns"]),
-            _figure(row["acceptance_length"], "{:.2f}"),
-            _interval(row["intervals"]["acceptance_length"], "{:.2f}"),
-            _figure(row["acceptance_rate"], "{:.1%}"),
+            str(row.counts.turns),
+            _figure(row.acceptance_length, "{:.2f}"),
+            _interval(row.intervals.get("acceptance_length"), "{:.2f}"),
+            _figure(row.acceptance_rate, "{:.1%}"),
             *speed * timed,
         )
     return table
 
 
-def _depths(results: Mapping[str, Any]) -> Table:
+def _depths(results: Results) -> Table:
     table = _table("Accepted by depth", "depth", "of all steps", "when tried")
-    for row in results["by_depth"]:
-        table.add_row(str(row["depth"]), _figure(row["rate"], "{:.1%}"), _figure(row["conditional_rate"], "{:.1%}"))
+    for row in results.by_depth:
+        table.add_row(str(row.depth), _figure(row.rate, "{:.1%}"), _figure(row.conditional_rate, "{:.1%}"))
     return table
 
 
-def _latency(results: Mapping[str, Any]) -> Table:
+def _latency(results: Results) -> Table:
     table = _table("Milliseconds", "", "median", "95% interval", "p99")
     for label, name in (("TTFT", "time_to_first_token"), ("TPOT", "time_per_token")):
         for side, key in ((label, name), (f"{label}, plain", f"baseline_{name}")):
-            if median := results["metrics"].get(f"{key}_median"):
-                bounds, p99 = results["intervals"].get(f"{key}_median"), results["metrics"].get(f"{key}_p99")
+            if median := results.metrics.get(f"{key}_median"):
+                bounds, p99 = results.intervals.get(f"{key}_median"), results.metrics.get(f"{key}_p99")
                 interval = _interval(bounds and [1000 * bound for bound in bounds], "{:.1f}")
                 table.add_row(side, f"{1000 * median:.1f}", interval, _figure(p99 and 1000 * p99, "{:.1f}"))
     return table
 
 
-def _seconds(results: Mapping[str, Any]) -> Table:
-    sides = results["seconds"].values()
-    names = [name for name in results["seconds"].get("speculative", ()) if any(side.get(name) for side in sides)]
+def _seconds(results: Results) -> Table:
+    sides = {side: phases or {} for side, phases in (results.seconds or {}).items()}
+    names = [name for name in sides.get("speculative", ()) if any(phases.get(name) for phases in sides.values())]
     table = _table("Seconds", "", *names)
-    for side, phases in results["seconds"].items():
-        table.add_row("plain" if side == "baseline" else side, *(f"{phases.get(name, 0):.2f}" for name in names))
+    for side, phases in sides.items():
+        table.add_row("plain" if side == "baseline" else side, *(f"{phases.get(name) or 0:.2f}" for name in names))
     return table
 
 
-def _treatment(results: Mapping[str, Any]) -> Table:
-    sides = {name: Side.model_validate(side) for name, side in results.get("treatment", {}).items()}
+def _treatment(results: Results) -> Table:
+    sides = results.treatment
     table = _table("Treatment", "", "peak concurrency", "eager steps", "room for tokens", "waited for memory")
     if is_telling(sides.values()):
         for name, side in sides.items():
@@ -163,27 +159,27 @@ def _treatment(results: Mapping[str, Any]) -> Table:
     return table
 
 
-def _describe(divergence: Mapping[str, Any]) -> str:
+def _describe(divergence: Divergence) -> str:
     return (
-        f"Prompt {divergence['id']}, turn {divergence['turn'] + 1}, "
-        f"leaves plain decoding at new token {divergence['position']}: "
-        f"{divergence['token']} for {divergence['baseline_token']}, margin {_figure(divergence['margin'], '{:.2g}')}, "
-        f"tolerance {_figure(divergence['tolerance'], '{:.2g}')}: {divergence['kind'].replace('_', ' ')}"
+        f"Prompt {divergence.id}, turn {divergence.turn + 1}, "
+        f"leaves plain decoding at new token {divergence.position}: "
+        f"{divergence.token} for {divergence.baseline_token}, margin {_figure(divergence.margin, '{:.2g}')}, "
+        f"tolerance {_figure(divergence.tolerance, '{:.2g}')}: {divergence.kind.replace('_', ' ')}"
     )
 
 
-def _verdict(results: Mapping[str, Any]) -> str:
-    counts, divergences = results["counts"], results["divergences"]
-    if results["mode"] == "replay":
+def _verdict(results: Results) -> str:
+    counts, divergences = results.counts, results.divergences
+    if results.replayed:
         return "Replayed against the target's rollout: nothing was timed, and the tokens are the rollout's own."
-    if results["fidelity"] in _NOT_COMPARED:
-        return _NOT_COMPARED[results["fidelity"]]
-    equal = f"{counts['identical_turns']} of {counts['turns']} outputs equal plain decoding, token for token."
-    if faults := count_faults(results):
+    if results.fidelity in _NOT_COMPARED:
+        return _NOT_COMPARED[results.fidelity]
+    equal = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding, token for token."
+    if faults := results.faults:
         return f"NOT LOSSLESS: {faults} outputs fail the check, or differ by more than rounding explains. {equal}"
     if not divergences:
         return equal
-    if results.get("check") and gaps(Check.model_validate(results["check"])):
+    if results.check and gaps(results.check):
         return f"{equal} {len(divergences)} part from it at a near-tie. That rounding explains it is only partly shown."
     return f"{equal} {len(divergences)} part from it at a near-tie, which rounding explains."
 

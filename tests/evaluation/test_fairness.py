@@ -16,6 +16,7 @@ from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Journal, Round
 from tests.evaluation.treated import STARVED, treated_round, treated_rounds
 
+LOOPS = ("loops", None)
 WAITED = dict(waited_for_memory=True)
 FAILED = dict(capture_failure="a host read")
 PLAIN_ALL_EAGER, METHOD_ALL_EAGER = dict(eager_launches=13), dict(eager_launches=5)
@@ -47,9 +48,13 @@ def speedups(value, path=""):
 )
 def test_one_round_with_unlike_sides_takes_every_speedup(method, baseline, codes):
     alike, results = summarise(treated_rounds()), summarise(treated_rounds(method=method, baseline=baseline))
-    assert [(each["code"], each["invalidates"]) for each in results["findings"]] == [(c, "speedup") for c in codes]
+    assert [(each["code"], each["invalidates"]) for each in results["findings"]] == [
+        *((c, "speedup") for c in codes),
+        LOOPS,
+    ]
     # Two figures and two intervals for the whole, two categories, two tasks, and the turns without loops.
-    assert len(speedups(alike)) == 4 * 6 and None not in speedups(alike).values()
+    # A category and a task have too few prompts for their intervals.
+    assert len(speedups(alike)) == 4 * 6 and list(speedups(alike).values()).count(None) == 2 * 4
     assert speedups(results) == dict.fromkeys(speedups(alike))
     for key in ("acceptance_length", "tokens_per_second", "baseline_tokens_per_second"):
         assert (results["metrics"][key], results["intervals"][key]) == (alike["metrics"][key], alike["intervals"][key])
@@ -71,7 +76,10 @@ def test_one_round_with_unlike_sides_takes_every_speedup(method, baseline, codes
 )
 def test_the_methods_own_costs_leave_the_speedup(method, baseline, codes):
     results = summarise(treated_rounds(method=method, baseline=baseline))
-    assert [(each["code"], each["invalidates"]) for each in results["findings"]] == [(code, None) for code in codes]
+    assert [(each["code"], each["invalidates"]) for each in results["findings"]] == [
+        *((code, None) for code in codes),
+        LOOPS,
+    ]
     assert (results["metrics"]["speedup"], results["metrics"]["decode_speedup"]) == (2.5, 4)
 
 

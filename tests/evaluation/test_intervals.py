@@ -93,12 +93,12 @@ def test_coverage_on_measured_prompts(count, skewed, few_resamples):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [3, 6, 12, 24, 60])
+@pytest.mark.parametrize("count", [6, 12, 24, 60])
 @pytest.mark.parametrize("skewed", [False, True])
 def test_coverage_as_documented(count, skewed):
     length, speedup = measured_coverage(count, 1000, skewed=skewed)
     print(f"{count} prompts, {skewed=}: {length:.1%} for acceptance length, {speedup:.1%} for speed-up")
-    assert min(length, speedup) >= (0.88 if count >= 5 else 0.8)
+    assert min(length, speedup) >= 0.88
 
 
 def test_the_bootstrap_of_a_mean_equals_one_written_out():
@@ -111,8 +111,8 @@ def test_the_bootstrap_of_a_mean_equals_one_written_out():
     assert studentised([(np.stack([values, np.ones(15)], 1), truediv)], 500) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("values", [[3.0, 4.0, 2.5, 7.0], [1.0] * 11 + [3.0]], ids=["too few", "too few differ"])
-def test_where_resampling_sets_no_bound_a_mean_gets_students_interval(values):
+def test_where_resampling_sets_no_bound_a_mean_gets_students_interval():
+    values = [1.0] * 11 + [3.0]
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     assert jackknife_interval([(value, 1) for value in values], truediv) == pytest.approx(list(expected))
 
@@ -123,13 +123,13 @@ def test_swapping_the_sides_inverts_a_speedups_interval():
     assert ratio_of_rates_interval(table[:, [2, 3, 0, 1]]) == pytest.approx([1 / high, 1 / low], rel=2e-3)
 
 
-@pytest.mark.parametrize("units", [[], [(3, 2)], [(0, 0), (0, 0)], [(3, 2), (0, 0)]])
+@pytest.mark.parametrize("units", [[], [(3, 2), (4, 1)] * 2, [(0, 0)] * 5, [(3, 2), *[(0, 0)] * 4]])
 def test_too_little_data_gives_no_interval(units):
     assert jackknife_interval(units, truediv) is None
 
 
 def test_bounds_stay_in_the_possible_range():
-    assert jackknife_interval([(0, 4), (4, 4)], truediv, highest=1) == [0, 1]
+    assert jackknife_interval([(0, 4), (4, 4)] * 2 + [(2, 4)], truediv, highest=1) == [0, 1]
 
 
 def test_equal_units_give_no_width_and_nearly_equal_ones_a_finite_bound():

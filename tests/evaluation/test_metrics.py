@@ -1,9 +1,11 @@
 """The figures, from real runs of drafters that err where told."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
+from scipy import stats
 
 import specloop
 from specloop import Chain, Engine, Sampling
@@ -19,6 +21,7 @@ SECONDS = {"prompt": 1.0, "draft": 0.5, "verify": 2.0, "other": 0.5}
 
 
 def round_of(output, baseline, *, index=0, number=0, seconds=SECONDS, baseline_seconds=SECONDS, **scores):
+    output = replace(output, prompt_ids=[index, *output.prompt_ids])  # equal prompts would be one unit
     return Round(
         [Turn(index, number, output, baseline, **scores)],
         Run([output], seconds, len(output.emitted_per_step), sum(output.emitted_per_step)),
@@ -136,9 +139,52 @@ def test_log_likelihood_is_pooled_over_each_sides_own_tokens():
     assert (metrics["log_likelihood"], metrics["baseline_log_likelihood"]) == (-1, -1.5)
     assert (metrics["log_likelihood_difference"], metrics["identical_fraction"]) == (0.5, None)
     assert results["log_likelihood_sums"] == {"speculative": -10, "baseline": -9}
-    # Leaving one out gives -9/8 + 1/2 and -1/2 + 2; the jackknife's standard error is half their distance.
-    radius = 12.7062 * (1.5 + 0.625) / 2
-    assert results["intervals"]["log_likelihood_difference"] == pytest.approx([0.5 - radius, 0.5 + radius], abs=1e-3)
+    assert results["intervals"]["log_likelihood_difference"] is None
+
+
+def test_the_interval_of_the_log_likelihood_is_students_where_the_lengths_are_equal():
+    totals = [-2.0] * 11 + [-6.0]
+    rounds = [
+        round_of(
+            made_up([1]), made_up([1]), index=index, fidelity="lossy", log_likelihood=total, baseline_log_likelihood=-2
+        )
+        for index, total in enumerate(totals)
+    ]
+    expected = stats.ttest_1samp([total / 2 + 1 for total in totals], 0).confidence_interval()
+    assert summarise(rounds)["intervals"]["log_likelihood_difference"] == pytest.approx(list(expected))
+
+
+def of_lengths(*emitted, **options):
+    outputs = map(made_up, emitted)
+    return summarise([round_of(output, output, index=index) for index, output in enumerate(outputs)], **options)
+
+
+def test_three_prompts_give_no_interval():
+    results = of_lengths([4] * 9, [1] * 9, [1, 2])
+    for part in (results, results["by_category"]["all"]):
+        assert set(part["intervals"].values()) == {None}
+    assert {row["interval"] for row in results["by_position"]} == {None}
+
+
+@pytest.mark.parametrize("depth", [3, None])
+def test_an_interval_stays_within_what_the_tree_allows(depth):
+    rng, highs = random.Random(0), []
+    for _ in range(15):
+        emitted = [[rng.choice([1, 4, 4])] * rng.randint(1, 30) for _ in range(rng.randint(5, 7))]
+        results = of_lengths(*emitted, depth=depth)
+        found = [part["intervals"]["acceptance_length"] for part in (results, results["by_category"]["all"])]
+        for low, high in found + [row["interval"] for row in results["by_position"] if row["interval"]]:
+            assert 1 <= low <= high <= 4
+            highs.append(high)
+    assert max(highs) == 4
+
+
+def test_listing_the_prompts_again_narrows_no_interval():
+    outputs = [made_up(emitted) for emitted in ([4, 1], [1] * 5, [2, 3], [3], [1, 2, 2], [2] * 7)]
+    once = [round_of(output, made_up([1] * 4), index=index) for index, output in enumerate(outputs)]
+    again = [replace(each, turns=[replace(each.turns[0], prompt_index=index)]) for index, each in enumerate(once * 4)]
+    for key in ("acceptance_length", "acceptance_rate", "speedup"):
+        assert summarise(again)["intervals"][key] == pytest.approx(summarise(once)["intervals"][key])
 
 
 def test_a_run_with_no_step_or_an_impossible_token_is_still_strict_json():

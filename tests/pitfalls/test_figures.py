@@ -15,7 +15,7 @@ def alike_rounds():
     ours, plain = made_up([4, 1]), made_up([1] * 5)
     return [
         Round(
-            [Turn(2 * index + row, 0, ours, plain) for row in range(2)],
+            [Turn(2 * index + row, 0, replace(ours, prompt_ids=[index, row]), plain) for row in range(2)],
             Run([ours] * 2, {"prompt": 1.0, "verify": 2.0}, 2, 10),
             Run([plain] * 2, {"prompt": 1.0, "verify": 5.0}, 5, 10),
         )

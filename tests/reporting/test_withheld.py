@@ -32,7 +32,6 @@ def saved(folder, *, seed=0, **last):
         "environment": {"target": "tiny", "dtype": "float32"},
         **summarise(rounds),
     }
-    results["notes"] = [finding["message"] for finding in results["findings"]]
     folder.mkdir(exist_ok=True)
     RunFolder(folder).save(results, in_input_order(rounds))
     return results
@@ -117,7 +116,7 @@ def test_a_papers_table(pair):
 
 def test_a_dataframe(pair):
     frame = specloop.load_results(pair)
-    assert frame["findings"].tolist() == ["", "unequal_memory"]
+    assert frame["findings"].tolist() == ["loops", "unequal_memory loops"]
     assert frame["speedup"].isna().tolist() == frame["speedup_low"].isna().tolist() == [False, True]
     assert frame["treatment.baseline.kv_tokens"].tolist() == [600, 300]
 

@@ -11,8 +11,9 @@ from typing import Any
 import jinja2
 
 from specloop.errors import SpecloopError
+from specloop.evaluation.results import Divergence
 from specloop.reporting.charts import known
-from specloop.reporting.stored import Divergence, Row, Trial, printable
+from specloop.reporting.stored import Row, Trial, printable
 from specloop.storage import replacing
 
 _PAGE = Path(__file__).parent

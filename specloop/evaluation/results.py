@@ -1,0 +1,232 @@
+"""results.json, as the one model that writes it and reads it. docs/metrics.md defines each field. It imports no torch.
+
+A field that the first release did not write has a default.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+from specloop.evaluation.fairness import Side
+from specloop.evaluation.findings import against_speedup
+from specloop.findings import Finding
+
+FORMAT = 1
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+_Finding = Annotated[Finding, BeforeValidator(TypeAdapter(Finding).validate_python)]  # strict mode wants an instance
+
+
+class Record(BaseModel):
+    """It keeps the fields that it does not know, which a later release may have added."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow")
+
+    def contents(self) -> dict[str, Any]:
+        """As JSON holds it, without the fields that were never given."""
+        return self.model_dump(exclude_unset=True)
+
+
+class Counts(Record):
+    """The integers behind every rate. Counts are summed; rates are never averaged."""
+
+    turns: int
+    identical_turns: int | None = None
+    failed_turns: int = 0  # on either side
+    repeated_turns: int = 0  # those whose steps are left out, since the drafter may have remembered their answers
+    prompt_tokens: int = 0
+    new_tokens: int
+    baseline_new_tokens: int = 0
+    baseline_steps: int = 0
+    steps: int
+    emitted: int  # by those steps: the new tokens less each turn's first
+    proposed: int
+    accepted: int
+    accepted_by_depth: list[int] = []  # entry d - 1: the steps that accepted a draft token at depth d
+    tried_by_depth: list[int] = []  # entry d - 1: the steps that had one on trial there
+    batch_steps: int | None = None
+
+
+class Category(Record):
+    """The figures of some of the turns. Its other fields are metrics too, by the names that `metrics` has."""
+
+    acceptance_length: float | None = None
+    acceptance_rate: float | None = None
+    speedup: float | None = None
+    intervals: dict[str, Interval | None] = {}
+    counts: Counts
+
+
+class Depth(Record):
+    depth: int
+    rate: float | None
+    conditional_rate: float | None
+
+
+class Position(Record):
+    first: int
+    last: int
+    steps: int | None = None
+    acceptance_length: float
+    interval: Interval | None
+
+
+class Calibration(Record):
+    trials: int
+    draft_probability: float
+    right: float
+
+
+class Diagnosis(Record):
+    steps: int
+    rejections: int
+    wider: dict[str, float]
+    deeper: float
+    calibration: list[Calibration]
+
+
+class Divergence(Record):
+    id: str | int
+    turn: int
+    position: int
+    token: int | None = None
+    baseline_token: int | None = None
+    margin: float | None = None
+    tolerance: float | None = None
+    kind: str
+
+
+class Fault(Record):
+    id: str | int
+    turn: int
+    position: int
+    part: Literal["verifier", "ops", "rerun", "target"]
+    cause: Literal["input", "cache", "attention", "recurrence", "timed"] | None = None
+
+
+class Check(Record):
+    turns: int
+    tokens: int
+    largest_error: float | None
+    rounding: float
+    faults: list[Fault]
+    tolerance: float | None = None
+    witnessed_turns: int = 0
+    attention_calls: int = 0
+    recurrent_calls: int = 0
+    largest_op_ulps: float | None = None
+    graph_turns: int = 0
+    overlap_turns: int = 0
+    unsteady_turns: int = 0
+    unrepeated_turns: int = 0
+
+
+class Timing(Record):
+    """A round. The fields of a side that was not timed are absent."""
+
+    new_tokens: int | None = None
+    seconds: float | None = None
+    emitted: int | None = None
+    decode_seconds: float | None = None
+    baseline_new_tokens: int | None = None
+    baseline_seconds: float | None = None
+    baseline_emitted: int | None = None
+    baseline_decode_seconds: float | None = None
+    category: str | None = None
+
+
+class Training(Record):
+    """Its other fields are those of `train_drafter`'s result."""
+
+    history: list[dict[str, int | float | None]] = []
+
+
+class Summary(Record):
+    """What the rounds show."""
+
+    mode: str = "live"
+    fidelity: Literal["identical", "lossless", "unproven", "lossy"]
+    metrics: dict[str, float | None]
+    intervals: dict[str, Interval | None]
+    counts: Counts
+    max_acceptance_length: int | None = None
+    log_likelihood_sums: dict[str, float | None] = {}
+    by_depth: list[Depth] = []
+    by_category: dict[str, Category] = {}
+    by_task: dict[str, Category] = {}
+    by_position: list[Position] = []
+    looping_turns: int = 0
+    without_loops: Category | None = None
+    diagnosis: Diagnosis | None = None
+    seconds: dict[str, dict[str, float | None] | None] | None = None
+    treatment: dict[str, Side] = {}
+    rounds: list[Timing] | None = None
+    divergences: list[Divergence] = []
+    check: Check | None = None
+    findings: list[_Finding] = []
+    notes: list[str] = []  # the findings' messages
+
+    @property
+    def task_metrics(self) -> list[str]:
+        return task_metrics(self.metrics)
+
+    @property
+    def replayed(self) -> bool:
+        return self.mode == "replay"
+
+    @property
+    def against_speedup(self) -> list[Finding]:
+        """Why the run gives no speed-up, whatever it timed."""
+        return against_speedup(self.findings)
+
+    @property
+    def has_true_speeds(self) -> bool:
+        return all(finding.invalidates != "speeds" for finding in self.findings)
+
+    @property
+    def faults(self) -> int:
+        return count_faults(self.model_dump(include={"divergences", "check"}))
+
+    @property
+    def standing(self) -> str:
+        """The fidelity, unless something worse has to be said."""
+        return "NOT LOSSLESS" if self.faults else "failed turns" if self.counts.failed_turns else self.fidelity
+
+
+class Results(Summary):
+    """With what the job was, and where it ran."""
+
+    format: int = FORMAT
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    prompts_fingerprint: str | None = None
+    digests: dict[str, str] = {}
+    skipped_rows: list[dict[str, str]] = []
+    startup_seconds: dict[str, float] = {}
+    training: Training | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(flattened(self.config))
+
+
+def task_metrics(metrics: Mapping[str, Any]) -> list[str]:
+    return [name for name in metrics if f"{name}_difference" in metrics and name != "log_likelihood"]
+
+
+def count_faults(results: Mapping[str, Any]) -> int:
+    """The outputs that are not plain decoding's, or that failed the lossless check."""
+    faults = [divergence for divergence in results["divergences"] if divergence["kind"] == "fault"]
+    faults += (results.get("check") or {}).get("faults", [])
+    return len({(fault["id"], fault["turn"]) for fault in faults})
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys, as on the command line. A part's class goes under the part's own name."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from flattened(value, f"{prefix}{key}.")
+        elif key == "_target_" and prefix:
+            yield prefix[:-1], str(value).removeprefix("specloop.") if value else None
+        else:
+            yield f"{prefix}{key}", value
