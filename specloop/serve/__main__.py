@@ -1,23 +1,32 @@
 """python -m specloop.serve: the engine of `train_eval`'s overrides, behind OpenAI's routes."""
 
-import logging
 import os
+import resource
 import socket
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
 from specloop.cli.command import command, failures_reported
 from specloop.cli.config import build, job_config, require_keys
 from specloop.cli.engine import assemble, build_parts
+from specloop.cli.settings import unescaped
 from specloop.errors import SpecloopError, require_flag, require_int, require_number
+from specloop.serve.record import Record
 
-_COUNTS = ("max_new_tokens", "max_requests", "max_bytes")
-_LONGEST = 8192  # the buffers' length, unless engine.max_length is set
+if TYPE_CHECKING:
+    from specloop.target import Target
+
+_COUNTS = ("max_requests", "max_bytes", "max_memory")
+_KEYS = ("host", "port", "name", "api_key", "record", "share_drafter_memory", "max_new_tokens", *_COUNTS)
+_USUAL_LENGTH, _LONGEST = 2**13, 2**17  # of the context, unless engine.max_length is set
+_GRACE_SECONDS = 5
+# Each torch op lets go of the interpreter's lock. While another thread computes, it takes this long to get it back.
+_SWITCH_SECONDS = 1e-4
 
 
 @command("serve")
@@ -29,24 +38,23 @@ def main(config: DictConfig) -> None:
 def _serve(config: dict[str, Any], stack: ExitStack) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise SpecloopError("the server needs FastAPI and uvicorn: pip install 'specloop[serve]'")
-    require_keys(
-        "serve",
-        options := config["serve"],
-        ["host", "port", "name", "api_key", "record", "share_drafter_memory", *_COUNTS],
-    )
-    for key in _COUNTS:
-        require_int(f"serve.{key}", options[key], 1)
-    require_int("serve.port", options["port"], 0)
-    require_number("serve.port", options["port"], 0, 65535, "at most 65535")
+    _check(config)
+    options = config["serve"]
     api_key = os.environ.get("SPECLOOP_API_KEY") if options["api_key"] is None else str(options["api_key"])
-    sampling, parts = build("sampling", config["sampling"]), build_parts(config)
+    sampling, parts = _given_sampling(config["sampling"]), build_parts(config)
     listener = stack.enter_context(_listen(str(options["host"]), options["port"]))
-    record = None if options["record"] is None else stack.enter_context(_open_record(str(options["record"])))
+    host, port = listener.getsockname()[:2]
+    if not api_key and options["api_key"] != "" and not ip_address(host).is_loopback:
+        raise SpecloopError(
+            f"anyone who reaches {host} could use this server: set SPECLOOP_API_KEY, or serve.api_key='' to allow that"
+        )
+    record = None if options["record"] is None else Record(str(options["record"]))
 
     import uvicorn
     from transformers.utils.logging import disable_progress_bar
 
     from specloop.serve.app import make_app
+    from specloop.serve.scoring import warm_up_scoring
     from specloop.serve.worker import Worker
 
     disable_progress_bar()
@@ -55,20 +63,68 @@ def _serve(config: dict[str, Any], stack: ExitStack) -> None:
         raise SpecloopError(f"the server needs a tokenizer, and {engine.target.name} has none")
     if getattr(engine.drafter, "needs_training", False):
         raise SpecloopError("the server trains nothing; set drafter.checkpoint to a training run's drafter/ folder")
-    engine.max_length = engine.max_length or min(engine.target.context_limit, _LONGEST)
-    require_flag("serve.share_drafter_memory", options["share_drafter_memory"])
+    engine.max_length = engine.max_length or default_length(engine.target, engine.batch_size)
     if engine.drafter is not None and not options["share_drafter_memory"]:
         engine.drafter.isolate_requests()
+    worker = Worker(
+        engine,
+        max_requests=options["max_requests"],
+        record=record,
+        sampling=sampling,
+        max_new_tokens=options["max_new_tokens"],
+        system=config["data"].get("system"),
+        template_kwargs=config["data"].get("template_kwargs"),
+    )
     engine.reserve()
-    limits = {key: options[key] for key in _COUNTS[:2]}
-    worker = Worker(engine, sampling=dict(vars(sampling)), record=record, **limits)
+    warm_up_scoring(engine.target, worker.intake.context)
     name = str(options["name"] or engine.target.name)
-    app = make_app(worker, name=name, api_key=api_key, max_bytes=options["max_bytes"])
-    host, port = listener.getsockname()[:2]
-    if not api_key and not ip_address(host).is_loopback:
-        logging.getLogger(__name__).warning("Anyone who reaches %s can use this server: set SPECLOOP_API_KEY", host)
+    app = make_app(worker, name=name, api_key=api_key, max_bytes=options["max_bytes"], max_memory=options["max_memory"])
+    _allow_connections(options["max_requests"])
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    listener.listen(backlog := min(options["max_requests"] + 2048, 2**16))
     print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+    settings = uvicorn.Config(app, log_level="warning", backlog=backlog, timeout_graceful_shutdown=_GRACE_SECONDS)
+    uvicorn.Server(settings).run([listener])
+
+
+def _check(config: dict[str, Any]) -> None:
+    require_keys("serve", options := config["serve"], _KEYS)
+    for key in _COUNTS:
+        require_int(f"serve.{key}", options[key], 1)
+    if options["max_new_tokens"] is not None:
+        require_int("serve.max_new_tokens", options["max_new_tokens"], 1)
+    require_int("serve.port", options["port"], 0)
+    require_number("serve.port", options["port"], 0, 65535, "at most 65535")
+    require_flag("serve.share_drafter_memory", options["share_drafter_memory"])
+    if config["data"].get("chat") is not None:
+        raise SpecloopError("the server does not apply data.chat: a request's route says whether it is a chat")
+
+
+def _given_sampling(group: dict[str, Any]) -> dict[str, Any]:
+    """The settings that are not null, checked. The model's own take the place of the others."""
+    sampling = build("sampling", group | {"stop": unescaped(group.get("stop"))})
+    return {key: value for key, value in vars(sampling).items() if group.get(key) is not None}
+
+
+def default_length(target: "Target", batch_size: int) -> int:
+    """The target's context, as far as half of the free memory holds a full batch of it; or else one usual request."""
+    from specloop.core.memory import free_memory
+
+    tokens = free_memory(target.device) // 2 // max(target.kv_bytes_per_token, 1)
+    length = max(tokens // batch_size, min(tokens, _USUAL_LENGTH), 2)
+    # A power of two, so that it seldom differs from one start to the next.
+    return min(target.context_limit, _LONGEST, 1 << (length.bit_length() - 1))
+
+
+def _allow_connections(count: int) -> None:
+    """Each is a file, and a process may often open only 1,024 of those until it asks for more."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * count + 1024
+    if most != resource.RLIM_INFINITY:
+        wanted = min(wanted, most)
+    if 0 <= allowed < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -77,15 +133,6 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise SpecloopError(f"cannot listen on serve.host={host} serve.port={port}: {error.strerror}") from error
-
-
-def _open_record(path: str) -> Any:
-    if not path.endswith(".jsonl"):
-        raise SpecloopError(f"serve.record must be a .jsonl file, got {path}")
-    try:
-        return Path(path).expanduser().open("a", encoding="utf-8")
-    except OSError as error:
-        raise SpecloopError(f"serve.record: cannot write {path}: {error.strerror}") from error
 
 
 if __name__ == "__main__":

@@ -1,57 +1,64 @@
 """The one thread that drives the engine. Handlers reach it by a queue, and it answers on their event loop."""
 
 import asyncio
-import json
 import logging
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import IO, Any
+from typing import Any, NamedTuple
 
-from specloop.core.sampling import Streams
-from specloop.engine import Delta, Engine, Output, Request
-from specloop.errors import SpecloopError
-from specloop.serve.protocol import Body, Chat, Refusal
+from specloop.engine import Delta, Engine, Output
+from specloop.guided import start_grammar
+from specloop.serve.intake import Intake
+from specloop.serve.job import Event, Job
+from specloop.serve.metrics import Metrics
+from specloop.serve.protocol import Refusal
+from specloop.serve.record import Record
+from specloop.serve.scoring import score_prompts
 
 log = logging.getLogger(__name__)
+_SCORED_AT_ONCE = 2  # each has a KV cache of its own; with two, a short prompt passes a long one
+_MOST_NOTES = 100
 
 
-@dataclass(eq=False)
-class Job:
-    """One HTTP request. `events` gets its choices' outputs once it is admitted, and then each delta; or a refusal."""
-
-    body: Body
-    events: "asyncio.Queue[list[Output] | Delta | Refusal]" = field(default_factory=asyncio.Queue)
-    indices: list[int] = field(default_factory=list)
+class _Running(NamedTuple):
+    job: Job
+    choice: int
+    output: Output  # the engine's
 
 
 class Worker:
-    """sampling      what a request does not set.
+    """The engine gets a choice only when it has a slot for it. Jobs take turns, so many choices hold up no other job.
+
     max_requests  the most choices that may run or wait.
-    record        a file that gets each admitted prompt, as a row of a prompt file.
+    record        gets each queued prompt.
+    defaults      `Intake`'s keywords.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        *,
-        sampling: dict[str, Any],
-        max_new_tokens: int,
-        max_requests: int,
-        record: IO[str] | None = None,
-    ) -> None:
-        self.engine, self._sampling, self._record = engine, sampling, record
-        self._max_new_tokens, self._max_requests = max_new_tokens, max_requests
+    def __init__(self, engine: Engine, *, max_requests: int, record: Record | None = None, **defaults: Any) -> None:
+        self.engine, self.max_requests, self.record = engine, max_requests, record
+        self.intake = Intake(engine, **defaults)
+        self.metrics = Metrics(0 if engine.drafter is None else engine.tree.depth)
+        self.in_flight = 0  # choices
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._jobs: dict[int, Job] = {}
-        self._events: list[tuple[Job, Any]] = []
+        self._compiler = ThreadPoolExecutor(2, "grammar")
+        self._unfinished: dict[Job, int] = {}  # how many choices each has left
+        # Queues in the order of their keys. A job that takes its turn goes to the back.
+        self._to_score: dict[Job, Iterator[bool]] = {}
+        self._scoring: dict[Job, Iterator[bool]] = {}
+        self._to_start: dict[Job, deque[int]] = {}
+        self._compiling = 0
+        self._running: dict[int, _Running] = {}
+        self._events: list[tuple[Job, Event]] = []
         self._noted: set[str] = set()
 
     @property
-    def in_flight(self) -> int:
-        return len(self._jobs)
+    def running(self) -> int:
+        return len(self._running)
 
     def start(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.Thread(target=self._run, daemon=True)
@@ -60,100 +67,159 @@ class Worker:
     def stop(self) -> None:
         self._commands.put(None)
         self._thread.join()
+        self._compiler.shutdown(cancel_futures=True)
 
     def submit(self, job: Job) -> None:
         self._commands.put(partial(self._add, job))
 
     def abort(self, job: Job) -> None:
-        self._commands.put(partial(self._end, job, Refusal(499, "the connection was closed")))
+        self._commands.put(partial(self._drop, job))
 
     def _run(self) -> None:
         while True:
-            try:
-                if self._jobs and self._commands.empty():
-                    self._step()
-                elif (command := self._commands.get()) is None:
+            is_idle = not (self._running or self._to_score or self._scoring or self._can_start)
+            commands = [self._commands.get()] if is_idle else []
+            commands += [self._commands.get() for _ in range(self._commands.qsize())]
+            for command in commands:
+                if command is None:
                     return
-                else:
-                    command()
-            except Exception as error:  # the engine has cancelled every request
-                log.exception("A step failed")
-                self._events += [(job, Refusal(500, f"decoding failed: {error}")) for job in {*self._jobs.values()}]
-                self._jobs.clear()
+                self._guarded(command)
+            for work in (self._score, self._fill_slots, self._step, self._log_notes):
+                self._guarded(work)
             if self._events:
                 events, self._events = self._events, []
                 self._loop.call_soon_threadsafe(_deliver, events)
 
-    def _step(self) -> None:
-        for delta in self.engine.step():
-            if (job := self._jobs.get(delta.index)) is None:
-                continue
-            if delta.output is not None and delta.output.error:
-                self._end(job, Refusal(500, delta.output.error))
-                continue
-            self._events.append((job, replace(delta, index=job.indices.index(delta.index))))
-            if delta.output is not None:
-                del self._jobs[delta.index]
-
-    def _end(self, job: Job, refusal: Refusal) -> None:
-        for index in job.indices:
-            if self._jobs.pop(index, None):
-                self.engine.abort(index)
-        self._events.append((job, refusal))
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except (Exception, SystemExit):  # a user's drafter may raise anything
+            log.exception("A step failed")
+            for job in {running.job for running in self._running.values()}:
+                with suppress(Exception):  # a drafter that fails again as its request ends
+                    self._fail(job)
 
     def _add(self, job: Job) -> None:
-        try:
-            requests = self._requests(job.body)
-            for request in requests:
-                job.indices.append(index := self.engine.add_request(request))
-                self._jobs[index] = job
-        except Refusal as refusal:
-            self._end(job, refusal)
-        except Exception as error:  # a chat template can raise anything at a message that it does not expect
-            self._end(job, Refusal(400, str(error) if isinstance(error, SpecloopError) else repr(error)))
+        self._unfinished[job] = len(job.requests)
+        self.in_flight += len(job.requests)
+        if job.body.scores_prompt:
+            self._to_score[job] = score_prompts(self.engine.target, job)
         else:
-            self._events.append((job, [self.engine.output(index) for index in job.indices]))
-            self._write(job.body, requests)
-        for note in self.engine.notes:
-            if note not in self._noted and len(self._noted) < 100:
+            self._queue(job)
+
+    def _queue(self, job: Job) -> None:
+        if job.body.limit != 0:
+            self._to_start[job] = deque(range(len(job.requests)))
+            return
+        for choice, output in enumerate(job.outputs):
+            self.metrics.add_prompt(len(output.prompt_ids))
+            self.metrics.add_tokens(0, [], [], finished=True)
+            self._events.append((job, Delta(index=choice, token_ids=[], text="", output=output)))
+        self._drop(job)
+
+    def _score(self) -> None:
+        """One chunk of one prompt."""
+        while self._to_score and len(self._scoring) < _SCORED_AT_ONCE:
+            job = next(iter(self._to_score))
+            self._scoring[job] = self._to_score.pop(job)
+        if not self._scoring:
+            return
+        job = next(iter(self._scoring))
+        chunks = self._scoring.pop(job)
+        try:
+            ends_prompt = next(chunks)
+        except Exception:
+            log.exception("A prompt could not be scored")
+            self._fail(job)
+            return
+        if not ends_prompt:
+            self._scoring[job] = chunks
+        elif job.outputs[-1].prompt_logprobs is None:
+            self._to_score[job] = chunks
+        else:
+            self._queue(job)
+
+    @property
+    def _can_start(self) -> bool:
+        return bool(self._to_start) and len(self._running) + self._compiling < self.engine.batch_size
+
+    def _fill_slots(self) -> None:
+        while self._can_start:
+            job = next(iter(self._to_start))
+            choices = self._to_start.pop(job)
+            choice = choices.popleft()
+            if choices:
+                self._to_start[job] = choices
+            if job.requests[choice].sampling.guide is None:
+                self._start(job, choice)
+            else:
+                self._compiling += 1
+                self._compiler.submit(self._compile, job, choice)
+
+    def _compile(self, job: Job, choice: int) -> None:
+        """On another thread. The grammar may have left its cache while the job waited, and a step would compile it."""
+        try:
+            start_grammar(self.engine.target, job.requests[choice].sampling)
+        finally:
+            self._commands.put(partial(self._start_compiled, job, choice))
+
+    def _start_compiled(self, job: Job, choice: int) -> None:
+        self._compiling -= 1
+        if job in self._unfinished:
+            self._start(job, choice)
+
+    def _start(self, job: Job, choice: int) -> None:
+        try:
+            index = self.engine.add_request(job.requests[choice])
+        except (Exception, SystemExit):
+            log.exception("A request could not start")
+            self._fail(job)
+        else:
+            self._running[index] = _Running(job, choice, self.engine.output(index))
+            self.metrics.add_prompt(len(job.requests[choice].prompt_ids))
+
+    def _step(self) -> None:
+        for delta in self.engine.step():
+            if delta.index not in self._running:  # another choice of its job has failed
+                continue
+            job, choice, output = self._running[delta.index]
+            if output.error:
+                self._fail(job, output.error)
+                continue
+            counted, finished = len(job.outputs[choice].proposed_per_step), delta.output is not None
+            proposed, accepted = output.proposed_per_step[counted:], output.accepted_per_step[counted:]
+            self.metrics.add_tokens(len(delta.token_ids), proposed, accepted, finished=finished)
+            self._events.append((job, job.follow(choice, output, delta)))
+            if finished:
+                del self._running[delta.index]
+                self._unfinished[job] -= 1
+                self.in_flight -= 1
+                if not self._unfinished[job]:
+                    del self._unfinished[job]
+
+    def _fail(self, job: Job, cause: str = "decoding failed; the server's log has the cause") -> None:
+        """An exception's text is never the cause: it may hold paths, and other clients' tokens."""
+        self._events.append((job, Refusal(500, cause)))
+        self._drop(job)
+
+    def _drop(self, job: Job) -> None:
+        self.in_flight -= self._unfinished.pop(job, 0)
+        for queue in (self._to_score, self._scoring, self._to_start):
+            queue.pop(job, None)
+        indices = [index for index, running in self._running.items() if running.job is job]
+        for index in indices:
+            del self._running[index]
+        for index in indices:
+            self.engine.abort(index)
+
+    def _log_notes(self) -> None:
+        for note in map(str, self.engine.notes):
+            if note not in self._noted and len(self._noted) < _MOST_NOTES:
                 self._noted.add(note)
                 log.warning(note)
         self.engine.findings.clear()
 
-    def _requests(self, body: Body) -> list[Request]:
-        engine, repeats = self.engine, body.n or 1
-        if (count := repeats * len(body.prompts)) > self._max_requests:
-            raise Refusal(400, f"it asks for {count} answers, and the server holds {self._max_requests}", param="n")
-        if count + self.in_flight > self._max_requests:
-            raise Refusal(429, f"the queue of {self._max_requests} requests is full; try again", code="queue_full")
-        asked: dict[str, Any] = dict(sampling=body.sampling(self._sampling), template_kwargs=body.template_kwargs)
-        first = engine.make_requests(body.prompts, max_new_tokens=body.limit or self._max_new_tokens, **asked)
-        most, streams, requests = min([engine.target.context_limit, *engine.length_limits.values()]), Streams(), []
-        for request in first:
-            if (length := len(request.prompt_ids)) + (body.limit or 1) > most:
-                message = f"{length} prompt tokens and {body.limit or 1} new ones pass the limit of {most}"
-                raise Refusal(400, message, code="context_length_exceeded")
-            for _ in range(repeats):
-                stream = streams.next(request.sampling.seed, request.prompt_ids)
-                requests.append(replace(request, limit=min(request.limit, most), stream=stream))
-        return requests
 
-    def _write(self, body: Body, requests: list[Request]) -> None:
-        """A chat that does not end with the user's words is kept as tokens: a file would not give it back."""
-        if self._record is None:
-            return
-        is_chat = isinstance(body, Chat) and body.messages[-1].get("role") == "user"
-        try:
-            for request in requests[:: body.n or 1]:
-                chat = {"messages": body.prompts[0], "template_kwargs": body.template_kwargs}
-                row: dict[str, Any] = chat if is_chat else {"input_ids": request.prompt_ids}
-                row["max_new_tokens"] = request.limit - len(request.prompt_ids)
-                print(json.dumps(row), file=self._record, flush=True)
-        except OSError as error:
-            log.error("serve.record cannot be written, so recording stops: %s", error)
-            self._record = None
-
-
-def _deliver(events: list[tuple[Job, Any]]) -> None:
+def _deliver(events: list[tuple[Job, Event]]) -> None:
     for job, event in events:
-        job.events.put_nowait(event)
+        job.notify(event)
