@@ -93,7 +93,7 @@ def prompt_of(intake, target, **body):
 
 def test_the_servers_system_message_and_variables_apply_unless_the_request_has_its_own(intake_with, target):
     intake = intake_with("{{ thinking }}" + TURNS, system="Brief.", template_kwargs={"thinking": "off"})
-    rest = "<|end|><|start|>user\nHi<|end|><|start|>assistant\n"
+    rest = "<|end|><|start|>user\nHi<|end|><|start|>assistant"
     assert prompt_of(intake, target) == "off<|start|>system\nBrief." + rest
     own = {"messages": [SYSTEM | {"content": "Long."}, *CHAT], "chat_template_kwargs": {"thinking": "on"}}
     assert prompt_of(intake, target, **own) == "on<|start|>system\nLong." + rest
@@ -233,10 +233,10 @@ def test_a_full_queue_refuses_and_a_dropped_connection_frees_it(target):
 
 
 def test_a_request_with_many_choices_takes_turns_with_the_others(target):
-    with serving(specloop.Engine(target)) as (client, worker):
-        with client.stream("POST", "/v1/completions", json=ENDLESS | {"n": 128, "max_tokens": 50}):
-            assert complete(client).status_code == 200
-            assert worker.in_flight
+    many = ENDLESS | {"n": 128, "max_tokens": 50}
+    with serving(specloop.Engine(target)) as (client, worker), client.stream("POST", "/v1/completions", json=many):
+        assert complete(client).status_code == 200
+        assert worker.in_flight
 
 
 @pytest.mark.parametrize("slow", [{"prompt": [[1] * 400] * 20}, {"response_format": {"type": "json_object"}}])

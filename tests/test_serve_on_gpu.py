@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 
 import specloop
 from specloop.serve.app import make_app
+from specloop.serve.scoring import warm_up_scoring
 from specloop.serve.worker import Worker
 
 SETTINGS = [
@@ -31,7 +32,7 @@ def mixed_requests(count):
     ]
 
 
-def answers_of(engine, requests):
+def replies_of(engine, requests):
     worker = Worker(engine, sampling={"temperature": 1.0}, max_new_tokens=8, max_requests=100)
     with (
         TestClient(make_app(worker, name="tiny", api_key=None, max_bytes=9000)) as client,
@@ -39,7 +40,11 @@ def answers_of(engine, requests):
     ):
         responses = list(pool.map(lambda body: client.post("/v1/completions", json=body), requests))
     assert [response.text for response in responses if response.status_code != 200] == []
-    return [[choice["text"] for choice in response.json()["choices"]] for response in responses]
+    return [response.json() for response in responses]
+
+
+def answers_of(engine, requests):
+    return [[choice["text"] for choice in reply["choices"]] for reply in replies_of(engine, requests)]
 
 
 @pytest.mark.parametrize(
@@ -76,3 +81,17 @@ def test_requests_cause_no_capture_no_compilation_and_no_new_pool(simulated_gpu,
 def test_reserve_needs_a_length():
     with pytest.raises(specloop.SpecloopError, match=r"engine\.max_length"):
         specloop.build_engine("target=tiny").reserve()
+
+
+@pytest.mark.slow
+def test_prompts_are_scored_between_steps_as_on_a_cpu(simulated_gpu):
+    common = ["target=tiny", "target.dtype=float32", "engine.max_length=64", "engine.max_num_tokens=16", "tree.depth=1"]
+    bodies = [{"prompt": "ab c" * n, "max_tokens": 4, "temperature": 0, "logprobs": 1, "echo": True} for n in (1, 3, 9)]
+    found = []
+    for device in ("cuda", "cpu"):
+        engine = specloop.build_engine(*common, f"target.device={device}")
+        engine.reserve()
+        warm_up_scoring(engine.target, 64)
+        choices = [reply["choices"][0] for reply in replies_of(engine, bodies)]
+        found.append([value for choice in choices for value in choice["logprobs"]["token_logprobs"][1:]])
+    assert len(found[0]) == 4 * 13 + 3 * 3 and found[0] == pytest.approx(found[1], abs=1e-3)

@@ -25,6 +25,7 @@ _SMALL_BYTES, _FEW_PROMPTS = 2**14, 16
 _PIECE = 2**16  # a reply is written in pieces, so that what a client has not read stays in the room's count
 # Estimates of what Python holds for each of these, in bytes.
 _VALUE_BYTES, _CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _NEW_TOKEN_BYTES, _LOGPROB_BYTES = 80, 2000, 40, 100, 500
+_GUIDE_CHARACTER_BYTES = 200  # once it is compiled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +109,7 @@ class Exchange(Response):
         elif body.response_format is not None and lane is service.small_lane:
             lane = service.schema_lane
         job, reply = await loop.run_in_executor(lane, self._prepare, body)
-        token_bytes = _PROMPT_TOKEN_BYTES + (_logprob_bytes(body) if body.scores_prompt else 0)
-        service.room.take(self, token_bytes * sum(len(output.prompt_ids) for output in job.outputs))
+        service.room.take(self, _prepared_bytes(job))
         return job, reply
 
     async def _upload(self, request: Request) -> bytes:
@@ -219,6 +219,14 @@ class Exchange(Response):
                 await self._send(message)
         except OSError:  # a timeout is one
             raise ClientDisconnect from None
+
+
+def _prepared_bytes(job: Job) -> int:
+    token_bytes = _PROMPT_TOKEN_BYTES + (_logprob_bytes(job.body) if job.body.scores_prompt else 0)
+    size = token_bytes * sum(len(output.prompt_ids) for output in job.outputs)
+    if guide := job.requests[0].sampling.guide:
+        size += len(guide[1]) * _GUIDE_CHARACTER_BYTES
+    return size
 
 
 def _logprob_bytes(body: Body) -> int:

@@ -98,7 +98,8 @@ class Intake:
             raise SpecloopError("the server does not apply sampling.logprobs: each request asks for its own")
         self._verifier.check_sampling(self.sampling)
         # This also leaves the tokenizer in the state that later calls need, so no thread changes it under another.
-        make_requests(self._target, ["a"], 1, self.sampling)
+        # The request is kept, since it holds the default guide compiled.
+        self._first_request = make_requests(self._target, ["a"], 1, self.sampling)[0]
         if self._system is None and not self._template_kwargs:
             return
         try:

@@ -5,14 +5,12 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from specloop.engine import Delta, Engine, Output
-from specloop.guided import start_grammar
 from specloop.serve.intake import Intake
 from specloop.serve.job import Event, Job
 from specloop.serve.metrics import Metrics
@@ -45,13 +43,11 @@ class Worker:
         self.metrics = Metrics(0 if engine.drafter is None else engine.tree.depth)
         self.in_flight = 0  # choices
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._compiler = ThreadPoolExecutor(2, "grammar")
         self._unfinished: dict[Job, int] = {}  # how many choices each has left
         # Queues in the order of their keys. A job that takes its turn goes to the back.
         self._to_score: dict[Job, Iterator[bool]] = {}
         self._scoring: dict[Job, Iterator[bool]] = {}
         self._to_start: dict[Job, deque[int]] = {}
-        self._compiling = 0
         self._running: dict[int, _Running] = {}
         self._events: list[tuple[Job, Event]] = []
         self._noted: set[str] = set()
@@ -67,7 +63,6 @@ class Worker:
     def stop(self) -> None:
         self._commands.put(None)
         self._thread.join()
-        self._compiler.shutdown(cancel_futures=True)
 
     def submit(self, job: Job) -> None:
         self._commands.put(partial(self._add, job))
@@ -141,7 +136,7 @@ class Worker:
 
     @property
     def _can_start(self) -> bool:
-        return bool(self._to_start) and len(self._running) + self._compiling < self.engine.batch_size
+        return bool(self._to_start) and len(self._running) < self.engine.batch_size
 
     def _fill_slots(self) -> None:
         while self._can_start:
@@ -150,22 +145,6 @@ class Worker:
             choice = choices.popleft()
             if choices:
                 self._to_start[job] = choices
-            if job.requests[choice].sampling.guide is None:
-                self._start(job, choice)
-            else:
-                self._compiling += 1
-                self._compiler.submit(self._compile, job, choice)
-
-    def _compile(self, job: Job, choice: int) -> None:
-        """On another thread. The grammar may have left its cache while the job waited, and a step would compile it."""
-        try:
-            start_grammar(self.engine.target, job.requests[choice].sampling)
-        finally:
-            self._commands.put(partial(self._start_compiled, job, choice))
-
-    def _start_compiled(self, job: Job, choice: int) -> None:
-        self._compiling -= 1
-        if job in self._unfinished:
             self._start(job, choice)
 
     def _start(self, job: Job, choice: int) -> None:
