@@ -260,7 +260,8 @@ def test_a_fault_that_only_a_graph_holds_is_caught(one_sdpa_kernel):
 
     with mock.patch.object(FlatBlock, "bias", bias):
         reaches_the_entry, stops_short = checks_of(engine, lengths=[33, 9], tokens=4)
-    assert reaches_the_entry.faults == {"rerun": 1} and stops_short.faults == {}
+    assert reaches_the_entry.rerun_fault == 1 and stops_short.faults == {}
+    assert reaches_the_entry.op_cause in (None, "timed")  # the timed graphs held it too, and may have changed a token
 
 
 def test_kernels_that_do_not_repeat_themselves_are_not_blamed_on_overlap():
