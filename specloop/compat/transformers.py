@@ -73,8 +73,8 @@ def ignore_missing_keys(model: PreTrainedModel) -> None:
 
 def load_edited(
     family: type[PreTrainedModel], edit: Callable[[PreTrainedModel], None], name: str | None, **options: Any
-) -> tuple[PreTrainedModel, list[str]]:
-    """`from_pretrained`, with `edit` called on the model before it has weights. Also gives the missing tensors."""
+) -> tuple[PreTrainedModel, list[str], list[str]]:
+    """`from_pretrained`, with `edit` called on the model before it has weights. Then the missing and unread tensors."""
 
     def build(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         family.__init__(model, *args, **kwargs)
@@ -86,7 +86,7 @@ def load_edited(
     model.__class__ = family
     if name is None:
         vars(model).pop("_weight_conversions", None)  # the mark of a model that came from files
-    return model, sorted(report["missing_keys"])
+    return model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
 
 
 def came_from_files(model: PreTrainedModel) -> bool:

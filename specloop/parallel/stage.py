@@ -5,6 +5,7 @@ hooks put the previous stage's states in their place. Whatever a rank cannot kno
 a value fails the check at load and cannot go wrong in silence.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -52,7 +53,10 @@ def keep_only(model: PreTrainedModel, own: range, *, embedding: bool, head: bool
             model.set_submodule(name_of(model, table := model.get_input_embeddings()), AbsentEmbedding(table))
         if not head:
             drop_head(model)
-    ignore_unexpected_keys(model, ["."])  # the other ranks' tensors
+    # The other ranks' tensors. A checkpoint may spell their names without the model's prefix.
+    absent = [name for name, module in model.named_modules() if isinstance(module, AbsentLayer | _AbsentTable)]
+    ends = [re.search(r"[^.]+(\.\d+)?$", name) for name in absent]
+    ignore_unexpected_keys(model, [rf"(^|\.){re.escape(end[0])}\." for end in ends if end])
 
 
 def drop_head(model: PreTrainedModel) -> None:

@@ -41,6 +41,10 @@ def plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
         if is_traceable_wrapper_subclass(tensor):
             parts, _ = tensor.__tensor_flatten__()
             yield from plain_tensors({f"{name}.{part}": getattr(tensor, part) for part in parts})
+        elif isinstance(tensor, tuple):  # torch.ao's weight and bias
+            yield from plain_tensors({f"{name}.{index}": part for index, part in enumerate(tensor)})
+        elif isinstance(tensor, Tensor) and tensor.is_quantized:
+            yield name, tensor.dequantize()
         elif isinstance(tensor, Tensor):
             yield name, tensor
 

@@ -28,10 +28,12 @@ from specloop.compat.transformers import ignore_missing_keys, load_edited, set_e
 from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError, require_choice, require_flag
 from specloop.target import tiny
+from specloop.target.adapters import Adapter, base_files, find_adapter, with_adapter
 from specloop.target.matmul import Matmuls
 from specloop.target.multimodal import keep_text_only
 from specloop.target.packed import holds_matrix, pack_weights
 from specloop.target.quantization import Quantization, describe, quantization_config, stored_quantization
+from specloop.target.spare_tensors import require_spare
 
 Trim = Callable[[PreTrainedModel], None]
 
@@ -60,6 +62,13 @@ def load_model(
     device = resolve_device(device)
     if isinstance(dtype, str):
         require_choice("dtype", dtype, ["auto", *_DTYPES])
+    if adapter := find_adapter(name, hub.get("revision")):
+        if trim:
+            raise SpecloopError(f"a split target cannot apply the adapter in {name!r}; merge it, and save the model")
+        how: dict[str, Any] = dict(device=device, dtype=dtype, load_format=load_format, quantization=quantization)
+        with _loading(name), base_files(adapter) as base:
+            model = load_model(base, **how, **hub | {"revision": adapter.base_revision})
+            return model if load_format == "dummy" else with_adapter(model, adapter)
     config = _config(name, hub)
     if dtype == "auto":
         dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
@@ -90,6 +99,8 @@ def load_model(
 
 def load_skeleton(name: str, **hub: Any) -> PreTrainedModel:
     """The model's modules, without weights. Only its config is fetched."""
+    if adapter := find_adapter(name, hub.get("revision")):
+        name, hub = adapter.base, hub | {"revision": adapter.base_revision}
     config = _config(name, hub)
     with _loading(name):
         return _from_config(config, "meta", hub)
@@ -97,6 +108,8 @@ def load_skeleton(name: str, **hub: Any) -> PreTrainedModel:
 
 def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
     """None for a model that comes without one; it then takes token ids only."""
+    if (adapter := find_adapter(name, hub.get("revision"))) and not _has_tokenizer(adapter):
+        name, hub = adapter.base, hub | {"revision": adapter.base_revision}
     if name == tiny.NAME:
         return tiny.tiny_tokenizer()
     folder = Path(name)
@@ -112,8 +125,16 @@ def loaded_commit(name: str, revision: str | None) -> str | None:
     """The hub's cache keeps a model's files in a folder named for their commit."""
     if name == tiny.NAME or Path(name).exists():
         return None
-    path = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(path).parent.name if isinstance(path, str) else revision
+    paths = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "adapter_config.json"))
+    return next((Path(path).parent.name for path in paths if isinstance(path, str)), revision)
+
+
+def _has_tokenizer(adapter: Adapter) -> bool:
+    """Trainers save one beside the adapter, with the template and the tokens that it was trained with."""
+    try:
+        return cached_file(adapter.name, "tokenizer_config.json", revision=adapter.revision) is not None
+    except OSError:
+        return False
 
 
 @contextmanager
@@ -161,7 +182,7 @@ def _load_random(
 
     with seeded(0, torch.device("cpu")):
         weights = whole.state_dict() if made_whole else {}
-        model, _ = load_edited(type(whole), edit, None, config=whole.config, state_dict=weights, **options)
+        model, _, _ = load_edited(type(whole), edit, None, config=whole.config, state_dict=weights, **options)
     model.name_or_path = model.config.name_or_path = name
     return model
 
@@ -170,9 +191,11 @@ def _load_stored(
     name: str, config: PreTrainedConfig, trim: Trim | None, options: dict[str, Any], hub: dict[str, Any]
 ) -> PreTrainedModel:
     skeleton = _from_config(config, "meta", hub)
-    model, missing = load_edited(type(skeleton), partial(_trim, trim), name, config=skeleton.config, **options, **hub)
+    edit = partial(_trim, trim)
+    model, missing, unread = load_edited(type(skeleton), edit, name, config=skeleton.config, **options, **hub)
     if missing:
         raise ValueError(f"{len(missing)} tensors are missing and would be random, among them {missing[0]}")
+    require_spare(unread, config)
     return model
 
 

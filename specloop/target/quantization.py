@@ -6,6 +6,7 @@ exception is an FP8 layer, whose formula the fused pass repeats.
 
 from collections.abc import Mapping
 from importlib.util import find_spec
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -84,10 +85,15 @@ def is_quantized_tensor(tensor: Tensor) -> bool:
     return is_traceable_wrapper_subclass(tensor) or tensor.itemsize == 1 or not tensor.is_floating_point()
 
 
+def has_packed_weight(layer: nn.Module) -> bool:
+    """torch.ao's layers hold no parameter: their `weight` and `bias` are methods that unpack them."""
+    return isfunction(getattr(type(layer), "weight", None))
+
+
 def is_quantized(layer: nn.Module) -> bool:
     """GPTQ and AWQ keep their codes in a buffer, and compressed-tensors may keep rounded floats."""
     marked = hasattr(layer, "qweight") or hasattr(layer, "quantization_scheme")
-    return marked or any(map(is_quantized_tensor, layer.parameters(recurse=False)))
+    return marked or has_packed_weight(layer) or any(map(is_quantized_tensor, layer.parameters(recurse=False)))
 
 
 def describe(model: PreTrainedModel) -> str | None:
@@ -119,6 +125,8 @@ def dequantising(model: PreTrainedModel) -> str:
 
 def dense_weight(layer: Any) -> Tensor:
     """The floats that a quantised embedding or `lm_head` stands for."""
+    if has_packed_weight(layer):
+        return layer.weight().dequantize()
     if not is_traceable_wrapper_subclass(getattr(layer, "weight", None)):
         raise SpecloopError(f"a quantised {type(layer).__name__} has no weight that a draft head could borrow")
     return layer.weight.dequantize().to(layer.weight.dtype)

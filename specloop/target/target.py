@@ -21,6 +21,7 @@ from specloop.data.template import end_of_turn_ids
 from specloop.errors import SpecloopError, require_flag
 from specloop.findings import Finding
 from specloop.target import survey
+from specloop.target.adapters import is_adapted, merged_weight, unwrapped
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
 from specloop.target.fingerprint import unknown_code, weights_digest
@@ -30,7 +31,14 @@ from specloop.target.loading import load_model, load_tokenizer, loaded_commit
 from specloop.target.mixers import MixerRecorder, mixing_by
 from specloop.target.offload import LayerOffload
 from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
-from specloop.target.quantization import Quantization, dense_weight, describe, is_quantized, rounds_activations
+from specloop.target.quantization import (
+    Quantization,
+    dense_weight,
+    describe,
+    has_packed_weight,
+    is_quantized,
+    rounds_activations,
+)
 from specloop.target.recurrent import CachedRecurrence, new_layers
 from specloop.target.rounding import HEADROOM, layers_agree
 from specloop.target.runner import Runner
@@ -55,7 +63,7 @@ class TargetOutput(NamedTuple):
 
 
 class Target:
-    """A transformers causal model that scores trees over its own KV cache.
+    """A transformers causal model, or a peft model around one, that scores trees over its own KV cache.
 
     The caller's model is not changed and stays usable. The target shares its weights, but for those that it packs or
     merges: make a new target after changing them. `compile` passes each decoder layer to `torch.compile`.
@@ -85,6 +93,7 @@ class Target:
         compile: bool = False,
     ) -> None:
         require_flag("target.compile", compile)
+        model = unwrapped(model)
         survey.check_architecture(model)
         self.held_model = model
         self._tables: dict[int, Tensor] = {}
@@ -142,7 +151,7 @@ class Target:
         trust_remote_code: bool = False,
         quantization: Quantization = None,
     ) -> Self:
-        """Load a hub id, a folder, or "tiny" (a built-in random model).
+        """Load a hub id or a folder, of a model or a peft adapter; or "tiny" (a built-in random model).
 
         `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
         `quantization` is int8, int4, fp8 or w8a8, by torchao; or a transformers quantisation config, or its dict.
@@ -174,6 +183,8 @@ class Target:
 
     def table(self, layer: Any) -> Tensor:
         """The weight of `held_model`'s embedding or `lm_head` as an ordinary tensor, which drafters may borrow."""
+        if is_adapted(layer):
+            return merged_weight(layer)
         if is_quantized(layer):
             return dense_weight(layer).detach()
         if isinstance(weight := layer.weight, PackedWeight) and id(weight) not in self._tables:
@@ -311,7 +322,8 @@ class Target:
 
     def _probe(self) -> tuple[Tensor, DraftTree, list[list[int]]]:
         """A short text, a tree after it, and the tree's two paths."""
-        known = len(self._model.get_input_embeddings().get_parameter("weight"))
+        embedding: Any = self._model.get_input_embeddings()
+        known = len(embedding.weight() if has_packed_weight(embedding) else embedding.weight)
         tokens = (torch.arange(8, device=self.device) * 37 + 101) % known
         parents = torch.tensor([[-1, 0, 0, 1, 2]], device=self.device)
         return tokens[:3], DraftTree(tokens[None, 3:], parents), [[0, 1, 3], [0, 2, 4]]

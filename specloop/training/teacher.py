@@ -37,10 +37,10 @@ class _Readout(NamedTuple):
 @torch.no_grad()
 def _readout(target: Target, vocabulary: DraftVocabulary | None) -> _Readout:
     head: Any = target.held_model.get_output_embeddings()
-    weight = target.table(head)
+    weight, bias = target.table(head), head.bias() if callable(head.bias) else head.bias  # torch.ao's is a method
     if vocabulary is None:
-        return _Readout(weight, head.bias, None)
-    weight, bias = weight[vocabulary.ids], None if head.bias is None else head.bias[vocabulary.ids]
+        return _Readout(weight, bias, None)
+    weight, bias = weight[vocabulary.ids], None if bias is None else bias[vocabulary.ids]
     # On an AMD CPU, `linear` takes three times as long as oneDNN.
     packs = weight.device.type == "cpu" and weight.dtype == torch.float32 and works_here("onednn")
     return _Readout(weight, bias, vocabulary.t2d, PACKERS["onednn"](weight, bias) if packs else None)
