@@ -16,6 +16,7 @@ from specloop.findings import Finding
 if TYPE_CHECKING:
     from specloop.target import Target
 
+_KEPT_OR_REFUSED = ("the system message", "the tools", "tool calls", "tool results")
 _TAIL_TOKENS = 24  # enough for an opening tag, spelt byte by byte
 
 
@@ -86,10 +87,6 @@ class Conversation:
                 self.remark("an answer ended inside its reasoning, so the next turn follows an empty reply")
         self.answers.append(message)
 
-    @property
-    def has_reply(self) -> bool:
-        return bool(self._replies or any(self.prompt.loss_mask))
-
     def examples(self) -> list[Example]:
         """The row's own answers, each after the very prompt that asks for it, up to its end-of-turn token.
 
@@ -110,7 +107,6 @@ class Conversation:
             if messages[index]["role"] != "assistant":
                 continue
             if messages[index].get("weight") == 0:
-                self.remark("replies of weight 0 were not learned")
                 continue
             text, start, as_asked = template.with_reply(messages[: index + 1])
             if not as_asked:
@@ -123,7 +119,6 @@ class Conversation:
             if not texts or not texts[-1][0].startswith(text):
                 texts.append((text, []))
             texts[-1][1].append(range(start, len(text)))
-        self.remarks.pop(_dropped("earlier reasoning"), None)  # each reply is learned with its own
         return examples + [self._marked(text, replies, add_special_tokens=False) for text, replies in texts]
 
     @property
@@ -179,7 +174,7 @@ class Conversation:
             return self._encode("\n\n".join(str(message["content"]) for message in messages))
         ids = template.prompt_ids(messages)
         if not self.answers:
-            self._remark_on_chat(template, messages)
+            self._check_chat(template, messages)
         return ids
 
     def _tokenised_prompt(self) -> list[int]:
@@ -189,13 +184,14 @@ class Conversation:
         if text and self._target.tokenizer is not None and min(ids) >= 0:
             words, decoded = "".join(text.split()), "".join(self._decode(ids, skip_special_tokens=True).split())
             if decoded not in words and words not in decoded and words not in "".join(self._decode(ids).split()):
-                self.remark("input_ids do not decode to the row's text, so they may be another tokenizer's")
+                raise SpecloopError(
+                    "input_ids do not decode to the row's text, so they may be another tokenizer's; remove either"
+                )
         starts = (index for index, (before, now) in enumerate(pairwise(mask), 1) if now and not before)
         return list(ids[: max(starts, default=None)])
 
     def _rendered_prompt(self, template: ChatTemplate) -> str:
         text = self.prompt.turns[0]
-        self.remark("the text is a chat that is already rendered, so the template was not applied again")
         before, header, answer = text.rpartition(template.markup.header)
         if header and set(self._tokenizer.encode(answer, add_special_tokens=False)) & set(self._target.eos_ids):
             return before + template.markup.asking
@@ -224,20 +220,32 @@ class Conversation:
     def _remark_on_raw_text(self) -> None:
         if self.prompt.chat and not self.prompt.input_ids and self._template is None:
             self.remark(f"{self._target.name} has no chat template, so the prompt was continued as plain text")
-        if self.prompt.template_kwargs:
-            self.remark(f"no chat template applies, so {', '.join(self.prompt.template_kwargs)} had no effect")
+        if "tools" in self.prompt.template_kwargs:
+            raise SpecloopError("tools need a chat template, and none applies to this prompt")
+        if unread := self._unmet(self.prompt.template_kwargs, reasons=False):
+            self.remark(f"no chat template applies, so {', '.join(unread)} had no effect")
         if self.prompt.context and self._is_rendered:
             self.remark("system was not applied")
 
-    def _remark_on_chat(self, template: ChatTemplate, messages: Sequence[Message]) -> None:
-        for kind in template.dropped(messages):
-            self.remark(_dropped(kind))
-        if unread := template.unread_kwargs():
-            self.remark(f"the chat template does not read {', '.join(unread)}")
-        if template.date and DATE_KEY not in self.prompt.template_kwargs:
-            self.remark(f"the chat template's clock was pinned to {template.date}; template_kwargs.{DATE_KEY} sets it")
+    def _check_chat(self, template: ChatTemplate, messages: Sequence[Message]) -> None:
+        """Refuse what the model would not see. Templates drop earlier reasoning by design."""
+        dropped = template.dropped(messages)
+        if lost := [kind for kind in dropped if kind in _KEPT_OR_REFUSED]:
+            raise SpecloopError(f"the chat template of {self._target.name} ignores {' and '.join(lost)}")
+        if unread := self._unmet(template.unread_kwargs(), reasons=template.reasoning_end() is not None):
+            raise SpecloopError(f"the chat template of {self._target.name} ignores {' and '.join(unread)}")
+        for kind in dropped:
+            if kind not in ("earlier reasoning", "text of assistant messages"):
+                self.remark(_dropped(kind))
         if self._is_row and any(first["role"] == second["role"] == "user" for first, second in pairwise(messages)):
             self.remark('consecutive user messages were asked together; list them as "turns" to have each answered')
+
+    def _unmet(self, unread: Iterable[str], *, reasons: bool) -> list[str]:
+        """Those of these unread variables that ask for something. A prompt may have no date, and open no reasoning."""
+        met = [DATE_KEY]
+        if self.prompt.template_kwargs.get("enable_thinking") == reasons:
+            met.append("enable_thinking")
+        return [name for name in unread if name not in met]
 
     def _is_written(self, reply: Message, written: str) -> bool:
         """Whether the template wrote anything of a reply. An empty one would teach the drafter to stop at once."""

@@ -10,7 +10,8 @@ from specloop.data import limits
 from specloop.data.fields import as_fields, as_list, as_object, as_text, field_name, filled, parsed
 from specloop.data.messages import REASONING_FIELDS, to_message, to_messages
 from specloop.data.prompt import Message, Prompt
-from specloop.errors import SpecloopError, require_flag, require_int
+from specloop.data.settings import row_settings
+from specloop.errors import SpecloopError, require_flag
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 _TEXT_FIELDS = ("instruction", "prompt", "question", "problem", "query")
@@ -24,12 +25,7 @@ _REFERENCE_FIELDS = ("reference", "target", "ground_truth", "answerkey", "answer
 _REPLY_FIELDS = ("output", "response", "completion", "answer")
 _ID_FIELDS = ("id", "question_id", "task_id", "uid")
 _MASK_FIELDS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
-_LIMIT_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
-_UNREAD_FIELDS = (
-    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("stop", "logit_bias", "sampling_params", "response_format", "tool_choice", "output_len", "output_tokens"),
-    *("image", "images", "audio", "audios", "video", "videos", "documents", "functions"),
-)
+_MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 _IGNORED_LABEL = -100
 _SPEED_BENCH_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
 
@@ -65,8 +61,10 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
     name = _prompt_field(fields, column)
     if not filled(fields, name):
         raise SpecloopError(f"empty prompt in {name!r}")
-    unread = filled(fields, *_UNREAD_FIELDS, *(key for key in _TOKEN_FIELDS if key != name))
     kwargs = _template_kwargs(fields)
+    sampling, max_new_tokens = row_settings({key: value for key, value in fields.items() if key != name})
+    if column is None:
+        _require_text_only(fields, kwargs)
     if name in _TOKEN_FIELDS or (isinstance(fields[name], list) and type(fields[name][0]) is int):
         parts = _tokens(fields, name)
     else:
@@ -86,8 +84,8 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
         source=source,
         reference=_reference(fields, name) or parts.get("reply"),
         template_kwargs=kwargs,
-        max_new_tokens=_max_new_tokens(fields),
-        unread=tuple(key for key in unread if key not in kwargs),
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
     )
 
 
@@ -240,6 +238,8 @@ def _template_kwargs(fields: dict[str, Any]) -> dict[str, Any]:
         require_flag(name, kwargs[name])
     if filled(fields, "tools") and (tools := as_list(fields["tools"], "tools")):
         kwargs["tools"] = [tool if callable(tool) else as_object(tool, "a tool") for tool in tools]
+    elif filled(fields, "functions") and (functions := as_list(fields["functions"], "functions")):
+        kwargs["tools"] = [{"type": "function", "function": as_object(each, "a function")} for each in functions]
     if filled(fields, "documents") and isinstance(documents := parsed(fields["documents"]), list):
         kwargs |= {"documents": documents} if all(isinstance(each, dict) for each in documents) else {}
     for name in filled(fields, "chat_template_kwargs", "template_kwargs"):
@@ -247,13 +247,11 @@ def _template_kwargs(fields: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _max_new_tokens(fields: dict[str, Any]) -> int | None:
-    for name in filled(fields, *_LIMIT_FIELDS):
-        value = parsed(fields[name])
-        value = int(value) if isinstance(value, float) and value.is_integer() else value
-        require_int(name, value, 1)
-        return int(value)
-    return None
+def _require_text_only(fields: dict[str, Any], kwargs: Mapping[str, Any]) -> None:
+    """Refuse a row whose question would be asked without its image or its documents."""
+    for name in filled(fields, *_MEDIA_FIELDS, "documents"):
+        if name not in kwargs and parsed(fields[name]) != []:
+            raise SpecloopError(f"{name} cannot be given to the model; set data.column to ask the prompt alone")
 
 
 def _is_message(value: Any) -> bool:

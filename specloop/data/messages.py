@@ -17,6 +17,8 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
 }
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_PART_FIELDS = ("text", "value", "content")
 _READ_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_FIELDS}
 
 
@@ -48,9 +50,13 @@ def to_message(item: Any, *, any_role: bool = False) -> Message:
     message: Message = {"role": role if any_role and role == "developer" else known or role, "content": text}
     if thoughts := [as_text(fields[name], name) for name in filled(fields, *REASONING_FIELDS)[:1]] or thoughts:
         message["reasoning_content"] = "\n".join(thoughts)
+    if known != "tool" and not calls:
+        calls = [_call_parts(content)]
     if calls := calls and _tool_calls(calls[0]):
         message["tool_calls"] = calls
     others = {name: value for name, value in item.items() if field_name(str(name)) not in _READ_FIELDS}
+    if others.get("loss_weight") == 0 and known == "assistant":  # LLaMA-Factory's
+        others["weight"] = 0
     return message | {name: value for name, value in others.items() if value is not None}
 
 
@@ -72,15 +78,25 @@ def _split_parts(content: Any, *, is_result: bool) -> tuple[Any, list[str]]:
     texts, thoughts = [], []
     for part in content:
         fields = {"text": part} if isinstance(part, str) else as_fields(part, "a content part")
-        if fields.get("type") in REASONING_FIELDS:
-            thought = next((fields[name] for name in filled(fields, *REASONING_FIELDS, "text")), "")
+        kind = fields.get("type")
+        held = next((fields[name] for name in _PART_FIELDS if fields.get(name) is not None), None)
+        if kind in REASONING_FIELDS:
+            thought = next((fields[name] for name in filled(fields, *REASONING_FIELDS, *_PART_FIELDS)), "")
             thoughts.append(_split_parts(thought, is_result=False)[0])
-        elif fields.get("text") is None:
-            kind = reprlib.repr(fields.get("type"))
-            raise SpecloopError(f"only text content is supported, not a part of type {kind}")
+        elif kind == "tool_call" and held is not None:
+            continue  # `_call_parts` reads it
+        elif kind in _TEXT_PARTS or fields.get("text") is not None:
+            texts.append(as_text(held, "a content part's text or value", may_be_empty=True))
         else:
-            texts.append(as_text(fields["text"], "a content part", may_be_empty=True))
+            raise SpecloopError(f"only text content is supported, not a part of type {reprlib.repr(kind)}")
     return "\n".join(texts), list(filter(None, thoughts))
+
+
+def _call_parts(content: Any) -> list[Any]:
+    """LLaMA-Factory writes each tool call as a part."""
+    parts = [part for part in content if isinstance(part, Mapping)] if isinstance(content, list | tuple) else []
+    calls = [part for part in parts if part.get("type") == "tool_call"]
+    return [next((part[name] for name in _PART_FIELDS if part.get(name) is not None), None) for part in calls]
 
 
 def _is_part(value: Any) -> bool:

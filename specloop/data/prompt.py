@@ -45,9 +45,11 @@ class Prompt:
     may_be_rendered: bool = field(default=False, compare=False)
     """Whether a turn that is already in the template's markup is taken as it is: in a file, if `chat` is unset."""
     unread: tuple[str, ...] = field(default=(), compare=False)
-    """The row's fields that would shape a request, and that specloop does not apply."""
+    """The run's settings that do not apply to this row: `system`, for text to continue."""
     reference: str | None = field(default=None, compare=False)
     """The right answer to its last turn, for task metrics: its reference field if it has one, else `reply`."""
+    sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The row's own fields of `Sampling`, which take the place of the run's one by one."""
 
 
 class Prompts(list[Prompt]):

@@ -109,7 +109,12 @@ class ChatTemplate:
         with suppress(SpecloopError):
             text = self._apply(marked, add_generation_prompt=True, tokenize=False, **tools)
             written = set(re.findall(r"Specloop\d+Mark", text))
-            return list(dict.fromkeys(kind for marker, kind in kinds.items() if marker not in written))
+            lost = list(dict.fromkeys(kind for marker, kind in kinds.items() if marker not in written))
+            if "tool calls" in lost:  # a template may write a call without its name
+                bare = [{key: value for key, value in each.items() if key != "tool_calls"} for each in marked]
+                if self._apply(bare, add_generation_prompt=True, tokenize=False, **tools) != text:
+                    lost.remove("tool calls")
+            return lost
         return []
 
     def reasoning_end(self) -> str | None:

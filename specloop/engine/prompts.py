@@ -9,7 +9,7 @@ from specloop.core.sampling import Sampling, Streams
 from specloop.data.conversation import Conversation, count_remarks, source_of
 from specloop.data.prompt import check_chat_options
 from specloop.engine.request import Request
-from specloop.errors import SpecloopError, require_instance, require_int
+from specloop.errors import SpecloopError, require_choice, require_instance, require_int
 from specloop.findings import Finding
 from specloop.guided import compile_grammar
 from specloop.target import Target
@@ -56,7 +56,8 @@ def make_requests(
             raise SpecloopError(f"{source_of(prompt, index)}: {error}") from error
         if len(conversation.prompt.turns) > 1:
             conversation.remark("only the first turn was asked, whereas a Rollout asks them all")
-    return requests, count_remarks(conversations) + generation_config_findings(target, settings)
+    used = [request.sampling for request in requests]
+    return requests, count_remarks(conversations) + generation_config_findings(target, used)
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -69,6 +70,10 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
 def check_settings(target: Target, max_new_tokens: int, sampling: Sampling) -> None:
     require_int("max_new_tokens", max_new_tokens, 1)
     require_instance("sampling", sampling, Sampling, "use Sampling(temperature=...)")
+    _require_tokenizer(target, sampling)
+
+
+def _require_tokenizer(target: Target, sampling: Sampling) -> None:
     if sampling.stop and target.tokenizer is None:
         raise SpecloopError(f"stop strings need a tokenizer, and {target.name} has none")
 
@@ -76,10 +81,10 @@ def check_settings(target: Target, max_new_tokens: int, sampling: Sampling) -> N
 def next_request(
     target: Target, conversation: Conversation, max_new_tokens: int, sampling: Sampling, streams: Streams
 ) -> Request:
-    """For the conversation's next turn. A row's own limit takes the place of `max_new_tokens`."""
+    """For the conversation's next turn. A row's own limit and settings take the place of the run's."""
     row, prompt_ids = conversation.prompt, conversation.prompt_ids()
     limit = _length_limit(target, len(prompt_ids), row.max_new_tokens or int(max_new_tokens))
-    sampling = _after_reasoning(target, sampling, conversation, prompt_ids)
+    sampling = row_sampling(target, sampling, conversation, prompt_ids)
     compiled = compile_grammar(target, sampling)  # now, so that neither a timing nor the decoding thread pays for it
     return Request(
         id=row.id,
@@ -92,10 +97,13 @@ def next_request(
     )
 
 
-def _after_reasoning(
-    target: Target, sampling: Sampling, conversation: Conversation, prompt_ids: Sequence[int]
-) -> Sampling:
-    """A guide is for the answer, so it waits for the end of any reasoning that the prompt opens."""
+def row_sampling(target: Target, sampling: Sampling, conversation: Conversation, prompt_ids: Sequence[int]) -> Sampling:
+    """The run's settings, then the row's. A guide waits for the end of any reasoning that the prompt opens."""
+    if own := conversation.prompt.sampling:
+        for name in own:
+            require_choice("each key of a row's sampling", name, vars(sampling))
+        sampling = replace(sampling, **own).seeded()
+        _require_tokenizer(target, sampling)
     if sampling.guide is None or sampling.guide_after is not None or target.tokenizer is None:
         return sampling
     kind, text = sampling.guide
@@ -124,16 +132,15 @@ def generation_config_findings(target: Target, samplings: Iterable[Sampling]) ->
     """What the model's own `generate` would apply, and these settings neither apply nor replace."""
     config, default = target.held_model.generation_config, Sampling()
     neutral: dict[str, Any] = dict(_NEUTRAL)
-    shipped: dict[str, Any] = {}
-    if getattr(config, "do_sample", None):
-        neutral |= _NEUTRAL_IN_SAMPLING
-        shipped["temperature"] = 1.0 if config.temperature is None else config.temperature
-    shipped |= {
+    samplings = list(samplings)
+    if getattr(config, "do_sample", None) and any(sampling.temperature > 0 for sampling in samplings):
+        neutral |= _NEUTRAL_IN_SAMPLING  # a greedy `generate` leaves these out too
+    shipped = {
         name: value for name, off in neutral.items() if (value := getattr(config, name, None)) not in (None, off, [])
     }
     if not shipped:
         return []
-    samplings, keyed, keyless = list(samplings), [], []
+    keyed, keyless = [], []
     for name, value in shipped.items():
         if not hasattr(default, key := "stop" if name == "stop_strings" else name):
             keyless.append(name)

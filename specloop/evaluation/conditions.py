@@ -57,6 +57,8 @@ def fingerprint(prompts: Sequence[Prompt]) -> str:
     def asked(row: Prompt) -> list[object]:
         # Left out where they are unset, so that stored fingerprints stay equal.
         rare = [row.exchange, dict(row.template_kwargs), row.max_new_tokens, row.input_ids, row.loss_mask]
+        if row.sampling:
+            rare.append(dict(row.sampling))
         return [row.id, row.category, row.context, row.turns, row.chat, *(rare if any(rare) else ())]
 
     return digest(list(map(asked, prompts)))

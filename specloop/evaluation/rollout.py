@@ -68,6 +68,8 @@ class Rollout:
             bad_rows=bad_rows,
         )
         self.schedule, self.cache = self._new_schedule(), RolloutCache(target, cache_dir)
+        if any(each.logprobs is not None for each in self.schedule.samplings):
+            raise SpecloopError("a rollout keeps no logits, so a row's logprobs need a live run with a timed baseline")
         self.questions: list[Question] = []
         self._answers: dict[tuple[int, int], Output] = {}
         for wave in self.schedule.waves(batch_size, self.copies.size):
@@ -117,7 +119,8 @@ class Rollout:
 
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
-        engine.verifier.check_sampling(self.schedule.sampling)
+        for sampling in self.schedule.samplings:
+            engine.verifier.check_sampling(sampling)
         same = engine.target is self.target and self.target.unknown_code is not None
         if not same and RolloutCache(engine.target, self._cache_dir).key != self.cache.key:
             raise SpecloopError(

@@ -38,6 +38,7 @@ class Schedule:
 
     prompts   anything that `Engine.generate` takes. The attribute holds those that were kept, and `skipped_rows`.
     bad_rows  whether to "refuse" or "skip" a prompt that cannot be asked.
+    sampling  the run's. `samplings` holds each that a first turn has, with its row's own settings.
     limits    an engine's `length_limits`.
     unmixed   whether a round holds one category alone, so that its time is that category's.
     """
@@ -75,10 +76,19 @@ class Schedule:
         self._bad.require_some(self._conversations)
         self.prompts = Prompts((each.prompt for each in self._conversations), self._bad.skipped)
         self._first = self._waiting[0].request
+        self.samplings = list(dict.fromkeys(question.request.sampling for question in self._waiting))
 
     def findings(self) -> list[Finding]:
         """What of the data and of the model's generation_config has not been applied so far."""
-        settings = generation_config_findings(self.target, [self.sampling])
+        settings = generation_config_findings(self.target, self.samplings)
+        own = [prompt.sampling for prompt in self.prompts]
+        changed = [{name for name, value in row.items() if value != getattr(self.sampling, name)} for row in own]
+        if names := sorted(set().union(*changed)):
+            message = (
+                f"{sum(map(bool, changed))} of {len(own)} prompts were decoded with their row's own "
+                f"{', '.join(names)}, in place of the run's."
+            )
+            settings.append(Finding("row_settings", message))
         return [*self._bad.findings(), *self._unasked, *count_remarks(self._conversations), *settings]
 
     def rounds(self, batch_size: int, *, whole: bool = False) -> Iterator[list[Question]]:
@@ -109,7 +119,7 @@ class Schedule:
         if self._goes_on(question):
             conversation = self._conversations[index]
             try:
-                conversation.answer(plain.token_ids, plain.text, self.sampling.stop)
+                conversation.answer(plain.token_ids, plain.text, question.request.sampling.stop)
                 self._ask(index, conversation)
             except SpecloopError as error:
                 message = f"Not asked, nor any later turn: {conversation.source}, turn {number + 2}: {error}"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from specloop.core.memory import free_memory
 from specloop.core.ranks import ALONE, Ranks
+from specloop.core.sampling import Sampling, cache_fields
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Chain, TreeShape
 from specloop.core.tree import DraftTree
@@ -41,8 +42,16 @@ class Shard:
         self.requests, self.texts = requests, texts
         lengths = [request.limit for request in requests] + list(map(len, texts))
         self.most_tokens, self.longest = sum(lengths), max(lengths)
-        asked = [(each.prompt_ids, each.limit, float(each.sampling.temperature), each.stream) for each in requests]
-        self.key = digest(asked, [text.tokens.tolist() for text in texts])
+        self.key = digest(list(map(_asked, requests)), [text.tokens.tolist() for text in texts])
+
+
+def _asked(request: Request) -> tuple[object, ...]:
+    """A row's further settings count only where they are set, so that stored shards keep their names."""
+    sampling = request.sampling
+    asked = (request.prompt_ids, request.limit, float(sampling.temperature), request.stream)
+    fields = cache_fields(sampling)
+    is_plain = fields == cache_fields(Sampling(temperature=sampling.temperature, seed=sampling.seed))
+    return asked if is_plain else (*asked, fields)
 
 
 def shard_requests(requests: Sequence[Request], batch_size: int) -> list[Shard]:
@@ -155,7 +164,11 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
     # Features of other taps belong to the answers that were here before, which rounding may have made differently.
     for stale in store.folder.glob(f"{shard.key}.tap*"):
         stale.unlink()
-    _write_features(shard, taps, [capture.captured[request.stream] for request in shard.requests], store)
+    features = []
+    for request, output in zip(shard.requests, outputs, strict=True):
+        count = len(request.prompt_ids) + len(output.token_ids) - 1  # under overlap, a step runs past a stop string
+        features.append([tap[:count] for tap in capture.captured[request.stream]])
+    _write_features(shard, taps, features, store)
     # Last, so that a job killed before this starts the shard again: a second pass would round the features otherwise.
     store.write(
         store.answers(shard.key),

@@ -12,9 +12,11 @@ from specloop.core.sampling import Sampling, Streams
 from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation, Example, count_remarks, source_of
 from specloop.data.prompt import BadRows, Prompts
+from specloop.engine.prompts import row_sampling
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.findings import Finding, messages
+from specloop.guided import compile_grammar
 from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.target import Target
@@ -37,6 +39,7 @@ class _Row:
     conversation: Conversation
     prompt_ids: list[int]
     given: list[Text]
+    sampling: Sampling
 
     @property
     def key(self) -> str:
@@ -65,7 +68,6 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
     distinct = sorted({row.key for row in rows if len(row.prompt_ids) + 3 <= longest})
     held = set(distinct[: min(data.held_out, max(1, len(distinct) // 5))])
     sources, streams = Sources(findings=bad.findings(), skipped_rows=bad.skipped), Streams()
-    sampling = Sampling(temperature=data.temperature, seed=data.seed)
     too_long = f"no answer within {longest} tokens (train.data.max_length, or the target's context)"
     unanswered = "no assistant message that the template writes, which train.data.answers=given needs"
     unusable: dict[str, list[str]] = {too_long: [], unanswered: []}
@@ -82,9 +84,9 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
             unusable[too_long].append(source)
         else:
             room = min(conversation.prompt.max_new_tokens or data.max_new_tokens, longest - len(row.prompt_ids))
-            ids, stream = row.prompt_ids, streams.next(data.seed, row.prompt_ids)
+            ids, stream = row.prompt_ids, streams.next(row.sampling.seed, row.prompt_ids)
             request = Request(
-                id=source, category="all", prompt_ids=ids, limit=len(ids) + room, sampling=sampling, stream=stream
+                id=source, category="all", prompt_ids=ids, limit=len(ids) + room, sampling=row.sampling, stream=stream
             )
             (sources.held_out if row.key in held else sources.requests).append(request)
 
@@ -104,19 +106,19 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
 
 
 def _read_rows(target: Target, prompts: Sequence[Any], data: TrainingData, bad: BadRows) -> list[_Row]:
-    rows = []
+    rows, sampling = [], Sampling(temperature=data.temperature, seed=data.seed)
     options: dict[str, Any] = {"system": data.system, "template_kwargs": data.template_kwargs, "has_reply": True}
     for index, prompt in enumerate(prompts):
         try:
             conversation = Conversation(target, prompt, index, **options)
             prompt_ids = conversation.prompt_ids()
+            own = row_sampling(target, sampling, conversation, prompt_ids)
+            compile_grammar(target, own)  # a bad guide makes a bad row
             given = list(map(_as_text, conversation.examples())) if data.answers == "given" else []
         except SpecloopError as error:
             bad.add(source_of(prompt, index), error)
             continue
-        if data.answers == "target" and conversation.has_reply:
-            conversation.remark("the row's own answer was not learned, as it would be with train.data.answers=given")
-        rows.append(_Row(conversation, prompt_ids, given))
+        rows.append(_Row(conversation, prompt_ids, given, own))
     return rows
 
 

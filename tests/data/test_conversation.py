@@ -60,6 +60,7 @@ def read(write):
 
 
 PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+ADD = {"name": "add", "arguments": {"a": 1}}
 CALL = calling({"a": 1}) | {"content": ""}
 
 
@@ -67,6 +68,15 @@ CALL = calling({"a": 1}) | {"content": ""}
     ("given", "meant"),
     [
         ([user(PARTS)], [user("a\nb")]),
+        ([user([{"type": "text", "value": "a"}, {"type": "input_text", "text": "b"}])], [user("a\nb")]),
+        (
+            [
+                user([{"type": "text", "value": "Hi"}]),
+                assistant([{"type": "reasoning", "value": "Hm"}, {"type": "tool_call", "value": json.dumps(ADD)}]),
+                RESULT | {"content": [{"type": "text", "value": "3"}]},
+            ],
+            [user("Hi"), CALL | {"reasoning_content": "Hm"}, RESULT],
+        ),
         ([user("Hi"), calling('{"a": 1}'), RESULT], [user("Hi"), CALL, RESULT]),
         (
             [user("Hi"), assistant(None, function_call={"name": "add", "arguments": '{"a": 1}'}), RESULT],
@@ -145,16 +155,13 @@ def test_a_tokenizer_that_sanitizes_control_tokens_does_so_in_training_too():
 @pytest.mark.parametrize(
     ("template", "row", "remarks"),
     [
-        (PLAIN, {"messages": [user("Hi"), calling({}), RESULT], "tools": TOOLS}, ["out tool calls", "out the tools"]),
-        (PLAIN.replace("messages", "messages[1:]"), {"prompt": "Hi", "system": "Hi"}, ["out the system message"]),
-        (THINKING, {"messages": [user("a"), assistant("b", thinking="c"), user("d")]}, ["out earlier reasoning"]),
+        (THINKING, {"messages": [user("a"), assistant("b", thinking="c"), user("d")]}, []),
+        (CUTTING, {"messages": [user("a"), assistant("b</think>c"), user("d")]}, []),
         (CUTTING, {"prompt": "What is </think> for?"}, ["out text of user messages"]),
-        (THINKING, {"prompt": "Hi", "template_kwargs": {"enable_thinkng": False}}, ["does not read enable_thinkng"]),
-        (PLAIN, {"prompt": "Hi", "temperature": 0.0, "images": ["a.png"]}, ["temperature was not", "images was not"]),
-        (PLAIN, {"prompt": "Hi", "entry_point": "f", "enable_thinking": False}, ["enable_thinking had no effect"]),
+        (PLAIN, {"prompt": "Hi", "entry_point": "f", "enable_thinking": True}, ["enable_thinking had no effect"]),
+        (PLAIN, {"prompt": "Hi", "enable_thinking": False}, []),
         (PLAIN, {"messages": [user("a"), user("b")]}, ["asked together"]),
-        (PLAIN, {"input_ids": [1, 2, 3], "text": "other words"}, ["another tokenizer's"]),
-        (DATED, {"prompt": "Hi"}, ["pinned to 2024-07-26"]),
+        (DATED, {"prompt": "Hi"}, []),
     ],
 )
 def test_what_does_not_reach_the_model_is_counted(read, template, row, remarks):
@@ -301,10 +308,29 @@ def test_calls_are_learned_and_results_are_not(read):
         (THINKING, assistant([{"type": "thinking", "thinking": "Hm"}, "So."]), ["<think>Hm</think>So.<|end|>"], ""),
         (PLAIN, assistant("So.", reasoning_content="Hm"), ["So.<|end|>"], "leaves out a reply's reasoning"),
         (PLAIN, calling({}), [], "leaves out tool calls"),
-        (PLAIN, assistant("So.", weight=0), [], "weight 0"),
+        (PLAIN, assistant("So.", weight=0), [], ""),
+        (PLAIN, assistant("So.", loss_weight=0.0), [], ""),
         (PLAIN, assistant("So.<|end|>More"), ["So.<|end|>"], "holds an end-of-turn token"),
     ],
 )
 def test_what_does_not_reach_the_loss_is_remarked(template, reply, expected, remark):
     found, remarks = replies(template, [user("Hi"), reply])
     assert found == expected and [remark in each for each in remarks] == [True] * bool(remark)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "cause"),
+    [
+        (PLAIN, {"messages": [user("Hi"), calling({}), RESULT], "tools": TOOLS}, "ignores tool calls and the tools"),
+        (PLAIN, {"prompt": "Hi", "functions": [{"name": "add"}]}, "ignores the tools"),
+        (PLAIN.replace("messages", "messages[1:]"), {"prompt": "Hi", "system": "Hi"}, "ignores the system message"),
+        (THINKING, {"prompt": "Hi", "template_kwargs": {"enable_thinkng": False}}, "ignores enable_thinkng"),
+        (PLAIN, {"prompt": "Hi", "reasoning_effort": "low"}, "ignores reasoning_effort"),
+        (CUTTING, {"prompt": "Hi", "enable_thinking": False}, "ignores enable_thinking"),
+        (PLAIN, {"input_ids": [1, 2, 3], "text": "other words"}, "another tokenizer's"),
+        (PLAIN, {"messages": [user([{"type": "image_url", "value": "a.png"}])]}, "not a part of type 'image_url'"),
+    ],
+)
+def test_what_the_model_would_not_see_is_refused(template, row, cause):
+    with pytest.raises(SpecloopError, match=cause):
+        Conversation(target_with(template), row).prompt_ids()

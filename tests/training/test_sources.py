@@ -85,11 +85,11 @@ def test_a_text_cut_before_its_reply_is_skipped_and_counted(target):
         gather(target, ["text", "with no", "replies"], data)
 
 
-def test_a_cut_answer_and_an_unused_one_are_counted(target):
+def test_a_cut_answer_is_counted_and_an_unused_one_is_no_fault(target):
     cut = gather(target, chats(*"abcde"), TrainingData(answers="given", max_length=25))
     assert cut.findings[0].message.startswith("In 4 of 5 training rows, the answers were cut at 25 tokens")
     unused = gather(target, [*chats(*"abc"), "d"], TrainingData())
-    assert unused.findings[0].message.startswith("In 3 of 4 training rows, the row's own answer was not learned")
+    assert unused.findings == []
 
 
 def test_the_runs_and_the_rows_settings_reach_the_requests(target):
