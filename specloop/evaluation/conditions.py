@@ -126,7 +126,8 @@ def _of_execution(engine: Engine) -> Iterator[Finding]:
 
 
 def _of_settings(evaluation: LiveEvaluation | ReplayEvaluation) -> Iterator[Finding]:
-    engine, sampling, copies = evaluation.engine, evaluation.schedule.sampling, evaluation.copies.size
+    engine, copies = evaluation.engine, evaluation.copies.size
+    sampling = max(evaluation.schedule.samplings, key=lambda each: each.temperature)  # rows may set their own
     drafter, verifier = engine.drafter, engine.verifier
     if engine.tree.pruned and verifier.wants == "sampled" and sampling.temperature > 0:
         yield Finding(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from specloop.core.sampling import Sampling
 from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine, Output
@@ -95,7 +96,7 @@ def plan(
     context = max(len(output.prompt_ids) + len(output.token_ids) for output in rollout.outputs)
     enough = costs and costs.covers(batch_size=sizes[-1], nodes=most_nodes, context=context)
     if costs is None or not enough or engine.tree.pruned > costs.dynamic:
-        sampling = rollout.schedule.sampling
+        sampling = _sampling_of(engine, rollout)
         if costs is not None and (device := costs.conditions["device"]) != conditions(engine, sampling)["device"]:
             raise SpecloopError(
                 f"the costs of {device} do not cover this plan, and timing this device would not stand for it; measure "
@@ -151,7 +152,15 @@ def _require_nothing_learnt(engine: Engine, rollout: Rollout, first: Sequence[Ou
 
 def _require_fitting(costs: CostModel, engine: Engine, rollout: Rollout) -> None:
     """The device may differ: a laptop can replay for the costs of a GPU."""
-    ours = conditions(engine, rollout.schedule.sampling)
+    ours = conditions(engine, _sampling_of(engine, rollout))
     for key in ("target", "target_parameters", "drafter", "sampling"):
         if (theirs := costs.conditions.get(key)) != ours[key]:
             raise SpecloopError(f"these costs were measured for the {key} {theirs}, and this is {ours[key]}")
+
+
+def _sampling_of(engine: Engine, rollout: Rollout) -> Sampling:
+    """A step's cost is measured for one kind of sampling, and rows may set their own."""
+    kinds = {conditions(engine, each)["sampling"]: each for each in rollout.schedule.samplings}
+    if len(kinds) > 1:
+        raise SpecloopError(f"the prompts' own settings mix kinds of sampling ({'; '.join(kinds)}); plan each apart")
+    return rollout.schedule.samplings[0]
