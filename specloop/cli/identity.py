@@ -15,8 +15,8 @@ from omegaconf import OmegaConf
 import specloop
 from specloop.cli.config import CONFIG_DIR
 from specloop.cli.settings import Settings
-from specloop.core.code_identity import imported_files
 from specloop.core.sampling import Sampling
+from specloop.core.user_code import imported_files
 from specloop.engine import Engine
 from specloop.evaluation import conditions
 from specloop.parallel.parts import Relay

@@ -1,25 +1,31 @@
 """A hash of a researcher's code, so that stored work is never taken for that of an edited version."""
 
 import argparse
-import ast
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import numbers
 import re
 import sys
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from specloop.core.user_code import FRAMEWORK, is_installed, user_path
+from specloop.core.user_code import FRAMEWORK, imported_files, is_installed, module_files, user_path
 
 _CONSTANTS = (type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, PurePath, re.Pattern)
+_MOST_PLACES = 1000  # of one container; a larger one is a single place
+
+# Where a value is held: a function or a class, then a global's name, then keys and indices within it.
+Place = tuple[str, ...]
+SOURCE_FILES: Place = ("source files",)
 
 
 def code_digest(obj: object) -> str | None:
@@ -34,57 +40,27 @@ def code_digest(obj: object) -> str | None:
     """
     hasher = _CodeHasher()
     try:
-        if isinstance(obj, type | functools.partial) or inspect.isroutine(obj) or not hasattr(obj, "__dict__"):
-            hasher.add(obj if callable(obj) else type(obj))
-        else:
-            code = (type, FunctionType, functools.partial)
-            hasher.add((type(obj), {name: value for name, value in vars(obj).items() if isinstance(value, code)}))
+        hasher.add(_code_of(obj))
         return hasher.hexdigest()
     except (_Unhashable, OSError, RecursionError):
         return None
 
 
-def imported_files(file: Path) -> set[Path]:
-    """The file, and the user's modules that it imports, directly or not. Nothing is run, so lazy imports count too."""
-    found, waiting = set(), [file]
-    while waiting:
-        if (file := waiting.pop().resolve()) not in found:
-            found.add(file)
-            waiting += _direct_imports(file)
-    return found
-
-
-def _direct_imports(file: Path) -> Iterator[Path]:
+def digests_by_place(objects: Sequence[object]) -> dict[Place, str] | None:
+    """What `code_digest` covers, with a hash for each place, so that two moments can be compared value by value."""
+    hasher = _CodeHasher()
     try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-    except (SyntaxError, ValueError):  # compiled code, or a helper that is never imported
-        return
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-    roots = [root, file.parent, *user_path()]
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _module_files(alias.name, roots)
-        elif isinstance(node, ast.ImportFrom):
-            places = list(file.parents)[node.level - 1 : node.level] if node.level else roots
-            for alias in node.names:
-                yield from _module_files(".".join(filter(None, (node.module, alias.name))), places)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            if node.args and isinstance(named := node.args[0], ast.Constant):
-                yield from _module_files(str(named.value), roots)
-            else:  # it could be any neighbour
-                yield from (*file.parent.glob("*.py"), *file.parent.glob("*/*.py"))
+        hasher.add(list(map(_code_of, objects)))
+        return hasher.by_place()
+    except (_Unhashable, OSError, RecursionError):
+        return None
 
 
-def _module_files(name: str, roots: Sequence[Path], *, whole_package: bool = False) -> list[Path]:
-    """The files that importing a dotted name would run, under the first root that has any."""
-    parts = name.split(".")
-    for root in () if parts[0] in FRAMEWORK else roots:
-        stems = [root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
-        files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
-        if files := [*files, *(stems[-1].glob("*.py") if whole_package else ())]:
-            return files
-    return []
+def _code_of(obj: object) -> object:
+    if isinstance(obj, type | functools.partial) or inspect.isroutine(obj) or not hasattr(obj, "__dict__"):
+        return obj if callable(obj) else type(obj)
+    code = (type, FunctionType, functools.partial)
+    return type(obj), {name: value for name, value in vars(obj).items() if isinstance(value, code)}
 
 
 class _Unhashable(Exception): ...
@@ -95,29 +71,33 @@ class _CodeHasher:
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no id is reused
         self._files: set[Path] = set()
+        self._place: Place = ()
+        self._places: dict[Place, Any] = defaultdict(hashlib.sha256)
 
     def hexdigest(self) -> str:
-        self._write(sorted(hashlib.sha256(file.read_bytes()).digest() for file in self._files))
+        self._write_files()
         return self._hash.hexdigest()[:24]
+
+    def by_place(self) -> dict[Place, str]:
+        self._write_files()
+        return {place: hashed.hexdigest()[:24] for place, hashed in self._places.items()}
 
     def add(self, value: Any) -> None:
         import numpy
         import torch  # here, so that --help does not wait for it
 
-        if isinstance(value, (*_CONSTANTS, torch.dtype, torch.device)):
+        if isinstance(value, (*_CONSTANTS, torch.dtype, torch.device, itertools.count)):
             return self._write(value)
-        if isinstance(value, list | tuple | set | frozenset | Mapping):
-            items = value.items() if isinstance(value, Mapping) else value
-            self._write(type(value).__name__, len(value))
-            for item in sorted(items, key=repr) if isinstance(value, set | frozenset) else items:
-                self.add(item)
-            return None
-        if id(value) in self._seen:
-            return self._write("again", self._seen[id(value)][0])
+        if isinstance(value, list | tuple | set | frozenset | deque | Mapping):
+            return self._add_container(value)
+        if isinstance(value, type | FunctionType):
+            self._places[self._place].update(value.__qualname__.encode())
+        if id(value) in self._seen:  # its number shifts as a list before it grows, so no place holds that
+            return self._hash.update(repr(("again", self._seen[id(value)][0])).encode())
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, torch.Tensor):
             self._write(value.dtype, value.shape)
-            self._hash.update(value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().data)
+            self._update(value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().data)
         elif isinstance(value, numpy.ndarray):
             self.add((value.shape, value.tolist() if value.dtype.hasobject else (str(value.dtype), value.tobytes())))
         elif isinstance(value, CodeType):
@@ -126,9 +106,11 @@ class _CodeHasher:
             if not self._add_source(vars(value)):
                 self._write(value.__name__)
         elif isinstance(value, type):
-            self._add_class(value)
+            with self._at(str(value.__module__), value.__qualname__):
+                self._add_class(value)
         elif isinstance(value, FunctionType):
-            self._add_function(value)
+            with self._at(str(value.__module__), value.__qualname__):
+                self._add_function(value)
         elif isinstance(value, MethodType):
             self.add((value.__func__, type(value.__self__)))
         elif isinstance(value, functools.partial):
@@ -151,6 +133,16 @@ class _CodeHasher:
             raise _Unhashable
         return None
 
+    def _add_container(self, container: Any) -> None:
+        self._write(type(container).__name__, len(container))
+        items = sorted(container, key=repr) if isinstance(container, set | frozenset) else container
+        for index, item in enumerate(items):
+            label, entry = str(index), item
+            if isinstance(container, Mapping):
+                label, entry = repr(item), (item, container[item])
+            with self._at(*self._place, label) if len(container) <= _MOST_PLACES else nullcontext():
+                self.add(entry)
+
     def _add_class(self, kind: type) -> None:
         self._write(kind.__qualname__)
         if self._add_source(namespace := _namespace_of(kind)):
@@ -165,8 +157,8 @@ class _CodeHasher:
             self._write(function.__qualname__)
             return self.add(_wrapped(function))  # a library's decorator may hold a user's function
         self.add((function.__code__, function.__defaults__, function.__kwdefaults__))
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # an empty cell
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError), self._at(*self._place, name):  # a cell may be empty
                 self.add(cell.cell_contents)
         instructions = list(_instructions(function.__code__))
         read, written, attributes, imported = (
@@ -185,7 +177,7 @@ class _CodeHasher:
                     self._add_global(attribute, vars(value)[attribute], vars(value))
         if not _has_source(namespace):
             for name in filter(None, imported):
-                for file in _module_files(name, user_path(), whole_package=True):
+                for file in module_files(name, user_path(), whole_package=True):
                     self._add_file(file)
         return None
 
@@ -195,9 +187,10 @@ class _CodeHasher:
             return
         if _has_source(namespace) and not (_is_code(value) or isinstance(value, (*_CONSTANTS, ModuleType))):
             return
-        self._write(name)
         try:
-            self.add(value)
+            with self._at(*self._place, name):
+                self._write(name)
+                self.add(value)
         except _Unhashable:
             if not (file := Path(namespace.get("__file__") or "")).is_file():
                 raise
@@ -213,8 +206,24 @@ class _CodeHasher:
         if file.resolve() not in self._files:
             self._files |= imported_files(file)
 
+    @contextmanager
+    def _at(self, *place: str) -> Iterator[None]:
+        outer, self._place = self._place, place
+        try:
+            yield
+        finally:
+            self._place = outer
+
+    def _write_files(self) -> None:
+        with self._at(*SOURCE_FILES):
+            self._write(sorted(hashlib.sha256(file.read_bytes()).digest() for file in self._files))
+
     def _write(self, *values: object) -> None:
-        self._hash.update(repr(values).encode())
+        self._update(repr(values).encode())
+
+    def _update(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        self._places[self._place].update(data)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -1,5 +1,6 @@
 """Loading a researcher's code with its own helper modules, and naming its line when it fails."""
 
+import ast
 import builtins
 import functools
 import hashlib
@@ -8,7 +9,9 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,9 +33,11 @@ def load_function(key: str, function: str | Callable[..., Any]) -> Callable[...,
     if not source or not name:
         raise SpecloopError(f"{key} must look like file.py:function, got {function!r}")
     with blamed_on(f"{key}: loading {source}"):
-        module = (
-            _run_file(key, Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
-        )
+        if source.endswith(".py"):
+            module = _run_file(key, Path(source).expanduser())
+        else:
+            claim_for_job(key, source)
+            module = importlib.import_module(source)
     found: Any = getattr(module, name, None)
     if not is_function(found):
         defined = [
@@ -75,24 +80,108 @@ def _location(error: Exception) -> str:
     return ""
 
 
+@dataclass
+class _Job:
+    """`inherited` holds the modules that were imported before the job, and `named` the packages that it asks for."""
+
+    inherited: set[str]
+    in_sweep: bool
+    named: set[str] = field(default_factory=set)
+    set_aside: dict[str, ModuleType] = field(default_factory=dict)
+
+
+_job: ContextVar[_Job | None] = ContextVar("job", default=None)
+
+
 @contextmanager
-def isolated_imports(working_dir: Path) -> Iterator[None]:
-    """Around a job: the next one imports the user's modules afresh, and shares none of their state."""
-    modules, path = set(sys.modules), list(sys.path)
+def isolated_imports(working_dir: Path, *, in_sweep: bool = False) -> Iterator[None]:
+    """Around a job: the next one imports the user's modules afresh, and shares none of their state.
+
+    A sweep's job does not share even the modules that the calling program has imported.
+    """
+    job, path = _Job(set(sys.modules), in_sweep), list(sys.path)
+    token = _job.set(job)
     try:
         yield
     finally:
+        _job.reset(token)
         added = [entry for entry in sys.path if entry not in path]
         roots = {working_dir.resolve(), *_folders, *(Path(entry).resolve() for entry in added)}
         in_use = set()
-        for name in [name for name in sys.modules if "." not in name and name not in modules]:
+        for name in [name for name in sys.modules if "." not in name and name not in job.inherited]:
             spec = getattr(sys.modules[name], "__spec__", None)
-            if spec and _is_library(spec):
-                in_use.add(_import_root(spec))
-            elif spec and _import_root(spec) in roots:
+            if spec is None:
+                continue
+            is_local = not _is_library(spec) and _import_root(spec) in roots
+            if is_local or _is_users(spec):
                 _unload(name)
+            elif name in job.named and _import_root(spec):
+                _unload_python(name)
+            else:
+                in_use.add(_import_root(spec))
+        sys.modules.update(job.set_aside)
         sys.path[:] = [entry for entry in sys.path if entry in path or Path(entry).resolve() in in_use]
         _folders.clear()
+
+
+def claim_for_job(key: str, name: str) -> None:
+    """Before a part is imported by a dotted name: its package's state is to last for this job alone."""
+    job, package = _job.get(), name.partition(".")[0]
+    if job is None or package in FRAMEWORK or package in sys.stdlib_module_names - {"__main__"}:
+        return
+    if package == "__main__":
+        if job.in_sweep:
+            raise SpecloopError(
+                f"{key}: __main__ cannot be run afresh, so the sweep's jobs would share its globals; "
+                "put the part in a file, and name it as file.py:name"
+            )
+        return
+    job.named.add(package)
+    if job.in_sweep:
+        _set_aside(package, job)
+        for file in module_files(name, user_path()):
+            _set_aside_imports(file, job)
+
+
+def _set_aside_imports(file: Path, job: _Job) -> None:
+    """The calling program's copies of the user's modules that this file imports, directly or not."""
+    files = imported_files(file)
+    stems = {each.parent.name if each.stem == "__init__" else each.stem for each in files}
+    for name in [name for name in job.inherited - {"__main__"} if name.rpartition(".")[2] in stems]:
+        source = getattr(sys.modules.get(name), "__file__", None)
+        package = name.partition(".")[0]
+        if (
+            source
+            and Path(source).resolve() in files
+            and _is_users(getattr(sys.modules.get(package), "__spec__", None))
+        ):
+            _set_aside(package, job)
+
+
+def _set_aside(package: str, job: _Job) -> None:
+    """The calling program's copy of a package, which is put back when the job ends."""
+    if package in job.inherited and _import_root(getattr(sys.modules.get(package), "__spec__", None)):
+        modules = _unload_python(package)
+        job.inherited -= modules.keys()
+        job.set_aside |= modules
+
+
+def _is_users(spec: ModuleSpec | None) -> bool:
+    """Libraries may lie anywhere, as after `pip install --target`. Their metadata or compiled code gives them away."""
+    root = _import_root(spec)
+    if spec is None or root is None or _is_library(spec):
+        return False
+    has_extensions = any(map(_is_extension, _modules_of(spec.name).values()))
+    return not has_extensions and not any(root.glob("*.dist-info"))
+
+
+def _is_extension(module: object) -> bool:
+    return isinstance(getattr(module, "__loader__", None), ExtensionFileLoader)
+
+
+def _unload_python(package: str) -> dict[str, ModuleType]:
+    """All but its compiled extensions, which a process initialises once."""
+    return {name: sys.modules.pop(name) for name, module in _modules_of(package).items() if not _is_extension(module)}
 
 
 def _run_file(key: str, path: Path) -> ModuleType:
@@ -100,6 +189,8 @@ def _run_file(key: str, path: Path) -> ModuleType:
     if not path.is_file():
         raise SpecloopError(f"{key}: no such file: {path.absolute()}")
     path = path.resolve()
+    if (job := _job.get()) and job.in_sweep:
+        _set_aside_imports(path, job)
     if path.parent not in _folders or _folders[path.parent].was_edited():
         _folders[path.parent] = _Folder(path.parent)
     folder = _folders[path.parent]
@@ -212,9 +303,13 @@ def _owner(module: object) -> _Folder | None:
     return state if isinstance(state, _Folder) else None
 
 
+def _modules_of(package: str) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.startswith(package) and name.partition(".")[0] == package]
+    return {name: sys.modules[name] for name in names}
+
+
 def _unload(package: str) -> dict[str, ModuleType]:
-    names = [name for name in sys.modules if name.startswith(package) and name.partition(".")[0] == package]
-    return {name: sys.modules.pop(name) for name in names}
+    return {name: sys.modules.pop(name) for name in _modules_of(package)}
 
 
 def _import_root(spec: ModuleSpec | None) -> Path | None:
@@ -237,3 +332,46 @@ def user_path() -> list[Path]:
     """The entries of `sys.path` that hold no installed library, less those that `load_function` added."""
     entries = [Path(entry).resolve() for entry in sys.path]
     return [path for path in entries if not is_installed(path) and (path not in _folders or path == Path.cwd())]
+
+
+def imported_files(file: Path) -> set[Path]:
+    """The file, and the user's modules that it imports, directly or not. Nothing is run, so lazy imports count too."""
+    found, waiting = set(), [file]
+    while waiting:
+        if (file := waiting.pop().resolve()) not in found:
+            found.add(file)
+            waiting += _direct_imports(file)
+    return found
+
+
+def _direct_imports(file: Path) -> Iterator[Path]:
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (SyntaxError, ValueError):  # compiled code, or a helper that is never imported
+        return
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    roots = [root, file.parent, *user_path()]
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from module_files(alias.name, roots)
+        elif isinstance(node, ast.ImportFrom):
+            places = list(file.parents)[node.level - 1 : node.level] if node.level else roots
+            for alias in node.names:
+                yield from module_files(".".join(filter(None, (node.module, alias.name))), places)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            if node.args and isinstance(named := node.args[0], ast.Constant):
+                yield from module_files(str(named.value), roots)
+            else:  # it could be any neighbour
+                yield from (*file.parent.glob("*.py"), *file.parent.glob("*/*.py"))
+
+
+def module_files(name: str, roots: Sequence[Path], *, whole_package: bool = False) -> list[Path]:
+    """The files that importing a dotted name would run, under the first root that has any."""
+    parts = name.split(".")
+    for root in () if parts[0] in FRAMEWORK else roots:
+        stems = [root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+        files = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
+        if files := [*files, *(stems[-1].glob("*.py") if whole_package else ())]:
+            return files
+    return []

@@ -30,9 +30,10 @@ from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.target import Target
+from specloop.training.code_keys import CodeKeys
 from specloop.training.settings import Training, TrainingData
 from specloop.training.sources import Sources, evaluation_findings, gather, read_prompts
-from specloop.training.state import STATE_FILE, TrainingState, code_key, identity, lock_folder, own_classes
+from specloop.training.state import STATE_FILE, TrainingState, identity, lock_folder, own_classes
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
 
@@ -92,13 +93,21 @@ def train_on(
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        recipe = {
-            "the drafter's code or settings": identity(drafter, folder, drafter_settings),
-            "the code that the drafter calls": ranks.first(code_key, drafter, sources.findings),
-        }
+        code = CodeKeys(drafter, training, folder, ranks)
+        if not code.known:
+            message = "This training cannot be resumed: it reads a global whose value cannot be hashed."
+            sources.findings.append(Finding("unresumable_training", message))
+        recipe = {"the drafter's code or settings": identity(drafter, folder, drafter_settings), **code.keys}
         store = Store(cache_dir, engine.target, ranks)
         sources.findings += store.findings
-        return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks, on_entry)
+
+        def report(entry: dict[str, float]) -> None:
+            ranks.own(code.on_entry, entry)
+            if on_entry is not None:
+                on_entry(entry)
+
+        with code.watching():
+            return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks, report)
 
 
 def _train(
@@ -111,7 +120,7 @@ def _train(
     store: Store,
     recipe: dict[str, str],
     ranks: Ranks,
-    on_entry: Callable[[dict[str, float]], None] | None,
+    on_entry: Callable[[dict[str, float]], None],
 ) -> dict[str, Any]:
     teacher, say = Teacher(engine.target, drafter.taps, training, engine.requested_backend), partial(_say, ranks)
     held_out = shard_requests(sources.held_out, data.batch_size)
@@ -132,8 +141,7 @@ def _train(
 
     def learn(fresh: bool) -> tuple[TrainingState, int, bool]:
         """The optimiser's memory is free once this returns."""
-        trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks)
-        trainer.on_entry = on_entry or trainer.on_entry
+        trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks, on_entry)
         return trainer.run(folder / STATE_FILE, recipe, fresh=fresh), trainer.resumed_at, trainer.mixed
 
     fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it

@@ -7,17 +7,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from specloop.core.code_identity import code_digest
 from specloop.core.ranks import Ranks
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
-from specloop.findings import Finding
 from specloop.storage import checksum, digest, remove_leftovers, replacing
 from specloop.target.fingerprint import weights_digest
 
@@ -115,13 +112,3 @@ def identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:
     if folder.resolve() not in origins or not (folder / STATE_FILE).exists():
         origins[folder.resolve()] = None if drafter.needs_training else weights_digest(drafter.state_dict())
     return digest(code, settings if code else None, origins[folder.resolve()])
-
-
-def code_key(drafter: TrainableDrafter, findings: list[Finding]) -> str:
-    """All of a user's code that the drafter and its layers can reach. If that is unknown, a key that never recurs."""
-    digests = [code_digest(part) for part in dict.fromkeys([drafter, *map(type, drafter.modules())])]
-    if None not in digests:
-        return digest(digests)
-    message = "This training cannot be resumed: its drafter reads a global whose value cannot be hashed."
-    findings.append(Finding("unresumable_training", message))
-    return uuid4().hex

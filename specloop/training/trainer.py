@@ -10,13 +10,11 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from uuid import uuid4
 
 import torch
 from torch import Tensor
 
 from specloop.core.batch import TrainingBatch
-from specloop.core.code_identity import code_digest
 from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
@@ -56,11 +54,12 @@ class Trainer:
         validate: Callable[[], float],
         say: Callable[[str], None],
         ranks: Ranks,
+        on_entry: Callable[[dict[str, float]], None],
     ) -> None:
         self._drafter, self._teacher, self._training = drafter, teacher, training
         self._validate, self._say, self._ranks = validate, say, ranks
         self.resumed_at = 0
-        self.on_entry: Callable[[dict[str, float]], None] = lambda _entry: None
+        self._on_entry = on_entry
         self._parameters = [weight for weight in drafter.parameters() if weight.requires_grad]
         if not self._parameters:
             raise SpecloopError(f"drafter {drafter.name} has no parameters to train; create its layers in `attach`")
@@ -75,7 +74,7 @@ class Trainer:
 
     def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> TrainingState:
         """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure."""
-        recipe = {**recipe, **self._recipe()}
+        recipe = self._recipe() | recipe
         self._ranks.require_same(recipe)
         self._align()
         state, first = self._ranks.own(TrainingState.resume, path, recipe), self._weights()
@@ -90,7 +89,7 @@ class Trainer:
             elif not fresh:  # training may only make a loaded head worse
                 state.best, state.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
                 state.history.append(state.best)
-                self.on_entry(state.best)
+                self._on_entry(state.best)
             passes = (texts for step in range(state.step, len(self._plan)) for texts in self._passes(step))
             with (
                 reusing_memory(self._device),
@@ -124,7 +123,7 @@ class Trainer:
                 if entry[ACCEPTANCE] > state.best.get(ACCEPTANCE, 0):
                     state.best, state.best_weights = entry, self._weights()
             state.history.append(entry)
-            self.on_entry(entry)
+            self._on_entry(entry)
             if (seconds := now() - saved) > _SECONDS_PER_SAVE or state.step in validated:
                 state.seconds, saved = state.seconds + seconds, saved + seconds
                 self._ranks.first(self._save, state, saver)
@@ -226,17 +225,11 @@ class Trainer:
         keys = [field.name for field in fields(training) if field.name not in ("batch_size", "accumulation")]
         return {
             **{f"train.{key}": repr(getattr(training, key)) for key in keys},
-            **({"train.loss": _loss_key(training, self._ranks)} if training.loss_function else {}),
             "train.batch_size × accumulation": repr(training.batch_size * training.accumulation),
             "train.optimizer": digest(type(self._optimizer).__name__, groups),
             "train.schedule": digest([round(training.schedule(step, steps), 9) for step in range(steps)]),
             "drafter": digest(self._drafter.name, self._drafter.taps, self._drafter.extra_repr(), sizes),
         }
-
-
-def _loss_key(training: Training, ranks: Ranks) -> str:
-    """Code that cannot be hashed gets a key that never recurs."""
-    return ranks.first(lambda: code_digest(training.loss_function) or uuid4().hex)
 
 
 def _describe(entry: dict[str, float], steps: int, seconds: float) -> str:
