@@ -6,3 +6,4 @@ group: null  # default: WANDB_RUN_GROUP, or the sweep's folder
 tags: null  # default: WANDB_TAGS
 mode: auto  # online if you are logged in, else offline
 timeout: 120  # seconds for the upload
+upload: []  # beyond figures and settings: text (prompts, answers, the report), weights (a trained head)

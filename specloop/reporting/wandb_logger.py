@@ -10,6 +10,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from pydantic import ValidationError
 
 from specloop.errors import SpecloopError, require_choice, require_number
 from specloop.evaluation.findings import against_speedup, findings_of
+from specloop.reporting.privacy import without_text
 from specloop.reporting.report import Report
 from specloop.reporting.stored import task_metrics
 from specloop.storage import digest, replacing
@@ -30,6 +32,7 @@ _LIVE_FILE = "wandb_run.json"  # the id of an unfinished job's run, and the last
 _GRACE_SECONDS = 60  # for starting and drawing, on top of the upload's own limit
 _TREATMENT = ("peak_concurrency", "eager_share", "kv_budget", "kv_tokens")
 _COLUMNS = ["id", "turn", "category", "prompt", "text", "finish_reason", "new_tokens", "steps", "identical", "fidelity"]
+_TEXT_COLUMNS = ("id", "prompt", "text")
 
 
 class WandbLogger:
@@ -41,6 +44,9 @@ class WandbLogger:
     "specloop". In a sweep, WANDB_RUN_ID is the prefix of each job's id. What W&B would reject is refused at once.
     `mode="auto"` follows WANDB_MODE or `wandb offline` if set; otherwise it is online exactly when logged in.
     `timeout` is the seconds that the upload may take. Whatever W&B does, `log` returns within a minute more.
+
+    Figures and settings are logged. `upload` may add "text" (prompts, answers, notes, the report and the config's
+    own text) and "weights" (a trained head). Code, the git state, the command line and the console are never logged.
     """
 
     def __init__(
@@ -53,9 +59,13 @@ class WandbLogger:
         tags: Sequence[str] | None = None,
         mode: str = "auto",
         timeout: float = 120,
+        upload: Sequence[str] = (),
     ) -> None:
         require_choice("logger.mode", mode, ["auto", "online", "offline"])
         require_number("logger.timeout", timeout, 1, 1e6, "a number of seconds from 1 to 1000000")
+        self._upload = list(upload) if isinstance(upload, list | tuple) else [upload]
+        for kind in self._upload:
+            require_choice("logger.upload", kind, ["text", "weights"])
         self._mode, self._timeout = mode, timeout
         self._run_settings = _run_settings(project=project, entity=entity, name=name, group=group, tags=tags)
         self._job: tuple[Mapping[str, Any], Path, str, str | None] | None = None
@@ -176,8 +186,10 @@ class WandbLogger:
         sync = f"upload it with `wandb sync {Path(run.dir).parent}`"
         place = f"offline; {sync}" if run.offline else run.url
         try:
-            with run:
-                _fill(run, results, outputs, history, folder)
+            with _staging_in(folder), run:
+                _fill(run, results, outputs, history, folder, with_text="text" in self._upload)
+                if "weights" in self._upload and results.get("training") and (folder / "drafter").is_dir():
+                    run.log_artifact(_checkpoint(folder / "drafter", run.id, options["config"]))
         except TimeoutError:
             place = f"not all sent within {self._timeout:g} seconds; {sync}"
         print(f"W&B run: {place}")
@@ -189,6 +201,13 @@ class WandbLogger:
             silent=True,
             console="off",
             x_disable_stats=True,
+            # The metadata has the command line. A W&B account may turn code saving on, which sends the git diff too.
+            x_disable_meta=True,
+            x_disable_machine_info=True,
+            x_save_requirements=False,
+            disable_git=True,
+            disable_code=True,
+            save_code=False,
             init_timeout=min(self._timeout, _START_SECONDS),
             finish_timeout=self._timeout,
             finish_timeout_raises=True,
@@ -205,7 +224,7 @@ class WandbLogger:
             "name": name,
             "group": group if chosen.run_group is None else chosen.run_group,
             "dir": os.environ.get("WANDB_DIR") or folder,
-            "config": config,
+            "config": config if "text" in self._upload else without_text(config),
             "reinit": "create_new",
             "settings": settings,
         }
@@ -220,6 +239,20 @@ class WandbLogger:
         if self._mode == "online":
             _log.warning("logger.mode=online needs `wandb login`; the run is kept offline")
         return "offline"
+
+
+@contextmanager
+def _staging_in(folder: Path) -> Iterator[None]:
+    """W&B keeps a copy of each table until it is uploaded, by default in the home folder. Only a variable moves it."""
+    before = os.environ.get("WANDB_DATA_DIR")
+    os.environ["WANDB_DATA_DIR"] = str(folder.absolute() / "wandb")
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["WANDB_DATA_DIR"]
+        else:
+            os.environ["WANDB_DATA_DIR"] = before
 
 
 def _live_state(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -268,6 +301,8 @@ def _fill(
     outputs: Sequence[Mapping[str, Any]],
     history: Sequence[Mapping[str, float]],
     folder: Path,
+    *,
+    with_text: bool,
 ) -> None:
     """The figures go first, so that they survive a failure in what follows."""
     import wandb
@@ -276,16 +311,29 @@ def _fill(
         run.define_metric("train/*", step_metric="train/step")
     for point in history:
         run.log({f"train/{key}": value for key, value in point.items()})
-    run.summary.update({key: results[key] for key in ("fidelity", "environment", "notes")})
-    run.summary["findings"] = results.get("findings", [])
+    run.summary.update({key: results[key] for key in ("fidelity", "environment")})
+    findings = results.get("findings", [])
+    if with_text:
+        run.summary["notes"] = results["notes"]
+    else:  # a message may quote a prompt, or an error of the user's code
+        findings = [{key: finding.get(key) for key in ("code", "invalidates")} for finding in findings]
+    run.summary["findings"] = findings
     run.log(dict(_scalars(results)), commit=False)
     replayed = results["mode"] == "replay"
-    table = wandb.Table(columns=[*_COLUMNS], data=[_table_row(output, replayed) for output in outputs])
-    run.log({"outputs": table, **dict(_plots(folder))})
-    if results.get("training") and (folder / "drafter").is_dir():
-        checkpoint = wandb.Artifact(f"drafter-{run.id}", type="model", metadata={"config": results["config"]})
-        checkpoint.add_dir(str(folder / "drafter"), skip_cache=True, policy="immutable")  # no copies of the weights
-        run.log_artifact(checkpoint)
+    columns = [column for column in _COLUMNS if with_text or column not in _TEXT_COLUMNS]
+    table = wandb.Table(columns=[*columns], data=[_table_row(output, replayed, columns) for output in outputs])
+    media = {"outputs": table, **dict(_plots(folder))}
+    if with_text and (folder / "report.html").exists():
+        media["report"] = wandb.Html((folder / "report.html").read_text(encoding="utf-8"), inject=False)
+    run.log(media)
+
+
+def _checkpoint(folder: Path, run_id: str, config: Mapping[str, Any]) -> Any:
+    import wandb
+
+    artifact = wandb.Artifact(f"drafter-{run_id}", type="model", metadata={"config": config})
+    artifact.add_dir(str(folder), skip_cache=True, policy="immutable")  # no copies of the weights
+    return artifact
 
 
 def _plots(folder: Path) -> Iterator[tuple[str, Any]]:
@@ -296,8 +344,6 @@ def _plots(folder: Path) -> Iterator[tuple[str, Any]]:
         for name, figure in Report(folder).figures().items():
             figure.savefig(png := io.BytesIO(), format="png")
             yield f"plots/{name}", wandb.Image(Image.open(png))
-    if (folder / "report.html").exists():
-        yield "report", wandb.Html((folder / "report.html").read_text(encoding="utf-8"), inject=False)
 
 
 def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
@@ -319,7 +365,7 @@ def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     return ((key, value) for key, value in named.items() if isinstance(value, int | float))
 
 
-def _table_row(output: Mapping[str, Any], replayed: bool) -> list[Any]:
+def _table_row(output: Mapping[str, Any], replayed: bool, columns: Sequence[str]) -> list[Any]:
     cells = {
         **output,
         "id": str(output["id"]),  # a column has one type, and a file's ids may not
@@ -327,4 +373,4 @@ def _table_row(output: Mapping[str, Any], replayed: bool) -> list[Any]:
         "steps": len(output["emitted_per_step"]),
         "identical": None if replayed else "baseline_token_ids" not in output,  # a replay compares nothing
     }
-    return [cells.get(column) for column in _COLUMNS]
+    return [cells.get(column) for column in columns]

@@ -117,7 +117,7 @@ def test_settings_without_effect_are_noted(run):
 
 
 def test_each_job_of_a_sweep_is_one_wandb_run_in_one_group(run, wandb_runs):
-    sweep = run("logger=wandb", "tree.depth=1,2", sweep=True)
+    sweep = run("logger=wandb", "logger.upload=[text]", "tree.depth=1,2", sweep=True)
     (first,), (second,) = (wandb_runs(sweep.job(number).path) for number in (0, 1))
     assert first.id != second.id and first.group == second.group == sweep.path.name
     for number, logged in enumerate((first, second)):

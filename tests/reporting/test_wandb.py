@@ -34,13 +34,13 @@ def test_config_metrics_and_table_with_no_error_reports(log, monkeypatch, capsys
         start(process, command, *arguments, **options)
 
     monkeypatch.setattr(subprocess.Popen, "__init__", recorded)
-    results, (run,) = log(WandbLogger(tags="mine"))
+    results, (run,) = log(WandbLogger(tags="mine", upload="text"))
     assert (run.name, run.group, run.tags, run.config["tree"]) == ("a job", "", ["mine", "identical"], {"depth": 4})
     (logged,) = run.history
     assert {key: logged.get(key) for key in results["metrics"]} == results["metrics"]
     assert logged["intervals/speedup_low"] == results["intervals"]["speedup"][0]
     assert logged["counts/steps"] == results["counts"]["steps"]
-    assert [(row["id"], row["turn"], row["identical"]) for row in run.table] == [
+    assert [(row["id"], row["turn"], row["identical"]) for row in run.table[:3]] == [
         ("7", 0, True),
         ("7", 1, True),
         ("x", 0, True),
@@ -142,18 +142,21 @@ def test_disabled_writes_nothing(log, monkeypatch):
     assert log(WandbLogger())[1] == []
 
 
-def test_plots_the_report_and_a_trained_checkpoint(job, tmp_path, wandb_runs):
+@pytest.mark.parametrize("upload", [["text"], ["weights"]])
+def test_plots_and_if_asked_the_report_or_a_trained_checkpoint(job, tmp_path, wandb_runs, upload):
     page = Report(write_run(tmp_path)).save()
     (tmp_path / "drafter").mkdir()
     (tmp_path / "drafter" / "model.safetensors").write_bytes(b"weights")
-    WandbLogger().log({**job()[0], "training": {"steps": 1}}, [], folder=tmp_path, name="a job", group=None)
+    WandbLogger(upload=upload).log(
+        {**job()[0], "training": {"steps": 1}}, [], folder=tmp_path, name="a job", group=None
+    )
     (run,) = wandb_runs(tmp_path)
-    assert run.artifacts["model"] == ["model.safetensors"]
+    assert run.artifacts.get("model") == (["model.safetensors"] if "weights" in upload else None)
     assert sorted(path.name.split("_")[0] for path in run.files.glob("media/images/plots/*.png")) == [
         "category",
         "depth",
     ]
-    assert [path.read_bytes() for path in run.files.glob("media/html/*")] == [page.read_bytes()]
+    assert [path.read_bytes() for path in run.files.glob("media/html/*")] == [page.read_bytes()] * ("text" in upload)
 
 
 @pytest.mark.parametrize("message", ["W&B failed", "did not answer in time"])
