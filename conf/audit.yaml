@@ -19,9 +19,9 @@ audit:
 
 hydra:
   run:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_audit
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}_audit
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_audit_sweep
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}_audit_sweep
   job:
     name: audit
   job_logging:

@@ -9,7 +9,6 @@ eval:
   report: false
 hydra:
   sweeper:
-    direction: maximize
     n_trials: 20
     n_jobs: 1
     max_failure_rate: 1.0  # a failed trial does not end the search

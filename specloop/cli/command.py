@@ -7,7 +7,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -16,10 +16,13 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from specloop.cli.config import CONFIG_DIR, check_overrides, output_folder, swept_keys
+from specloop.cli.config import CONFIG_DIR, check_overrides, output_folder, parse_override, swept_keys
+from specloop.cli.direction import maximise
+from specloop.cli.folders import RESULT_FILES, held, keep_earlier_results
 from specloop.compat.hydra import command_line
 from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
@@ -32,6 +35,7 @@ _RESULTS = ("results.json", "results.previous.json", "audit.json", "plan.json")
 _HYDRA_FILES = ("multirun.yaml", "*.log", ".hydra", ".hydra/*", "[0-9]*/", "[0-9]*/*.log", "[0-9]*/.hydra/*")
 _store: "Store | None" = None
 _swept: list[str] = []
+_until_the_end = ExitStack()  # of the command. Not the callback's own, since launchers pickle that
 
 
 def world_size() -> int:
@@ -54,7 +58,8 @@ def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callabl
                 return _run_job(job, config, swept)
 
             try:
-                return hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(isolated)()
+                with _prepared(config_name, given):
+                    return hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(isolated)()
             except KeyboardInterrupt:
                 if not wants_traceback():  # not an exit: a shell's loop stops only if the signal ends the process
                     sys.excepthook = lambda *_: None
@@ -65,9 +70,59 @@ def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callabl
     return decorate
 
 
+@contextmanager
+def _prepared(command: str, given: Namespace) -> Iterator[None]:
+    """Adds `Preparation` by an override, so that a user's own primary config has it too."""
+    typed = list(sys.argv)
+    if command in RESULT_FILES and _runs(given) and not (given.shell_completion or given.experimental_rerun):
+        callback = f"{{_target_: {__name__}.Preparation, command: {command}}}"
+        sys.argv[:] = _with_overrides([f"++hydra.callbacks.preparation={callback}"])
+    try:
+        with _until_the_end:
+            yield
+    finally:
+        sys.argv[:] = typed
+
+
+class Preparation(Callback):
+    """Runs once the config is composed, and before Hydra writes in the output folder or builds the sweeper."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        with _ending_the_command():
+            self._take(config.hydra.run.dir, sweep=False)
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        with _ending_the_command():
+            maximise(config.hydra)
+            self._take(config.hydra.sweep.dir, sweep=True)
+
+    def _take(self, name: object, *, sweep: bool) -> None:
+        folder = Path(str(name))
+        _until_the_end.enter_context(held(folder.absolute(), self._command))
+        if copy := keep_earlier_results(folder, self._command, sweep=sweep):
+            print(f"This folder's earlier results are kept in {copy}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _ending_the_command() -> Iterator[None]:
+    """Hydra would turn a callback's exception into a warning, and go on."""
+    try:
+        yield
+    except Exception as error:
+        raise SystemExit(f"Error: {_refusal(error) or repr(error)}") from error
+
+
+def _runs(given: Namespace) -> bool:
+    return not (given.help or given.hydra_help or given.cfg or given.info)
+
+
 def _run_job(job: Callable[[DictConfig], Any], config: DictConfig, swept: list[str]) -> Any:
     _swept[:] = swept
-    with isolated_imports(Path(HydraConfig.get().runtime.cwd)):
+    setup = HydraConfig.get()
+    with isolated_imports(Path(setup.runtime.cwd), in_sweep=setup.mode is RunMode.MULTIRUN):
         return job(config)
 
 
@@ -78,8 +133,22 @@ def is_swept(override: str) -> bool:
     return override.partition("=")[0].lstrip("+") in {key.lstrip("+") for key in keys}
 
 
+def shareable_overrides() -> list[str]:
+    """The running job's overrides, without the values that may be a user's text."""
+    from specloop.reporting.privacy import WITHHELD, shareable
+
+    setup, lines = HydraConfig.get(), []
+    for line in setup.overrides.task:
+        override = parse_override(line)
+        key, value = override.key_or_group, override.value()
+        is_choice = any(key == group.partition("@")[0] for group in setup.runtime.choices)
+        is_safe = (is_choice and isinstance(value, str)) or shareable(key, value) == value
+        lines.append(line if is_safe else f"{override.get_key_element()}={WITHHELD}")
+    return lines
+
+
 def _check_command(config_name: str, given: Namespace) -> None:
-    runs = not (given.help or given.hydra_help or given.cfg or given.info)
+    runs = _runs(given)
     folder = output_folder(config_name, given.overrides, given.config_dir, sweep=given.multirun) if runs else None
     try:
         if given.overrides:
@@ -180,7 +249,7 @@ def as_one_run() -> Iterator[None]:
     with TemporaryDirectory(prefix="specloop-") as scratch:
         if rank:
             folders = [f"hydra.{mode}.dir='{scratch}'" for mode in ("run", "sweep")]
-            _add_overrides([*folders, "++hydra.hydra_logging.root.level=ERROR"])
+            sys.argv[:] = _with_overrides([*folders, "++hydra.hydra_logging.root.level=ERROR"])
         yield
     if dist.is_initialized():  # not after a failure, when it may wait for ranks that are elsewhere
         dist.destroy_process_group()
@@ -224,8 +293,8 @@ def _first_to_fail() -> Iterator[bool]:
             _store.wait(["reported"], _REPORT_TIMEOUT)
 
 
-def _add_overrides(overrides: list[str]) -> None:
-    """Straight after the user's: the last one wins, and no flag may come between two."""
-    ends = [index + 1 for index, word in enumerate(sys.argv) if index and "=" in word and not word.startswith("-")]
-    end = max(ends, default=len(sys.argv))
-    sys.argv[end:end] = overrides
+def _with_overrides(overrides: list[str]) -> list[str]:
+    """The command line with these straight after the user's: the last one wins, and no flag may come between two."""
+    given = command_line().overrides
+    end = max((index + 1 for index, word in enumerate(sys.argv) if index and word in given), default=len(sys.argv))
+    return [*sys.argv[:end], *overrides, *sys.argv[end:]]

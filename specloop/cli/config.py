@@ -21,13 +21,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from specloop.compat.hydra import callers_hydra_set_aside, compose_job, config_loader
-from specloop.core.user_code import blamed_on, load_function
+from specloop.core.user_code import blamed_on, claim_for_job, load_function
 from specloop.errors import SpecloopError, require_choice
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout keeps them at its top.
 CONFIG_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf")
 
+# Their packages are imported afresh for each job. Another group's may be a library that registers ops on import.
+_DECODING_GROUPS = ("drafter", "tree", "verifier", "policy")
 _PATH_KEYS = ("path", "cache_dir")
 _PATH_OR_TEXT_KEYS = ("name", "checkpoint", "json_schema", "grammar")  # or a hub id, or the schema itself
 _VERBATIM_KEYS = ("logger", "template_kwargs", "system", "stop", "regex")
@@ -94,15 +96,25 @@ def build(group: str, config: Mapping[str, Any], *arguments: Any, **parts: Any) 
             raise SpecloopError(f"{group}=none takes no keys, got {', '.join(options)}")
         return None
     with blamed_on(f"{group}._target_={name}"):
-        factory = load_function(f"{group}._target_", name) if ":" in name else get_object(name)
+        factory = _factory(group, name)
         options = {key: _nested(f"{group}.{key}", value) for key, value in options.items() if value is not None}
         _check_signature(group, factory, options, given=len(arguments), supplied=parts)
         return factory(*arguments, **options, **parts)
 
 
+def _factory(group: str, name: str) -> Callable[..., Any]:
+    if ":" in name:
+        return load_function(f"{group}._target_", name)
+    if group.partition(".")[0] in _DECODING_GROUPS:
+        claim_for_job(f"{group}._target_", name)
+    return get_object(name)
+
+
 def _nested(key: str, value: Any) -> Any:
     if not isinstance(value, dict) or "_target_" not in value:
         return value
+    if ":" not in value["_target_"] and key.partition(".")[0] in _DECODING_GROUPS:
+        claim_for_job(f"{key}._target_", value["_target_"])
     return build(key, value) if ":" in value["_target_"] else instantiate(value, _convert_="all")
 
 
@@ -120,13 +132,13 @@ def _check_signature(
 
 def check_overrides(config_name: str, lines: Sequence[str], config_dir: str | os.PathLike[str] | None) -> None:
     """Refuses only what Hydra refuses, and leaves to Hydra what it cannot put better."""
-    overrides = list(map(_parse, lines))
+    overrides = list(map(parse_override, lines))
     loader = _loader(config_dir)
     for job in _sample_jobs(overrides, loader):
         try:
             compose_job(loader, config_name, job)
         except Exception:  # Hydra meets it again and reports it, unless it is explained here
-            _explain(list(map(_parse, job)), loader, partial(compose_job, loader, config_name))
+            _explain(list(map(parse_override, job)), loader, partial(compose_job, loader, config_name))
             return
 
 
@@ -135,14 +147,16 @@ def output_folder(config_name: str, lines: Sequence[str], config_dir: str | None
     for chosen in (lines, [line for line in lines if line.lstrip("+").startswith("hydra.")]):
         with suppress(Exception):  # `check_overrides` or Hydra reports it
             loader = _loader(config_dir)
-            hydra = compose_job(loader, config_name, next(_sample_jobs(list(map(_parse, chosen)), loader))).hydra
+            hydra = compose_job(
+                loader, config_name, next(_sample_jobs(list(map(parse_override, chosen)), loader))
+            ).hydra
             return Path(hydra.sweep.dir if sweep or hydra.mode is RunMode.MULTIRUN else hydra.run.dir).absolute()
     return None
 
 
 def swept_keys(lines: Sequence[str]) -> list[str]:
     with suppress(SpecloopError):  # Hydra reports it
-        return [override.key_or_group for override in map(_parse, lines) if override.is_sweep_override()]
+        return [override.key_or_group for override in map(parse_override, lines) if override.is_sweep_override()]
     return []
 
 
@@ -153,7 +167,7 @@ def _loader(config_dir: str | os.PathLike[str] | None) -> ConfigLoader:
     return config_loader(CONFIG_DIR, folder)
 
 
-def _parse(line: str) -> Override:
+def parse_override(line: str) -> Override:
     try:
         return OverridesParser.create().parse_override(line)
     except HydraException as error:

@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from transformers import set_seed
 
-from specloop.cli.command import is_swept, wants_traceback
+from specloop.cli.command import is_swept, shareable_overrides, wants_traceback
 from specloop.cli.identity import journal_keys
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
@@ -183,7 +183,7 @@ def report_results(
 def logged_as(folder: Path) -> dict[str, Any]:
     job = HydraConfig.get()
     swept = job.mode is RunMode.MULTIRUN
-    name = _run_name(list(job.overrides.task), job.job.num if swept else None)
+    name = _run_name(shareable_overrides(), job.job.num if swept else None)
     return {"folder": folder, "name": name, "group": Path(job.sweep.dir).name if swept else None}
 
 
