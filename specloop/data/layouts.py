@@ -21,7 +21,10 @@ PROMPT_FIELDS = (*_LIST_FIELDS, *_TEXT_FIELDS, *_TOKEN_FIELDS, "text")
 # Beside a question, these usually hold the rest of it. Only for an instruction's input is there a way to join them.
 _INPUT_FIELDS = ("input", "context")
 _COMPANION_FIELDS = ("passage", "choices", "options")
-_REFERENCE_FIELDS = ("reference", "target", "ground_truth", "answerkey", "answer_key", "answer")
+_REFERENCE_FIELDS = (
+    *("reference", "target", "ground_truth", "answerkey", "answer_key", "answer"),
+    *("references", "answers", "golden_answers"),
+)
 _REPLY_FIELDS = ("output", "response", "completion", "answer")
 _ID_FIELDS = ("id", "question_id", "task_id", "uid")
 _MASK_FIELDS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
@@ -77,12 +80,14 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
         # An entry point is the mark of HumanEval's code to continue.
         parts["chat"] = needs_template or not filled(fields, "entry_point") if chat is None else chat
         parts["may_be_rendered"] = chat is None and not needs_template and not isinstance(fields[name], list)
+    references = _references(fields, name, len(parts["turns"]))
     return Prompt(
         _label(fields, _ID_FIELDS, index),
         str(_label(fields, ("category",), "all")).strip(),
         **parts,
         source=source,
-        reference=_reference(fields, name) or parts.get("reply"),
+        reference=references[-1] if references else parts.get("reply"),
+        other_references=tuple(references[:-1]),
         template_kwargs=kwargs,
         max_new_tokens=max_new_tokens,
         sampling=sampling,
@@ -180,13 +185,19 @@ def _split_chat(messages: list[Message], *, has_reply: bool) -> dict[str, Any]:
     }
 
 
-def _reference(fields: dict[str, Any], name: str) -> str | None:
-    """Spec-Bench lists one for each turn."""
+def _references(fields: dict[str, Any], name: str, turns: int) -> list[str]:
+    """A list holds the accepted answers, unless it has one entry for each of several turns, as in Spec-Bench."""
     for key in filled(fields, *(key for key in _REFERENCE_FIELDS if key != name)):
-        value = fields[key][-1] if isinstance(fields[key], list) else fields[key]
-        if isinstance(value, str | int | float) and str(value).strip():
-            return str(value)
-    return None
+        value = fields[key]
+        if isinstance(value, list) and len(value) == turns:
+            value = value[-1]
+        if isinstance(value, Mapping):  # SQuAD's and TriviaQA's
+            value = [value.get(part) for part in ("text", "aliases", "value")]
+        groups = value if isinstance(value, list) else [value]
+        entries = [entry for group in groups for entry in (group if isinstance(group, list) else [group])]
+        if texts := [str(entry) for entry in entries if isinstance(entry, str | int | float) and str(entry).strip()]:
+            return texts
+    return []
 
 
 def _reply(fields: dict[str, Any], name: str) -> tuple[Message, ...]:

@@ -50,6 +50,8 @@ class Prompt:
     """The right answer to its last turn, for task metrics: its reference field if it has one, else `reply`."""
     sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The row's own fields of `Sampling`, which take the place of the run's one by one."""
+    other_references: tuple[str, ...] = field(default=(), compare=False)
+    """The other answers that are right, where the row lists several."""
 
 
 class Prompts(list[Prompt]):
