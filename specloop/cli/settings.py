@@ -33,6 +33,8 @@ _OPTIONAL_EVAL_KEYS: dict[str, Any] = {"metrics": [], "unmixed": False}
 _SIZES = ("pipeline", "tensor", "data")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
+_TIMED_TOKENS = 96  # enough to measure acceptance and speed
+_SCORED_TOKENS = 2048  # enough to finish a worked solution
 
 # What a job can return, by what it times. The first is the default.
 _UNTIMED = ("acceptance_length", "acceptance_rate")
@@ -58,7 +60,10 @@ class Settings:
         require_int("eval.batch_size", options["batch_size"], 1)
         require_int("eval.trace", options["trace"], 0)
         require_flag("eval.report", options["report"])
-        require_int("data.max_new_tokens", config["data"]["max_new_tokens"], 1)
+        if data["max_new_tokens"] == "auto":
+            # The config takes the number, so that results and journals hold the limit that applied.
+            data["max_new_tokens"] = config["data"]["max_new_tokens"] = _answer_room(config, bool(options["metrics"]))
+        require_int("data.max_new_tokens", data["max_new_tokens"], 1)
         self.config = config
         self.replay, self.cached_baseline = options["mode"] == "replay", options["baseline"] == "cached"
         self.batch_size, self.trace, self.report = options["batch_size"], options["trace"], options["report"]
@@ -129,6 +134,15 @@ def _sizes(config: dict[str, Any]) -> dict[str, int]:
         require_int(f"parallel.{key}", options[key], 1)
     require_number("parallel.timeout", options["timeout"], 0.001, math.inf, "a positive number of seconds")
     return {key: options[key] for key in _SIZES}
+
+
+def _answer_room(config: dict[str, Any], scored: bool) -> int:
+    """The default of data.max_new_tokens. Half of any bound on a request's length is left to the prompt."""
+    if not scored:
+        return _TIMED_TOKENS
+    bounds = [config["engine"].get(key) for key in ("max_length", "max_kv_tokens")]
+    halves = [bound // 2 for bound in bounds if isinstance(bound, int)]
+    return max(min([_SCORED_TOKENS, *halves]), _TIMED_TOKENS)
 
 
 def _prompts(data: dict[str, Any]) -> Prompts:

@@ -2,25 +2,25 @@
 
 import math
 import re
-import string
 from collections.abc import Callable, Sequence
-from fractions import Fraction
+from dataclasses import dataclass
+from functools import partial
 from numbers import Real
-from operator import truediv
+from operator import eq, truediv
 from typing import Any
 
 from specloop.core.user_code import blamed_on, function_name, load_function
 from specloop.data import Prompt
+from specloop.engine import Output
 from specloop.errors import SpecloopError, require_choice
+from specloop.evaluation.answers.final import read_final, same_value
+from specloop.evaluation.answers.letters import read_letter
+from specloop.evaluation.answers.text import read_words
 from specloop.evaluation.intervals import discordance_interval, jackknife_interval, proportion_interval
 from specloop.evaluation.rounds import Turn
 
 Metric = Callable[[Prompt, str], float]
 
-_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/0*[1-9]\d*)?|(?<!\w)\.\d+)"
-_MARKED = re.compile(rf"####[ *]*({_NUMBER})(?![.)] [A-Z])|\\boxed\{{[^}}]*?({_NUMBER})")
-_STATED_CHOICE = re.compile(r"(?i:(?:answer|option|choice)\W*(?:is|:)|choose)\W*(?![AI] [a-z])([A-J])\b")
-_LONE_CHOICE = re.compile(r"^\W*([A-J])(?:[.):]|\W*$)|\(([A-J])\)", re.MULTILINE)
 # The names that the results, and the columns of `load_results`, already have.
 _TAKEN = re.compile(
     r"baseline_|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch|(speedup|run|folder|mode|"
@@ -29,26 +29,35 @@ _TAKEN = re.compile(
 )
 
 
-def _number(text: str) -> Fraction | None:
-    """The last that GSM8K's #### or a \\boxed marks, and otherwise the last of all."""
-    text = re.sub(r"\\?\$|\\!|\{,\}", "", text.replace("\u2212", "-"))
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
-    found = [a or b for a, b in _MARKED.findall(text)] or re.findall(_NUMBER, text)
-    return Fraction(found[-1].replace(",", "")[:1000]) if found else None
+@dataclass(frozen=True)
+class BuiltIn:
+    """A metric that reads an answer out of a text, and compares it with each of the row's accepted answers."""
+
+    read: Callable[[str], str | None]
+    same: Callable[[str, str], bool | None] = eq
+    read_cut: Callable[[str], str | None] | None = None  # for a text that reached its length limit
+
+    def __call__(self, prompt: Prompt, text: str) -> float:
+        return float(bool(self.judge(prompt, text)))
+
+    def judge(self, prompt: Prompt, text: str, *, cut: bool = False) -> bool | None:
+        """Whether the answer is right, or None if it could not be read."""
+        answer = self.read_cut(text) if cut and self.read_cut else self.read(text)
+        if answer is None:
+            return None
+        verdicts = {self.same(reference, answer) for reference in self.references(prompt)}
+        return None if verdicts == {None} else True in verdicts
+
+    def references(self, prompt: Prompt) -> list[str]:
+        """The row's accepted answers that can be read."""
+        return list(filter(None, map(self.read, [prompt.reference or "", *prompt.other_references])))
 
 
-def _words(text: str) -> list[str] | None:
-    """Letter case, spacing and the punctuation at either end do not count."""
-    return text.casefold().rstrip(string.punctuation + string.whitespace).lstrip("\"'`* \n\t").split() or None
-
-
-def _letter(text: str) -> str | None:
-    """The last that is called the answer, or else the first that stands alone."""
-    stated, lone = _STATED_CHOICE.findall(text), _LONE_CHOICE.search(text)
-    return stated[-1] if stated else lone and (lone[1] or lone[2])
-
-
-_READERS: dict[str, Callable[[str], object]] = {"final_number": _number, "exact_match": _words, "choice": _letter}
+BUILT_IN = {
+    "final_number": BuiltIn(read_final, same_value, read_cut=partial(read_final, cut=True)),
+    "exact_match": BuiltIn(read_words),
+    "choice": BuiltIn(read_letter),
+}
 
 
 def load_metrics(names: Any, prompts: Sequence[Prompt]) -> dict[str, Metric]:
@@ -56,7 +65,7 @@ def load_metrics(names: Any, prompts: Sequence[Prompt]) -> dict[str, Metric]:
     metrics: dict[str, Metric] = {}
     for given in names if isinstance(names, list | tuple) else [names]:
         if isinstance(given, str) and ":" not in given:
-            require_choice("eval.metrics", given, [*_READERS, "file.py:name"])
+            require_choice("eval.metrics", given, [*BUILT_IN, "file.py:name"])
             name, metric = given, _built_in(given, prompts)
         else:
             metric = load_function("eval.metrics", given)
@@ -68,15 +77,15 @@ def load_metrics(names: Any, prompts: Sequence[Prompt]) -> dict[str, Metric]:
 
 
 def _built_in(name: str, prompts: Sequence[Prompt]) -> Metric:
-    read = _READERS[name]
+    metric = BUILT_IN[name]
     for prompt in prompts:
-        if read(prompt.reference or "") is None:
+        if not metric.references(prompt):
             found = "none" if prompt.reference is None else f"{prompt.reference[-40:]!r}, which it cannot read"
             raise SpecloopError(
                 f"{prompt.source or f'prompt {prompt.id}'}: eval.metrics={name} needs the right answer in a field "
                 f"such as `answer` or `reference`, and this row has {found}"
             )
-    return lambda prompt, text: float(read(text) == read(prompt.reference or ""))
+    return metric
 
 
 def score_turn(metrics: dict[str, Metric], prompt: Prompt, turn: Turn) -> dict[str, Any]:
@@ -85,10 +94,29 @@ def score_turn(metrics: dict[str, Metric], prompt: Prompt, turn: Turn) -> dict[s
         return {}
     fields: dict[str, Any] = {} if prompt.reference is None else {"reference": prompt.reference}
     if metrics:
-        texts = dict.fromkeys([turn.output.text, turn.baseline.text])
-        scores = {text: {name: _score(name, each, prompt, text) for name, each in metrics.items()} for text in texts}
-        fields |= {"scores": scores[turn.output.text], "baseline_scores": scores[turn.baseline.text]}
+        ours = score_output(metrics, prompt, turn.output)
+        same = (turn.output.text, _is_cut(turn.output)) == (turn.baseline.text, _is_cut(turn.baseline))
+        plain = ours if same else score_output(metrics, prompt, turn.baseline)
+        for prefix, scores in (("", ours), ("baseline_", plain)):
+            fields[f"{prefix}scores"] = {name: score or 0.0 for name, score in scores.items()}
+            fields[f"{prefix}unreadable"] = [name for name, score in scores.items() if score is None]
     return fields
+
+
+def score_output(metrics: dict[str, Metric], prompt: Prompt, output: Output) -> dict[str, float | None]:
+    """By metric. None where a built-in one could not read the answer, which counts as 0."""
+    scores: dict[str, float | None] = {}
+    for name, metric in metrics.items():
+        if isinstance(metric, BuiltIn):
+            right = metric.judge(prompt, output.text, cut=_is_cut(output))
+            scores[name] = None if right is None else float(right)
+        else:
+            scores[name] = _score(name, metric, prompt, output.text)
+    return scores
+
+
+def _is_cut(output: Output) -> bool:
+    return output.finish_reason == "length"
 
 
 def _score(name: str, metric: Metric, prompt: Prompt, text: str) -> float:
