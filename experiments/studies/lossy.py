@@ -16,7 +16,7 @@ from experiments.studies.setting import INK, load_target, reporting
 from specloop import Chain, DraftModel, Engine, Match, Output, Relaxed, Sampling, Target, Typical
 from specloop.data import load_prompts
 from specloop.evaluation.intervals import discordance_interval, proportion_interval, rate_interval
-from specloop.evaluation.tasks import load_metrics
+from specloop.evaluation.tasks import load_metrics, score_output
 
 RULES = {
     "match": (Match(), "#3b8fd9"),
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
     options = parser.parse_args()
     problems = load_prompts(options.data, limit=options.limit)
-    score, target = load_metrics("final_number", problems)["final_number"], load_target(options)
+    metrics, target = load_metrics("final_number", problems), load_target(options)
     draft, size = Target.from_pretrained(MODELS.get(options.draft, options.draft)), options.batch_size
     engines = {"plain": Engine(target, batch_size=size)}
     for name, (rule, _) in RULES.items():
@@ -106,7 +106,10 @@ def main() -> None:
     timed = time_rounds(engines, rounds, options.max_new_tokens, Sampling(temperature=options.temperature))
 
     right = {
-        name: [score(problem, output.text) for problem, output in zip(problems, outputs_of(each), strict=True)]
+        name: [
+            score_output(metrics, problem, output)["final_number"] or 0.0
+            for problem, output in zip(problems, outputs_of(each), strict=True)
+        ]
         for name, each in timed.items()
     }
     results = {

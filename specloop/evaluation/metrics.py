@@ -26,7 +26,7 @@ from specloop.evaluation.intervals import (
 from specloop.evaluation.results import Category, Check, Counts, Depth, Divergence, Position, Summary, Timing
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.spec_bench import task_of
-from specloop.evaluation.tasks import task_figures
+from specloop.evaluation.tasks import count_answers, of_answers, task_figures
 from specloop.findings import Finding, as_records, messages
 
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
@@ -46,6 +46,7 @@ def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = (), *, dept
     if against_speedup(findings):
         results = without_speedups(results)
     findings += [*_of_repeats(in_input_order(rounds)), *of_loops(results)]
+    findings += of_answers(in_input_order(rounds))
     return results | {"findings": as_records(findings), "notes": messages(findings)}
 
 
@@ -83,6 +84,7 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
             **score_intervals,
         },
         counts=counts.model_copy(update={"batch_steps": batch_steps}),
+        answers=count_answers(turns),
         max_acceptance_length=most,
         log_likelihood_sums=dict(zip(_PREFIXES, _likelihood_sums(turns), strict=True)),
         by_depth=[

@@ -47,6 +47,16 @@ class Counts(Record):
     batch_steps: int | None = None
 
 
+class Answers(Record):
+    """How many answers a task metric scored, how many reached their length limit, and how many it could not read."""
+
+    scored: int
+    cut: int
+    unreadable: int
+    baseline_cut: int
+    baseline_unreadable: int
+
+
 class Category(Record):
     """The figures of some of the turns. Its other fields are metrics too, by the names that `metrics` has."""
 
@@ -149,6 +159,7 @@ class Summary(Record):
     metrics: dict[str, float | None]
     intervals: dict[str, Interval | None]
     counts: Counts
+    answers: dict[str, Answers] = {}  # by task metric
     max_acceptance_length: int | None = None
     log_likelihood_sums: dict[str, float | None] = {}
     by_depth: list[Depth] = []

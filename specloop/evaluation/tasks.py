@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -17,7 +17,9 @@ from specloop.evaluation.answers.final import read_final, same_value
 from specloop.evaluation.answers.letters import read_letter
 from specloop.evaluation.answers.text import read_words
 from specloop.evaluation.intervals import discordance_interval, jackknife_interval, proportion_interval
+from specloop.evaluation.results import Answers
 from specloop.evaluation.rounds import Turn
+from specloop.findings import Finding
 
 Metric = Callable[[Prompt, str], float]
 
@@ -25,7 +27,7 @@ Metric = Callable[[Prompt, str], float]
 _TAKEN = re.compile(
     r"baseline_|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch|(speedup|run|folder|mode|"
     r"fidelity|faults|id|turn|category|prompt|text|finish_reason|prompt_tokens|new_tokens|steps|emitted|proposed|"
-    r"accepted|reference|loop|counts|intervals|target|drafter|tree|verifier|policy|.*_difference)$"
+    r"accepted|reference|unreadable|loop|counts|intervals|target|drafter|tree|verifier|policy|.*_difference)$"
 )
 
 
@@ -145,3 +147,37 @@ def task_figures(turns: Sequence[Turn]) -> tuple[dict[str, float], dict[str, lis
             else:
                 intervals[key] = discordance_interval(values.count(1), values.count(-1), len(values))
     return figures, intervals
+
+
+def count_answers(turns: Sequence[Turn]) -> dict[str, Answers]:
+    """By metric."""
+    scored = [turn for turn in turns if "scores" in turn.findings]
+    return {
+        name: Answers(
+            scored=len(scored),
+            cut=sum(_is_cut(turn.output) for turn in scored),
+            unreadable=sum(name in turn.findings.get("unreadable", ()) for turn in scored),
+            baseline_cut=sum(_is_cut(turn.baseline) for turn in scored),
+            baseline_unreadable=sum(name in turn.findings.get("baseline_unreadable", ()) for turn in scored),
+        )
+        for name in (scored[0].findings["scores"] if scored else ())
+    }
+
+
+def of_answers(turns: Sequence[Turn]) -> Iterator[Finding]:
+    """What lowers a score without being a wrong answer."""
+    counts = count_answers(turns)
+    first = next(iter(counts.values()), None)
+    if first and (first.cut or first.baseline_cut):
+        yield Finding(
+            "cut_answers",
+            f"{first.cut} of {first.scored} scored answers, and {first.baseline_cut} of plain decoding's, were cut at "
+            "their length limit, which can lower the scores. data.max_new_tokens sets it for a row that has none.",
+        )
+    for name, count in counts.items():
+        if count.unreadable or count.baseline_unreadable:
+            yield Finding(
+                "unreadable_answers",
+                f"{name} could read no answer in {count.unreadable} of {count.scored} texts, and in "
+                f"{count.baseline_unreadable} of plain decoding's. They score 0.",
+            )

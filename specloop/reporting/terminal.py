@@ -98,6 +98,11 @@ def _headline(results: Results) -> Table:
     for key, label, form in rows:
         value = in_brief(reasons) if reasons and key in SPEEDUPS else _figure(results.metrics[key], form)
         table.add_row(label, value, _interval(results.intervals.get(key), form))
+        if answers := results.answers.get(key):
+            table.add_row(f"  of {answers.scored}: cut, unreadable", f"{answers.cut}, {answers.unreadable}")
+        elif answers := results.answers.get(key.removeprefix("baseline_")):
+            counts_of_plain = f"{answers.baseline_cut}, {answers.baseline_unreadable}"
+            table.add_row(f"  of {answers.scored}: cut, unreadable", counts_of_plain)
     return table
 
 

@@ -85,5 +85,7 @@ def headlines(results: Results) -> Iterator[Headline]:
         if known(value := results.metrics.get(key)):
             if twin:
                 remark = remark.format(form.format(other)) if known(other := results.metrics.get(twin)) else ""
+            if answers := results.answers.get(key):
+                remark += f". Of {answers.scored} answers, {answers.cut} cut and {answers.unreadable} unreadable"
             interval = " to ".join(map(form.format, results.intervals.get(key) or ()))
             yield Headline(label, form.format(value), interval, remark)

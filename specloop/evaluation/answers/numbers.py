@@ -13,9 +13,8 @@ NUMBER = re.compile(
     r"|(?P<decimal>(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?))"
     rf"(?: ?(?P<scale>{'|'.join(_SCALES)})(?![a-z]))?"
 )
-_UNIT = re.compile(
-    r"(?:[km]?g|[ckm]m|m[lL]|mph|ft|lbs?|oz|st|nd|rd|th)?(?:(?:/| +)(?!pi\b|sqrt|or\b)(?:[^\W\d_]{2,}|[gmLsh])\.?)*[ .]*"
-)
+_JOINED_UNIT = "[km]?g|[ckm]m|m[lL]|mph|ft|lbs?|oz|st|nd|rd|th"  # other letters next to a number are variables
+_UNIT = re.compile(rf"(?:{_JOINED_UNIT})?(?:(?:/| +)(?!pi\b|sqrt|or\b)(?:[^\W\d_]{{2,}}|[gmLsh])\.?)*[ .]*")
 _CLEANING = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
