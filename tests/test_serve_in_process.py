@@ -163,6 +163,13 @@ def test_the_default_context_is_the_targets_where_memory_holds_it(target, monkey
     assert command.default_length(target, 16) == length
 
 
+def test_only_loopback_is_served_without_a_key_unless_that_is_asked_for(monkeypatch):
+    monkeypatch.delenv("SPECLOOP_API_KEY", raising=False)
+    assert (command._api_key(None, "127.0.0.1"), command._api_key("", "0.0.0.0")) == (None, "")
+    with pytest.raises(SpecloopError, match="SPECLOOP_API_KEY"):
+        command._api_key(None, "0.0.0.0")
+
+
 def test_prompt_scores_are_transformers_and_come_in_bounded_chunks():
     target, model = new_target()
     prompts = [torch.randint(256, (length,)).tolist() for length in (150, 1, 2)]

@@ -40,14 +40,10 @@ def _serve(config: dict[str, Any], stack: ExitStack) -> None:
         raise SpecloopError("the server needs FastAPI and uvicorn: pip install 'specloop[serve]'")
     _check(config)
     options = config["serve"]
-    api_key = os.environ.get("SPECLOOP_API_KEY") if options["api_key"] is None else str(options["api_key"])
     sampling, parts = _given_sampling(config["sampling"]), build_parts(config)
     listener = stack.enter_context(_listen(str(options["host"]), options["port"]))
     host, port = listener.getsockname()[:2]
-    if not api_key and options["api_key"] != "" and not ip_address(host).is_loopback:
-        raise SpecloopError(
-            f"anyone who reaches {host} could use this server: set SPECLOOP_API_KEY, or serve.api_key='' to allow that"
-        )
+    api_key = _api_key(options["api_key"], host)
     record = None if options["record"] is None else Record(str(options["record"]))
 
     import uvicorn
@@ -98,6 +94,17 @@ def _check(config: dict[str, Any]) -> None:
     require_flag("serve.share_drafter_memory", options["share_drafter_memory"])
     if config["data"].get("chat") is not None:
         raise SpecloopError("the server does not apply data.chat: a request's route says whether it is a chat")
+
+
+def _api_key(given: object, host: str) -> str | None:
+    if given is not None:
+        return str(given)
+    key = os.environ.get("SPECLOOP_API_KEY")
+    if not key and not ip_address(host).is_loopback:
+        raise SpecloopError(
+            f"anyone who reaches {host} could use this server: set SPECLOOP_API_KEY, or serve.api_key= to allow that"
+        )
+    return key
 
 
 def _given_sampling(group: dict[str, Any]) -> dict[str, Any]:

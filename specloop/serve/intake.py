@@ -1,5 +1,6 @@
 """From a request's body to the engine's requests: defaults, templates, tokens and grammars. Any thread may call it."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +14,11 @@ from specloop.data.template import DATE_KEY, ChatTemplate
 from specloop.engine import Engine, Request
 from specloop.engine.prompts import make_requests
 from specloop.errors import SpecloopError
+from specloop.findings import messages as finding_messages
 from specloop.serve.protocol import MAX_LOGPROBS, Body, Chat, Refusal
 from specloop.target import Target
 
+log = logging.getLogger(__name__)
 _MODEL_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -99,7 +102,9 @@ class Intake:
         self._verifier.check_sampling(self.sampling)
         # This also leaves the tokenizer in the state that later calls need, so no thread changes it under another.
         # The request is kept, since it holds the default guide compiled.
-        self._first_request = make_requests(self._target, ["a"], 1, self.sampling)[0]
+        self._first_request, findings = make_requests(self._target, ["a"], 1, self.sampling)
+        for message in finding_messages(findings):
+            log.warning(message)
         if self._system is None and not self._template_kwargs:
             return
         try:

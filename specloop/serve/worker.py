@@ -192,7 +192,7 @@ class Worker:
             self.engine.abort(index)
 
     def _log_notes(self) -> None:
-        for note in map(str, self.engine.notes):
+        for note in self.engine.notes:
             if note not in self._noted and len(self._noted) < _MOST_NOTES:
                 self._noted.add(note)
                 log.warning(note)
