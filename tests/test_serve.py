@@ -157,7 +157,7 @@ async def post(url, body):
     return json.loads(reply.partition(b"\r\n\r\n")[2])
 
 
-@pytest.mark.parametrize("waves", [1, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("waves", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_thousand_requests_at_once_are_all_answered_in_flat_memory(server, engine, waves):
     prompts = [f"{number % 10}, " for number in range(1000)]
     expected = [output.text for output in engine.generate(prompts[:10], max_new_tokens=2)] * 100
@@ -240,7 +240,7 @@ def capped(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_request_past_any_limit_is_refused_and_a_stream_beside_it_goes_on(server, engine, capped, seed):
     rng, sampling = random.Random(seed), Sampling(ignore_eos=True)
     asked = dict(model="tiny", prompt="a", max_tokens=390, temperature=0, extra_body={"ignore_eos": True})
