@@ -5,5 +5,6 @@ objective: auto  # the metric that a job returns: speedup, else tokens_per_secon
 batch_size: 32  # requests in flight in the rollout and in a replay
 metrics: []  # task metrics: final_number, exact_match, choice, or file.py:name
 unmixed: false  # true: a round holds one category, so that each has a speed-up at any batch size
+count_repeats: false  # true: a repeated prompt counts even though the drafter may remember its answer
 trace: 20  # the first prompts, which keep each step's tree, and why its draft failed
 report: true  # write report.html

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from transformers import set_seed
 
 from specloop.cli.command import is_swept, shareable_overrides, wants_traceback
-from specloop.cli.identity import journal_keys
+from specloop.cli.identity import drafter_weights, file_digests, journal_keys
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
@@ -51,6 +51,7 @@ class EvaluationJob:
         self._engine, self._settings, self._parallel = engine, settings, parallel
         self._evaluation: LiveEvaluation | ReplayEvaluation
         self._findings: list[Finding] = []
+        self._digests = file_digests(settings.config)  # now, since a file may be edited while the job runs
         self.on_progress: Callable[[dict[str, float]], None] = lambda _values: None
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
@@ -60,19 +61,27 @@ class EvaluationJob:
         ).prompts
         if settings.replay:
             require_replayable(engine)
-            self._evaluation = ReplayEvaluation(engine, self._rollout(asked), trace=settings.trace)
+            self._evaluation = ReplayEvaluation(
+                engine, self._rollout(asked), trace=settings.trace, count_repeats=settings.count_repeats
+            )
         else:
             rollout = self._rollout(asked) if settings.cached_baseline else None
             asked |= dict(
                 rollout=rollout, trace=settings.trace, arrival_rate=settings.arrival_rate, unmixed=settings.unmixed
             )
-            self._evaluation = LiveEvaluation(engine, settings.prompts, copies=parallel.copies, **asked)
+            self._evaluation = LiveEvaluation(
+                engine, settings.prompts, copies=parallel.copies, count_repeats=settings.count_repeats, **asked
+            )
 
     def run(self, folder: RunFolder | None, training: dict[str, Any] | None) -> tuple[dict[str, Any], list[Turn]]:
         """The contents of results.json, and the turns in input order. Only the rank that writes has a folder."""
         settings, copies = self._settings, self._parallel.copies
         # A user's part may draw from generators that earlier jobs have used.
         set_seed(((settings.sampling.seed or 0) + copies.rank) % 2**32)
+        digests = dict(self._digests)
+        # Weights that this job trained follow from its settings and its files.
+        if training is None and (weights := drafter_weights(self._engine)):
+            digests["drafter weights"] = weights
         coming = self._rounds(folder)
         rounds = list(coming) if folder is None else self._recorded(coming, folder)
         turns = in_input_order(rounds)
@@ -90,6 +99,7 @@ class EvaluationJob:
             config=settings.config,
             environment={**conditions.environment(self._engine), "parallel": settings.sizes},
             prompts_fingerprint=conditions.fingerprint(settings.prompts),
+            digests=digests,
             skipped_rows=settings.prompts.skipped_rows,
             startup_seconds=dict(self._engine.startup_seconds),
             training=Training.model_validate(training) if training else None,
@@ -127,7 +137,9 @@ class EvaluationJob:
     def _rounds(self, folder: RunFolder | None) -> Iterable[Round]:
         if isinstance(self._evaluation, ReplayEvaluation):
             return self._evaluation  # what takes time is the rollout, which the cache keeps as it goes
-        keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False)
+        keys = list(zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False))
+        if self._evaluation.schedule.puts_any_last:  # the rounds are then others
+            keys = [(*key, "repeats last") for key in keys]
         journal, earlier_kernels = self._parallel.on_writer(lambda: _open_journal(folder, list(map(digest, keys))))
         if earlier_kernels:
             self._findings.append(_EARLIER_KERNELS)

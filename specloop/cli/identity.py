@@ -16,15 +16,17 @@ import specloop
 from specloop.cli.config import CONFIG_DIR
 from specloop.cli.settings import Settings
 from specloop.core.sampling import Sampling
-from specloop.core.user_code import imported_files
+from specloop.core.user_code import imported_files, is_installed
 from specloop.engine import Engine
 from specloop.evaluation import conditions
+from specloop.evaluation.results import flattened
 from specloop.parallel.parts import Relay
 from specloop.storage import digest
 from specloop.target.fingerprint import weights_digest
 from specloop.target.quantization import dequantising
 
 _NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
+_NAME_NO_INPUT = ("logger", "cache_dir", "sampling.stop")
 _MOST_BYTES_READ = 2**20
 
 # The keys of the first release's config files, which stored jobs were hashed with. Never add a key to these: any other
@@ -101,7 +103,6 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
         if group not in _NO_EFFECT
     }
     named = [file for group in config if group not in ("data", "train") for file in _named_files(config[group])]
-    drafter = engine.drafter.part if isinstance(engine.drafter, Relay) else engine.drafter
     sampling = _sampling_text(settings.sampling)
     asked: tuple[object, ...] = (
         settings.cached_baseline,
@@ -112,12 +113,29 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
     )
     asked = (*asked, *["unmixed"] * settings.unmixed)
     prompts, stamps = conditions.fingerprint(settings.prompts), [*map(_stamp, named), *_helper_stamps(named)]
-    weights = weights_digest(drafter.state_dict()) if isinstance(drafter, torch.nn.Module) else None
+    weights = drafter_weights(engine)
     now = conditions.environment(engine)
     return [
         digest(config, asked, prompts, now | kernels, settings.sizes, stamps, weights)
         for kernels in ({}, *_first_kernels(now), _without_dequantising(now, engine))
     ]
+
+
+def drafter_weights(engine: Engine) -> str | None:
+    drafter = engine.drafter.part if isinstance(engine.drafter, Relay) else engine.drafter
+    return weights_digest(drafter.state_dict()) if isinstance(drafter, torch.nn.Module) else None
+
+
+def file_digests(config: Mapping[str, Any]) -> dict[str, str]:
+    """For each setting that names a user's code, data or model: a hash of those files, and of what they import."""
+    package, digests = Path(specloop.__file__).resolve().parent, {}
+    for key, value in flattened(config):
+        if key.startswith(_NAME_NO_INPUT):
+            continue
+        named = [file.resolve() for file in _named_files(value)]
+        if files := [file for file in named if not (file.is_relative_to(package) or is_installed(file))]:
+            digests[f"{key} contents"] = digest(list(map(_stamp, files)), _helper_stamps(files))
+    return digests
 
 
 def _without_dequantising(environment: Mapping[str, Any], engine: Engine) -> dict[str, Any]:

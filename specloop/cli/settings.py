@@ -29,7 +29,7 @@ _GROUPS = (
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
 OPTIONAL_DATA_KEYS = {"system": None, "template_kwargs": None, "bad_rows": "refuse"}  # older configs lack them
 _EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
-_OPTIONAL_EVAL_KEYS: dict[str, Any] = {"metrics": [], "unmixed": False}
+_OPTIONAL_EVAL_KEYS: dict[str, Any] = {"metrics": [], "unmixed": False, "count_repeats": False}
 _SIZES = ("pipeline", "tensor", "data")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
@@ -59,6 +59,8 @@ class Settings:
         require_choice("eval.baseline", options["baseline"], ["timed", "cached"])
         require_int("eval.batch_size", options["batch_size"], 1)
         require_int("eval.trace", options["trace"], 0)
+        require_flag("eval.count_repeats", options["count_repeats"])
+        self.count_repeats = options["count_repeats"]
         require_flag("eval.report", options["report"])
         if data["max_new_tokens"] == "auto":
             # The config takes the number, so that results and journals hold the limit that applied.

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from specloop.compare.paired import compare_length, compare_speed, prompts_of
+from specloop.compare.provenance import unexplained
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
-from specloop.evaluation.findings import in_brief
+from specloop.evaluation.findings import FLATTERING, in_brief
 from specloop.evaluation.intervals import Estimate
 from specloop.evaluation.results import Results, flattened
+from specloop.findings import Finding
 from specloop.reporting.check_text import gaps
 from specloop.reporting.stored import StoredRun, printable
 
@@ -18,7 +20,7 @@ RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
 _WITHOUT_EFFECT = ("logger", "cache_dir")
 # How the first release's runs behaved, for the keys that their configs lack and whose default is not null.
 LATER_DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("sampling.ignore_eos", "eval.unmixed"), False),
+    **dict.fromkeys(("sampling.ignore_eos", "eval.unmixed", "eval.count_repeats"), False),
     **dict.fromkeys(("data.bad_rows", "train.data.bad_rows"), "refuse"),
     "eval.metrics": [],
 }
@@ -51,6 +53,12 @@ class Entry:
     settings: dict[str, Any]  # those that differ between the runs
     figures: dict[str, Estimate]
     withheld: str  # why it has no speed-up, in brief; empty if nothing invalidates it
+    findings: list[Finding]
+
+    @property
+    def flattered(self) -> str:
+        """Why its figures are too high, in brief; empty if nothing says so."""
+        return in_brief(finding for finding in self.findings if finding.code in FLATTERING)
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,9 @@ def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str],
         **{key: _own(results, key) for name in metrics for key in (name, f"{name}_difference")},
     }
     own = {key: settings[key] for key in keys if key in settings}
-    return Entry(name, run is reference, results.standing, own, figures, in_brief(results.against_speedup))
+    return Entry(
+        name, run is reference, results.standing, own, figures, in_brief(results.against_speedup), results.findings
+    )
 
 
 def _own(results: Results, key: str) -> Estimate:
@@ -146,6 +156,8 @@ def differing(configs: Sequence[dict[str, Any]]) -> list[str]:
 def label(entry: Entry) -> str:
     settings = " ".join(f"{key}={printable(value, 24)}" for key, value in entry.settings.items())
     flag = "" if entry.fidelity in ("identical", "lossless") else f" [{entry.fidelity}]"
+    if entry.flattered:
+        flag += f" [{entry.flattered}]"
     return f"{printable(entry.name, 30)}{flag}{': ' if settings else ''}{settings}"
 
 
@@ -162,15 +174,16 @@ def caveats(
 
 def _of_run(run: StoredRun) -> Iterator[str]:
     results = run.results
-    if results.fidelity == "lossy":
+    codes = {finding.code for finding in results.findings}
+    if results.fidelity == "lossy" and "lossy" not in codes:
         yield "a lossy verifier, which gains length by changing the output."
-    if results.fidelity == "unproven":
+    if results.fidelity == "unproven" and "unproven" not in codes:
         yield "an unproven verifier, and a biased rule looks faster."
     if results.faults:
         yield "NOT LOSSLESS, since outputs fail the check, or differ by more than rounding explains."
     if results.check is not None:
         yield from gaps(results.check)
-    if results.counts.failed_turns:
+    if results.counts.failed_turns and "failed_turn" not in codes:
         yield "turns that ended with an error."
     for finding in results.findings:
         yield f"no speed-up. {finding.message}" if finding.invalidates else finding.message
@@ -187,6 +200,9 @@ def _against(run: StoredRun, reference: StoredRun, meant: Sequence[str]) -> Iter
         )
     elif len(run.rows) != len(reference.rows):
         yield f"other turns of the same prompts ({len(run.rows)} against the reference's {len(reference.rows)})."
+    own, _ = unexplained([run, reference], differing([run.results.settings, reference.results.settings]))
+    if changed := [name for name in own if name in run.results.digests and name in reference.results.digests]:
+        yield f"other {' and '.join(changed)} than the reference's, under the same settings."
     a, b = {key: value for key, value in _facts(run).items() if key not in meant}, _facts(reference)
     for condition, (prefixes, consequence) in _CONDITIONS.items():
         keys = [key for key in a if key.startswith(tuple(prefixes.split())) and key in b and a[key] != b[key]]

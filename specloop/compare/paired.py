@@ -1,6 +1,6 @@
 """Paired differences between two runs: which prompts and rounds match, and 95% studentised bootstrap intervals."""
 
-from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,31 +14,39 @@ _RESAMPLES = 2000
 
 
 def turns_by_prompt(run: StoredRun) -> dict[Any, list[Row]]:
-    """By the first turn's tokens and its repeat. Ids may be mere line numbers."""
+    """By the first turn's tokens, so the rows that repeat a prompt are one unit with it. Ids may be line numbers."""
     prompts: dict[Any, list[Row]] = {}
-    repeats: Counter[tuple[int, ...]] = Counter()
     for row in run.rows:
         if row.turn == 0 or not prompts:
-            tokens = tuple(row.prompt_ids)
-            repeats[tokens] += 1
-            turns = prompts[tokens, repeats[tokens]] = []
+            turns = prompts.setdefault(tuple(row.prompt_ids), [])
         turns.append(row)
     return prompts
 
 
 def prompts_of(run: StoredRun) -> dict[Any, list[int]]:
-    """[emitted, steps] over all turns of each prompt."""
-    return {
-        key: [sum(sum(row.emitted_per_step) for row in turns), sum(len(row.emitted_per_step) for row in turns)]
-        for key, turns in turns_by_prompt(run).items()
-    }
+    return {key: emitted_and_steps(turns) for key, turns in turns_by_prompt(run).items()}
+
+
+def emitted_and_steps(turns: Iterable[Row]) -> list[int]:
+    """Of the turns that count."""
+    emitted = [count for row in turns if not row.repeat for count in row.emitted_per_step]
+    return [sum(emitted), len(emitted)]
+
+
+def max_acceptance_length(run: StoredRun) -> int:
+    """Earlier releases did not record it. The largest draft then bounds it."""
+    proposed = (count for row in run.rows for count in row.proposed_per_step)
+    return run.results.max_acceptance_length or 1 + max(proposed, default=0)
 
 
 def compare_length(run: StoredRun, reference: StoredRun) -> Estimate:
     """Over the prompts that both have."""
     ours, theirs = prompts_of(run), prompts_of(reference)
     shared = sorted(ours.keys() & theirs.keys())
-    return length_difference([ours[key] for key in shared], [theirs[key] for key in shared]) if shared else Estimate()
+    if not shared:
+        return Estimate()
+    difference = length_difference([ours[key] for key in shared], [theirs[key] for key in shared])
+    return difference.within(1 - max_acceptance_length(reference), max_acceptance_length(run) - 1)
 
 
 def compare_speed(run: StoredRun, reference: StoredRun) -> Estimate:
@@ -59,7 +67,7 @@ def timings(run: StoredRun) -> list[list[Any]]:
 
 def _schedule(run: StoredRun) -> tuple[Any, ...]:
     """What decides which turns each round holds."""
-    order = list(prompts_of(run)), [row.turn for row in run.rows]
+    order = [row.turn or row.prompt_ids for row in run.rows], [row.repeat for row in run.rows]
     settings = run.results.settings
     return order, settings.get("engine.batch_size"), bool(settings.get("eval.unmixed")), len(run.results.rounds or ())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from specloop.compare import tables
 from specloop.compare.pivot import Line, Pivot
+from specloop.evaluation.findings import codes
 from specloop.reporting.stored import printable
 
 _CAPTION = "Length is tokens a step. Brackets hold 95% intervals, over prompts and over the runs of a line."
@@ -26,11 +27,12 @@ def as_markdown(pivot: Pivot) -> str:
 
 def as_csv(pivot: Pivot) -> str:
     rows: list[list[Any]] = [["group", "method", "flag", "runs", "figure", "column", "value", "low", "high"]]
-    reasons = []
+    reasons, findings = [], []
     for line, figure, column in product(pivot.lines, pivot.figures, pivot.columns):
         rows.append([line.group, line.method, line.flag, line.runs, figure, column, *line.cells[figure][column]])
         reasons.append(line.reason(figure, column))
-    return tables.csv_table(tables.with_reasons(rows, reasons))
+        findings.append(codes(line.findings))
+    return tables.csv_table(tables.with_column(tables.with_column(rows, "withheld", reasons), "findings", findings))
 
 
 def as_latex(pivot: Pivot) -> str:

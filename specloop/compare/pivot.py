@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from specloop.compare.comparison import LATER_DEFAULTS, caveats, differing
-from specloop.compare.paired import prompts_of, timings, turns_by_prompt
+from specloop.compare.paired import emitted_and_steps, max_acceptance_length, timings, turns_by_prompt
 from specloop.compare.pooled import Units, pooled
+from specloop.compare.provenance import unexplained
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
-from specloop.evaluation.findings import in_brief
-from specloop.evaluation.intervals import Estimate, from_log, proportion_interval
+from specloop.evaluation.findings import FLATTERING, in_brief
+from specloop.evaluation.intervals import FEWEST_UNITS, Estimate, from_log, proportion_interval
 from specloop.evaluation.spec_bench import TASKS, task_of
+from specloop.findings import Finding
 from specloop.reporting.check_text import gaps
-from specloop.reporting.stored import StoredRun, printable
+from specloop.reporting.stored import Row, StoredRun, printable
 
 OVERALL = "all"
 _PARTS = ("category", "task")
@@ -30,10 +32,11 @@ class Line:
 
     group: str
     method: str
-    flag: str  # empty if it is lossless
+    flag: str  # empty if it is lossless, and nothing flatters it
     runs: int
     cells: dict[str, dict[str, Estimate]]
     withheld: dict[str, str]  # by column: why it has no speed-up, in brief
+    findings: list[Finding]
 
     def reason(self, figure: str, column: str) -> str:
         """What stands in the figure's place, if anything."""
@@ -67,7 +70,10 @@ def pivot(
     labels: Sequence[str] = (),
     figures: Sequence[str] = (),
 ) -> Pivot:
-    """Runs share a line only if they differ in nothing but `mean_over`. Any other difference goes into its name."""
+    """Runs share a line only if they differ in nothing but `mean_over`.
+
+    Any other difference goes into its name, whether it is in their settings or in their `provenance`.
+    """
     found, warnings = find_runs(paths)
     runs, rows = list({run.folder.resolve(): run for run in found}.values()), rows or ["drafter"]
     unused = set(labels)
@@ -102,7 +108,8 @@ def pivot(
                 named(column): in_brief(finding for run in pool for finding in run.results.against_speedup)
                 for column, pool in pools.items()
             }
-            lines.append(Line(named(title), named(method), _flag(alike), len(alike), cells, withheld))
+            findings = [finding for run in alike for finding in run.results.findings]
+            lines.append(Line(named(title), named(method), _flag(alike), len(alike), cells, withheld, findings))
     if unused:
         choices = ", ".join(dict.fromkeys(line.method for line in lines))
         raise SpecloopError(f"--label: {min(unused)!r} names nothing in the table, whose methods are {choices}")
@@ -130,7 +137,7 @@ def _grouped(runs: Sequence[StoredRun], keys: Sequence[str]) -> dict[tuple[str, 
 
 
 def _text(value: Any) -> str:
-    return "none" if value is None else f"{value:g}" if isinstance(value, float) else printable(value)
+    return "none" if value is None else f"{value:.15g}" if isinstance(value, float) else printable(value)
 
 
 def _methods(
@@ -139,8 +146,16 @@ def _methods(
     for values, members in _grouped(runs, rows).items():
         keys = [key for key in differing([run.results.settings for run in members]) if key not in free]
         for others, alike in _grouped(members, keys).items():
-            pairs = (f"{key}={value}" for key, value in zip(keys, others, strict=True) if value != "none")
-            yield " ".join([*values, *pairs]), alike
+            pairs = [f"{key}={value}" for key, value in zip(keys, others, strict=True) if value != "none"]
+            for facts, same in _by_provenance(alike).items():
+                yield " ".join([*values, *pairs, *facts]), same
+
+
+def _by_provenance(runs: Sequence[StoredRun]) -> dict[tuple[str, ...], list[StoredRun]]:
+    groups = defaultdict(list)
+    for run, facts in zip(runs, unexplained(runs, differing([run.results.settings for run in runs])), strict=True):
+        groups[tuple(f"{name}={value}" for name, value in facts.items())].append(run)
+    return groups
 
 
 def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Sequence[str] | None]:
@@ -163,35 +178,45 @@ def _flag(runs: Sequence[StoredRun]) -> str:
     if any(run.results.check and gaps(run.results.check) for run in runs):
         standings.add("partly shown")
     worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "partly shown")
-    return next((flag for flag in worst_first if flag in standings), "")
+    worst = next((flag for flag in worst_first if flag in standings), "")
+    flattered = in_brief(finding for run in runs for finding in run.results.findings if finding.code in FLATTERING)
+    return ", ".join(filter(None, [worst, flattered]))
 
 
 def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] | None) -> Estimate:
+    prompts = [_prompts(run, categories) for run in runs]
+    count = len({key for run in prompts for key in run})
     if figure == "speedup":
-        logs = pooled([_rounds(run, categories) for run in runs], lambda a, b, c, d: np.log(a / b / (c / d)))
-        return Estimate(*(None if log is None else from_log(log) for log in logs))
-    units = [_prompts(run, figure, categories) for run in runs]
-    value, low, high = estimate = pooled(units, truediv)
-    if value is None or low is None or high is None:
-        return estimate
+        rounds = [_rounds(run, categories) for run in runs]
+        logs = pooled(rounds, lambda a, b, c, d: np.log(a / b / (c / d)), fewest=2)  # a round may hold many prompts
+        speedup = Estimate(*(None if log is None else from_log(log) for log in logs))
+        return speedup if count >= FEWEST_UNITS else Estimate(speedup.value)
     if figure == "acceptance_length":
-        return Estimate(value, max(low, 1), high)
-    if any(score not in (0, 1) for run in units for score, _ in run.values()):
+        length = pooled([{key: emitted_and_steps(rows) for key, rows in run.items()} for run in prompts], truediv)
+        return length.within(1, max(map(max_acceptance_length, runs), default=1))
+    scores = [
+        {key: [row.scores[figure] for row in rows if figure in row.scores] for key, rows in run.items()}
+        for run in prompts
+    ]
+    units = [{key: [sum(values), len(values)] for key, values in run.items()} for run in scores]
+    value, low, high = estimate = pooled(units, truediv)
+    binary = all(score in (0, 1) for run in scores for values in run.values() for score in values)
+    if value is None or low is None or high is None or not binary:
         return estimate
     # Wilson's over the prompts keeps a width where every score is the same.
-    count = len({key for run in units for key in run})
     least, most = proportion_interval(value * count, count)
-    return Estimate(value, *((least, most) if len(runs) == 1 else (max(min(low, least), 0), min(max(high, most), 1))))
+    if len(runs) == 1:
+        return Estimate(value, least, most)
+    return Estimate(value, min(low, least), max(high, most)).within(0, 1)
 
 
-def _prompts(run: StoredRun, figure: str, categories: Sequence[str] | None) -> Units:
-    prompts = {
-        key: rows for key, rows in turns_by_prompt(run).items() if not categories or rows[0].category in categories
-    }
-    if figure == "acceptance_length":
-        return {key: sums for key, sums in prompts_of(run).items() if key in prompts}
-    scores = {key: [row.scores[figure] for row in rows if figure in row.scores] for key, rows in prompts.items()}
-    return {key: [sum(values), len(values)] for key, values in scores.items()}
+def _is_in(row: Row, categories: Sequence[str] | None) -> bool:
+    return categories is None or row.category in categories
+
+
+def _prompts(run: StoredRun, categories: Sequence[str] | None) -> dict[Any, list[Row]]:
+    prompts = {key: [row for row in rows if _is_in(row, categories)] for key, rows in turns_by_prompt(run).items()}
+    return {key: rows for key, rows in prompts.items() if rows}
 
 
 def _rounds(run: StoredRun, categories: Sequence[str] | None) -> Units:
@@ -200,5 +225,5 @@ def _rounds(run: StoredRun, categories: Sequence[str] | None) -> Units:
     units: Units = {
         place: sums for place, (round, sums) in rounds if categories is None or round.category in categories
     }
-    tokens = sum(len(row.token_ids) for row in run.rows if categories is None or row.category in categories)
+    tokens = sum(len(row.token_ids) for row in run.rows if _is_in(row, categories) and not row.repeat)
     return units if sum(unit[0] for unit in units.values()) == tokens else {}

@@ -6,13 +6,15 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from specloop.evaluation.intervals import Estimate, Statistic, jackknife_interval
+from specloop.evaluation.intervals import FEWEST_UNITS, Estimate, Statistic, jackknife_interval
 
 Units = Mapping[Hashable, Sequence[float]]  # one run's sums, by prompt or by round
 
 
-def pooled(runs: Sequence[Units], statistic: Statistic) -> Estimate:
+def pooled(runs: Sequence[Units], statistic: Statistic, *, fewest: int = FEWEST_UNITS) -> Estimate:
     """`statistic` of the column sums over all runs. A unit that several runs share counts as one.
+
+    There is no interval with under `fewest` units.
 
     Prompts and seeds are crossed, so the jackknife's variance over runs is added to that over units, with
     Satterthwaite's degrees of freedom. Both hold the noise of single answers, so this errs wide.
@@ -27,7 +29,7 @@ def pooled(runs: Sequence[Units], statistic: Statistic) -> Estimate:
     with np.errstate(all="ignore"):
         if not math.isfinite(value := float(statistic(*total))):
             return Estimate()
-        bounds = jackknife_interval(table.sum(0).tolist(), statistic, lowest=-math.inf)
+        bounds = jackknife_interval(table.sum(0).tolist(), statistic, lowest=-math.inf, fewest=fewest)
         if bounds is None or len(runs) == 1:
             return Estimate(value, *(bounds or ()))
         freedoms = np.array([len(places), len(runs)]) - 1

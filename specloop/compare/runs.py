@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specloop.errors import SpecloopError, require_choice
+from specloop.evaluation.findings import codes
 from specloop.evaluation.results import Results, flattened
 from specloop.reporting.stored import Row, StoredRun, Trial, printable, read_run
 
@@ -58,7 +59,7 @@ def _run_figures(results: Results) -> dict[str, Any]:
     return {
         **figures,
         "faults": results.faults,
-        "findings": " ".join(finding.code for finding in results.findings),
+        "findings": codes(results.findings),
         **counts,
         **dict(flattened(treatment, "treatment.")),
         **_cells(flattened(results.environment, "environment.")),
@@ -76,7 +77,7 @@ def _turn_figures(row: Row) -> dict[str, Any]:
         "proposed": sum(row.proposed_per_step),
         "accepted": sum(row.accepted_per_step),
         "acceptance_length": emitted / steps if steps else float("nan"),
-        **row.model_dump(include={"baseline_text", "reference", "loop"}),
+        **row.model_dump(include={"baseline_text", "reference", "loop", "repeat"}),
         **row.scores,
         **{f"baseline_{name}": score for name, score in row.baseline_scores.items()},
     }
@@ -89,7 +90,7 @@ def _steps(row: Row) -> Iterator[dict[str, Any]]:
         trials = row.trials[step] if row.trials else None
         last = trials[-1] if trials and len(trials) > accepted else None
         yield {
-            **{key: getattr(row, key) for key in ("id", "turn", "category")},
+            **{key: getattr(row, key) for key in ("id", "turn", "category", "repeat")},
             **dict(step=step, position=done, emitted=emitted, accepted=accepted, proposed=row.proposed_per_step[step]),
             "rejected": None if trials is None else last is not None,
             **(last.model_dump() if last else dict.fromkeys(Trial.model_fields)),

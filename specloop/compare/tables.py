@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 from specloop.compare.comparison import Comparison, Entry
 from specloop.compare.pivot import Pivot
+from specloop.evaluation.findings import codes
 from specloop.evaluation.intervals import Estimate
 from specloop.reporting.stored import printable
 
@@ -57,14 +58,15 @@ def as_csv(comparison: Comparison) -> str:
         numbers = [number for key in figures for number in entry.figures[key]]
         rows.append([entry.name, entry.is_reference, entry.fidelity, *map(entry.settings.get, comparison.settings)])
         rows[-1] += numbers
-    return csv_table(with_reasons(rows, [entry.withheld for entry in comparison.entries]))
+    rows = with_column(rows, "withheld", [entry.withheld for entry in comparison.entries])
+    return csv_table(with_column(rows, "findings", [codes(entry.findings) for entry in comparison.entries]))
 
 
-def with_reasons(rows: list[list[Any]], reasons: list[str]) -> list[list[Any]]:
-    """A last column of why each row under the header has no speed-up, if any has a reason."""
-    if not any(reasons):
+def with_column(rows: list[list[Any]], header: str, cells: list[str]) -> list[list[Any]]:
+    """A last column, unless all its cells are empty."""
+    if not any(cells):
         return rows
-    return [[*row, reason] for row, reason in zip(rows, ["withheld", *reasons], strict=True)]
+    return [[*row, cell] for row, cell in zip(rows, [header, *cells], strict=True)]
 
 
 def csv_table(rows: list[list[Any]]) -> str:
@@ -113,7 +115,7 @@ def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
         settings = [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
         figures = [_cell(entry, key) for key in comparison.columns]
         rows.append([printable(entry.name, width), *settings, *[entry.fidelity] * labelled, *figures])
-    return rows
+    return with_column(rows, "flattered by", [entry.flattered for entry in comparison.entries])
 
 
 def _cell(entry: Entry, key: str) -> str:

@@ -16,7 +16,7 @@ from specloop import __version__
 from specloop.data import Prompt
 from specloop.engine import Engine, Treatment
 from specloop.engine.request import Request
-from specloop.evaluation.findings import INTERPRETED, raised_by
+from specloop.evaluation.findings import INTERPRETED, of_counted_repeats, raised_by
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Round, Turn
@@ -148,6 +148,8 @@ def _of_settings(evaluation: LiveEvaluation | ReplayEvaluation) -> Iterator[Find
     if sampling.penalises and drafter is not None:
         message = "Drafters do not apply the penalties, so a model's drafts are accepted less than they could be."
         yield Finding("unpenalised_drafts", message)
+    if evaluation.count_repeats and may_remember(drafter):
+        yield from of_counted_repeats(len(evaluation.schedule.repeats))
     if copies > 1 and drafter is not None and may_remember(drafter):
         yield Finding(
             "split_memory",
@@ -187,9 +189,8 @@ def _of_timing(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> Iterator[Fi
         yield Finding("no_drafter", message)
     elif engine.policy is not None or engine.max_concurrency is not None:
         proposed = [count for turn in turns for count in turn.output.proposed_per_step]
-        yield Finding(
-            "undrafted_steps", f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft."
-        )
+        if undrafted := proposed.count(0):
+            yield Finding("undrafted_steps", f"Under the policy, {undrafted} of {len(proposed)} steps had no draft.")
 
 
 def write_trace(engine: Engine, requests: Sequence[Request], path: Path | None) -> None:

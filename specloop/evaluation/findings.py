@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from specloop.engine import Engine
 
 SPEEDUPS = ("speedup", "decode_speedup")
+# The codes of findings whose run is never a table's best, and is marked there.
+FLATTERING = ("trained_on_prompts", "counted_repeats")
 
 INTERPRETED = Finding(
     code="interpreted_kernels",
@@ -37,9 +39,22 @@ def against_speedup(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.invalidates]
 
 
+def codes(findings: Iterable[Finding]) -> str:
+    """Each once, with spaces between them."""
+    return " ".join(dict.fromkeys(finding.code for finding in findings))
+
+
 def in_brief(findings: Iterable[Finding]) -> str:
     """Their codes as words, for a table's cell."""
     return ", ".join(dict.fromkeys(finding.code.replace("_", " ") for finding in findings))
+
+
+def of_counted_repeats(count: int) -> list[Finding]:
+    message = (
+        f"{count} turns repeat an earlier prompt, and were counted as asked. The drafter may have copied its own "
+        "answers to them, so acceptance and speed-up are higher than on new prompts."
+    )
+    return [Finding("counted_repeats", message)] if count else []
 
 
 def of_loops(results: Mapping[str, Any]) -> list[Finding]:

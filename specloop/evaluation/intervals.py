@@ -31,6 +31,12 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    def within(self, lowest: float, highest: float) -> "Estimate":
+        """With its interval cut to the values that are possible."""
+        if self.low is None or self.high is None:
+            return self
+        return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
+
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None

@@ -30,6 +30,7 @@ class LiveEvaluation:
     trace         how many of the first prompts keep their trees.
     arrival_rate  requests a second. A round is then every waiting turn, and both sides get them at the same times.
     copies        ranks that each have such an engine. They share out one process's rounds, and each yields them all.
+    count_repeats  whether a repeated prompt counts even though the drafter may remember its answer.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class LiveEvaluation:
         arrival_rate: float | None = None,
         copies: Ranks = ALONE,
         unmixed: bool = False,
+        count_repeats: bool = False,
     ) -> None:
         engine.verifier.check_sampling(sampling)
         self.engine, self.fidelity, self.copies = engine, fidelity_of(engine.verifier), copies
@@ -54,7 +56,9 @@ class LiveEvaluation:
             sampling=sampling,
             limits=engine.length_limits,
             unmixed=unmixed,
+            repeats_last=may_remember(engine.drafter) and not count_repeats,
         )
+        self.count_repeats = count_repeats
         self.baseline = engine.variant(drafter=None, verifier=Match(), policy=None, max_concurrency=None)
         self._check = LosslessCheck(engine) if self.fidelity == "identical" else None
         self.findings = list(rollout.cache.store.findings) if rollout else []
@@ -123,7 +127,10 @@ class LiveEvaluation:
         ours, plain = runs[self.engine], runs.get(self.baseline)
         baselines = self._rollout.answers_to(questions) if self._rollout else runs[self.baseline].outputs
         sides = zip(questions, ours.outputs, baselines, strict=True)
-        turns = [Turn(*question.place, output, baseline, self.fidelity) for question, output, baseline in sides]
+        turns = [
+            Turn(*question.place, output, baseline, self.fidelity, repeat=self.schedule.is_put_last(question))
+            for question, output, baseline in sides
+        ]
         if self._check is None:
             return Round(list(map(self._scored, turns)), ours, plain)
         found = self._check(traced(questions, 0), ours.outputs, baselines, kv_tokens=ours.treatment.kv_tokens)

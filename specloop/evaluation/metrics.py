@@ -45,8 +45,8 @@ def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = (), *, dept
     results = _summary(rounds, depth).contents()
     if against_speedup(findings):
         results = without_speedups(results)
-    findings += [*_of_repeats(in_input_order(rounds)), *of_loops(results)]
-    findings += of_answers(in_input_order(rounds))
+    turns = in_input_order(rounds)
+    findings += [*of_uncounted_repeats(turns), *of_loops(results), *of_answers(turns)]
     return results | {"findings": as_records(findings), "notes": messages(findings)}
 
 
@@ -148,7 +148,7 @@ def _most_per_step(turns: Sequence[Turn], depth: int | None) -> int:
     return max([1 + depth, *(count for turn in turns for count in turn.output.emitted_per_step)])
 
 
-def _of_repeats(turns: Sequence[Turn]) -> Iterator[Finding]:
+def of_uncounted_repeats(turns: Sequence[Turn]) -> Iterator[Finding]:
     repeats = [turn for turn in turns if turn.repeat]
     if not repeats:
         return

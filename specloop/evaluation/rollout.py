@@ -13,10 +13,11 @@ from specloop.core.ranks import Ranks
 from specloop.core.sampling import Sampling
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
+from specloop.evaluation.findings import of_counted_repeats, raised_by
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.schedule import Question, Schedule, one_each, traced
-from specloop.findings import messages
+from specloop.findings import Finding, messages
 from specloop.rollouts.cache import RolloutCache
 from specloop.rollouts.replay import replay
 from specloop.rollouts.replay_guards import may_remember, require_replayable, require_whole
@@ -90,32 +91,48 @@ class Rollout:
         rounds = self.rounds(engine, trace=len(self.outputs) if trace else 0)
         return [turn.output for turn in in_input_order(rounds)]
 
-    def score(self, engine: Engine) -> dict[str, Any]:
-        """A replay's figures, as results.json has them: `metrics`, `intervals`, `counts`, `by_depth`, `by_category`."""
-        return summarise(list(self.rounds(engine)), depth=engine.tree.depth)
+    def score(self, engine: Engine, *, count_repeats: bool = False) -> dict[str, Any]:
+        """A replay's figures, as results.json has them: `metrics`, `intervals`, `counts`, `by_depth`, `by_category`.
 
-    def rounds(self, engine: Engine, *, trace: int = 0) -> Iterator[Round]:
+        A repeated prompt is left out if the drafter may remember its answer, unless `count_repeats` is set.
+        """
+        rounds = list(self.rounds(engine, count_repeats=count_repeats))
+        findings = self.findings_with(engine)
+        if count_repeats and may_remember(engine.drafter):
+            findings += of_counted_repeats(len(self.schedule.repeats))
+        return summarise(rounds, findings, depth=engine.tree.depth)
+
+    def findings_with(self, engine: Engine) -> list[Finding]:
+        """For evaluation and planning: what qualifies the figures of any replay of the engine."""
+        return [*self.findings, *raised_by(engine)]
+
+    def rounds(self, engine: Engine, *, trace: int = 0, count_repeats: bool = False) -> Iterator[Round]:
         """For evaluation and planning: a replay, batch by batch."""
         self._check(engine)
         if engine.drafter is not None:
             engine.drafter.forget_requests()
         if may_remember(engine.drafter):
-            batch_size, waves = engine.batch_size, self._as_live(engine.batch_size)
+            schedule = self._new_schedule(repeats_last=not count_repeats)
+            batch_size, waves = engine.batch_size, self._as_live(schedule, engine.batch_size)
         else:
-            batch_size = min(self.plain.batch_size, _MOST_NODES // engine.tree.nodes)
+            schedule, batch_size = self.schedule, min(self.plain.batch_size, _MOST_NODES // engine.tree.nodes)
             width = self.copies.size
             waves = ([batch[copy::width] for copy in range(min(width, len(batch)))] for batch in self._by_length())
         for wave in waves:
-            yield from one_each(self.copies, partial(self._round, engine, batch_size, trace), wave)
+            yield from one_each(self.copies, partial(self._round, engine, schedule, batch_size, trace), wave)
 
-    def _round(self, engine: Engine, batch_size: int, trace: int, questions: Sequence[Question]) -> Round:
+    def _round(
+        self, engine: Engine, schedule: Schedule, batch_size: int, trace: int, questions: Sequence[Question]
+    ) -> Round:
         answers, taps = self.answers_to(questions), () if engine.drafter is None else engine.drafter.taps
         recordings = [
             self.cache.recording(request, answer.token_ids, taps)
             for request, answer in zip(traced(questions, trace), answers, strict=True)
         ]
         turns = zip(questions, replay(engine, recordings, batch_size=batch_size), answers, strict=True)
-        return Round([Turn(*question.place, output, answer) for question, output, answer in turns])
+        return Round(
+            [Turn(*asked.place, output, answer, repeat=schedule.is_put_last(asked)) for asked, output, answer in turns]
+        )
 
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
@@ -132,8 +149,7 @@ class Rollout:
         """For evaluation and planning: plain decoding's outputs for some of its turns."""
         return [self._answers[question.place] for question in questions]
 
-    def _as_live(self, batch_size: int) -> Iterator[list[list[Question]]]:
-        schedule = self._new_schedule()
+    def _as_live(self, schedule: Schedule, batch_size: int) -> Iterator[list[list[Question]]]:
         for wave in schedule.waves(batch_size, self.copies.size):
             yield wave
             for question in chain(*wave):
@@ -155,10 +171,10 @@ class ReplayEvaluation:
 
     fidelity = "identical"
 
-    def __init__(self, engine: Engine, rollout: Rollout, *, trace: int = 0) -> None:
+    def __init__(self, engine: Engine, rollout: Rollout, *, trace: int = 0, count_repeats: bool = False) -> None:
         self.engine, self.schedule, self.copies = engine, rollout.schedule, rollout.copies
         self.findings = list(rollout.cache.store.findings)
-        self._rollout, self._trace = rollout, trace
+        self._rollout, self._trace, self.count_repeats = rollout, trace, count_repeats
 
     def __iter__(self) -> Iterator[Round]:
         engine, cache = self.engine, self._rollout.cache
@@ -168,4 +184,4 @@ class ReplayEvaluation:
                 replay(engine, [cache.recording(requests[0], answer.token_ids, engine.drafter.taps)] * len(requests))
                 if answer.emitted_per_step:
                     break
-        return self._rollout.rounds(engine, trace=self._trace)
+        return self._rollout.rounds(engine, trace=self._trace, count_repeats=self.count_repeats)

@@ -31,7 +31,7 @@ class Turn:
     log_likelihood: float | None = None  # summed over the new tokens
     baseline_log_likelihood: float | None = None
     check: Check | None = None
-    repeat: bool = False  # see `Question`. Its tokens are checked and scored, but its steps and times are not counted
+    repeat: bool = False  # of an earlier turn, which the drafter may remember: its steps and times are not counted
     findings: dict[str, Any] = field(default_factory=dict)  # more fields of outputs.jsonl, added once all is timed
 
 

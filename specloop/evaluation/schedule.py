@@ -17,6 +17,7 @@ from specloop.engine.prompts import check_settings, generation_config_findings, 
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
 from specloop.guided import compile_grammar
+from specloop.storage import digest
 from specloop.target import Target
 
 # Enough requests that slots refill, few enough that the machine's drift hits both sides alike.
@@ -41,6 +42,8 @@ class Schedule:
     sampling  the run's. `samplings` holds each that a first turn has, with its row's own settings.
     limits    an engine's `length_limits`.
     unmixed   whether a round holds one category alone, so that its time is that category's.
+    repeats_last  whether the turns that repeat an earlier one wait for all others, in rounds of their own. `repeats`
+              holds their places either way.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Schedule:
         bad_rows: str = "refuse",
         limits: Mapping[str, int] | None = None,
         unmixed: bool = False,
+        repeats_last: bool = False,
     ) -> None:
         if isinstance(prompts, str | Mapping | Prompt) or not len(prompts):
             raise SpecloopError("prompts must be a list of one or more; for a single prompt, pass [prompt]")
@@ -65,7 +69,11 @@ class Schedule:
         self._conversations: list[Conversation] = []
         self._waiting: deque[Question] = deque()
         self._unasked: list[Finding] = []
-        self._unmixed = unmixed
+        self._unmixed, self._repeats_last = unmixed, repeats_last
+        self.repeats: set[tuple[int, int]] = set()
+        self._last: deque[Question] = deque()
+        self._asked: set[str] = set()
+        self._openings: dict[int, str] = {}
         for index, prompt in enumerate(prompts):
             try:
                 conversation = Conversation(target, prompt, index)
@@ -76,7 +84,7 @@ class Schedule:
         self._bad.require_some(self._conversations)
         self.prompts = Prompts((each.prompt for each in self._conversations), self._bad.skipped)
         self._first = self._waiting[0].request
-        self.samplings = list(dict.fromkeys(question.request.sampling for question in self._waiting))
+        self.samplings = list(dict.fromkeys(question.request.sampling for question in self._waiting + self._last))
 
     def findings(self) -> list[Finding]:
         """What of the data and of the model's generation_config has not been applied so far."""
@@ -98,20 +106,30 @@ class Schedule:
     def waves(self, batch_size: int, width: int, *, whole: bool = False) -> Iterator[list[list[Question]]]:
         """The same rounds, up to `width` at a time. One that an open answer might add to waits for the next wave."""
         size = len(self.prompts) if whole else 1 if batch_size == 1 else REQUESTS_PER_SLOT * batch_size
-        while self._waiting:
+        while self._waiting or self._last:
             wave: list[list[Question]] = []
-            while self._waiting and len(wave) < width:
+            while (self._waiting or self._last) and len(wave) < width:
                 if len(self._waiting) < size and any(self._goes_on(each) for round in wave for each in round):
                     break
-                wave.append(self._take(size))
+                wave.append(self._take(self._waiting or self._last, size))
             yield wave
 
-    def _take(self, size: int) -> list[Question]:
+    def _take(self, queue: deque[Question], size: int) -> list[Question]:
         if self._unmixed:
-            category = self._waiting[0].request.category
-            self._waiting = deque(sorted(self._waiting, key=lambda each: each.request.category != category))
-            size = min(size, sum(each.request.category == category for each in self._waiting))
-        return [self._waiting.popleft() for _ in range(min(size, len(self._waiting)))]
+            category = queue[0].request.category
+            ordered = sorted(queue, key=lambda each: each.request.category != category)
+            queue.clear()
+            queue.extend(ordered)
+            size = min(size, sum(each.request.category == category for each in queue))
+        return [queue.popleft() for _ in range(min(size, len(queue)))]
+
+    @property
+    def puts_any_last(self) -> bool:
+        """Of the turns so far."""
+        return self._repeats_last and bool(self.repeats)
+
+    def is_put_last(self, question: Question) -> bool:
+        return self._repeats_last and question.place in self.repeats
 
     def answer(self, question: Question, plain: Output) -> None:
         """With plain decoding's output, so that later turns are the same prompts whatever the drafter or verifier."""
@@ -143,7 +161,15 @@ class Schedule:
     def _ask(self, index: int, conversation: Conversation) -> None:
         request = next_request(self.target, conversation, self._max_new_tokens, self.sampling, self._streams)
         request.require_within(self._limits)
-        self._waiting.append(Question((index, len(conversation.answers)), request))
+        number = len(conversation.answers)
+        # With sampling, a later turn's prompt holds another answer each time, and still asks the same.
+        tokens = digest(request.prompt_ids)
+        marks = {tokens, digest(self._openings.setdefault(index, tokens), conversation.prompt.turns[1 : number + 1])}
+        if not marks.isdisjoint(self._asked):
+            self.repeats.add((index, number))
+        self._asked |= marks
+        question = Question((index, number), request)
+        (self._last if self.is_put_last(question) else self._waiting).append(question)
 
 
 def traced(questions: Sequence[Question], count: int) -> list[Request]:

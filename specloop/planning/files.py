@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from specloop.core.shapes import Chain, StaticTree, TreeShape
+from specloop.findings import as_records
 from specloop.planning.planner import Plan
 from specloop.planning.prediction import Prediction
 from specloop.storage import replacing
@@ -27,13 +29,19 @@ def as_json(plan: Plan) -> dict[str, Any]:
     def row(prediction: Prediction) -> dict[str, Any]:
         return {**vars(prediction), "tree": repr(prediction.tree)}
 
+    def best(size: int, *, chain: bool) -> dict[str, Any] | None:
+        found = plan.predicted_best(size, chain=chain)
+        return row(found) if found.pays else None
+
     return {
         "format": FORMAT,
         "conditions": plan.costs.conditions,
         "noisy": plan.costs.noisy,
+        "findings": as_records(plan.findings),
         "predictions": list(map(row, plan.predictions)),
-        "predicted_best": [row(plan.predicted_best(size)) for size in plan.batch_sizes],
-        "predicted_best_chain": [row(plan.predicted_best(size, chain=True)) for size in plan.batch_sizes],
+        "predicted_best": [best(size, chain=False) for size in plan.batch_sizes],
+        "predicted_best_chain": [best(size, chain=True) for size in plan.batch_sizes],
+        "predicted_to_pay_at": plan.predicted_to_pay_at,
         "predicted_to_stop_paying_at": plan.predicted_to_stop_paying_at,
         "acceptance_by_rank": plan.acceptance_by_rank,
         "static_trees": {str(budget): tree.paths[1:] for budget, tree in plan.static_trees.items()},
@@ -63,25 +71,34 @@ def print_plan(plan: Plan, folder: Path) -> None:
         name = label(tree) + (f" ({', '.join(names)})" if names else "")
         table.add_row(name, f"{row[0].acceptance_length:.2f}", *(f"{each.predicted_speedup:.2f}×" for each in row))
     table.add_section()
-    table.add_row(
-        "predicted best depth", "", *(str(plan.predicted_best(size, chain=True).tree.depth) for size in sizes)
-    )
+    table.add_row("predicted best depth", "", *(str(plan.predicted_best_depth(size) or "none") for size in sizes))
     console.print(table)
 
-    best, limit = plan.predicted_best(sizes[0]), plan.predicted_to_stop_paying_at
     lines = [
-        f"Predicted best at batch size {best.batch_size}: {label(best.tree)}, {best.predicted_speedup:.2f}×.",
-        f"Speculation is predicted to pay at batch size {sizes[-1]}, the largest tried."
-        if limit is None
-        else f"Speculation is predicted not to pay from batch size {limit} on.",
+        *_conclusions(plan),
         "No speed-up here was measured. To measure a static tree, end the main job's command with: "
         f"tree=best_{min(plan.static_trees)} --config-dir {shlex.quote(str(folder / 'conf'))}",
         f"Results: {folder}",
     ]
     console.print("\n".join(lines), soft_wrap=True)
-    if plan.costs.noisy:
-        warning = "The timings scattered widely, so do not trust these predictions. Run it again on a quiet machine."
-        console.print(warning, style="bold yellow", soft_wrap=True)
+    for finding in plan.findings:
+        console.print(f"Note: {finding.message}", style="yellow", soft_wrap=True)
+
+
+def _conclusions(plan: Plan) -> Iterator[str]:
+    """They speak of the batch sizes that were tried, and of no other."""
+    paying, losing = plan.predicted_to_pay_at, plan.predicted_to_stop_paying_at
+    if paying is None:
+        yield f"No tree is predicted to beat plain decoding at batch size {' or '.join(map(str, plan.batch_sizes))}."
+        return
+    best = next(best for best in map(plan.predicted_best, plan.batch_sizes) if best.pays)
+    yield f"Predicted best at batch size {best.batch_size}: {label(best.tree)}, {best.predicted_speedup:.2f}×."
+    if losing is None:
+        yield f"Speculation is predicted to pay at batch size {paying}, the largest tried."
+    elif losing == paying + 1:
+        yield f"Speculation is predicted to pay at batch size {paying}, and not at {losing}."
+    else:
+        yield f"Speculation is predicted to stop paying at a batch size between {paying} and {losing}."
 
 
 def _paths(tree: TreeShape) -> list[tuple[int, ...]] | None:

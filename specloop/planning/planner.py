@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from specloop.core.sampling import Sampling
@@ -10,13 +10,20 @@ from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int
+from specloop.evaluation.metrics import of_uncounted_repeats
 from specloop.evaluation.rollout import Rollout
+from specloop.evaluation.rounds import in_input_order
+from specloop.findings import Finding
 from specloop.planning.costs import CostModel
 from specloop.planning.measure import conditions, deepest_chain, measure_costs, require_sizes
 from specloop.planning.prediction import Prediction, price
 from specloop.planning.trees import acceptance_by_rank, best_static_tree, comb
 from specloop.planning.work import Work, drafter_of, replay_work
 from specloop.rollouts.replay_guards import may_remember, require_replayable
+
+_NOISY = Finding(
+    "noisy_costs", "The timings scattered widely, so do not trust these predictions. Run it again on a quiet machine."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,20 +34,27 @@ class Plan:
     acceptance_by_rank  for each depth, as `best_static_tree` takes it.
     static_trees        the best for each node budget.
     costs               those given, or those that had to be measured.
+    findings            what qualifies the predictions.
     """
 
     predictions: list[Prediction]
     acceptance_by_rank: list[list[float]]
     static_trees: dict[int, StaticTree]
     costs: CostModel
+    findings: list[Finding] = field(default_factory=list)
 
     def predicted_best(self, batch_size: int, *, chain: bool = False) -> Prediction:
-        """The tree with the highest predicted speed-up; with `chain`, the best depth."""
+        """The highest predicted speed-up; with `chain`, among the chains. It may lose to plain decoding."""
         found = [each for each in self.predictions if each.batch_size == batch_size]
         if not found:
             raise SpecloopError(f"this plan is for batch sizes {self.batch_sizes}, got {batch_size!r}")
         allowed = [each for each in found if isinstance(each.tree, Chain) or not chain]
         return max(allowed, key=lambda each: each.predicted_speedup)
+
+    def predicted_best_depth(self, batch_size: int) -> int | None:
+        """Of a chain. None if no chain is predicted to beat plain decoding."""
+        best = self.predicted_best(batch_size, chain=True)
+        return best.tree.depth if best.pays else None
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -48,9 +62,14 @@ class Plan:
         return sorted({each.batch_size for each in self.predictions})
 
     @property
+    def predicted_to_pay_at(self) -> int | None:
+        """The largest of `batch_sizes` at which a tree is predicted to beat plain decoding, if there is one."""
+        return max((size for size in self.batch_sizes if self.predicted_best(size).pays), default=None)
+
+    @property
     def predicted_to_stop_paying_at(self) -> int | None:
-        """The batch size from which on no tree is predicted to beat plain decoding. None if one does at the largest."""
-        paying = max((size for size in self.batch_sizes if self.predicted_best(size).predicted_speedup > 1), default=0)
+        """The next of `batch_sizes` after `predicted_to_pay_at`. Speculation stops paying somewhere between the two."""
+        paying = self.predicted_to_pay_at or 0
         return next((size for size in self.batch_sizes if size > paying), None)
 
 
@@ -83,8 +102,9 @@ def plan(
         _require_fitting(costs, engine, rollout)
     depth = deepest_chain(engine, depth)
 
-    probed = rollout.replay(_with_tree(engine, comb(depth, width)), trace=True)
-    rates = acceptance_by_rank(probed, depth, width)
+    turns = in_input_order(rollout.rounds(_with_tree(engine, comb(depth, width)), trace=len(rollout.outputs)))
+    probed = [turn.output for turn in turns]
+    rates = acceptance_by_rank([turn.output for turn in turns if not turn.repeat], depth, width)
     static_trees = {budget: best_static_tree(rates, nodes=budget) for budget in budgets}
     shapes: dict[object, TreeShape] = {}  # a static tree may turn out to be a chain
     for shape in [*map(Chain, range(1, depth + 1)), *static_trees.values(), engine.tree]:
@@ -106,7 +126,12 @@ def plan(
             engine, sampling=sampling, batch_sizes=sizes, nodes=most_nodes, context=context, repeats=repeats
         )
     predictions = [price(costs, each, shape, size) for size in sizes for shape, each in works.items()]
-    return Plan(predictions=predictions, acceptance_by_rank=rates, static_trees=static_trees, costs=costs)
+    findings = [*rollout.findings_with(engine), *of_uncounted_repeats(turns)]
+    if costs.noisy:
+        findings.append(_NOISY)
+    return Plan(
+        predictions=predictions, acceptance_by_rank=rates, static_trees=static_trees, costs=costs, findings=findings
+    )
 
 
 def check_options(engine: Engine, **options: Any) -> None:

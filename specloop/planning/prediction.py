@@ -24,6 +24,11 @@ class Prediction:
     predicted_tokens_per_second: float
     predicted_baseline_tokens_per_second: float
 
+    @property
+    def pays(self) -> bool:
+        """Whether it is predicted to beat plain decoding."""
+        return self.predicted_speedup > 1
+
 
 def price(costs: CostModel, works: Sequence[Work], shape: TreeShape, batch_size: int) -> Prediction:
     """As a live evaluation would decode them: in rounds of a few requests a slot. Too few are repeated to fill one."""

@@ -15,6 +15,7 @@ from specloop.drafters.base import WrappedDrafter
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
 from specloop.evaluation.rollout import Rollout
+from specloop.evaluation.rounds import in_input_order
 
 
 class Step(NamedTuple):
@@ -73,12 +74,14 @@ class _Counted(WrappedDrafter):
 
 
 def replay_work(engine: Engine, rollout: Rollout) -> list[Work]:
-    """In the order in which a live evaluation asks."""
+    """In the order in which a live evaluation asks, and without the repeats that it leaves out."""
     counted = _Counted(drafter_of(engine))
-    outputs, drafts = rollout.replay(engine.variant(drafter=counted)), counted.drafts
-    answers = dict(zip(sorted(question.place for question in rollout.questions), outputs, strict=True))
+    turns, drafts = in_input_order(rollout.rounds(engine.variant(drafter=counted))), counted.drafts
+    answers = {(turn.prompt_index, turn.number): turn.output for turn in turns if not turn.repeat}
     works = []
     for place, request in rollout.questions:
+        if place not in answers:
+            continue
         output, steps, length = answers[place], [], len(request.prompt_ids) + 1
         for emitted, proposed in zip(output.emitted_per_step, output.proposed_per_step, strict=True):
             steps.append(Step(length, 1 + proposed, *drafts.get((request.stream, length), ())))

@@ -18,7 +18,8 @@ def test_a_policy_keeps_the_tokens_and_the_run_says_what_it_did(run, override):
     folder = run(override, "engine.overlap=true")
     proposed = [count for row in folder.outputs for count in row["proposed_per_step"]]
     assert folder.results["metrics"]["identical_fraction"] == 1
-    assert f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft." in folder.results["notes"]
+    note = f"Under the policy, {proposed.count(0)} of {len(proposed)} steps had no draft."
+    assert (note in folder.results["notes"]) == (0 in proposed)
 
 
 def test_latency_is_over_requests_at_an_arrival_rate(run):

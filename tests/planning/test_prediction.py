@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from specloop import Chain, DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
 from specloop.evaluation import Rollout
 from specloop.planning import CostModel, Plan, Prediction, plan, predict
+from specloop.planning.files import as_json, print_plan
 from specloop.planning.measure import conditions
 from tests.models import perturbed, random_prompts, static, tiny_model
 
@@ -165,3 +167,30 @@ def test_the_batch_size_from_which_nothing_pays(speedups, expected):
     found = Plan(predictions=predictions, acceptance_by_rank=[], static_trees={}, costs=None)
     assert found.predicted_to_stop_paying_at == expected
     assert (found.predicted_best(2).tree.nodes, found.predicted_best(2, chain=True).tree.depth) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("speedups", "sentence", "depths"),
+    [
+        ({1: 1.4, 32: 0.8}, "stop paying at a batch size between 1 and 32.", "2 none"),
+        ({1: 1.4, 2: 1.0}, "pay at batch size 1, and not at 2.", "2 none"),
+        ({4: 0.9, 32: 0.8}, "No tree is predicted to beat plain decoding at batch size 4 or 32.", "none none"),
+        ({1: 0.9, 32: 1.2}, "Predicted best at batch size 32: Chain(depth=2), 1.20×.", "none 2"),
+    ],
+)
+def test_a_plan_claims_no_size_that_it_did_not_try_and_no_best_that_loses(speedups, sentence, depths, tmp_path, capsys):
+    unused = dict(acceptance_length=2, predicted_tokens_per_second=1, predicted_baseline_tokens_per_second=1)
+    trees = {Chain(1): 0.1, Chain(2): 0}
+    predictions = [
+        Prediction(tree=tree, batch_size=size, predicted_speedup=speedup - less, **unused)
+        for size, speedup in speedups.items()
+        for tree, less in trees.items()
+    ]
+    costs = SimpleNamespace(conditions={}, noisy=False)
+    found = Plan(predictions=predictions, acceptance_by_rank=[], static_trees={4: StaticTree([[0]])}, costs=costs)
+    print_plan(found, tmp_path)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert sentence in printed and f"predicted best depth {depths}" in printed
+    assert ("Predicted best at" in printed) == (max(speedups.values()) > 1)
+    for key in ("predicted_best", "predicted_best_chain"):
+        assert [row is not None for row in as_json(found)[key]] == [speedup > 1 for speedup in speedups.values()]
