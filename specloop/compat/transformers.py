@@ -21,6 +21,7 @@ if _gone := [name for owner, names in _NEEDED.items() for name in names if not h
 
 # Without it, as in 5.17, a tensor-parallel plan can be applied, but some families then give other tokens.
 CAN_SHARD = hasattr(PreTrainedModel, "_expand_parallel_plan")
+_FROM_FILES = "_specloop_from_files"
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
@@ -85,12 +86,14 @@ def load_edited(
     model, report = edited.from_pretrained(name, output_loading_info=True, **options)
     model.__class__ = family
     if name is None:
-        vars(model).pop("_weight_conversions", None)  # the mark of a model that came from files
+        vars(model).pop("_weight_conversions", None)
+    vars(model)[_FROM_FILES] = name is not None
     return model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
 
 
 def came_from_files(model: PreTrainedModel) -> bool:
-    return hasattr(model, "_weight_conversions")
+    """A quantiser that widens the weights as it loads them removes the usual mark, and leaves `is_quantized`."""
+    return vars(model).get(_FROM_FILES, "_weight_conversions" in vars(model) or "is_quantized" in vars(model))
 
 
 def apply_tensor_parallelism(model: Any, mesh: Any, plan: dict[str, str]) -> None:
