@@ -100,6 +100,7 @@ def export_ours() -> None:
     from specloop.drafters.dflash.head import DFlashHead
     from specloop.drafters.eagle3.checkpoint import save_eagle3
     from specloop.drafters.eagle3.head import Eagle3Head, Eagle3Variant
+    from specloop.drafters.provenance import Provenance
 
     model = AutoModelForCausalLM.from_config(layer_config("llama", num_hidden_layers=8))
     randomise(model, "target")
@@ -124,7 +125,8 @@ def export_ours() -> None:
             randomise(head.set_tables(target, vocabulary=vocabulary), f"ours.{name}")
             for layout in ["specforge", "speculators"] if name == "classic" else ["speculators"]:
                 save = save_eagle3 if drafter == "eagle3" else save_dflash
-                save(head, Path("ours", f"{drafter}.{name}.{layout}"), target, layout=layout)
+                folder, provenance = Path("ours", f"{drafter}.{name}.{layout}"), Provenance().trained(target)
+                save(head, folder, target, provenance, layout=layout, dtype=torch.bfloat16, overwrite=True)
 
 
 def export_theirs() -> None:

@@ -11,5 +11,6 @@ anchors: 64  # blocks drawn from each training text
 decay: 0.7  # the weight of each depth in the loss, against the one before
 layout: auto  # of the export: specforge or speculators
 head: null  # file.py:Class, a subclass of specloop.DFlashHead
-context_limit: null  # the longest text to draft for: the head's own, a number, or target
+context_limit: null  # the longest text to draft for: the target's context, or a number
 stop: null  # file.py:name, a function of logits and states that ends a draft
+config_overrides: {}  # keys of the checkpoint's config.json: +drafter.config_overrides.norm_output=false

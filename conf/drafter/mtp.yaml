@@ -8,5 +8,6 @@ modules: null  # 1 is reused at every depth, more are one for each; all of a che
 passes: null  # the depths that training unrolls a reused module: 3
 decay: 0.8  # the weight of each depth in the loss, against the one before
 head: null  # file.py:Class, a subclass of specloop.MTPHead
-context_limit: null  # the longest text to draft for: the head's own, a number, or target
+context_limit: null  # the longest text to draft for: the target's context, or a number
 stop: null  # file.py:name, a function of logits and states that ends a draft
+config_overrides: {}  # keys of the checkpoint's config.json: +drafter.config_overrides.norm_output=false

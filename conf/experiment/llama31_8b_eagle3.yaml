@@ -1,5 +1,5 @@
 # @package _global_
-# Llama-3.1-8B-Instruct (a gated model) with the EAGLE-3 authors' head, which drafts up to position 2,048.
+# Llama-3.1-8B-Instruct (a gated model) with the EAGLE-3 authors' head.
 # For one GPU. This preset has not been run: see docs/checkpoints.md.
 defaults:
   - override /target: pretrained

@@ -1,7 +1,7 @@
 """The interface of every drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Constraint, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
+from specloop.drafters.overwriting import require_no_other_weights
+from specloop.drafters.provenance import Provenance
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
 from specloop.storage import check_format, replacing, save_sealed
@@ -87,6 +89,15 @@ class Drafter(ABC):
     def name(self) -> str:
         """What results and error messages call it."""
         return type(self).__name__
+
+    @property
+    def trained_prompts(self) -> frozenset[str]:
+        """Hashes of the prompts that it was trained on. An evaluation on any of those says so."""
+        return frozenset()
+
+    def default_depth(self, target: Target) -> int | None:
+        """The depth of the chain that it drafts if it is given no tree; None for 4. `attach` comes later."""
+        return None
 
     def attach(self, target: Target, shape: TreeShape) -> None:
         """An engine is being built: load what depends on the target, or refuse the pairing."""
@@ -180,9 +191,19 @@ class TrainableDrafter(Drafter, nn.Module):
     """A drafter and a module. Create its layers in `attach`, once, where the target is known, and give its `loss`.
 
     needs_training  whether the command line trains it before decoding.
+    provenance      what it was trained for and on. `save` and `load` keep it with the weights.
     """
 
     needs_training: bool = True
+    provenance = Provenance()
+
+    @property
+    def trained_prompts(self) -> frozenset[str]:
+        return self.provenance.prompts
+
+    def record_training(self, target: Target, prompt_hashes: Iterable[str]) -> None:
+        """Training has ended, and `save` comes next."""
+        self.provenance = self.provenance.trained(target, prompt_hashes)
 
     def prepare(self, statistics: Statistics) -> None:
         """Training begins: fit to the data whatever is not learned."""
@@ -191,10 +212,13 @@ class TrainableDrafter(Drafter, nn.Module):
     def loss(self, batch: TrainingBatch) -> Tensor:
         """Summed over the batch's rows. The trainer divides by the number of answer tokens."""
 
-    def save(self, folder: str | Path) -> None:
-        """Write the weights to `folder`."""
-        with replacing(Path(folder) / "model.safetensors") as scratch:
-            save_sealed(save_model, self, scratch, {"specloop_format": _WEIGHTS_FORMAT})
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write the weights to `folder`. It refuses to replace other weights, unless `overwrite` is set."""
+        path = Path(folder) / "model.safetensors"
+        with replacing(path) as scratch:
+            save_sealed(save_model, self, scratch, {"specloop_format": _WEIGHTS_FORMAT, **self.provenance.metadata()})
+            if not overwrite:
+                require_no_other_weights(path, scratch)
 
     def load(self, folder: str | Path) -> None:
         """Take the weights that `save` wrote. The drafter must be attached."""
@@ -204,7 +228,7 @@ class TrainableDrafter(Drafter, nn.Module):
             load_model(self, path)
         except RuntimeError as error:
             raise SpecloopError(f"{path} does not fit drafter {self.name}: {' '.join(str(error).split())}") from error
-        self.needs_training = False
+        self.needs_training, self.provenance = False, Provenance.read(path)
         self.eval()
 
     def check_export(self, folder: Path) -> None:
@@ -224,6 +248,10 @@ class WrappedDrafter(Drafter):
     @property
     def name(self) -> str:
         return self.inner.name
+
+    @property
+    def trained_prompts(self) -> frozenset[str]:
+        return self.inner.trained_prompts
 
     def call(self, hook: str, *arguments: object) -> Any:
         """Every hook of a request passes through here."""

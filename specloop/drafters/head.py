@@ -14,7 +14,9 @@ from transformers import PreTrainedConfig
 
 from specloop.compat.transformers import set_attention_implementation
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.compaction import Compaction
+from specloop.drafters.provenance import Provenance
 from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.target.attention import IMPLEMENTATION, without_cudnn
@@ -41,6 +43,8 @@ class Head(nn.Module, ABC):
     borrowed       those of the two whose rows are the target's.
     vocabulary     None if `lm_head` covers the target's whole vocabulary.
     feature_scale  while a fresh head trains, a factor for each input channel of `fc`; `tensors` folds it in.
+    provenance     what its checkpoint says that it was trained for and on.
+    other_readings  what else its checkpoint may have meant, where trainers and engines disagree.
     slowdown       how a copy from `for_decoding` runs, if it could not be lowered.
     family         its drafter's name in configs and checkpoints. A subclass that sets none is a changed head.
 
@@ -52,6 +56,8 @@ class Head(nn.Module, ABC):
     lm_head: nn.Linear
     feature_scale: Tensor | None
     slowdown = ""
+    provenance = Provenance()
+    other_readings: Sequence[Reading] = ()
     _lowered: Sequence[Lowered] = ()
     _compaction: Compaction | None = None
 
@@ -100,6 +106,11 @@ class Head(nn.Module, ABC):
         self.lm_head = nn.Linear(lm_head.shape[1], lm_head.shape[0], bias=False, device="meta")
         self.lm_head.weight = nn.Parameter(lm_head.to(target.device, target.dtype), requires_grad=False)
         return self.cast(torch.promote_types(target.dtype, torch.float32))
+
+    def set_origin(self, provenance: Provenance, other_readings: Sequence[Reading] = ()) -> Self:
+        """Record what its checkpoint says besides the weights."""
+        self.provenance, self.other_readings = provenance, other_readings
+        return self
 
     def cast(self, dtype: torch.dtype) -> Self:
         """The trained weights alone: `to` would also round the rotary frequencies, and copy the borrowed tables."""

@@ -2,7 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.base import TrainableDrafter
 from specloop.drafters.checkpoints.files import require_replaceable
+from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.head import Head
 from specloop.drafters.picking import StopRule
 from specloop.drafters.reloading import probe, require_same_after_reload
@@ -36,6 +38,7 @@ Source = str | os.PathLike[str]
 _CPU_VOCAB_SIZE, _GPU_VOCAB_SIZE = 8192, 32000
 # A head that is not drafting reads the text once in this many steps, which costs about as much as one draft level.
 BACKLOG_STEPS = 32
+_MOST_POSITIONS = 2**31 - 1
 BUFFERS = ("_backlog", "_cached", "_caches", "_states")
 
 
@@ -79,8 +82,9 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     greedy       draft the likeliest tokens even for a sampled request.
     decay        in training, each depth's loss counts this much of the one before.
     head         a subclass of the family's head, or "file.py:Class", to use in its place.
-    context_limit  the longest text to draft for, or "target" for the target's; by default the head's own.
+    context_limit  the longest text to draft for; by default the target's, or where a dynamic RoPE would change.
     stop         `(logits, states) -> bool` for each row or node, or "file.py:name": where a draft ends.
+    config_overrides  keys to set in the checkpoint's config.json, where that leaves a doubt.
 
     A loaded head is compact: it holds its weights once, as decoding reads them. `train()` makes them trainable again.
     """
@@ -92,6 +96,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     remembers: bool | None = False
     may_be_in_target = False  # whether the target's own files may hold its weights
     _layout = "auto"
+    _taps: Sequence[int] | None = None
     _allocated: tuple[str, ...] = BUFFERS
 
     def __init__(
@@ -106,8 +111,18 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         head: "str | type[H] | None" = None,
         context_limit: int | str | None = None,
         stop: str | StopRule | None = None,
+        config_overrides: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(config_overrides, Mapping | None):
+            raise SpecloopError(
+                f"drafter.config_overrides must map keys of config.json to values, got {config_overrides!r}"
+            )
+        if config_overrides and checkpoint is None and not self.may_be_in_target:
+            raise SpecloopError(
+                "drafter.config_overrides changes a checkpoint's config, so it needs drafter.checkpoint"
+            )
+        self._overrides = dict(config_overrides or {})
         if head is not None:
             kind: Any = load_function("drafter.head", head)
             if not (isinstance(kind, type) and issubclass(kind, self.head_class)):
@@ -129,6 +144,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._revision = None if revision is None else str(revision)
         self._dummy, self._vocab_size, self._greedy, self._decay = load_format == "dummy", vocab_size, greedy, decay
         self._target: Target | None = None
+        self._origin: str | None = None  # the checkpoint that the head was last read from
         self._random = False  # whether the head has learned nothing
         self._decoding: tuple[object, H] | None = None
 
@@ -148,11 +164,14 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def _check_shape(self, shape: TreeShape) -> None: ...
 
     def attach(self, target: Target, shape: TreeShape) -> None:
+        self._bind(target)
+        self._check_shape(shape)
+
+    def _bind(self, target: Target) -> None:
         if self._target is None:
             self._build(target)
         elif self._target.held_model is not target.held_model:
             raise SpecloopError(f"this {self.name} serves {self._target.name}; make a new drafter for another target")
-        self._check_shape(shape)
 
     def _build(self, target: Target) -> None:
         if (source := self._source(target)) is not None:
@@ -165,21 +184,51 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self.head_class = type(head)  # a subclass may have built another
         self._target, self._random = target, source is None or self._dummy
         self._adopt(head)
+        self._origin = source
         self.needs_training = source is None and not self._dummy
         if not self.needs_training:
             self.compact()
 
     def _adopt(self, head: H) -> None:
         self.head, self.taps, self._decoding = head, head.taps, None
-        asked = self._context_limit or head.config.max_position_embeddings
-        self.context_limit = self.target.context_limit if isinstance(asked, str) else asked
-        if (
-            "dynamic" in head.config.rope_parameters["rope_type"]
-            and self.context_limit > head.config.max_position_embeddings
-        ):
+        self.provenance, self.findings = head.provenance, head.provenance.findings(self.target)
+        own, targets = head.config.max_position_embeddings, min(self.target.context_limit, _MOST_POSITIONS)
+        dynamic = head.config.rope_parameters["rope_type"] in ("dynamic", "longrope")
+        asked = self._context_limit or (own if dynamic else max(own, targets))
+        self.context_limit = targets if isinstance(asked, str) else asked
+        if dynamic and self.context_limit > own:
             raise SpecloopError(
                 "drafter.context_limit cannot pass the length at which this head's dynamic RoPE changes"
             )
+
+    @property
+    def other_readings(self) -> Sequence[Reading]:
+        """What else its checkpoint may have meant. Empty if there is no doubt."""
+        return self._held_head.other_readings
+
+    @contextmanager
+    def read_as(self, reading: Reading) -> Iterator[None]:
+        """Draft, within this block, with the head that the checkpoint gives under one of `other_readings`."""
+        assert self._origin is not None
+        held = self._held_head, self._decoding, self._overrides, self._taps
+        try:
+            self._overrides, self._taps = self._overrides | dict(reading.overrides), reading.taps or self._taps
+            self._adopt(self._read(self._origin, self.target, revision=self._revision, dummy=False))
+            self.compact()
+            yield
+        finally:
+            self._adopt(held[0])
+            self._decoding, self._overrides, self._taps = held[1:]
+
+    def _read_export(self, folder: str | Path) -> H:
+        """The overrides are for the checkpoint that it was made with. An export states all that they settled."""
+        overrides = self._overrides
+        if self._checkpoint is None or Path(folder).resolve() != Path(self._checkpoint).resolve():
+            self._overrides = {}
+        try:
+            return self._read(str(folder), self.target, revision=None, dummy=False)
+        finally:
+            self._overrides = overrides
 
     def _draft_size(self, target: Target) -> int:
         default = _CPU_VOCAB_SIZE if target.device.type == "cpu" else _GPU_VOCAB_SIZE
@@ -192,6 +241,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def extra_repr(self) -> str:
         """What shapes training besides the weights' sizes. A run resumes only if it is unchanged."""
         text = f"checkpoint={self._checkpoint!r}, revision={self._revision!r}, dummy={self._dummy}, decay={self._decay}"
+        if self._overrides:
+            text += f", config_overrides={self._overrides}"
         rope = self._target and getattr(self._target.held_model.config.get_text_config(), "rope_parameters", None)
         if rope and self._checkpoint is None and (full := rope.get("full_attention")):
             return text if full["rope_theta"] == 10000 else f"{text}, rope_theta={full['rope_theta']}"
@@ -269,13 +320,14 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         with TemporaryDirectory() as trial, blamed_on(f"saving and reloading {self.name}"):
             self.save(trial)
             try:
-                self.head = self._read(trial, self.target, revision=None, dummy=False)
+                self.head = self._read_export(trial)
                 require_same_after_reload(self, self.target, expected)
             finally:
                 self.head = own
 
     def load(self, folder: str | Path) -> None:
-        self._adopt(self._read(str(folder), self.target, revision=None, dummy=False))
+        self._adopt(self._read_export(folder))
+        self._origin = str(folder)
         self.needs_training = self._random = False
         self.compact()
 

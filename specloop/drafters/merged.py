@@ -50,6 +50,13 @@ class Merged(Drafter):
     def name(self) -> str:
         return " + ".join(part.name for part in self.parts)
 
+    @property
+    def trained_prompts(self) -> frozenset[str]:
+        return self.parts[0].trained_prompts | self.parts[1].trained_prompts
+
+    def default_depth(self, target: Target) -> int | None:
+        return min(filter(None, (part.default_depth(target) for part in self.parts)), default=None)
+
     def attach(self, target: Target, shape: TreeShape) -> None:
         for part in (parts := self.parts):
             part.attach(target, _shape_for(part, shape))
@@ -65,6 +72,7 @@ class Merged(Drafter):
         self.backlog = min((part.backlog for part in parts if part.backlog is not None), default=None)
         limits = [part.context_limit for part in parts if part.context_limit is not None]
         self.context_limit = max(limits) if len(limits) == 2 else None
+        self.findings = [finding for part in parts for finding in part.findings]
         self.execution_note = "; ".join(filter(None, (part.execution_note for part in parts)))
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:

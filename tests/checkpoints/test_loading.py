@@ -144,21 +144,21 @@ def test_the_rope_base_is_read_in_either_place(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "variant", "warns"),
+    ("config", "variant"),
     [
-        ({"norm_output": True}, Eagle3Variant(), True),
-        ({"norm_output": False}, Eagle3Variant(norm_logits=False), True),
-        ({"norm_output": True, "eagle_config.return_hidden_post_norm": True}, Eagle3Variant(norm_states=True), False),
-        ({"norm_output": False, "eagle_config.return_hidden_post_norm": False}, Eagle3Variant(), False),
-        ({"norm_before_residual": True}, Eagle3Variant(norm_before_residual=True), False),
+        ({"norm_output": True}, Eagle3Variant(norm_states=True)),
+        ({"norm_output": False}, Eagle3Variant()),
+        ({"norm_logits": False}, Eagle3Variant(norm_logits=False)),
+        ({"eagle_config.return_hidden_post_norm": True}, Eagle3Variant(norm_states=True)),
+        ({"norm_output": True, "eagle_config.return_hidden_post_norm": False}, Eagle3Variant()),
+        ({"norm_before_residual": True}, Eagle3Variant(norm_before_residual=True)),
     ],
 )
-def test_variants_in_the_specforge_layout(tmp_path, caplog, config, variant, warns):
+def test_variants_in_the_specforge_layout(tmp_path, config, variant):
     assert attached(edited(EAGLE3, tmp_path, config, foreign=True)).head.variant == variant
-    assert ("norm_output is read as SpecForge means it" in caplog.text) == warns
 
 
-def test_without_norm_output_specforge_logits_skip_the_final_norm(tmp_path):
+def test_in_an_earlier_export_norm_output_false_still_skips_the_final_norm(tmp_path):
     doubled = {"norm.weight": 2 * tensors_of(EAGLE3)["norm.weight"]}
     assert_same_logits(*(edited(EAGLE3, tmp_path, {"norm_output": False}, tensors) for tensors in ({}, doubled)))
 

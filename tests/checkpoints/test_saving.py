@@ -70,16 +70,8 @@ def test_auto_is_specforge_if_that_holds_the_head(tmp_path, folder, obstacle):
             attached(folder, layout="specforge").save(tmp_path)
 
 
-def test_only_specforge_holds_logits_without_the_final_norm(tmp_path):
-    folder = edited(EAGLE3, tmp_path, {"norm_output": False})
-    attached(folder).save(tmp_path / "eagle3")
-    assert not attached(tmp_path / "eagle3").head.variant.norm_logits
-    with pytest.raises(SpecloopError, match="speculators layout cannot hold logits without the final norm"):
-        attached(folder, layout="speculators").save(tmp_path / "eagle3")
-
-
 def test_the_config_serves_every_reader_and_repeats_nothing_stale(tmp_path):
-    attached(edited(EAGLE3, tmp_path, {"norm_output": True}), taps=[1, 3, 6]).save(tmp_path / "eagle3")
+    attached(EAGLE3, taps=[1, 3, 6]).save(tmp_path / "eagle3")
     config = config_of(tmp_path / "eagle3")
     assert config["eagle_aux_hidden_state_layer_ids"] == [1, 3, 6]
     assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 2, 5]
@@ -100,13 +92,13 @@ def test_taps_that_no_engine_captures_are_saved_with_a_warning(tmp_path, caplog,
 def test_only_an_export_of_ours_is_replaced(tmp_path):
     drafter = attached(EAGLE3)
     attached(DFLASH).save(ours := tmp_path / "deep" / "head")
-    drafter.save(ours)
+    drafter.save(ours, overwrite=True)
     assert "d2t" in tensors_of(ours) and [path.name for path in ours.parent.iterdir()] == ["head"]
     (notes := ours / "notes.txt").write_text("keep")
     foreign = edited(EAGLE3, tmp_path, foreign=True)
     for folder, cause in [(ours, "holds notes.txt"), (foreign, "holds config.json"), (notes, "it is a file")]:
         with pytest.raises(SpecloopError, match=cause):
-            drafter.save(folder)
+            drafter.save(folder, overwrite=True)
     assert notes.read_text() == "keep" and "specloop" not in config_of(foreign)
 
 
@@ -118,7 +110,7 @@ def test_a_failed_save_leaves_the_old_export(monkeypatch, tmp_path):
     folder, drafter = edited(DFLASH, tmp_path), attached(EAGLE3)
     monkeypatch.setattr("specloop.drafters.checkpoints.files.save_file", disk_full)
     with pytest.raises(SpecloopError, match="No space left"):
-        drafter.save(folder)
+        drafter.save(folder, overwrite=True)
     drafter.head.fc.weight.data[0, 0] = 1e6
     with pytest.raises(SpecloopError, match=r"fc.weight is not finite in torch.float16"):
         drafter.save(folder, dtype=torch.float16)

@@ -112,8 +112,8 @@ def test_deepspecs_plain_dflash_drafts_from_every_slot(tmp_path, kind):
     assert drafter.head.depth == nested["block_size"] and drafter.taps == attached(DFLASH).taps
 
 
-@pytest.mark.parametrize(("limit", "drafts"), [(None, False), (40, True), ("target", True)])
-def test_the_context_limit_can_be_raised(tmp_path, limit, drafts):
+@pytest.mark.parametrize(("limit", "drafts"), [(None, True), (8, False), (40, True), ("target", True)])
+def test_a_head_drafts_past_its_own_positions_unless_it_is_limited(tmp_path, limit, drafts):
     folder = edited(EAGLE3, tmp_path, UNSCALED | {"max_position_embeddings": 8})
     engine = Engine(stored_target(), drafter=Eagle3(checkpoint=folder, context_limit=limit))
     assert any(engine.generate([list(range(12))], max_new_tokens=4)[0].proposed_per_step) == drafts

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from specloop.drafters.checkpoints.readings import require_known
+from specloop.drafters.overwriting import require_no_other_weights
+from specloop.drafters.provenance import Provenance
 from specloop.errors import SpecloopError
 from specloop.storage import check_seal, replacing, save_sealed
 
@@ -23,6 +26,7 @@ Tensors = dict[str, Tensor]
 
 FORMAT = 1
 MASK_EMBEDDING = "mask_embedding.pt"
+_TARGET_KEYS = ("target_model_name_or_path", "base_model_name_or_path")
 _CONFIG, _WEIGHTS, _INDEX, _PICKLE = (
     "config.json",
     "model.safetensors",
@@ -32,16 +36,21 @@ _CONFIG, _WEIGHTS, _INDEX, _PICKLE = (
 
 
 class Files:
-    """Hub files are fetched by name, when first needed, and all from one commit."""
+    """Hub files are fetched by name, when first needed, and all from one commit.
 
-    def __init__(self, source: str, revision: str | None) -> None:
+    `overrides` replace keys of the config.
+    """
+
+    def __init__(self, source: str, revision: str | None, overrides: Mapping[str, Any] | None = None) -> None:
         self._source, self._revision, self._local = source, revision, Path(source).is_dir()
         if Path(source).is_file():
             raise SpecloopError(f"it is a file; give the folder that holds {_CONFIG}")
         path = self.require(_CONFIG)
         if not self._local:
             self._revision = path.parent.name
-        self.config = _read_json(path)
+        self.overrides = dict(overrides or {})
+        require_known(self.overrides, stored := _read_json(path))
+        self.config = _overridden(stored, self.overrides)
         if "specloop" in self.config and (found := section(self.config, "specloop").get("format")) != FORMAT:
             raise SpecloopError(f"it has format {found!r}, and this release of specloop reads format {FORMAT}")
 
@@ -56,6 +65,14 @@ class Files:
         if strays := [shard for shard in shards.values() if not isinstance(shard, str) or Path(shard).name != shard]:
             raise SpecloopError(f"{_INDEX} names {strays[0]!r}, which is not a file beside it")
         return shards
+
+    def provenance(self, wanted: Callable[[str], bool] = lambda _: True) -> Provenance:
+        """The record in the file of the first wanted tensor, and the target that the config names."""
+        verifier = section(section(self.config, "speculators_config"), "verifier")
+        names = [verifier.get("name_or_path"), *map(self.config.get, _TARGET_KEYS)]
+        shard = next((shard for name, shard in self.shards.items() if wanted(name)), None)
+        recorded = Provenance() if shard is None else Provenance.read(self.require(shard))
+        return recorded.named(next((name for name in names if name and isinstance(name, str)), None))
 
     def tensors(self, wanted: Callable[[str], bool] = lambda _: True) -> Tensors:
         if not self.shards:
@@ -98,10 +115,10 @@ class Files:
 
 
 @contextmanager
-def opened(source: str, revision: str | None, kind: str) -> Iterator[Files]:
+def opened(source: str, revision: str | None, kind: str, overrides: Mapping[str, Any] | None = None) -> Iterator[Files]:
     """Every refusal raised inside names the checkpoint."""
     try:
-        yield Files(source, revision)
+        yield Files(source, revision, overrides)
     except SpecloopError as error:
         raise SpecloopError(f"cannot load {source!r} as {kind}: {error}") from error
 
@@ -119,18 +136,34 @@ def section(config: Config, key: str) -> Config:
     return found
 
 
-def write(folder: Path, config: Config, tensors: Tensors, dtype: torch.dtype) -> None:
+def _overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    merged = dict(config)
+    for key, value in overrides.items():
+        nested = isinstance(value, Mapping) and isinstance(config.get(key) or {}, dict)
+        merged[key] = _overridden(section(config, key), value) if nested else value
+    return merged
+
+
+def write(
+    folder: Path, config: Config, tensors: Tensors, provenance: Provenance, *, dtype: torch.dtype, overwrite: bool
+) -> None:
     if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise SpecloopError(f"dtype must be torch.bfloat16, float16, float32 or float64, got {dtype!r}")
     folder = folder.expanduser().resolve()
     require_replaceable(folder)
     stored = {name: _for_storage(name, tensor, dtype) for name, tensor in tensors.items()}
     config = config | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
+    if "speculators_config" in config:
+        config["speculators_config"]["verifier"]["name_or_path"] = provenance.target_name
+    else:
+        config[_TARGET_KEYS[0]] = provenance.target_name
     with replacing(folder) as scratch:
         scratch.mkdir()
         if MASK_EMBEDDING in stored:  # engines look for it in a file of its own
             torch.save(stored.pop(MASK_EMBEDDING), scratch / MASK_EMBEDDING)
-        save_sealed(save_file, stored, scratch / _WEIGHTS, {"format": "pt"})
+        save_sealed(save_file, stored, scratch / _WEIGHTS, {"format": "pt", **provenance.metadata()})
+        if not overwrite:
+            require_no_other_weights(folder / _WEIGHTS, scratch / _WEIGHTS)
         (scratch / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 

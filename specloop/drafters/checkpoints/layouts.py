@@ -12,6 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from specloop.drafters.checkpoints.files import FORMAT, Config, section
+from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.head import Head, layer_windows, tap_sizes
 from specloop.drafters.rotary import INTERLEAVING_KEYS
 from specloop.errors import SpecloopError, require_choice, require_int, require_number
@@ -19,10 +20,11 @@ from specloop.target import Target
 
 LAYOUTS = ("auto", "specforge", "speculators")
 
+_PARTIAL_ROPE = "apply_partial_rotary_factor"
 _SPECULATORS_KEYS = (
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "model_type", "_name_or_path"),
     *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
-    *("draft_vocab_size", "target_hidden_size", "tie_word_embeddings", "use_cache", "specloop"),
+    *("draft_vocab_size", "target_hidden_size", "tie_word_embeddings", "use_cache", "specloop", _PARTIAL_ROPE),
     *("max_anchors", "num_anchors"),  # these concern training alone
 )
 # Options that some trainer or engine has and our heads lack, each with the value at which it changes nothing.
@@ -54,6 +56,11 @@ log = logging.getLogger(__name__)
 
 def is_speculators(config: Config) -> bool:
     return "speculators_model_type" in config
+
+
+def is_foreign(config: Config) -> bool:
+    """Whether another program wrote it."""
+    return "specloop" not in config
 
 
 def require_head(config: Config, kind: type[Head]) -> None:
@@ -104,6 +111,25 @@ def layer_keys(config: Config, own_keys: Collection[str]) -> Config:
     return section(config, "transformer_layer_config")
 
 
+def rotation_as_trained(config: Config, keys: Config, *, patches_mrope: bool = False) -> tuple[Config, list[Reading]]:
+    """The layers' `keys`, without a `partial_rotary_factor` that the trainer ignored; and the other reading.
+
+    speculators has copied that factor from targets, and its Llama and Qwen3 layers rotate whole heads all the same.
+    `patches_mrope` says that it has a patch for this drafter, which applies the factor if there is an `mrope_section`.
+    """
+    rope = _rope(keys)
+    if rope.get("partial_rotary_factor", 1) == 1:
+        return keys, []
+    has_mrope = any("mrope_section" in section(keys, key) for key in ("rope_parameters", "rope_scaling"))
+    patched = patches_mrope and has_mrope
+    ignored = is_speculators(config) and is_foreign(config) and rope["rope_type"] == "default" and not patched
+    applies = flag(config, _PARTIAL_ROPE, not ignored)
+    if not applies:
+        del rope["partial_rotary_factor"]
+        keys = keys | {"rope_parameters": rope, "rope_scaling": None, "partial_rotary_factor": None}
+    return keys, [Reading({_PARTIAL_ROPE: not applies})] if is_foreign(config) else []
+
+
 def flag(keys: Config, key: str, default: bool = False) -> bool:
     if not isinstance(value := default if keys.get(key) is None else keys[key], bool):
         raise SpecloopError(f"its {key} must be true or false, got {value!r}")
@@ -128,7 +154,7 @@ def stated_taps(config: Config, conventions: dict[str, int]) -> list[int] | None
 
 def refuse_last_state(config: Config, taps: Sequence[int], target: Target) -> None:
     """For heads trained on an engine's states: there the last one has not passed the final norm, and ours has."""
-    if target.layer_count in taps and "specloop" not in config:
+    if target.layer_count in taps and is_foreign(config):
         raise SpecloopError(f"it reads the output of layer {target.layer_count - 1} before the final norm: no tap does")
 
 
@@ -186,9 +212,7 @@ def stamp(drafter: str, head: Head, target: Target) -> Config:
 
 def speculators_config(drafter: str, head: Head, target: Target, *, architecture: str, depth: int) -> Config:
     proposal = dict(proposal_type="greedy", speculative_tokens=depth, verifier_accept_k=1, accept_tolerance=0.0)
-    verifier = dict(
-        name_or_path=target.held_model.name_or_path or None, architectures=[type(target.held_model).__name__]
-    )
+    verifier = dict(architectures=[type(target.held_model).__name__])
     return {
         "architectures": [architecture],
         "speculators_model_type": drafter,

@@ -1,6 +1,7 @@
 """Heads with DFlash's backbone, in the z-lab (SpecForge), DeepSpec and speculators layouts."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +9,28 @@ import torch
 from transformers import PreTrainedConfig, Qwen3Config
 
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import MASK_EMBEDDING, Config, opened, section, unpickle, write
+from specloop.drafters.checkpoints.files import MASK_EMBEDDING, Config, Files, opened, section, unpickle, write
 from specloop.drafters.checkpoints.layouts import (
     NEUTRAL,
     building,
     flag,
+    is_foreign,
     is_speculators,
     read_layers,
     refuse_variants,
     write_layers,
 )
+from specloop.drafters.checkpoints.readings import Reading, refuse_unstated
 from specloop.drafters.dflash.head import DFlashHead
 from specloop.drafters.head import layer_windows
+from specloop.drafters.provenance import Provenance
 from specloop.drafters.rotary import reordered
-from specloop.errors import SpecloopError, require_int
+from specloop.errors import SpecloopError, require_int, require_number
 from specloop.target import Target
 
 _TAPS = {"aux_hidden_state_layer_ids": 0, "dflash_config.target_layer_ids": 1, "target_layer_ids": 1}
-_BLOCK_KEYS = ("block_size", "mask_token_id", "sample_from_anchor")
+_SCALE = "input_embedding_scale"
+_BLOCK_KEYS = ("block_size", "mask_token_id", "sample_from_anchor", _SCALE)
 
 
 def load_dflash(
@@ -36,15 +41,18 @@ def load_dflash(
     dummy: bool = False,
     taps: Sequence[int] | None = None,
     kind: type[DFlashHead] = DFlashHead,
+    overrides: Mapping[str, Any] | None = None,
 ) -> DFlashHead:
     stock = next(each for each in kind.__mro__ if "family" in vars(each))
-    with opened(source, revision, f"a {stock.__name__.removesuffix('Head')} head") as files:
-        config, own = files.config, [*_BLOCK_KEYS, *kind.defaults, *kind.assumed]
+    with opened(source, revision, f"a {stock.__name__.removesuffix('Head')} head", overrides) as files:
+        config, own = _settled(files), [*_BLOCK_KEYS, *kind.defaults, *kind.assumed]
         layouts.require_head(config, kind)
         nested = section(config, "dflash_config")
         refuse_variants(nested, known=["target_layer_ids", "causal", *own])
         keys = layouts.layer_keys(config, ["aux_hidden_state_layer_ids", "sliding_window_non_causal", *own])
-        layers = _as_qwen3(read_layers({key: keys[key] for key in keys.keys() - kind.defaults}, ["qwen3", "llama"]))
+        keys, other_rotations = layouts.rotation_as_trained(config, keys)
+        keys = {key: keys[key] for key in keys.keys() - {_SCALE, *kind.defaults}}
+        layers = _as_qwen3(read_layers(keys, ["qwen3", "llama"]))
         layouts.check_target(config, layers, target)
         taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
         sizes = layouts.checked_tap_sizes(config, layers, target, taps)
@@ -53,11 +61,55 @@ def load_dflash(
             head = kind(layers, taps=taps, tap_sizes=sizes, draft_size=weights.draft_size(config, target), **block)
         if dummy:
             return weights.randomised(head, config, target)
+        other_scales = _other_scales(config, head, target)
         tensors = reordered(files.tensors(), head.config, to_file=False)
         if path := files.find(MASK_EMBEDDING):
             tensors["mask_embedding"] = _mask_embedding(path, head.mask_token_id)
             head.mask_embedding = torch.empty(layers.hidden_size)
-        return weights.filled(head, tensors, config, target)
+        readings = [*_other_blocks(files, head), *other_rotations, *other_scales]
+        return weights.filled(head, tensors, config, target).set_origin(files.provenance(), readings)
+
+
+def _settled(files: Files) -> Config:
+    """An override of a block's key counts in both places where a config may have that key."""
+    nested = section(files.config, "dflash_config")
+    repeated = {key: files.overrides[key] for key in _BLOCK_KEYS if key in files.overrides and key in nested}
+    return files.config | {"dflash_config": nested | repeated} if repeated else files.config
+
+
+def _other_blocks(files: Files, head: DFlashHead) -> list[Reading]:
+    if not is_foreign(files.config):
+        return []
+    readings = []
+    # speculators has trained DSpark both ways, and SpecForge's configs leave the key out.
+    if "sample_from_anchor" in files.overrides or "sample_from_anchor" in head.assumed:
+        readings.append(Reading({"sample_from_anchor": not head.from_anchor}))
+    if "sliding_window_non_causal" in files.overrides:
+        readings.append(Reading({"sliding_window_non_causal": head.causal_windows}))
+    return readings
+
+
+def _other_scales(config: Config, head: DFlashHead, target: Target) -> list[Reading]:
+    """Refuses a config that leaves the scale open."""
+    if not is_foreign(config) or (scale := _target_scale(target)) == 1:
+        return []
+    if config.get(_SCALE) is None and section(config, "dflash_config").get(_SCALE) is None:
+        dispute = f"the target multiplies its embeddings by {scale}, and trainers and engines differ on the head's"
+        refuse_unstated(_SCALE, dispute, f"{scale} or 1")
+    return [
+        Reading({_SCALE: other}) for other in (1, scale) if not math.isclose(other, head.embedding_scale, rel_tol=0.01)
+    ]
+
+
+@torch.no_grad()
+def _target_scale(target: Target) -> float:
+    """The factor that the target's embedding module puts on its table, as Gemma's does."""
+    embedding = target.held_model.get_input_embeddings()
+    if type(embedding) is torch.nn.Embedding:
+        return 1
+    tokens = torch.arange(min(16, target.vocab_size), device=target.device)
+    scale = float(embedding(tokens[None]).double().norm() / target.table(embedding)[tokens].double().norm())
+    return 1 if math.isclose(scale, 1, rel_tol=0.01) else round(scale, 5)
 
 
 def _mask_embedding(path: Path, token: int) -> torch.Tensor:
@@ -96,18 +148,21 @@ def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead]) -> dict[
         if config.get(key) not in (None, keys.get(key)):
             raise SpecloopError(f"it gives {key} as both {config[key]!r} and {keys[key]!r}")
     assumed = {"sample_from_anchor": "DSpark" in str(config.get("architectures"))} | kind.assumed | kind.defaults
-    keys = assumed | {key: value for key, value in keys.items() if value is not None}
+    if is_speculators(config) and assumed["sample_from_anchor"] and keys.get("sample_from_anchor") is None:
+        refuse_unstated("sample_from_anchor", "vLLM assumes false, and speculators true")
+    keys = {_SCALE: 1} | assumed | {key: value for key, value in keys.items() if value is not None}
     for key in kind.assumed.keys() - {"sample_from_anchor", "sliding_window_non_causal"}:
         if kind.assumed[key] not in (None, keys[key]):
             refuse_variants({key: keys[key]}, known=())
     require_int("its block_size", keys.get("block_size"), 2)
+    require_number(f"its {_SCALE}", keys[_SCALE], 0, math.inf, "0 or more")
     require_int("its mask_token_id", keys.get("mask_token_id"), 0)
     if keys["mask_token_id"] >= layers.vocab_size:
         raise SpecloopError(f"its mask_token_id, {keys['mask_token_id']}, is outside the vocabulary")
     windows = layer_windows(layers)
     if is_speculators(keys):
         if any(windows) and keys.get("sliding_window_non_causal") is None:
-            raise SpecloopError("it must state sliding_window_non_causal: vLLM assumes true, and speculators false")
+            refuse_unstated("sliding_window_non_causal", "vLLM assumes true, and speculators false")
         causal = not flag(keys, "sliding_window_non_causal")
     else:
         key = "is_causal" if keys.get("is_causal") is not None else "causal"
@@ -121,12 +176,20 @@ def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead]) -> dict[
         mask_token_id=keys["mask_token_id"],
         causal_windows=causal and any(windows),
         from_anchor=flag(keys, "sample_from_anchor"),
+        embedding_scale=keys[_SCALE],
         **{key: keys[key] for key in kind.defaults},
     )
 
 
 def save_dflash(
-    head: DFlashHead, folder: Path, target: Target, *, layout: str = "auto", dtype: torch.dtype = torch.bfloat16
+    head: DFlashHead,
+    folder: Path,
+    target: Target,
+    provenance: Provenance,
+    *,
+    layout: str,
+    dtype: torch.dtype,
+    overwrite: bool,
 ) -> None:
     windowed = any(layer_windows(head.config))
     obstacles = {
@@ -143,6 +206,8 @@ def save_dflash(
     layouts.warn_of_unserved_taps(head.taps, target)
     block: Config = {"block_size": head.block_size, "mask_token_id": head.mask_token_id}
     block |= {key: value for key, value in head.options.items() if value != NEUTRAL.get(key)}
+    if head.embedding_scale != 1 or _target_scale(target) != 1:
+        block[_SCALE] = head.embedding_scale
     architecture = head.architectures[layout]
     if layout == "specforge":
         block |= {key: value for key, value in head.assumed.items() if isinstance(value, str)}
@@ -162,4 +227,6 @@ def save_dflash(
     config["target_hidden_size"] = head.tap_sizes[0]
     tensors = reordered(weights.exported(head), head.config, to_file=True)
     tensors = {MASK_EMBEDDING if name == "mask_embedding" else name: tensor for name, tensor in tensors.items()}
-    write(folder, config | layouts.stamp(head.family, head, target), tensors, dtype)
+    write(
+        folder, config | layouts.stamp(head.family, head, target), tensors, provenance, dtype=dtype, overwrite=overwrite
+    )

@@ -1,6 +1,6 @@
 """DFlash: a whole block of tokens drafted in one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from specloop.core.masks import on_host, upload, upload_mask
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
-from specloop.core.tree import EMPTY, DraftTree
+from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.drafters.checkpoints.layouts import LAYOUTS
 from specloop.drafters.dflash.checkpoint import load_dflash, save_dflash
 from specloop.drafters.dflash.head import DFlashHead, Slot, fill_blocks
@@ -56,6 +56,7 @@ class DFlash(HeadDrafter[DFlashHead]):
         head: "str | type[DFlashHead] | None" = None,
         context_limit: int | str | None = None,
         stop: str | StopRule | None = None,
+        config_overrides: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
             checkpoint=checkpoint,
@@ -66,6 +67,7 @@ class DFlash(HeadDrafter[DFlashHead]):
             head=head,
             context_limit=context_limit,
             stop=stop,
+            config_overrides=config_overrides,
             decay=decay,
         )
         for key, value, least in [("layers", layers, 1), ("block_size", block_size, 2), ("anchors", anchors, 1)]:
@@ -96,12 +98,24 @@ class DFlash(HeadDrafter[DFlashHead]):
         return {}
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> DFlashHead:
-        head = load_dflash(source, target, revision=revision, dummy=dummy, taps=self._taps, kind=self.head_class)
+        head = load_dflash(
+            source,
+            target,
+            revision=revision,
+            dummy=dummy,
+            taps=self._taps,
+            kind=self.head_class,
+            overrides=self._overrides,
+        )
         for key, value in self.head_options.items():
             self._require_as_stored(key, value, head.options[key])
         self._require_as_stored("layers", self._layers, len(head.layers))
         self._require_as_stored("block_size", self._block_size, head.block_size)
         return head
+
+    def default_depth(self, target: Target) -> int:
+        self._bind(target)
+        return min(self._held_head.depth, MAX_NODES - 1)
 
     def _check_shape(self, shape: TreeShape) -> None:
         head = self._held_head
@@ -111,8 +125,17 @@ class DFlash(HeadDrafter[DFlashHead]):
                 f"{shape.depth}; lower it, or train with a larger drafter.block_size"
             )
 
-    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        save_dflash(self._held_head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
+        provenance = self.provenance.to_export(self.target)
+        save_dflash(
+            self._held_head,
+            Path(folder),
+            self.target,
+            provenance,
+            layout=self._layout,
+            dtype=dtype,
+            overwrite=overwrite,
+        )
 
     def extra_repr(self) -> str:
         options = "".join(f", {key}={value}" for key, value in self.head_options.items())

@@ -41,6 +41,7 @@ class DFlashHead(Head):
 
     causal_windows  whether sliding-window layers hide the later tokens of the block.
     from_anchor     row j predicts the token after its position, not at it, so that the anchor's row drafts too.
+    embedding_scale  the factor on the embeddings of a block's tokens.
     draft_size      the tokens that its `lm_head` predicts.
     options         the values of the family's own config keys.
     mask_embedding  if it is set, the mask token's embedding in place of the table's.
@@ -76,12 +77,13 @@ class DFlashHead(Head):
         causal_windows: bool = False,
         from_anchor: bool = False,
         draft_size: int | None = None,
+        embedding_scale: float = 1,
         **options: Any,
     ) -> None:
         super().__init__(config, taps)
         own: Any = self.config
         self.tap_sizes, self.block_size, self.mask_token_id = list(tap_sizes), block_size, mask_token_id
-        self.causal_windows, self.from_anchor = causal_windows, from_anchor
+        self.causal_windows, self.from_anchor, self.embedding_scale = causal_windows, from_anchor, embedding_scale
         self.draft_size = draft_size or own.vocab_size
         self.fc = nn.Linear(sum(tap_sizes), own.hidden_size, bias=False)
         self.hidden_norm = Qwen3RMSNorm(own.hidden_size, eps=own.rms_norm_eps)
@@ -112,9 +114,10 @@ class DFlashHead(Head):
     def embed(self, tokens: Tensor) -> Tensor:
         """[b, t] -> the states that the first layer reads."""
         states = self.embed_tokens(tokens).to(self.norm.weight.dtype)
-        if self.mask_embedding is None:
-            return states
-        return torch.where((tokens == self.mask_token_id)[..., None], self.mask_embedding.to(states.dtype), states)
+        if self.mask_embedding is not None:
+            masks = (tokens == self.mask_token_id)[..., None]
+            states = torch.where(masks, self.mask_embedding.to(states.dtype), states)
+        return states if self.embedding_scale == 1 else states * self.embedding_scale
 
     def run_layer(self, layer: Any, states: Tensor, **context: Any) -> Tensor:
         """One of `layers`, over whole blocks laid end to end, [b, t, H]."""

@@ -57,7 +57,7 @@ class DFlash2Head(DFlashHead):
     family = "dflash2"
     architectures: ClassVar = dict.fromkeys(["speculators", "specforge"], "DFlash2DraftModel")
     defaults: ClassVar = dict(conv_kernel_size=2, conv_group_size=16, selector_rank=256, selector_top_k=16) | dict(
-        input_embedding_scale=1, output_multiplier=1, final_logit_softcapping=0
+        output_multiplier=1, final_logit_softcapping=0
     )
     assumed: ClassVar = {"sliding_window_non_causal": True}
 
@@ -70,7 +70,7 @@ class DFlash2Head(DFlashHead):
         options, width = self.options, self.config.hidden_size
         for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
             require_int(key, options[key], 1)
-        for key in ("input_embedding_scale", "output_multiplier", "final_logit_softcapping"):
+        for key in ("output_multiplier", "final_logit_softcapping"):
             require_number(key, options[key], 0, math.inf, "0 or more")
         if width % options["conv_group_size"]:
             raise SpecloopError(f"conv_group_size, {options['conv_group_size']}, does not divide the width, {width}")
@@ -80,10 +80,6 @@ class DFlash2Head(DFlashHead):
         for layer in self.layers:
             layer.attention_conv, layer.mlp_conv = BlockConvolution(width, **sizes), BlockConvolution(width, **sizes)
         self.candidate_selector = CandidateSelector(self.config.vocab_size, width, options["selector_rank"])
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        scale, states = self.options["input_embedding_scale"], super().embed(tokens)
-        return states if scale == 1 else states * scale
 
     def run_layer(self, layer: Any, states: Tensor, **context: Any) -> Tensor:
         for norm, convolution, sublayer in (

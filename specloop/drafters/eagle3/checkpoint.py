@@ -1,33 +1,35 @@
 """Eagle3 heads in the original, SpecForge and speculators layouts. The first two differ only in their config."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import Config, opened, section, write
+from specloop.drafters.checkpoints.files import Config, Files, opened, section, write
 from specloop.drafters.checkpoints.layouts import (
     building,
     flag,
+    is_foreign,
     is_speculators,
     read_layers,
     refuse_variants,
     write_layers,
 )
+from specloop.drafters.checkpoints.readings import Reading, refuse_unstated
 from specloop.drafters.eagle3.head import LAYER_KINDS, Eagle3Head, Eagle3Variant
 from specloop.drafters.head import default_taps, layer_windows
+from specloop.drafters.provenance import Provenance
 from specloop.drafters.rotary import reordered
 from specloop.errors import SpecloopError
 from specloop.target import Target
 
 _ARCHITECTURE = "LlamaForCausalLMEagle3"
+_WITHOUT_FINAL_NORM = "Eagle3WithoutFinalNorm"  # no engine knows it, and each would apply that norm
 _IDS = "eagle_aux_hidden_state_layer_ids"
 _NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm")
 _SERVED_DEPTH = 3  # what an engine drafts unless it is told otherwise
-
-log = logging.getLogger(__name__)
 
 
 def load_eagle3(
@@ -38,18 +40,21 @@ def load_eagle3(
     dummy: bool = False,
     taps: Sequence[int] | None = None,
     kind: type[Eagle3Head] = Eagle3Head,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Eagle3Head:
-    with opened(source, revision, "an Eagle3 head") as files:
+    with opened(source, revision, "an Eagle3 head", overrides) as files:
         config = files.config
         layouts.require_head(config, kind)
         refuse_variants(
             section(config, "eagle_config"), known=[_IDS, "layer_ids", "norm_before_fc", "return_hidden_post_norm"]
         )
-        keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "embed_requires_grad"])
+        keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "norm_logits", "embed_requires_grad"])
+        keys, other_rotations = layouts.rotation_as_trained(config, keys, patches_mrope=True)
         if config.get("architectures") == [_ARCHITECTURE]:  # a Llama layer, though model_type may be the target's
             keys = keys | {"model_type": "llama"}
         layers, variant = read_layers(keys, LAYER_KINDS), _variant(config)
         layouts.check_target(config, layers, target)
+        other_taps = [] if taps is None else _other_taps(config, taps, target)
         taps = _taps(config, target) if taps is None else taps
         sizes = layouts.checked_tap_sizes(config, layers, target, taps)
         with building():
@@ -65,7 +70,8 @@ def load_eagle3(
 
         # SpecForge and EAGLE train their lm_head, so the target's is no substitute.
         needs = [weights.LM_HEAD] if config.get("draft_vocab_size") and not is_speculators(config) else []
-        return weights.filled(head, tensors, config, target, stored_name=stored_name, needs=needs)
+        head = weights.filled(head, tensors, config, target, stored_name=stored_name, needs=needs)
+        return head.set_origin(files.provenance(), [*_other_variants(files, variant), *other_rotations, *other_taps])
 
 
 def _variant(config: Config) -> Eagle3Variant:
@@ -73,18 +79,42 @@ def _variant(config: Config) -> Eagle3Variant:
     norms = {key: flag(config, key) or flag(nested, key) for key in _NORMS}
     if norms["norm_before_fc"] and norms["fc_norm"]:
         raise SpecloopError("its norm_before_fc and fc_norm exclude each other")
-    if is_speculators(config):
-        if config.get("norm_before_residual") is None:
-            raise SpecloopError("it must state norm_before_residual: vLLM assumes true, and speculators false")
-        return Eagle3Variant(**norms, norm_states=flag(config, "norm_output"))
-    if nested.get("return_hidden_post_norm") is not None:
-        return Eagle3Variant(**norms, norm_states=flag(nested, "return_hidden_post_norm"))
-    if config.get("norm_output") is not None and "specloop" not in config:
-        log.warning(
-            "this head's norm_output is read as SpecForge means it: whether the logits get the final norm. If it says "
-            "whether the next depth does, as in serving engines, copy it to eagle_config.return_hidden_post_norm"
-        )
-    return Eagle3Variant(**norms, norm_logits=flag(config, "norm_output", True))
+    if is_speculators(config) and config.get("norm_before_residual") is None:
+        refuse_unstated("norm_before_residual", "vLLM assumes true, and speculators false")
+    norm_output = flag(config, "norm_output")
+    # specloop's earlier exports lack norm_logits, and gave norm_output=false the meaning that SpecForge then had.
+    skipped = not is_foreign(config) and not is_speculators(config) and config.get("norm_output") is False
+    norm_states = flag(nested, "return_hidden_post_norm", norm_output)
+    return Eagle3Variant(**norms, norm_states=norm_states, norm_logits=flag(config, "norm_logits", not skipped))
+
+
+def _other_variants(files: Files, variant: Eagle3Variant) -> list[Reading]:
+    config, readings = files.config, []
+    if not is_foreign(config):
+        return []
+    # SpecForge's norm_output once said whether the logits get the final norm. speculators' converter copies the key.
+    if section(config, "eagle_config").get("return_hidden_post_norm") is None:
+        if variant.norm_states:
+            readings.append(Reading({"norm_output": False}))
+        elif "norm_output" in files.overrides:
+            readings.append(Reading({"norm_output": True}))
+        elif config.get("norm_output") is False and not is_speculators(config):
+            readings.append(Reading({"norm_logits": not variant.norm_logits}))
+    if "norm_before_residual" in files.overrides:
+        readings.append(Reading({"norm_before_residual": not variant.norm_before_residual}))
+    return readings
+
+
+def _other_taps(config: Config, taps: Sequence[int], target: Target) -> list[Reading]:
+    """If the user has chosen one convention for the nested key, the other."""
+    ids = section(config, "eagle_config").get(_IDS)
+    if not is_foreign(config) or not isinstance(ids, list) or any(type(index) is not int for index in ids):
+        return []
+    conventions = [ids, [index + 1 for index in ids]]
+    if not isinstance(taps, Sequence) or list(taps) not in conventions:
+        return []
+    conventions.remove(list(taps))
+    return [Reading(taps=tuple(other)) for other in conventions if min(other) >= 0 and max(other) < target.layer_count]
 
 
 def _taps(config: Config, target: Target) -> Sequence[int]:
@@ -105,14 +135,20 @@ def _taps(config: Config, target: Target) -> Sequence[int]:
 
 
 def save_eagle3(
-    head: Eagle3Head, folder: Path, target: Target, *, layout: str = "auto", dtype: torch.dtype = torch.bfloat16
+    head: Eagle3Head,
+    folder: Path,
+    target: Target,
+    provenance: Provenance,
+    *,
+    layout: str,
+    dtype: torch.dtype,
+    overwrite: bool,
 ) -> None:
     variant, layers = head.variant, head.config
     obstacles = {
         "specforge": {
             "norm_before_residual": variant.norm_before_residual,
             "norm_before_fc": variant.norm_before_fc,
-            "states that are passed on after the final norm": variant.norm_states,
             "several layers": layers.num_hidden_layers > 1,
             "Qwen3 layers": layers.model_type != "llama",
             "a sliding window": any(layer_windows(layers)),
@@ -138,7 +174,8 @@ def save_eagle3(
         if len(head.taps) != 3:  # or vLLM sizes `fc` for three
             config["transformer_layer_config"]["num_aux_hidden_states"] = len(head.taps)
     config |= {_IDS: list(head.taps), "target_hidden_size": head.tap_sizes[0]}
-    write(folder, config | layouts.stamp("eagle3", head, target), reordered(tensors, layers, to_file=True), dtype)
+    config |= layouts.stamp("eagle3", head, target)
+    write(folder, config, reordered(tensors, layers, to_file=True), provenance, dtype=dtype, overwrite=overwrite)
 
 
 def _specforge_config(head: Eagle3Head) -> Config:
@@ -149,6 +186,9 @@ def _specforge_config(head: Eagle3Head) -> Config:
     }
     if head.variant.fc_norm:
         config["fc_norm"] = True
-    if not head.variant.norm_logits:  # never true, which means something else to the engines
-        config["norm_output"] = False
+    config["norm_logits"] = head.variant.norm_logits or head.variant.norm_states
+    if not config["norm_logits"]:
+        config["architectures"] = [_WITHOUT_FINAL_NORM]
+    if head.variant.norm_states:
+        config["norm_output"] = True
     return config

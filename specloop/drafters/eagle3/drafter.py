@@ -1,7 +1,8 @@
 """Eagle3: one layer that reads a low, a middle and a high state of the target."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import LlamaConfig
@@ -43,6 +44,7 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
         head: "str | type[Eagle3Head] | None" = None,
         context_limit: int | str | None = None,
         stop: str | StopRule | None = None,
+        config_overrides: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
             checkpoint=checkpoint,
@@ -54,6 +56,7 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
             head=head,
             context_limit=context_limit,
             stop=stop,
+            config_overrides=config_overrides,
             decay=decay,
         )
         require_choice("drafter.layout", layout, LAYOUTS)
@@ -69,9 +72,26 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
         return self.head_class(config, taps=taps, tap_sizes=tap_sizes(target, taps), variant=Eagle3Variant())
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> Eagle3Head:
-        head = load_eagle3(source, target, revision=revision, dummy=dummy, taps=self._taps, kind=self.head_class)
+        head = load_eagle3(
+            source,
+            target,
+            revision=revision,
+            dummy=dummy,
+            taps=self._taps,
+            kind=self.head_class,
+            overrides=self._overrides,
+        )
         self._require_as_stored("layers", self._layers, len(head.layers))
         return head
 
-    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        save_eagle3(self._held_head, Path(folder), self.target, layout=self._layout, dtype=dtype)
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
+        provenance = self.provenance.to_export(self.target)
+        save_eagle3(
+            self._held_head,
+            Path(folder),
+            self.target,
+            provenance,
+            layout=self._layout,
+            dtype=dtype,
+            overwrite=overwrite,
+        )

@@ -28,7 +28,7 @@ class Eagle3Variant:
     norm_before_fc: bool = False  # one norm over all taps
     fc_norm: bool = False  # one norm for each tap
     norm_states: bool = False  # the next depth gets the state after the final norm
-    norm_logits: bool = True  # `lm_head` does
+    norm_logits: bool = True  # `lm_head` does too; SpecForge once trained heads without that
 
 
 class Eagle3Head(RecurrentHead):

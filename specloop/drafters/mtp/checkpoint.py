@@ -2,8 +2,10 @@
 
 import re
 import shutil
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -16,6 +18,7 @@ from specloop.drafters.checkpoints import layouts, weights
 from specloop.drafters.checkpoints.files import Config, Files, Tensors, opened, section, write
 from specloop.drafters.checkpoints.layouts import building, read_layers, write_layers
 from specloop.drafters.mtp.head import BLOCK_KINDS, COUNT_KEYS, MTPHead, is_qwen
+from specloop.drafters.provenance import Provenance
 from specloop.drafters.rotary import INTERLEAVING_KEYS
 from specloop.errors import SpecloopError, require_int
 from specloop.storage import replacing
@@ -36,12 +39,18 @@ def has_mtp(target: Target) -> bool:
     """Whether the files that the target's weights came from also hold MTP modules."""
     model = target.held_model
     config = model.config.get_text_config()
-    announced = config.model_type in BLOCK_KINDS and any(getattr(config, key, None) for key in COUNT_KEYS)
+    announced = any(getattr(config, key, None) for key in COUNT_KEYS)
     if not (model.name_or_path and came_from_files(model) and (announced or is_qwen(config.model_type))):
         return False
     # transformers announces a module by default, and drops its tensors when it saves a model.
     with opened(target.name, target.revision, "MTP modules") as files:
-        return any(_module_of(name, target.layer_count) >= 0 for name in files.shards)
+        found = any(_module_of(name, target.layer_count) >= 0 or ".mtp" in name for name in files.shards)
+        if found and config.model_type not in BLOCK_KINDS:
+            raise SpecloopError(
+                f"specloop does not implement the modules of {config.model_type}; "
+                "to train fresh ones in their place, set drafter.load_format=dummy and train.enabled=true"
+            )
+        return found
 
 
 def load_mtp(
@@ -52,10 +61,11 @@ def load_mtp(
     dummy: bool = False,
     modules: int | None = None,
     kind: type[MTPHead] = MTPHead,
+    overrides: Mapping[str, Any] | None = None,
 ) -> MTPHead:
     if source == target.name:
         revision = revision or target.revision
-    with opened(source, revision, "MTP modules") as files:
+    with opened(source, revision, "MTP modules", overrides) as files:
         config, first = files.config, target.layer_count
         layouts.require_head(config, kind)
         if layouts.is_speculators(config):
@@ -79,7 +89,10 @@ def load_mtp(
 
         tensors = _without_repeated_tables(_dequantised(files.tensors(wanted), config), first, count)
         stored_name = _qwen_name if qwen else partial(_stored_name, first=first)
-        return weights.filled(head, _by_expert(tensors), config, target, stored_name=stored_name, split=_by_expert)
+        head = weights.filled(head, _by_expert(tensors), config, target, stored_name=stored_name, split=_by_expert)
+        if any(_module_of(name, first) < 0 and ".layers." in name for name in files.shards):  # a whole model's files
+            return head.set_origin(files.provenance(wanted).named(source))
+        return head.set_origin(files.provenance())
 
 
 def _layers(keys: Config) -> tuple[PreTrainedConfig, int]:
@@ -98,16 +111,19 @@ def _layers(keys: Config) -> tuple[PreTrainedConfig, int]:
     return layers, stored
 
 
-def save_mtp(head: MTPHead, folder: Path, target: Target, *, dtype: torch.dtype = torch.bfloat16) -> None:
+def save_mtp(
+    head: MTPHead, folder: Path, target: Target, provenance: Provenance, *, dtype: torch.dtype, overwrite: bool
+) -> None:
     if is_qwen(head.config.model_type):
         config = {key: value for key, value in head.config.to_dict().items() if key[0] != "_"}
     else:
         config = write_layers(head.config) | dict.fromkeys(COUNT_KEYS, head.stages)
     config |= {"num_hidden_layers": target.layer_count, "draft_vocab_size": head.lm_head.out_features}
-    write(folder, config | layouts.stamp("mtp", head, target), _by_expert(_as_stored(head, target)), dtype)
+    config |= layouts.stamp("mtp", head, target)
+    write(folder, config, _by_expert(_as_stored(head, target)), provenance, dtype=dtype, overwrite=overwrite)
 
 
-def save_with_target(head: MTPHead, folder: Path, target: Target) -> None:
+def save_with_target(head: MTPHead, folder: Path, target: Target, provenance: Provenance) -> None:
     """The target's checkpoint, with these modules in place of its own, in its shards, types and layout of experts."""
     obstacles = {
         "a reduced vocabulary; train with drafter.vocab_size at the target's size": head.vocabulary is not None,
@@ -135,7 +151,9 @@ def save_with_target(head: MTPHead, folder: Path, target: Target) -> None:
             tensors |= {
                 name: trained[name].detach().to(tensors[name], copy=True) for name in tensors.keys() & trained.keys()
             }
-            save_file(tensors, scratch / file.name, {"format": "pt"})
+            save_file(
+                tensors, scratch / file.name, {"format": "pt", **Provenance(prompts=provenance.prompts).metadata()}
+            )
 
 
 def _as_stored(head: MTPHead, target: Target) -> Tensors:

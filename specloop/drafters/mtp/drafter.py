@@ -1,6 +1,8 @@
 """Multi-token prediction: modules that go on from the target's last hidden state."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import LlamaConfig
@@ -39,6 +41,7 @@ class MTP(RecurrentDrafter[MTPHead]):
         head: "str | type[MTPHead] | None" = None,
         context_limit: int | str | None = None,
         stop: str | StopRule | None = None,
+        config_overrides: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
             checkpoint=checkpoint,
@@ -50,6 +53,7 @@ class MTP(RecurrentDrafter[MTPHead]):
             head=head,
             context_limit=context_limit,
             stop=stop,
+            config_overrides=config_overrides,
             decay=decay,
         )
         if modules is not None:
@@ -69,8 +73,19 @@ class MTP(RecurrentDrafter[MTPHead]):
 
     def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> MTPHead:
         return load_mtp(
-            source, target, revision=revision, dummy=dummy, modules=self._module_count, kind=self.head_class
+            source,
+            target,
+            revision=revision,
+            dummy=dummy,
+            modules=self._module_count,
+            kind=self.head_class,
+            overrides=self._overrides,
         )
+
+    def default_depth(self, target: Target) -> int | None:
+        self._bind(target)
+        modules = self._held_head.stages
+        return modules if modules > 1 else None
 
     def _check_shape(self, shape: TreeShape) -> None:
         modules = self._held_head.stages
@@ -82,9 +97,10 @@ class MTP(RecurrentDrafter[MTPHead]):
                 "lower it, or reuse the first module with drafter.modules=1"
             )
 
-    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        save_mtp(self._held_head, Path(folder), self.target, dtype=dtype)
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
+        provenance = self.provenance.to_export(self.target)
+        save_mtp(self._held_head, Path(folder), self.target, provenance, dtype=dtype, overwrite=overwrite)
 
     def save_with_target(self, folder: str | Path) -> None:
         """Write a copy of the target's checkpoint with these modules in place of its own, as engines read it."""
-        save_with_target(self._held_head, Path(folder).expanduser(), self.target)
+        save_with_target(self._held_head, Path(folder).expanduser(), self.target, self.provenance)
