@@ -1,2 +1,2 @@
 _target_: specloop.Chain
-depth: 4
+depth: null  # 4, or all that a block drafter drafts

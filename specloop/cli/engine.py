@@ -44,12 +44,26 @@ def build_parts(config: dict[str, Any]) -> dict[str, Any]:
     from specloop.core.seeding import seeded
 
     with seeded(0, torch.device("cpu")):
-        return {group: build(group, config[group]) for group in _PARTS if group in config}
+        parts = {group: build(group, config[group]) for group in _PARTS if group in config}
+    if _leaves_depth_open(config):
+        parts["tree"] = None  # the engine asks the drafter
+    return parts
+
+
+def _leaves_depth_open(config: Mapping[str, Any]) -> bool:
+    return config.get("tree") == {"_target_": "specloop.Chain", "depth": None}
+
+
+def _with_depth_recorded(engine: "Engine", config: dict[str, Any]) -> "Engine":
+    """The results give the depth that was used, so that such a run compares with one that set it."""
+    if _leaves_depth_open(config):
+        config["tree"]["depth"] = engine.tree.depth
+    return engine
 
 
 def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
     require_one_process(config)
-    return build("engine", config["engine"], load_target(config["target"]), **parts)
+    return _with_depth_recorded(build("engine", config["engine"], load_target(config["target"]), **parts), config)
 
 
 def connect(settings: Settings) -> "Parallel":
@@ -84,7 +98,9 @@ def assemble_on(parallel: "Parallel", settings: Settings, parts: dict[str, Any])
     if not settings.split:
         if parallel.world.size > 1 and "device" in target:
             target["device"] = str(parallel.device)
-        return build("engine", engine, parallel.world.own(load_target, target), **parts)
+        return _with_depth_recorded(
+            build("engine", engine, parallel.world.own(load_target, target), **parts), settings.config
+        )
 
     for group, options, usual in (("target", target, "Target.from_pretrained"), ("engine", engine, "Engine")):
         if options.pop("_target_", None) != f"specloop.{usual}":
@@ -104,7 +120,7 @@ def assemble_on(parallel: "Parallel", settings: Settings, parts: dict[str, Any])
     forget_target()
     split = parallel.engine(parallel.load_target(**target), **engine, **parts)
     settings.check_training(parallel.on_writer(lambda: getattr(parts["drafter"], "needs_training", False)))
-    return split
+    return _with_depth_recorded(split, settings.config)
 
 
 def load_target(config: Mapping[str, Any]) -> "Target":

@@ -71,7 +71,7 @@ class Engine:
     """Decodes speculatively, with continuous batching. Without a drafter it decodes plainly, by the same code.
 
     drafter          a `Drafter`, or a function `(history, max_tokens) -> draft or drafts`.
-    tree             the shape to draft; by default `Chain(depth=4)`.
+    tree             the shape to draft; by default `Chain(depth=4)`, or a chain as deep as a block drafter's block.
     verifier         a `Verifier`, or a function `(tree, p, q, rng) -> (path, token)`. The default, `Match()`, gives
                      plain decoding's tokens.
     policy           a `Policy` that chooses, at each step, how much of `tree` to draft.
@@ -120,12 +120,14 @@ class Engine:
             raise SpecloopError("a model drafts through a DraftModel: pass drafter=specloop.DraftModel(model)")
         self.target, self.policy, self.batch_size, self.max_num_tokens = target, policy, batch_size, max_num_tokens
         self.drafter: Drafter | None = _as_part(drafter, Drafter, FunctionDrafter)
-        self.tree = Chain() if tree is None else tree
         self.verifier: Verifier = _as_part(Match() if verifier is None else verifier, Verifier, FunctionVerifier)
-        require_instance("tree", self.tree, TreeShape, "use Chain(depth=...) or StaticTree(choices)")
         require_instance("verifier", self.verifier, Verifier, "use Match(), for example")
         if self.drafter is not None:
             require_instance("drafter", self.drafter, Drafter, "pass a function, or an instance such as NGram()")
+        started = time.perf_counter()
+        self.tree = self._default_tree() if tree is None else tree
+        loading_seconds = time.perf_counter() - started  # a head is read to learn its depth
+        require_instance("tree", self.tree, TreeShape, "use Chain(depth=...) or StaticTree(choices)")
         if policy is not None:
             require_instance("policy", policy, Policy, "use Adaptive(), for example")
             with blamed_on(f"policy {type(policy).__name__}"):
@@ -143,6 +145,7 @@ class Engine:
         self._buffers = Buffers(KVBudget(target.device))
         self._warm = self._asleep = self._closed = False
         self._begin_empty()
+        self.startup_seconds["drafter"] += loading_seconds
         with ExitStack() as on_error:
             on_error.callback(self._tell_drafter, "close")
             self._attach(again=True)
@@ -378,6 +381,13 @@ class Engine:
         self.close()
 
     # Before a request
+
+    def _default_tree(self) -> Chain:
+        if self.drafter is None:
+            return Chain()
+        with blamed_on(f"drafter {self.drafter.name}"), seeded(0, self.target.device), torch.inference_mode(False):
+            depth = self.drafter.default_depth(self.target)
+        return Chain() if depth is None else Chain(depth)
 
     def _begin_empty(self) -> None:
         self.findings: list[Finding] = []

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from specloop.core.sequences import Sequences
+from specloop.core.shapes import Chain
 from specloop.engine import Delta, Engine, Request
 from specloop.engine.launcher import Launcher
 from specloop.engine.stopwatch import Stopwatch
@@ -47,6 +48,11 @@ class SplitEngine(Engine):
         if deltas and not self.has_unfinished_requests():
             self._synchronise()  # which raises what the drafter's last `end_request` did
         return deltas
+
+    def _default_tree(self) -> Chain:
+        """Only the leader loads the drafter."""
+        on_leader = super()._default_tree
+        return Chain(self.target.replica.decide("the default tree", lambda: on_leader().depth))
 
     def _attach(self, *, again: bool) -> None:
         replica, vocab_size = self.target.replica, self.target.vocab_size

@@ -74,8 +74,9 @@ def _unanswered(hook: str) -> Callable[..., None]:
 
 
 class RelayedDrafter(Relay, Drafter):
-    _role, _declared = "drafter", ("taps", "context_limit", "backlog", "reads_logits")
+    _role, _declared = "drafter", ("taps", "context_limit", "backlog", "reads_logits", "trained_prompts", "findings")
     on_host = True
+    trained_prompts: frozenset[str] = frozenset()
 
     attach = _answered("attach")
     warm_up = _answered("warm_up")

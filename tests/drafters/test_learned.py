@@ -157,4 +157,4 @@ def test_past_its_context_a_request_goes_on_without_drafts(kind):
 )
 def test_refusals(make, cause):
     with pytest.raises(SpecloopError, match=cause):
-        Engine(small_target(), drafter=make()).generate(PROMPTS, max_new_tokens=3)
+        Engine(small_target(), drafter=make(), tree=Chain(depth=4)).generate(PROMPTS, max_new_tokens=3)
