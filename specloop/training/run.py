@@ -15,10 +15,13 @@ from torch import Tensor, distributed
 
 from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
+from specloop.core.shapes import Chain
 from specloop.core.user_code import blamed_on
 from specloop.data import Prompt
 from specloop.drafters import TrainableDrafter
 from specloop.drafters.learned import HeadDrafter
+from specloop.drafters.overwriting import earlier_export_kept
+from specloop.drafters.provenance import trained_on_prompts
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.engine.request import Request
@@ -32,7 +35,7 @@ from specloop.storage import digest
 from specloop.target import Target
 from specloop.training.code_keys import CodeKeys
 from specloop.training.settings import Training, TrainingData
-from specloop.training.sources import Sources, evaluation_findings, gather, read_prompts
+from specloop.training.sources import Sources, count_overlap, evaluation_findings, gather, read_prompts
 from specloop.training.state import STATE_FILE, TrainingState, identity, lock_folder, own_classes
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
@@ -86,6 +89,9 @@ def train_on(
     sources.findings += evaluation_findings(prompts, evaluation_prompts, data)
     for note in messages(sources.findings):
         _say(ranks, f"Warning: {note}")
+    # Said now, while there is time to stop. The evaluation finds it again, in the hashes that the drafter keeps.
+    if evaluation_prompts and (shared := count_overlap(prompts, evaluation_prompts)):
+        _say(ranks, f"Warning: {trained_on_prompts(shared, len(evaluation_prompts)).message}")
 
     with (
         lock_folder(folder, ranks),
@@ -125,7 +131,8 @@ def _train(
     teacher, say = Teacher(engine.target, drafter.taps, training, engine.requested_backend), partial(_say, ranks)
     held_out = shard_requests(sources.held_out, data.batch_size)
     shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
-    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(engine.tree)}
+    validator = ranks.own(_with_stored_tree, engine, drafter, folder / STATE_FILE)
+    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(validator.tree)}
     ranks.require_same({**recipe, "the drafter's taps": teacher.taps, "the run folder": folder.resolve().name})
     started = time.perf_counter()
     rolled, cached = roll_out(
@@ -134,7 +141,7 @@ def _train(
     rollout_seconds = ranks.first(lambda: time.perf_counter() - started)
     answers, texts = (list(chain.from_iterable(part)) for part in (rolled[: len(held_out)], rolled[len(held_out) :]))
     asked = [request for shard in held_out for request in shard.requests]
-    validate = _validation(engine, list(zip(asked, answers, strict=True)), ranks)
+    validate = _validation(validator, list(zip(asked, answers, strict=True)), ranks)
 
     with blamed_on(f"drafter {drafter.name}"):
         ranks.own(lambda: drafter.prepare(teacher.statistics(texts)))
@@ -153,7 +160,9 @@ def _train(
         raise
     trained = ranks.own(probe, drafter, engine.target)
     with blamed_on(f"drafter {drafter.name}"):
-        ranks.first(drafter.save, folder / "drafter")
+        drafter.record_training(engine.target, sources.prompt_hashes)
+        if kept := ranks.first(_export, drafter, folder / "drafter"):
+            say(f"The other weights that {folder / 'drafter'} held are now in {kept}.")
         ranks.own(drafter.load, folder / "drafter")
     ranks.own(_check_reloaded, drafter, engine.target, trained)
     if resumed_at == state.step:
@@ -175,6 +184,23 @@ def _train(
         "findings": as_records(sources.findings),
         "notes": messages(sources.findings),
     }
+
+
+def _export(drafter: TrainableDrafter, folder: Path) -> Path | None:
+    """Returns where the folder's earlier weights went, if it held others."""
+    with earlier_export_kept(folder) as kept:
+        drafter.save(folder)
+    return kept if kept is not None and kept.exists() else None
+
+
+def _with_stored_tree(engine: Engine, drafter: TrainableDrafter, state: Path) -> Engine:
+    """A block drafter's default tree was once a chain of 4. A run that began with that goes on validating with it."""
+    depth, earlier = drafter.default_depth(engine.target), Chain(depth=4)
+    if depth is None or depth <= earlier.depth or repr(engine.tree) != repr(Chain(depth)):
+        return engine
+    if TrainingState.stored_recipe(state).get("tree") != repr(earlier):
+        return engine
+    return Engine(engine.target, drafter=drafter, tree=earlier, backend=engine.requested_backend)
 
 
 def _check_reloaded(drafter: TrainableDrafter, target: Target, trained: list[Tensor]) -> None:

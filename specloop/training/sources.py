@@ -12,6 +12,7 @@ from specloop.core.sampling import Sampling, Streams
 from specloop.data import Prompt, load_prompts
 from specloop.data.conversation import Conversation, Example, count_remarks, source_of
 from specloop.data.prompt import BadRows, Prompts
+from specloop.drafters.provenance import prompt_hashes
 from specloop.engine.prompts import row_sampling
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
@@ -32,6 +33,7 @@ class Sources:
     texts: list[Text] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     skipped_rows: list[dict[str, str]] = field(default_factory=list)
+    prompt_hashes: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -73,6 +75,7 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
     unusable: dict[str, list[str]] = {too_long: [], unanswered: []}
     for row in rows:
         conversation, source = row.conversation, row.conversation.source
+        sources.prompt_hashes |= prompt_hashes(conversation.prompt, row.prompt_ids)
         if data.answers == "given" and row.key not in held:
             texts = [Text(text.tokens[:longest], text.supervised[:longest]) for text in row.given]
             sources.texts += (usable := [text for text in texts if text.supervised[2:].any()])
@@ -131,12 +134,6 @@ def evaluation_findings(training: Sequence[Prompt], evaluation: Sequence[Prompt]
     if not evaluation:
         return []
     findings = []
-    if shared := count_overlap(training, evaluation):
-        message = (
-            f"{shared} of {len(evaluation)} evaluation prompts are also training prompts, "
-            "so acceptance and speed-up are higher than on unseen text."
-        )
-        findings.append(Finding("trained_on_prompts", message))
     trained = set(data.template_kwargs or ()).union(*(prompt.template_kwargs for prompt in training))
     if untrained := sorted({key for prompt in evaluation for key in prompt.template_kwargs} - trained - {"tools"}):
         message = (
@@ -149,12 +146,5 @@ def evaluation_findings(training: Sequence[Prompt], evaluation: Sequence[Prompt]
 
 def count_overlap(training: Sequence[Prompt], evaluation: Sequence[Prompt]) -> int:
     """The evaluation prompts with a turn that training has too, letter case and spacing aside."""
-
-    def wordings(prompt: Prompt) -> set[str]:
-        if prompt.input_ids:
-            return {digest(prompt.input_ids)}
-        asked = [message["content"] for message in prompt.context if message["role"] == "user"]
-        return {" ".join(text.casefold().split()) for text in [*asked, *prompt.turns]} - {""}
-
-    seen = set().union(*map(wordings, training))
-    return sum(bool(wordings(prompt) & seen) for prompt in evaluation)
+    seen = set().union(*map(prompt_hashes, training))
+    return sum(not seen.isdisjoint(prompt_hashes(prompt)) for prompt in evaluation)

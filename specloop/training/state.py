@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -49,6 +50,14 @@ class TrainingState:
             size = file.tell()
             file.seek(0)
             file.write(checksum(file, size).encode())
+
+    @staticmethod
+    def stored_recipe(path: Path) -> dict[str, str]:
+        """Empty if the file is absent or damaged, which `resume` deals with."""
+        try:
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["recipe"])
+        except (OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError):
+            return {}
 
     @classmethod
     def resume(cls, path: Path, recipe: dict[str, str]) -> "TrainingState":

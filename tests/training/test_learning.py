@@ -241,7 +241,7 @@ def test_edited_code_or_a_replaced_checkpoint_is_another_run(train, tmp_path):
     first, _ = train(Eagle3())
     train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="warm")
     first.drafter.head.norm.weight.data *= 2
-    first.drafter.save(tmp_path / "run/drafter")
+    first.drafter.save(tmp_path / "run/drafter", overwrite=True)
     with pytest.raises(SpecloopError, match="the drafter's code or settings"):
         train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="warm")
 
