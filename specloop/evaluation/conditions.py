@@ -17,6 +17,7 @@ from specloop.data import Prompt
 from specloop.engine import Engine, Treatment
 from specloop.engine.request import Request
 from specloop.evaluation.findings import INTERPRETED, of_counted_repeats, raised_by
+from specloop.evaluation.head_checks import better_readings, seen_prompts
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Round, Turn
@@ -100,6 +101,8 @@ def findings(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn
         *_of_settings(evaluation),
         *evaluation.schedule.findings(),
         *_of_turns(engine, turns),
+        *seen_prompts(engine.drafter, evaluation.schedule.prompts, turns),
+        *better_readings(engine, [turn.baseline for turn in turns]),
     ]
     if isinstance(evaluation, LiveEvaluation):
         for finding in evaluation.baseline.findings:
