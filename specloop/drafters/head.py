@@ -141,14 +141,17 @@ class Head(nn.Module, ABC):
 
     @property
     def is_compact(self) -> bool:
+        """Whether it holds its weights only as decoding reads them."""
         return self._compaction is not None
 
     def train(self, mode: bool = True) -> Self:
+        """Training mode also widens a compact head."""
         if mode:
             self.widen()
         return super().train(mode)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """A compact head is widened first."""
         self.widen()
         return super().load_state_dict(*arguments, **options)
 

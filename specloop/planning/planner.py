@@ -10,6 +10,7 @@ from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int
+from specloop.evaluation.head_checks import seen_prompts
 from specloop.evaluation.metrics import of_uncounted_repeats
 from specloop.evaluation.rollout import Rollout
 from specloop.evaluation.rounds import in_input_order
@@ -127,6 +128,7 @@ def plan(
         )
     predictions = [price(costs, each, shape, size) for size in sizes for shape, each in works.items()]
     findings = [*rollout.findings_with(engine), *of_uncounted_repeats(turns)]
+    findings += seen_prompts(engine.drafter, rollout.schedule.prompts, turns)
     if costs.noisy:
         findings.append(_NOISY)
     return Plan(

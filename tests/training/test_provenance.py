@@ -24,6 +24,8 @@ from specloop import (
 )
 from specloop.drafters.provenance import Provenance
 from specloop.evaluation.head_checks import better_readings
+from specloop.evaluation.rollout import Rollout
+from specloop.planning import plan
 from specloop.training import Muon
 from tests.checkpoints.setting import EAGLE3, attached, config_of, edited, tensors_of
 from tests.models import random_prompts, tiny_model, tiny_target
@@ -105,6 +107,14 @@ def test_training_keeps_the_head_that_its_folder_held_and_all_prompts_that_were_
     learned = Provenance.read(tmp_path / "warm/drafter/model.safetensors").prompts
     tuned, _ = train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="tuned", data=data)
     assert len(learned) == 10 and tuned.drafter.trained_prompts == learned | first.drafter.trained_prompts
+
+
+def test_a_plan_on_training_prompts_says_so(train, tmp_path):
+    engine, _ = train(Eagle3())
+    prompts = random_prompts([3, 4, 5, 6], vocab=engine.target.vocab_size)
+    rollout = Rollout(engine.target, prompts, max_new_tokens=8, cache_dir=tmp_path / "cache")
+    found = plan(engine, rollout, depth=2, nodes=[3], batch_sizes=[1], repeats=1).findings
+    assert any(each.code == "trained_on_prompts" and each.message.startswith("4 of 4") for each in found)
 
 
 def test_a_block_that_began_training_with_a_chain_of_4_resumes(train):
