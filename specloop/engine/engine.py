@@ -320,7 +320,7 @@ class Engine:
         if self.max_length is None:
             raise SpecloopError("reserve sizes the buffers once, so it needs engine.max_length")
         self._require_idle("reserve")
-        self._reserved = self.static
+        self._reserved, self._whole_pool = self.static, True
         self._buffers.free()
         self.warm_up()
         if self._reserved:
@@ -397,6 +397,7 @@ class Engine:
         self._next_index, self._totals = 0, Run([], {}, 0)
         self._all_known = False  # whether no more requests will come until these have ended
         self._reserved = False  # whether new buffers get their whole pool and all their graphs at once
+        self._whole_pool = False  # whether they get the pool, on a CPU too: growth would copy it under running requests
         self._streamed = []
         self._stopwatch: Stopwatch | None = None  # it runs while there are requests
         self._scheduler: Scheduler | None = None
@@ -515,11 +516,11 @@ class Engine:
                 self._note(Finding("part_on_host", f"{name} runs on the host, so steps did not overlap."))
         kv_budget = buffers.take_up()
         kv_tokens = self.max_kv_tokens or self._kv_tokens_in(kv_budget, launcher)
+        if self._whole_pool and is_new:
+            buffers.resize_pools(slots * length, kv_tokens)
         if self._reserved:
-            if is_new:
-                buffers.resize_pools(slots * length, kv_tokens)
-                if self.graphs:
-                    launcher.capture_all(self._shapes())
+            if is_new and self.graphs:
+                launcher.capture_all(self._shapes())
             kv_tokens = launcher.pool_tokens
         may_grow = self.max_kv_tokens is None and not self._reserved
         self._scheduler = Scheduler(
