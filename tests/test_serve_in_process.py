@@ -27,6 +27,7 @@ from specloop.serve.record import Record
 from specloop.serve.room import Room
 from specloop.serve.scoring import score_prompts
 from specloop.serve.worker import Worker
+from specloop.target.kv_cache import KVCache
 from specloop.target.tiny import tiny_config, tiny_tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -276,6 +277,16 @@ def test_a_stream_goes_on_while_a_long_prompt_is_scored(target, monkeypatch):
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("a" * 600, 0)
     between_steps = [part.count("forward") for part in " ".join(calls).split("step")]
     assert max(between_steps) == 2 and between_steps.count(2) >= 9
+
+
+def test_a_new_request_does_not_copy_the_kv_cache_under_a_stream(target, monkeypatch):
+    engine, open_rows, resize = specloop.Engine(target, batch_size=3, max_length=4000), [], KVCache.resize
+    engine.reserve()
+    monkeypatch.setattr(KVCache, "resize", lambda pool, size: open_rows.append(len(pool.runs)) or resize(pool, size))
+    with serving(engine) as (client, worker), client.stream("POST", "/v1/completions", json=ENDLESS):
+        wait_until(lambda: worker.running)
+        assert complete(client).status_code == 200
+    assert set(open_rows) == {0}
 
 
 def test_a_client_that_stops_writing_or_reading_is_dropped(target):

@@ -105,6 +105,8 @@ class Intake:
         self._first_request, findings = make_requests(self._target, ["a"], 1, self.sampling)
         for message in finding_messages(findings):
             log.warning(message)
+        with suppress(SpecloopError):  # the first guide reads the vocabulary, and no other thread runs meanwhile
+            make_requests(self._target, ["a"], 1, Sampling(regex="a"))
         if self._system is None and not self._template_kwargs:
             return
         try:
