@@ -137,9 +137,7 @@ class EvaluationJob:
     def _rounds(self, folder: RunFolder | None) -> Iterable[Round]:
         if isinstance(self._evaluation, ReplayEvaluation):
             return self._evaluation  # what takes time is the rollout, which the cache keeps as it goes
-        keys = list(zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False))
-        if self._evaluation.schedule.puts_any_last:  # the rounds are then others
-            keys = [(*key, "repeats last") for key in keys]
+        keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False)
         journal, earlier_kernels = self._parallel.on_writer(lambda: _open_journal(folder, list(map(digest, keys))))
         if earlier_kernels:
             self._findings.append(_EARLIER_KERNELS)

@@ -112,6 +112,8 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
         sampling,
     )
     asked = (*asked, *["unmixed"] * settings.unmixed)
+    if settings.count_repeats:
+        asked = (*asked, "count_repeats")
     prompts, stamps = conditions.fingerprint(settings.prompts), [*map(_stamp, named), *_helper_stamps(named)]
     weights = drafter_weights(engine)
     now = conditions.environment(engine)

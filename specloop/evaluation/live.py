@@ -77,6 +77,8 @@ class LiveEvaluation:
     def rounds(self, journal: Journal | None = None) -> Iterator[Round]:
         """The journal's rounds are not decoded again, and each new one is added to it."""
         self._warm_up()
+        if journal:
+            journal.keep(self._usable(journal.finished))
         finished = journal.finished if journal else []
         if finished:
             message = f"The first {len(finished)} rounds come from an earlier, interrupted run of this job."
@@ -95,6 +97,15 @@ class LiveEvaluation:
                     self.schedule.answer(question, turn.baseline)
                     self.traced += [(question.request, turn)] * (turn.output.trees is not None)
                 yield round
+
+    def _usable(self, finished: Sequence[Round]) -> int:
+        """An earlier release decoded the repeats in place, so from its first on the rounds are others."""
+        for number, round in enumerate(finished):
+            if any(
+                self.schedule.is_put_last((turn.prompt_index, turn.number)) and not turn.repeat for turn in round.turns
+            ):
+                return number
+        return len(finished)
 
     def _round(self, journal: Journal | None, task: tuple[int, list[Question]], *, baseline_first: bool) -> Round:
         number, questions = task
@@ -128,7 +139,7 @@ class LiveEvaluation:
         baselines = self._rollout.answers_to(questions) if self._rollout else runs[self.baseline].outputs
         sides = zip(questions, ours.outputs, baselines, strict=True)
         turns = [
-            Turn(*question.place, output, baseline, self.fidelity, repeat=self.schedule.is_put_last(question))
+            Turn(*question.place, output, baseline, self.fidelity, repeat=self.schedule.is_put_last(question.place))
             for question, output, baseline in sides
         ]
         if self._check is None:

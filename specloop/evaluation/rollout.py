@@ -131,7 +131,10 @@ class Rollout:
         ]
         turns = zip(questions, replay(engine, recordings, batch_size=batch_size), answers, strict=True)
         return Round(
-            [Turn(*asked.place, output, answer, repeat=schedule.is_put_last(asked)) for asked, output, answer in turns]
+            [
+                Turn(*asked.place, output, answer, repeat=schedule.is_put_last(asked.place))
+                for asked, output, answer in turns
+            ]
         )
 
     def _check(self, engine: Engine) -> None:

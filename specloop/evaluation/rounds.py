@@ -68,6 +68,15 @@ class Journal:
         with replacing(path) as scratch:
             scratch.write_bytes(_line({"format": _FORMAT, "job": job}) + b"".join(line + b"\n" for line in lines))
 
+    def keep(self, count: int) -> None:
+        """Drop all but the first `count` rounds."""
+        if count >= len(self.finished):
+            return
+        del self.finished[count:]
+        if self.writes:
+            with replacing(self.path) as scratch:
+                scratch.write_bytes(b"".join(line + b"\n" for line in self.path.read_bytes().split(b"\n")[: 1 + count]))
+
     def recall(self, number: int, questions: Sequence[Question]) -> Round:
         round = self.finished[number]
         held = [((turn.prompt_index, turn.number), turn.output.prompt_ids) for turn in round.turns]

@@ -123,13 +123,8 @@ class Schedule:
             size = min(size, sum(each.request.category == category for each in queue))
         return [queue.popleft() for _ in range(min(size, len(queue)))]
 
-    @property
-    def puts_any_last(self) -> bool:
-        """Of the turns so far."""
-        return self._repeats_last and bool(self.repeats)
-
-    def is_put_last(self, question: Question) -> bool:
-        return self._repeats_last and question.place in self.repeats
+    def is_put_last(self, place: tuple[int, int]) -> bool:
+        return self._repeats_last and place in self.repeats
 
     def answer(self, question: Question, plain: Output) -> None:
         """With plain decoding's output, so that later turns are the same prompts whatever the drafter or verifier."""
@@ -169,7 +164,7 @@ class Schedule:
             self.repeats.add((index, number))
         self._asked |= marks
         question = Question((index, number), request)
-        (self._last if self.is_put_last(question) else self._waiting).append(question)
+        (self._last if self.is_put_last(question.place) else self._waiting).append(question)
 
 
 def traced(questions: Sequence[Question], count: int) -> list[Request]:

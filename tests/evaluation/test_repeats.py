@@ -1,16 +1,20 @@
 """A drafter's copying of its own answer to the same prompt is no acceptance. The oracle is a run without repeats."""
 
+import random
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import pytest
 
 from specloop import Engine, Merged, NGram, Sampling, SuffixDecoding, Target, TokenRecycling
 from specloop.data import Prompt
+from specloop.engine import Output
 from specloop.evaluation import Rollout
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Journal
+from specloop.evaluation.schedule import Schedule
 from specloop.planning.work import replay_work
 
 DISTINCT = [Prompt(0, "a", ("one two",)), Prompt(1, "a", ("three", "and then?")), Prompt(2, "b", ("four five",))]
@@ -86,3 +90,30 @@ def test_a_new_question_after_a_repeated_one_counts_and_the_journal_keeps_which(
     first, resumed = (live(prompts, SuffixDecoding(), journal=Journal(tmp_path / "journal", "job")) for _ in range(2))
     assert (first["counts"]["turns"], first["counts"]["repeated_turns"], len(first["rounds"])) == (4, 1, 3)
     assert resumed["counts"] == first["counts"]
+
+
+def test_a_journal_that_counted_repeats_is_kept_up_to_the_first(tmp_path):
+    path = tmp_path / "journal"
+    earlier = live(REPEATED, SuffixDecoding(), journal=Journal(path, "job"), count_repeats=True)
+    resumed = live(REPEATED, SuffixDecoding(), journal=Journal(path, "job"))
+    assert resumed["rounds"][0] == earlier["rounds"][0]
+    assert steps_of(resumed) == steps_of(live(DISTINCT, SuffixDecoding()))
+    assert [round.turns[0].repeat for round in Journal(path, "job").finished] == [False] * 4 + [True] * 4
+
+
+def test_copies_of_the_target_are_given_one_processs_rounds():
+    def asked(prompts, batch_size, width):
+        schedule = Schedule(target(), prompts, max_new_tokens=2, sampling=Sampling(), repeats_last=True)
+        rounds = []
+        for wave in schedule.waves(batch_size, width):
+            rounds += wave
+            for question in chain(*wave):
+                schedule.answer(question, Output(id=0, category="", prompt_ids=[], text="yes"))
+        assert all(len({schedule.is_put_last(question.place) for question in round}) == 1 for round in rounds)
+        return rounds
+
+    draw = random.Random(0)
+    for _ in range(10):
+        prompts = [Prompt(index, "a", tuple(draw.choices("abc", k=draw.randint(1, 3)))) for index in range(12)]
+        batch_size = draw.randint(1, 2)
+        assert asked(prompts, batch_size, draw.randint(2, 4)) == asked(prompts, batch_size, 1)

@@ -38,7 +38,7 @@ def guess(history, max_tokens):
     following.update(zip(history, history[1:]))
     return [following.get(history[-1], 0)]
 """
-MINE = ["drafter=user", "drafter.fn=mine.py:guess"]
+MINE = ["drafter=user", "drafter.fn=mine.py:guess", "eval.count_repeats=true"]
 
 
 @pytest.fixture
