@@ -23,6 +23,7 @@ from omegaconf import DictConfig
 from specloop.cli.config import CONFIG_DIR, check_overrides, output_folder, parse_override, swept_keys
 from specloop.cli.direction import maximise
 from specloop.cli.folders import RESULT_FILES, held, keep_earlier_results
+from specloop.cli.placement import require_places
 from specloop.compat.hydra import command_line
 from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
@@ -97,6 +98,7 @@ class Preparation(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with _ending_the_command():
             maximise(config.hydra)
+            require_places(config)
             self._take(config.hydra.sweep.dir, sweep=True)
 
     def _take(self, name: object, *, sweep: bool) -> None:

@@ -16,26 +16,9 @@ def maximise(hydra: DictConfig) -> None:
     if isinstance(sweeper.get("direction"), Enum):  # Optuna's default; a user's is a string
         with read_write(sweeper):
             sweeper.direction = "maximize"
-        _require_no_minimising_study(sweeper)
     given = {override.lstrip("+").partition("=")[0] for override in hydra.overrides.hydra}
     for key, wanted in _FLAGS.items():
         if OmegaConf.select(sweeper, key, default=wanted) != wanted and f"hydra.sweeper.{key}" not in given:
             raise SpecloopError(
                 f"this sweeper would report the worst job as the best; set hydra.sweeper.{key}={str(wanted).lower()}"
             )
-
-
-def _require_no_minimising_study(sweeper: DictConfig) -> None:
-    """Optuna continues a stored study in that study's direction, whatever it is told."""
-    if sweeper.storage is None or sweeper.study_name is None:
-        return
-    import optuna
-
-    study = optuna.create_study(
-        study_name=sweeper.study_name, storage=sweeper.storage, direction="maximize", load_if_exists=True
-    )
-    if study.direction != optuna.study.StudyDirection.MAXIMIZE:
-        raise SpecloopError(
-            f"the stored study {sweeper.study_name} minimises, so its best trial is the worst; choose another "
-            "hydra.sweeper.study_name, or set hydra.sweeper.direction=minimize if that is meant"
-        )

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from specloop.errors import SpecloopError, require_int
 
@@ -49,6 +49,20 @@ class Placement(Callback):
             time.sleep(_SECONDS_BETWEEN_TRIES / self._jobs)
         _held.append(locks[place])
         return place
+
+
+def require_places(config: DictConfig) -> None:
+    """Refuse a timed sweep whose jobs would run side by side on the same cores and GPU."""
+    launcher, callbacks = config.hydra.launcher, config.hydra.callbacks
+    name = str(launcher["_target_"]).rpartition(".")[2]
+    side_by_side = name == "LocalLauncher" or (name == "JoblibLauncher" and launcher.n_jobs != 1)
+    is_timed = "planning" in config or OmegaConf.select(config, "eval.mode") == "live"
+    if side_by_side and is_timed and "placement" not in callbacks:
+        choice = "joblib" if name == "JoblibLauncher" else "submitit_local"
+        raise SpecloopError(
+            f"hydra/launcher={choice} would time its jobs on the same cores and GPU; "
+            f"use +launcher={choice}, which gives each job its own"
+        )
 
 
 def _visible_gpus() -> list[str]:

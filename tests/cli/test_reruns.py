@@ -150,3 +150,9 @@ def test_jobs_are_equal_however_the_function_is_named(run, tmp_path, monkeypatch
 
 def test_a_sweep_refuses_a_function_of_the_main_module(refusal):
     assert "file.py:name" in refusal("drafter=user", "drafter.fn=__main__:propose", "tree.depth=1,2", sweep=True)
+
+
+@pytest.mark.parametrize(("launcher", "plugin"), [("joblib", "joblib"), ("submitit_local", "submitit")])
+def test_timed_jobs_may_not_share_cores(refusal, launcher, plugin):
+    pytest.importorskip(f"hydra_plugins.hydra_{plugin}_launcher")
+    assert f"use +launcher={launcher}" in refusal(f"hydra/launcher={launcher}", "tree.depth=1,2", sweep=True)
