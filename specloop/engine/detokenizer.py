@@ -62,11 +62,16 @@ def _anchor(tokenizer: Any) -> list[int]:
 
 
 class AnswerText:
-    """An answer's text, which ends before its first stop string. A stop string may spell a special token."""
+    """An answer's text, which ends before its first stop string. A stop string may spell a special token.
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str]) -> None:
+    `special_tokens` keeps those in the text.
+    """
+
+    def __init__(
+        self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str], *, special_tokens: bool = False
+    ) -> None:
         self._stops, self._longest = stops, max(map(len, stops), default=0)
-        self._shown = Detokenizer(tokenizer, prompt_ids, special_tokens=False)
+        self._shown = Detokenizer(tokenizer, prompt_ids, special_tokens=special_tokens)
         self._searched = Detokenizer(tokenizer, prompt_ids, special_tokens=True) if stops else None
         self._given: list[str] = []
         self._unsent = self._tail = ""

@@ -59,6 +59,7 @@ class _Format(BaseModel):
 
 class _StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Body(BaseModel):

@@ -3,33 +3,43 @@
 import secrets
 import time
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
-from specloop.engine import Delta, Output
+from specloop.engine import Delta, Output, Request
+from specloop.serve.logprobs import CompletionLogprobs, TokenBytes, chat_logprobs
+from specloop.serve.message import MessageParser, Parts
 from specloop.serve.protocol import Body, Chat
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+from specloop.serve.response_templates import response_template
 
 
 class Reply:
-    """To one request, whose choices have these outputs. The engine's thread only ever appends to their lists."""
+    """To one HTTP request, whose choices have these requests and outputs. The outputs' lists only ever grow."""
 
-    def __init__(self, body: Body, outputs: Sequence[Output], tokenizer: Any, model: str) -> None:
-        self._body, self._outputs, self._tokenizer = body, outputs, tokenizer
-        self._chat, self._sent, self._offsets = isinstance(body, Chat), [0] * len(outputs), [0] * len(outputs)
+    def __init__(
+        self, body: Body, requests: Sequence[Request], outputs: Sequence[Output], tokenizer: Any, model: str
+    ) -> None:
+        self._body, self._requests, self._outputs, self._tokenizer = body, requests, outputs, tokenizer
+        self._chat, self._spell = isinstance(body, Chat), TokenBytes(tokenizer)
+        self._sent: dict[int, int] = {}  # the tokens of each choice that has begun
+        self._tools = body.template_kwargs.get("tools")
+        self._template = response_template(tokenizer, tools=bool(self._tools)) if self._chat else None
+        self._parsers: dict[int, MessageParser] = {}
+        self._tables: dict[int, CompletionLogprobs] = {}
         name = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
 
     def whole(self) -> dict[str, Any]:
         choices = [
-            self._choice(Delta(index=index, token_ids=output.token_ids, text=output.text, output=output), "message")
+            self._choice(Delta(index=index, token_ids=output.token_ids, text=output.text, output=output), whole=True)
             for index, output in enumerate(self._outputs)
         ]
         return self._object("chat.completion", choices) | {"usage": self._usage()}
 
     def chunk(self, delta: Delta) -> dict[str, Any]:
-        return self._object("chat.completion.chunk", [self._choice(delta, "delta")])
+        chunk = self._object("chat.completion.chunk", [self._choice(delta, whole=False)])
+        if self._body.stream_options and self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._token_counts(sum(self._sent.values()))
+        return chunk
 
     def usage_chunk(self) -> dict[str, Any]:
         return self._object("chat.completion.chunk", []) | {"usage": self._usage()}
@@ -37,50 +47,69 @@ class Reply:
     def _object(self, chat_kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"object": chat_kind if self._chat else "text_completion", "choices": choices}
 
-    def _choice(self, delta: Delta, key: str) -> dict[str, Any]:
-        index, start = delta.index, self._sent[delta.index]
-        self._sent[index] += len(delta.token_ids)
-        choice = {
-            "index": index,
-            "logprobs": self._logprobs(index, slice(start, self._sent[index])),
-            "finish_reason": delta.output and delta.output.finish_reason,
-        }
+    def _choice(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
+        is_first, start = delta.index not in self._sent, self._sent.get(delta.index, 0)
+        span = slice(start, start + len(delta.token_ids))
+        self._sent[delta.index] = span.stop
+        choice = {"index": delta.index, "finish_reason": delta.output and delta.output.finish_reason}
         if self._chat:
-            return choice | {key: {"content": delta.text} | ({} if start else {"role": "assistant"})}
-        if start or not getattr(self._body, "echo", False):
-            return choice | {"text": delta.text}
-        prompt = self._body.prompts[index // (self._body.n or 1)]
-        return choice | {"text": (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + delta.text}
+            return choice | self._chat_choice(delta, span, is_first=is_first, whole=whole)
+        return choice | self._completion_choice(delta, span, is_first=is_first)
 
-    def _logprobs(self, index: int, span: slice) -> dict[str, Any] | None:
-        output = self._outputs[index]
+    def _chat_choice(self, delta: Delta, span: slice, *, is_first: bool, whole: bool) -> dict[str, Any]:
+        output, choice = self._outputs[delta.index], dict[str, Any](logprobs=None)
+        if output.logprobs is not None and output.top_logprobs is not None:
+            scores = output.logprobs[span], output.top_logprobs[span]
+            choice["logprobs"] = chat_logprobs(self._spell, delta.token_ids, *scores)
+        parts = Parts(content=delta.text)
+        if parser := self._parser(delta.index):
+            parts = parser.read(delta.token_ids, delta.output and delta.output.finish_reason)
+            if delta.output is not None and delta.output.finish_reason == "stop" and parser.call_count:
+                choice["finish_reason"] = "tool_calls"
+            if delta.output is not None:
+                del self._parsers[delta.index]
+        message: dict[str, Any] = {"role": "assistant"} if is_first else {}
+        message["content"] = None if parts.tool_calls and not parts.content else parts.content
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.tool_calls:
+            message["tool_calls"] = parts.tool_calls
+        if whole:
+            for call in parts.tool_calls:
+                del call["index"]
+        return choice | {"message" if whole else "delta": message}
+
+    def _parser(self, index: int) -> MessageParser | None:
+        if self._template is not None and index not in self._parsers:
+            most_calls = 1 if (self._body.model_extra or {}).get("parallel_tool_calls") is False else None
+            request = self._requests[index]
+            self._parsers[index] = MessageParser(self._tokenizer, self._template, request, self._tools, most_calls)
+        return self._parsers.get(index)
+
+    def _completion_choice(self, delta: Delta, span: slice, *, is_first: bool) -> dict[str, Any]:
+        output, echoed = self._outputs[delta.index], ""
+        if is_first and getattr(self._body, "echo", False):
+            prompt = self._body.prompts[delta.index // (self._body.n or 1)]
+            echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        choice: dict[str, Any] = {"text": echoed + delta.text, "logprobs": None}
         if output.logprobs is None or output.top_logprobs is None:
-            return None
-        chosen = list(map(self._entry, output.token_ids[span], output.logprobs[span]))
-        tops = [list(map(self._entry, top, top.values())) for top in output.top_logprobs[span]]
-        if self._chat:
-            return {"content": [own | {"top_logprobs": top} for own, top in zip(chosen, tops, strict=True)]}
-        *offsets, self._offsets[index] = accumulate((len(own["token"]) for own in chosen), initial=self._offsets[index])
-        return {
-            "tokens": [own["token"] for own in chosen],
-            "token_logprobs": [own["logprob"] for own in chosen],
-            "top_logprobs": [{each["token"]: each["logprob"] for each in reversed(top)} for top in tops],
-            "text_offset": offsets,
-        }
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        # Twice, because SentencePiece drops the space that begins a text.
-        alone, twice = (self._tokenizer.decode([token] * n, clean_up_tokenization_spaces=False) for n in (1, 2))
-        text = alone if "\ufffd" in alone else twice[len(alone) :]
-        spelt = None if "\ufffd" in text else list(text.encode())
-        return {"token": text, "logprob": max(logprob, _LOWEST_LOGPROB), "bytes": spelt}
+            return choice
+        if is_first:
+            self._tables[delta.index] = CompletionLogprobs(self._spell, frozenset(self._tokenizer.all_special_ids))
+        table, before = self._tables[delta.index], dict[str, Any]()
+        if is_first and output.prompt_logprobs is not None and output.prompt_top_logprobs is not None:
+            before = table.of_prompt(echoed, output.prompt_ids, output.prompt_logprobs, output.prompt_top_logprobs)
+        new = table.of_answer(delta.token_ids, output.logprobs[span], output.top_logprobs[span])
+        return choice | {"logprobs": {key: before.get(key, []) + column for key, column in new.items()}}
 
     def _usage(self) -> dict[str, Any]:
         outputs = self._outputs
-        prompt = sum(len(output.prompt_ids) for output in outputs[:: self._body.n or 1])
-        new = sum(len(output.token_ids) for output in outputs)
         accepted = sum(sum(output.accepted_per_step) for output in outputs)
         rejected = sum(sum(output.proposed_per_step) for output in outputs) - accepted
         details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
-        totals = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return totals | {"completion_tokens_details": details}
+        counts = self._token_counts(sum(len(output.token_ids) for output in outputs))
+        return counts | {"completion_tokens_details": details}
+
+    def _token_counts(self, new: int) -> dict[str, Any]:
+        prompt = sum(len(output.prompt_ids) for output in self._outputs[:: self._body.n or 1])
+        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
