@@ -60,8 +60,8 @@ def intake_with(target, monkeypatch):
 
 
 @contextmanager
-def serving(engine, *, max_requests=1000, record=None, **options):
-    worker = Worker(engine, max_requests=max_requests, record=record)
+def serving(engine, *, max_requests=1000, record=None, sampling=None, **options):
+    worker = Worker(engine, sampling=sampling, max_requests=max_requests, record=record)
     app = make_app(worker, name="tiny", api_key=None, max_bytes=10**6, **options)
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:

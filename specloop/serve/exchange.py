@@ -132,7 +132,7 @@ class Exchange(Response):
         """On a lane's thread."""
         worker = self._service.worker
         job = Job(body, worker.intake.requests(body), self._notify)
-        return job, Reply(body, job.outputs, worker.engine.target.tokenizer, self._service.name)
+        return job, Reply(body, job.requests, job.outputs, worker.engine.target.tokenizer, self._service.name)
 
     def _notify(self, event: Event) -> None:
         if self._job is None:

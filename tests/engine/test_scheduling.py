@@ -75,12 +75,15 @@ def test_the_surplus_step_after_an_eos_is_neither_emitted_nor_counted(events):
     engine = static(Engine(Target(model), overlap=True))
     run = engine.run(engine.make_requests([prompt], max_new_tokens=9))
     assert run.outputs[0].token_ids == plain[:4] and (run.steps, run.decode_tokens) == (3, 3)
-    assert events == ["step", "_read"] * 4  # each launch comes before the reading of the step before it
+    assert events == [
+        "step",
+        *["step", "_read"] * 4,
+    ]  # the prefill; then each launch precedes a read of the step before
 
 
 def test_no_step_is_launched_past_the_length_limit(events):
     static(Engine(target(), overlap=True)).generate(prompts([4]), max_new_tokens=4)
-    assert events.count("step") == 3
+    assert events.count("step") == 1 + 3  # the prefill gives the first token
 
 
 def test_a_stop_string_under_overlap_leaves_the_slot_clean_for_the_next_request():

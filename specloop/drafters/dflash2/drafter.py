@@ -32,6 +32,6 @@ class DFlash2(DFlash):
 
     def save(self, folder: str | Path, **options: Any) -> None:
         """As for `DFlash`. It warns of a reduced vocabulary, which specloop alone reads."""
-        if self._held_head.vocabulary is not None:
+        if self.head.vocabulary is not None:
             log.warning("speculators reads DFlash 2 with the whole vocabulary only: see drafter.vocab_size")
         super().save(folder, **options)
