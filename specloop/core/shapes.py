@@ -144,7 +144,8 @@ class StaticTree(TreeShape):
 class Chain(StaticTree):
     """A linear draft of `depth` tokens, as in classic speculative decoding."""
 
-    def __init__(self, depth: int = 4) -> None:
+    def __init__(self, depth: int | None = 4) -> None:
+        depth = 4 if depth is None else depth  # as conf/tree/chain.yaml gives it
         require_int("tree.depth", depth, 1)
         if depth >= MAX_NODES:
             raise SpecloopError(f"tree.depth must be below {MAX_NODES}, got {depth}")
