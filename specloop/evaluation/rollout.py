@@ -14,6 +14,7 @@ from specloop.core.sampling import Sampling
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
 from specloop.evaluation.findings import of_counted_repeats, raised_by
+from specloop.evaluation.head_checks import seen_prompts
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.schedule import Question, Schedule, one_each, traced
@@ -97,14 +98,14 @@ class Rollout:
         A repeated prompt is left out if the drafter may remember its answer, unless `count_repeats` is set.
         """
         rounds = list(self.rounds(engine, count_repeats=count_repeats))
-        findings = self.findings_with(engine)
+        findings = self.findings_with(engine, in_input_order(rounds))
         if count_repeats and may_remember(engine.drafter):
             findings += of_counted_repeats(len(self.schedule.repeats))
         return summarise(rounds, findings, depth=engine.tree.depth)
 
-    def findings_with(self, engine: Engine) -> list[Finding]:
-        """For evaluation and planning: what qualifies the figures of any replay of the engine."""
-        return [*self.findings, *raised_by(engine)]
+    def findings_with(self, engine: Engine, turns: Sequence[Turn]) -> list[Finding]:
+        """For evaluation and planning: what qualifies the figures of a replay that gave these turns."""
+        return [*self.findings, *raised_by(engine), *seen_prompts(engine.drafter, self.schedule.prompts, turns)]
 
     def rounds(self, engine: Engine, *, trace: int = 0, count_repeats: bool = False) -> Iterator[Round]:
         """For evaluation and planning: a replay, batch by batch."""

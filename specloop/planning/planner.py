@@ -10,7 +10,6 @@ from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.core.tree import MAX_NODES
 from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError, require_int
-from specloop.evaluation.head_checks import seen_prompts
 from specloop.evaluation.metrics import of_uncounted_repeats
 from specloop.evaluation.rollout import Rollout
 from specloop.evaluation.rounds import in_input_order
@@ -127,8 +126,7 @@ def plan(
             engine, sampling=sampling, batch_sizes=sizes, nodes=most_nodes, context=context, repeats=repeats
         )
     predictions = [price(costs, each, shape, size) for size in sizes for shape, each in works.items()]
-    findings = [*rollout.findings_with(engine), *of_uncounted_repeats(turns)]
-    findings += seen_prompts(engine.drafter, rollout.schedule.prompts, turns)
+    findings = [*rollout.findings_with(engine, turns), *of_uncounted_repeats(turns)]
     if costs.noisy:
         findings.append(_NOISY)
     return Plan(

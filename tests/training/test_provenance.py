@@ -115,6 +115,7 @@ def test_a_plan_on_training_prompts_says_so(train, tmp_path):
     rollout = Rollout(engine.target, prompts, max_new_tokens=8, cache_dir=tmp_path / "cache")
     found = plan(engine, rollout, depth=2, nodes=[3], batch_sizes=[1], repeats=1).findings
     assert any(each.code == "trained_on_prompts" and each.message.startswith("4 of 4") for each in found)
+    assert "trained_on_prompts" in [each["code"] for each in rollout.score(engine)["findings"]]
 
 
 def test_a_block_that_began_training_with_a_chain_of_4_resumes(train):
