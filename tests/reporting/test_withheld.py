@@ -82,7 +82,10 @@ def test_wandb(tmp_path, wandb_runs):
     (logged,) = run.history
     assert not [key for key in logged if "speedup" in key]
     assert (logged["treatment/speculative_eager_share"], logged["treatment/baseline_peak_concurrency"]) == (0.2, 1)
-    assert (run.tags, run.summary["findings"]) == (["identical", "unequal_memory"], results["findings"])
+    assert run.tags == ["identical", "unequal_memory"]
+    assert run.summary["findings"] == [
+        {key: each[key] for key in ("code", "invalidates")} for each in results["findings"]
+    ]
 
 
 def test_compare(pair):
