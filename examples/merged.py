@@ -55,6 +55,7 @@ class Merged(specloop.Drafter):
         second.attach(target, shape)
         self.taps, self.on_host = (*first.taps, *second.taps), first.on_host or second.on_host
         self.capturable = first.capturable and second.capturable
+        self.observes_packed = first.observes_packed and second.observes_packed
         self.backlog = min((part.backlog for part in self.parts if part.backlog is not None), default=None)
         self.widths = [sum(map(target.feature_size, part.taps)) for part in self.parts]
         limits = [part.context_limit for part in self.parts if part.context_limit is not None]
@@ -76,6 +77,12 @@ class Merged(specloop.Drafter):
         for part, own in self.shares(features):
             part.observe_prompt(sequences, rows, span, own)
 
+    def observe_packed(
+        self, sequences: specloop.Sequences, prompts: specloop.PackedPrompts, features: Tensor | None
+    ) -> None:
+        for part, own in self.shares(features):
+            part.observe_packed(sequences, prompts, own)
+
     def observe(self, sequences: specloop.Sequences, output: specloop.TargetOutput, verdict: specloop.Verdict) -> None:
         for part, own in self.shares(output.features):
             part.observe(sequences, output._replace(features=own), verdict)
@@ -89,4 +96,5 @@ class Merged(specloop.Drafter):
 
     allocate, start_request, end_request = map(to_both, ["allocate", "start_request", "end_request"])
     warm_up, catch_up, release_graphs = map(to_both, ["warm_up", "catch_up", "release_graphs"])
-    sleep, wake, close, forget_requests = map(to_both, ["sleep", "wake", "close", "forget_requests"])
+    sleep, wake, close = map(to_both, ["sleep", "wake", "close"])
+    forget_requests, isolate_requests = map(to_both, ["forget_requests", "isolate_requests"])

@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from collections import defaultdict
 
 import numpy as np
@@ -24,8 +25,16 @@ def simulated_gpu(request):
     from tests.simulated_cuda import simulated_cuda
 
     mark = request.node.get_closest_marker("simulated_gpu")
+    forget_kept_target()
     with simulated_cuda(**(mark.kwargs if mark else {})) as gpu:
         yield gpu
+        forget_kept_target()
+
+
+def forget_kept_target():
+    """Commands keep their last target, whose device would otherwise pass from one test to the next."""
+    if commands := sys.modules.get("specloop.cli.engine"):
+        commands.forget_target()
 
 
 @pytest.fixture(autouse=True)
