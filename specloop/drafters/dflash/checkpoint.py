@@ -1,5 +1,6 @@
 """Heads with DFlash's backbone, in the z-lab (SpecForge), DeepSpec and speculators layouts."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,8 @@ from specloop.target import Target
 _TAPS = {"aux_hidden_state_layer_ids": 0, "dflash_config.target_layer_ids": 1, "target_layer_ids": 1}
 _SCALE = "input_embedding_scale"
 _BLOCK_KEYS = ("block_size", "mask_token_id", "sample_from_anchor", _SCALE)
+
+log = logging.getLogger(__name__)
 
 
 def load_dflash(
@@ -204,6 +207,8 @@ def save_dflash(
     }
     layout = layouts.choose_layout(layout, {name: obstacles[name] for name in head.architectures})
     layouts.warn_of_unserved_taps(head.taps, target)
+    if head.vocabulary is not None and not head.others_read_reduced:
+        log.warning("speculators reads %s with the whole vocabulary only: see drafter.vocab_size", head.family)
     block: Config = {"block_size": head.block_size, "mask_token_id": head.mask_token_id}
     block |= {key: value for key, value in head.options.items() if value != NEUTRAL.get(key)}
     if head.embedding_scale != 1 or _target_scale(target) != 1:

@@ -51,12 +51,14 @@ class DFlashHead(Head):
     architectures   its name in each layout's config, the preferred layout first.
     defaults        its own config keys, which are then `options`, with the value of each that a config leaves out.
     assumed         the same for `sample_from_anchor` and `sliding_window_non_causal`; and keys that change nothing.
+    others_read_reduced  whether other programs read its heads if they have a reduced vocabulary.
     """
 
     family = "dflash"
     architectures: ClassVar[dict[str, str]] = dict.fromkeys(["specforge", "speculators"], "DFlashDraftModel")
     defaults: ClassVar[dict[str, Any]] = {}
     assumed: ClassVar[dict[str, Any]] = {}
+    others_read_reduced: ClassVar[bool] = True
     mask_embedding: Tensor | None
 
     @classmethod

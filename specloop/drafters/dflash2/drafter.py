@@ -1,16 +1,12 @@
 """DFlash 2's settings."""
 
-import logging
 from math import gcd
-from pathlib import Path
 from typing import Any
 
 from specloop import DFlash, Target
 from specloop.drafters.dflash2.head import DFlash2Head
 
 _NARROW, _NARROW_RANK = 1024, 128
-
-log = logging.getLogger(__name__)
 
 
 class DFlash2(DFlash):
@@ -29,9 +25,3 @@ class DFlash2(DFlash):
     def fresh_options(self, target: Target) -> dict[str, Any]:
         width = target.feature_size(0)
         return {"conv_group_size": gcd(width, 16)} | ({"selector_rank": _NARROW_RANK} if width <= _NARROW else {})
-
-    def save(self, folder: str | Path, **options: Any) -> None:
-        """As for `DFlash`. It warns of a reduced vocabulary, which specloop alone reads."""
-        if self.head.vocabulary is not None:
-            log.warning("speculators reads DFlash 2 with the whole vocabulary only: see drafter.vocab_size")
-        super().save(folder, **options)

@@ -60,6 +60,7 @@ class DFlash2Head(DFlashHead):
         output_multiplier=1, final_logit_softcapping=0
     )
     assumed: ClassVar = {"sliding_window_non_causal": True}
+    others_read_reduced = False
 
     @classmethod
     def recognises(cls, config: Mapping[str, Any]) -> bool:
