@@ -1,10 +1,13 @@
 """The distribution q that a sampled draft came from. Rejection sampling is exact only with the true one."""
 
 from dataclasses import KW_ONLY, dataclass
+from operator import is_
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from specloop.compat.torch import version_of
 from specloop.errors import SpecloopError, require_choice
 
 _SELECTED = {"top_k": "picked as the top k of q", "pruned": "sampled and then pruned or reordered by score"}
@@ -48,6 +51,10 @@ class Proposal:
                 "a deterministic draft and is exact, or use verifier=match"
             )
 
+    def certifies(self, tokens: Tensor, parents: Tensor) -> bool:
+        """For the engine: whether `draft_tree` drew this very tree from it. Any other q is its maker's claim."""
+        return False
+
     def of_rows(self, start: int, stop: int) -> "Proposal":
         """The same proposal, cut to these rows of the batch."""
         return Proposal(self.logits[start:stop], drawn=self.drawn, d2t=self.d2t)
@@ -70,3 +77,33 @@ class Proposal:
         ids = torch.arange(size, device=full.device)
         full[:, :scored].index_copy_(2, ids if self.d2t is None else ids + self.d2t, self.logits)
         return full
+
+
+@dataclass(frozen=True)
+class DrawnProposal(Proposal):
+    """`draft_tree`'s own. It remembers its draw, so that a tree or a q that is changed afterwards is not certified."""
+
+    _: KW_ONLY
+    draw: "_Draw"
+
+    @classmethod
+    def of(cls, levels: list[Tensor], tokens: Tensor, parents: Tensor, *, d2t: Tensor | None, static: bool) -> Self:
+        """`levels` are the logits that the children were drawn from, without replacement."""
+        with torch.inference_mode(False):  # an inference tensor has no version counter
+            logits = torch.cat(levels, dim=1)
+        values = None if static else [tokens.tolist(), parents.tolist()]
+        draw = _Draw((logits, d2t, tokens, parents), version_of(logits), values)
+        return cls(logits, drawn="without_replacement", d2t=d2t, draw=draw)
+
+    def certifies(self, tokens: Tensor, parents: Tensor) -> bool:
+        tensors, version, values = self.draw
+        present = self.logits, self.d2t, tokens, parents
+        if self.drawn != "without_replacement" or not all(map(is_, present, tensors)):
+            return False
+        return version_of(self.logits) == version and (values is None or values == [tokens.tolist(), parents.tolist()])
+
+
+class _Draw(NamedTuple):
+    tensors: tuple[Tensor | None, ...]
+    version: int
+    values: list[object] | None  # the tokens and the parents, where reads are free

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
@@ -67,6 +68,11 @@ class Sequences:
         def column(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.full((slots,), value, dtype=dtype, device=device)
 
+        def setting(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
+            """Where its values may not be read, a version counter shows a write. An inference tensor has none."""
+            with torch.inference_mode(False) if static else nullcontext():
+                return column(value, dtype)
+
         what, remedy = (
             f"the text of {slots} requests of {max_length} tokens",
             "lower engine.batch_size or max_new_tokens",
@@ -82,16 +88,16 @@ class Sequences:
         self.traits = self._used_traits = Traits()
         # The margin lets a whole padded verdict be written at any length.
         self.tokens = torch.full((slots, max_length + MAX_NODES), EMPTY, device=device)
-        self.lengths, self.prompt_lengths, self.limits, self.steps = column(1), column(1), column(1), column(0)
+        self.lengths, self.prompt_lengths, self.limits, self.steps = column(1), setting(1), setting(1), column(0)
         self.active = column(False, torch.bool)
         self.params = SamplingParams(
-            temperature=column(0, torch.float64),
-            top_k=column(0),
-            top_p=column(1, torch.float64),
-            min_p=column(0, torch.float64),
-            stream=column(0),
+            temperature=setting(0, torch.float64),
+            top_k=setting(0),
+            top_p=setting(1, torch.float64),
+            min_p=setting(0, torch.float64),
+            stream=setting(0),
         )
-        self.penalties = Penalties(*(column(value, torch.float64) for value in (1, 0, 0)))
+        self.penalties = Penalties(*(setting(value, torch.float64) for value in (1, 0, 0)))
         self._eos_ids = torch.tensor(eos_ids, dtype=torch.int64, device=device)
         self._device_eos_ids = self._eos_ids.clone()  # those at which the device itself ends a request
         self._ignores_eos = False
@@ -116,6 +122,12 @@ class Sequences:
             view.first_row = self.first_row + start
             view.sampling = {row - start: sampling for row, sampling in self.sampling.items()}
         return view
+
+    @property
+    def settings(self) -> dict[str, Tensor]:
+        """For the engine: the columns that stay as they were admitted, by name."""
+        lengths = {"limits": self.limits, "prompt_lengths": self.prompt_lengths}
+        return self.params._asdict() | self.penalties._asdict() | lengths
 
     @property
     def used_traits(self) -> Traits:

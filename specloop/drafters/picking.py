@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specloop.core.proposal import Proposal
+from specloop.core.proposal import DrawnProposal
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Draw
 from specloop.core.tree import EMPTY, DraftTree, child_keys
@@ -168,7 +168,8 @@ def draft_tree(
         tree = replace(tree, confidence=rated.look_up(tree.path_keys(shape.depth))[..., 0])
     if draw != "sampled" or not levels:
         return tree
-    proposal = Proposal(torch.cat(levels, dim=1), drawn="without_replacement", d2t=reduced.d2t if reduced else None)
+    d2t = reduced.d2t if reduced else None
+    proposal = DrawnProposal.of(levels, tree.tokens, tree.parents, d2t=d2t, static=sequences.static)
     return replace(tree, proposal=proposal)
 
 

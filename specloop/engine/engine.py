@@ -24,6 +24,7 @@ from specloop.drafters import Drafter, FunctionDrafter
 from specloop.drafters.function import ProposeFunction
 from specloop.engine.budget import KVBudget
 from specloop.engine.buffers import Buffers, forget_allocation
+from specloop.engine.guards import WeightsGuard
 from specloop.engine.launcher import Launcher
 from specloop.engine.policies import Policy
 from specloop.engine.prompts import Prompt, make_requests
@@ -33,6 +34,7 @@ from specloop.engine.step import Scorer
 from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.stream import Stream
 from specloop.engine.treatment import Treatment
+from specloop.engine.user_parts import user_parts
 from specloop.errors import SpecloopError, require_choice, require_instance, require_int
 from specloop.findings import Finding, messages
 from specloop.target import Target
@@ -193,6 +195,7 @@ class Engine:
             return []
         try:
             deltas = [state.delta() for state in dict.fromkeys(self._ready_scheduler().step())]
+            self._weights_guard.count_step()
         except BaseException:
             self._abandon()
             raise
@@ -202,7 +205,7 @@ class Engine:
                 if not self._all_known:
                     state.write_trees()
         if not self._unfinished:
-            self._become_idle()
+            self._finish()
         return deltas
 
     @torch.inference_mode()
@@ -341,6 +344,12 @@ class Engine:
         twin._begin_variant(self.tree, self.policy)  # noqa: SLF001
         return twin
 
+    def check_weights(self) -> None:
+        """Refuse if a user's part has changed the target's weights. The engine checks a large target only at times."""
+        self._weights_guard.check(
+            user_parts(drafter=self.drafter, verifier=self.verifier, policy=self.policy, tree=self.tree)
+        )
+
     def release_graphs(self) -> None:
         """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
         self._require_idle("release_graphs or sleep")
@@ -399,6 +408,7 @@ class Engine:
         self._reserved = False  # whether new buffers get their whole pool and all their graphs at once
         self._whole_pool = False  # whether they get the pool, on a CPU too: growth would copy it under running requests
         self._streamed = []
+        self._weights_guard = WeightsGuard(self.target)
         self._stopwatch: Stopwatch | None = None  # it runs while there are requests
         self._scheduler: Scheduler | None = None
 
@@ -564,6 +574,18 @@ class Engine:
                 treatment=before.treatment.followed_by(scheduler.treatment(overlap=self.overlap)),
             )
             self._note(*scheduler.launcher.findings(self.overlap))
+
+    def _finish(self) -> None:
+        """The last request has ended. The guards run once the clock has stopped."""
+        assert self._scheduler is not None
+        stepper = self._scheduler.launcher.stepper
+        self._become_idle()
+        try:
+            stepper.guard.check_when_idle()
+        except SpecloopError:
+            self._buffers.free()
+            raise
+        self._weights_guard.check_if_due(stepper.user_parts)
 
     def _become_idle(self) -> None:
         self._retire_scheduler()

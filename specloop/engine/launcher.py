@@ -155,7 +155,9 @@ class Launcher:
         self._missed += shape is None
 
     def findings(self, overlap: bool) -> Iterator[Finding]:
-        """What ran outside a graph since the last call, and why."""
+        """What ran outside a graph since the last call, and why; and whether the drafts are unproven."""
+        if self.stepper.provenance.finding is not None:
+            yield self.stepper.provenance.finding
         guided, self._guided = self._guided, False
         if guided and (overlap or self.has_graphs):
             message = "A grammar runs on the host, so its steps did not overlap, and a graph held the target alone."

@@ -154,6 +154,7 @@ class Scheduler:
             peak = sum(nlargest(len(self._sequences), (state.request.limit for state in known)))
             self._resize_pools(max(peak, int(_GROWTH * self.launcher.pool_tokens)), most)
         requests = [state.request for state in admitted.values()]
+        self._stepper.guard.check_before_admission()
         self._sequences.admit(
             list(admitted),
             [request.prompt_ids for request in requests],
@@ -161,6 +162,7 @@ class Scheduler:
             samplings=[request.sampling for request in requests],
             streams=[request.stream for request in requests],
         )
+        self._stepper.guard.record()
         for row, state in admitted.items():
             state.admit(now)
             self.running[row], self._unread[row] = state, range(state.length)

@@ -16,10 +16,13 @@ from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.engine import validation
+from specloop.engine.guards import SettingsGuard
 from specloop.engine.policies import Policy, allot, allots, prune, prunes, report_tree
 from specloop.engine.prefill import Prefill
+from specloop.engine.provenance import Provenance
 from specloop.engine.results import StepTables, raw_logprobs, tabulate, tabulate_logprobs
 from specloop.engine.stopwatch import Stopwatch
+from specloop.engine.user_parts import user_parts
 from specloop.engine.validation import CheckedDraft
 from specloop.guided import GrammarState, mask_logits
 from specloop.target import Block, ModelState, TargetOutput
@@ -75,6 +78,9 @@ class Stepper:
         self.forward: Forward = partial(target.forward, self.state, taps=() if drafter is None else drafter.taps)
         self._undrafted = CheckedDraft.of_roots(sequences.lengths)
         self._gives_logits = drafter is not None and drafter.reads_logits
+        self.user_parts = user_parts(drafter=drafter, verifier=verifier, policy=policy, tree=shape)
+        self.guard = SettingsGuard(sequences, self.user_parts)
+        self.provenance = Provenance(drafter, shape, verifier, policy)
         self.tell_drafter("allocate", sequences, shape)
 
     @property
@@ -104,6 +110,7 @@ class Stepper:
         sequences.logged.clear()
         with self.stopwatch.phase("draft"):
             drafts = self._propose(sequences, shape)
+        self.guard.check(sequences)
         sequences.tree = drafts.tree
         tables, logprobs, observed, prefilled = [], [], [], list[TargetOutput]()
         for start, stop, riders in self.passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
@@ -156,6 +163,8 @@ class Stepper:
         with blamed_on(f"drafter {drafter.name}"):
             tree = drafter.propose(sequences, asked)
         tree = validation.check_layout(tree, roots, self.vocab_size, drafter.name)
+        if sequences.any_sampled:
+            self.provenance.inspect(tree)
         if self._pads_trees and tree.tokens.shape[1] != shape.nodes:
             doublings = ((tree.tokens.shape[1] - 1) // shape.nodes).bit_length()
             tree = tree.padded(min(shape.nodes << doublings, MAX_NODES))
@@ -200,6 +209,7 @@ class Stepper:
             logits = mask_logits(states, self.vocab_size, logits, tree)
         with blamed_on(f"verifier {self.verifier.name}"):
             result = self.verifier(logits, tree, sequences, draft.depths)
+        self.guard.check(sequences)
         if type(self.verifier).__call__ is Match.__call__:  # its kernels cannot give a malformed verdict
             return result
         return validation.check_verdict(result, tree, self.vocab_size, self.verifier.name, sequences.static)

@@ -16,6 +16,7 @@ from specloop import __version__
 from specloop.data import Prompt
 from specloop.engine import Engine, Treatment
 from specloop.engine.request import Request
+from specloop.evaluation.audit_command import audit_command
 from specloop.evaluation.findings import INTERPRETED, of_counted_repeats, raised_by
 from specloop.evaluation.head_checks import better_readings, seen_prompts
 from specloop.evaluation.live import LiveEvaluation
@@ -143,8 +144,8 @@ def _of_settings(evaluation: LiveEvaluation | ReplayEvaluation) -> Iterator[Find
     if evaluation.fidelity == "unproven":
         yield Finding(
             "unproven",
-            f"The verifier {verifier.name} is unproven, and a biased rule looks faster. "
-            "Test it with `python -m specloop.audit` and the same verifier, tree and sampling overrides.",
+            f"The verifier {verifier.name} is unproven with these drafts, and a biased run looks faster. "
+            f"Test it with `{audit_command(engine)}`, and this run's other overrides of those groups.",
         )
     if sampling.temperature == 0 and (sampling.top_k, sampling.top_p, sampling.min_p) != (0, 1, 0):
         yield Finding("unused_settings", "At temperature 0, sampling.top_k, top_p and min_p have no effect.")

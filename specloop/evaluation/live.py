@@ -9,9 +9,10 @@ from specloop.core.ranks import ALONE, Ranks
 from specloop.core.sampling import Sampling
 from specloop.data import Prompt
 from specloop.engine import Engine, Request
+from specloop.engine.provenance import UNPROVEN_DRAFTS
 from specloop.errors import SpecloopError
 from specloop.evaluation.likelihood import log_likelihoods
-from specloop.evaluation.lossless import LosslessCheck, fidelity_of
+from specloop.evaluation.lossless import Fidelity, LosslessCheck, fidelity_of
 from specloop.evaluation.rounds import Journal, Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, arriving, one_each, traced
 from specloop.findings import Finding
@@ -48,7 +49,7 @@ class LiveEvaluation:
         count_repeats: bool = False,
     ) -> None:
         engine.verifier.check_sampling(sampling)
-        self.engine, self.fidelity, self.copies = engine, fidelity_of(engine.verifier), copies
+        self.engine, self.copies = engine, copies
         self.schedule = Schedule(
             engine.target,
             prompts,
@@ -70,6 +71,13 @@ class LiveEvaluation:
                 "saturates the engine, it sets both sides' tokens a second: compare the latencies."
             )
             self.findings.append(Finding("paced_arrivals", message))
+
+    @property
+    def fidelity(self) -> Fidelity:
+        """The verifier's, unless the drafts so far void its proof."""
+        declared = fidelity_of(self.engine.verifier)
+        doubted = any(finding.code == UNPROVEN_DRAFTS for finding in self.engine.findings)
+        return "unproven" if declared == "lossless" and doubted else declared
 
     def __iter__(self) -> Iterator[Round]:
         return self.rounds()
@@ -135,6 +143,7 @@ class LiveEvaluation:
                 for engine, requests in work
             ]
         runs = {engine: engine.run(requests) for engine, requests in work}
+        self.engine.check_weights()
         ours, plain = runs[self.engine], runs.get(self.baseline)
         baselines = self._rollout.answers_to(questions) if self._rollout else runs[self.baseline].outputs
         sides = zip(questions, ours.outputs, baselines, strict=True)

@@ -68,7 +68,7 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
 
     return Summary(
         mode="replay" if replayed else "live",
-        fidelity=turns[0].fidelity,
+        fidelity="unproven" if any(turn.fidelity == "unproven" for turn in turns) else turns[0].fidelity,
         metrics={
             **quality(turns),
             **unchecked,

@@ -18,7 +18,7 @@ from specloop.reporting.stored import printable
 _SHOWN_DIVERGENCES = 10
 _NOT_COMPARED = {
     "lossless": "This verifier keeps plain decoding's distribution but not its tokens, so they were not compared.",
-    "unproven": "UNPROVEN: nothing shows that this verifier keeps the target's distribution.",
+    "unproven": "UNPROVEN: nothing shows that this verifier, with these drafts, keeps the target's distribution.",
     "lossy": "LOSSY: this verifier changes the output. Quote the log-likelihood beside the speed-up.",
 }
 

@@ -32,7 +32,10 @@ def lossless(results: Results) -> Answer:
     if counts.failed_turns:
         return Answer("bad", "Not shown", f"{counts.failed_turns} of {counts.turns} turns ended with an error.")
     if results.fidelity == "unproven":
-        reason = "Nothing shows that this verifier keeps the target's distribution. Test it with specloop.audit."
+        reason = (
+            "Nothing shows that this verifier, with these drafts, keeps the target's distribution. "
+            "Test it with specloop.audit."
+        )
         return Answer("unsure", "Unproven", reason)
     if results.replayed:
         reason = "A replay scores the drafter against plain decoding's own tokens, so there was nothing to compare."

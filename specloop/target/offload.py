@@ -40,6 +40,11 @@ class LayerOffload:
         if not owns:
             self.share()
 
+    @property
+    def is_away(self) -> bool:
+        """Whether the layers are in host memory now."""
+        return bool(self._on_host)
+
     def share(self) -> None:
         """Other code gets the model, and may use its weights at any time."""
         self.restore()

@@ -177,8 +177,10 @@ class Target:
         """The transformers model. After `from_pretrained` on a CPU, the first access builds it from packed weights."""
         self.offload.share()
         if any(isinstance(weight, PackedWeight) for weight in self.held_model.parameters()):
+            was_edited = self.edited
             self.held_model = with_unpacked_weights(self.held_model)
-            self._weights_at_start = self._writable_weights()
+            if not was_edited:
+                self._weights_at_start = self._writable_weights()
         return self.held_model
 
     def table(self, layer: Any) -> Tensor:

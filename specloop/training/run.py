@@ -24,6 +24,7 @@ from specloop.drafters.overwriting import earlier_export_kept
 from specloop.drafters.provenance import trained_on_prompts
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
+from specloop.engine.guards import require_same_weights
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.findings import Finding, as_records, messages
@@ -141,7 +142,12 @@ def _train(
     rollout_seconds = ranks.first(lambda: time.perf_counter() - started)
     answers, texts = (list(chain.from_iterable(part)) for part in (rolled[: len(held_out)], rolled[len(held_out) :]))
     asked = [request for shard in held_out for request in shard.requests]
-    validate = _validation(validator, list(zip(asked, answers, strict=True)), ranks)
+    score = _validation(validator, list(zip(asked, answers, strict=True)), ranks)
+    culprit = f"the loss or the optimiser of drafter {drafter.name}"
+
+    def validate() -> float:
+        ranks.own(require_same_weights, engine.target, culprit)
+        return score()
 
     with blamed_on(f"drafter {drafter.name}"):
         ranks.own(lambda: drafter.prepare(teacher.statistics(texts)))
@@ -155,6 +161,7 @@ def _train(
     try:
         with _layers_on_host(engine, drafter, texts, ranks):
             state, resumed_at, mixed = learn(fresh)
+        ranks.own(require_same_weights, engine.target, culprit)
     except BaseException:
         drafter.needs_training = fresh
         raise

@@ -58,20 +58,20 @@ class FunctionVerifier(Verifier):
     """
 
     def __init__(self, fn: str | VerifyFunction) -> None:
-        self._function = load_function("verifier.fn", fn)
-        self.on_host = not is_kernel(self._function)
+        self.function = load_function("verifier.fn", fn)
+        self.on_host = not is_kernel(self.function)
         self.capturable = not self.on_host
         if not self.on_host:
-            check_kernel(self._function)
+            check_kernel(self.function)
 
     @property
     def name(self) -> str:
-        return function_name(self._function)
+        return function_name(self.function)
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         if tree.proposal is not None and sequences.any_sampled:
             tree.proposal.require_samples(self.name)
-        kernel = is_kernel(self._function)
+        kernel = is_kernel(self.function)
         dtype = torch.promote_types(logits.dtype, torch.float32) if kernel else torch.float64
         p, broken = target_probabilities(logits, sequences, dtype)
         q = draft_probabilities(tree, sequences, logits.shape[2], dtype)
@@ -79,7 +79,7 @@ class FunctionVerifier(Verifier):
         return _verdict(tree, last, token, broken, sequences.backend)
 
     def _launch(self, tree: DraftTree, p: Tensor, q: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-        last, token = run_kernel(self._function, tree, p, q, sequences)
+        last, token = run_kernel(self.function, tree, p, q, sequences)
         nodes = torch.arange(p.shape[1], device=p.device)
         valid = (tree.live & (nodes == last[:, None])).any(1) & (token >= 0) & (token < p.shape[2])
         if not sequences.static and len(rows := (tree.live[:, 0] & ~valid).nonzero()):
@@ -100,7 +100,7 @@ class FunctionVerifier(Verifier):
                 view = RequestTree([tokens[slot] for slot in slots], list(links))
                 rng = np.random.default_rng([streams[row] % 2**64, steps[row]])
                 try:
-                    result = self._function(view, all_p[row, slots], all_q[row, slots], rng)
+                    result = self.function(view, all_p[row, slots], all_q[row, slots], rng)
                 except (TypeError, AttributeError) as error:  # as from a rule written for torch
                     error.add_note("p and q are NumPy arrays, tree holds lists, and rng is a NumPy Generator")
                     raise
