@@ -1,4 +1,6 @@
-"""How often the audit calls a lossless rule biased: python -m experiments.audit_false_alarms
+"""How often the audit's test of whole sequences calls a lossless rule biased.
+
+    python -m experiments.audit_false_alarms
 
 Real audits test the engine's noise as well, but are too dear to reach the default level. Draws from the exact law do.
 """
@@ -25,10 +27,11 @@ def real_audits(runs: int, samples: int) -> list[float]:
         (BlockVerification(), Chain()),
         (Traversal(), StaticTree()),
     ]
-    return [
-        audit_verifier(rule, tree=tree, sampling=replace(DEFAULT_SAMPLING, seed=seed), samples=samples).p_value
+    reports = (
+        audit_verifier(rule, tree=tree, sampling=replace(DEFAULT_SAMPLING, seed=seed), samples=samples)
         for seed, (rule, tree) in zip(range(runs), cycle(pairings))
-    ]
+    )
+    return [report.sequence_p_value for report in reports if report.sequence_p_value is not None]
 
 
 def exact_draws(runs: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""The audit's two small float64 Llamas, and what is known exactly of their outputs.
+"""The audit's small float64 Llamas, and what is known exactly of their outputs.
 
 The probabilities come from transformers alone: no code of the engine or the kernels runs here.
 """
@@ -25,30 +25,32 @@ from specloop.core.sampling import Sampling
 from specloop.errors import require_choice
 
 VOCAB_SIZE = 4
+LONG_TAIL = 800  # the vocabulary of the second test
 PROMPT = (0, 2, 1, 3, 1, 0)  # it holds every token, so an n-gram drafter always has a match
 
 _TARGET_SEED, _DRAFT_SEED = 3, 103  # no token dominates, and the two models overlap by about 0.7
 _DRAFT_ERROR = 0.5
 _HEAD_GAIN = 0.7  # leaves two or three likely tokens after most texts
+_LONG_TAIL_GAIN = 0.6  # at the default settings, top-p keeps most tokens, each of about 1e-3
 _TEXTS_PER_PASS = 4096
 
 Table = NDArray[np.float64]
 
 
-def target_model(*, device: str = "cpu") -> LlamaForCausalLM:
-    return _llama(0, device)
+def target_model(*, device: str = "cpu", vocab_size: int = VOCAB_SIZE) -> LlamaForCausalLM:
+    return _llama(0, device, vocab_size)
 
 
-def draft_model(*, device: str = "cpu") -> LlamaForCausalLM:
+def draft_model(*, device: str = "cpu", vocab_size: int = VOCAB_SIZE) -> LlamaForCausalLM:
     """The audit's target with noisy weights: often wrong, but right often enough to reach deep nodes."""
-    return _llama(_DRAFT_ERROR, device)
+    return _llama(_DRAFT_ERROR, device, vocab_size)
 
 
 @torch.no_grad()
-def _llama(error: float, device: str) -> LlamaForCausalLM:
+def _llama(error: float, device: str, vocab_size: int) -> LlamaForCausalLM:
     require_choice("audit.device", device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
     config = LlamaConfig(
-        vocab_size=VOCAB_SIZE,
+        vocab_size=vocab_size,
         hidden_size=16,
         intermediate_size=16,
         num_hidden_layers=2,
@@ -68,7 +70,7 @@ def _llama(error: float, device: str) -> LlamaForCausalLM:
         if weight.ndim == 2:
             values = shared.standard_normal(weight.shape) + error * own.standard_normal(weight.shape)
             weight.copy_(torch.from_numpy(values / np.sqrt(weight.shape[1] * (1 + error**2))))
-    model.lm_head.weight *= _HEAD_GAIN
+    model.lm_head.weight *= _HEAD_GAIN if vocab_size == VOCAB_SIZE else _LONG_TAIL_GAIN
     return model.to(device)
 
 
@@ -83,12 +85,16 @@ def sequence_probabilities(tables: list[Table]) -> Table:
 
 
 def _next_token_table(sampling: Sampling, known: int) -> Table:
-    texts, logits = _scored_texts(known)
+    return probabilities_after(*_scored_texts(known), sampling).numpy().reshape([VOCAB_SIZE] * (known + 1))
+
+
+def probabilities_after(texts: Tensor, logits: Tensor, sampling: Sampling) -> Tensor:
+    """Texts [n, length] that begin with the prompt, and the raw logits [n, V] after each -> p [n, V]."""
     scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(texts, logits)
-    outputs = texts[:, len(PROMPT) :].tolist()
-    counts = torch.tensor([[output.count(token) for token in range(VOCAB_SIZE)] for output in outputs]).double()
+    outputs = texts[:, len(PROMPT) :]
+    counts = torch.zeros_like(logits).scatter_add_(1, outputs, logits.new_ones(outputs.shape))
     scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()
-    return _warpers(sampling)(texts, scores).softmax(1).numpy().reshape([VOCAB_SIZE] * (known + 1))  # type: ignore[arg-type]
+    return _warpers(sampling)(texts, scores).softmax(1)  # type: ignore[arg-type]
 
 
 def _warpers(sampling: Sampling) -> LogitsProcessorList:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specloop.audit.exact import (
+    LONG_TAIL,
     PROMPT,
     VOCAB_SIZE,
     Table,
@@ -18,15 +21,17 @@ from specloop.audit.exact import (
     sequence_probabilities,
     target_model,
 )
+from specloop.audit.long_tail import long_tail_p_value
 from specloop.audit.statistics import POWER, SequenceTest
 from specloop.core.sampling import Sampling
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import TreeShape
+from specloop.core.shapes import Chain, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
-from specloop.drafters import Drafter, DraftModel
+from specloop.drafters import Drafter, DraftModel, TrainableDrafter
 from specloop.drafters.function import ProposeFunction
 from specloop.engine import Engine, Output, Policy
+from specloop.engine.user_parts import runs_user_code
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Verifier
@@ -42,13 +47,20 @@ _MAX_LENGTH = 9
 _MIN_SAMPLES = 100
 _NODES_PER_PASS = 16_384
 
+_TAIL_SHARE = 0.1  # of alpha, for the long-tailed test
+_SAMPLES_PER_TAIL_SAMPLE = 20  # every token counts there, and costs more
+_MIN_TAIL_SAMPLES = 50
+_TAIL_NODES_PER_PASS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class AuditReport:
     """True if the run was lossless, so `assert audit_verifier(...)` is a test. `print` gives the whole report.
 
     lossless           whether `p_value` is at least `alpha`.
-    p_value            the chance that a lossless rule strays this far; 0 if any sample is impossible.
+    p_value            the chance that a lossless rule strays this far in either test; 0 if any sample is impossible.
+    sequence_p_value   that of whole sequences over four tokens alone, which the figures below describe.
+    tail_p_value       that of the `tail_tokens` drawn from a long-tailed vocabulary; None at temperature 0.
     impossible         samples that the target cannot produce.
     total_variation    between the samples and the exact law of whole sequences.
     sampling_floor     the mean of that for a perfect sampler.
@@ -78,6 +90,9 @@ class AuditReport:
     chain_optimum: float
     tried: int
     notes: tuple[str, ...]
+    sequence_p_value: float | None = None
+    tail_p_value: float | None = None
+    tail_tokens: int = 0
 
     @property
     def verdict(self) -> str:
@@ -92,6 +107,7 @@ class AuditReport:
         rows = [
             ("run", f"{self.samples:,} sequences of {self.length} tokens, {self.tried:,} draft tokens tried"),
             ("p-value", f"{self.p_value:.2g} ({cause})"),
+            *self._long_tail_row(),
             ("total variation", f"{self.total_variation:.4f} (sampling alone gives {self.sampling_floor:.4f})"),
             ("detectable bias", f"{self.detectable_bias:.4f} in total variation, with {POWER:.0%} power"),
             ("most distorted", f"{list(self.most_distorted)}: seen {self.observed:,}, expected {self.expected:,.1f}"),
@@ -100,6 +116,11 @@ class AuditReport:
             *(("note", note) for note in self.notes),
         ]
         return "\n".join([f"{self.verdict}: {self.setting}", *(f"  {label:<19}{text}" for label, text in rows)])
+
+    def _long_tail_row(self) -> Iterator[tuple[str, str]]:
+        if self.tail_p_value is not None:
+            drawn = f"{self.tail_tokens:,} tokens of a vocabulary of {LONG_TAIL}"
+            yield "long tail", f"p-value {self.tail_p_value:.2g}, from {drawn}"
 
 
 def audit_verifier(
@@ -116,6 +137,8 @@ def audit_verifier(
     device: str = "cpu",
 ) -> AuditReport:
     """Run the engine on a four-token target, and test whether whole outputs have the target's distribution.
+
+    A second, shorter run has a long-tailed vocabulary of 800, for the faults that four tokens cannot show.
 
     verifier, drafter, tree, policy and backend are as for `Engine`, but the default drafter is its own draft model.
     samples  outputs to draw. Four times as many halve the detectable bias.
@@ -142,7 +165,8 @@ def audit_verifier(
     )
     # Prefill gives the first token, and a step ends with the bonus token.
     length = length or min(max(DEFAULT_LENGTH, engine.tree.depth + 2), _MAX_LENGTH)
-    engine.verifier = recorder = _DraftRecorder(engine.verifier, depth=length - 2)
+    rule = engine.verifier
+    engine.verifier = recorder = _DraftRecorder(rule, depth=length - 2)
     outputs = _decode(engine, samples, length, sampling)
     tried = _require_evidence(outputs, engine)
 
@@ -151,7 +175,12 @@ def audit_verifier(
     drawn = np.ravel_multi_index(tuple(np.array([output.token_ids for output in outputs]).T), law.shape)
     counts = np.bincount(drawn, minlength=law.size)
     test = SequenceTest(law, samples)
-    p_value, worst = float(test.p_value(counts)), test.most_distorted(counts)
+    sequence_p_value, worst = float(test.p_value(counts)), test.most_distorted(counts)
+    tail = _audit_long_tail(engine, rule, recorder, samples, length, sampling)
+    p_value = min(sequence_p_value / (1 - _TAIL_SHARE), 1)
+    if tail.p_value is not None:
+        p_value = min(p_value, tail.p_value / _TAIL_SHARE)
+    notes = _gaps(recorder, engine.tree, int(np.count_nonzero(law)), biased=sequence_p_value < alpha)
     # First steps are independent, and all have the same room; the length limit cuts later ones short.
     first_steps = np.array([output.emitted_per_step[0] for output in outputs])
     return AuditReport(
@@ -164,7 +193,7 @@ def audit_verifier(
         impossible=int(counts[law.ravel() == 0].sum()),
         total_variation=test.total_variation(counts),
         sampling_floor=test.sampling_floor(),
-        detectable_bias=test.detectable_bias(alpha),
+        detectable_bias=test.detectable_bias(alpha * (1 - _TAIL_SHARE)),
         most_distorted=tuple(map(int, np.unravel_index(worst, law.shape))),
         observed=int(counts[worst]),
         expected=float(samples * law.flat[worst]),
@@ -172,8 +201,50 @@ def audit_verifier(
         acceptance_error=float(first_steps.std(ddof=1) / math.sqrt(samples)),
         chain_optimum=chain_optimum(tables, recorder.first_branches.tables()),
         tried=tried,
-        notes=tuple(_gaps(recorder, engine.tree, int(np.count_nonzero(law)), biased=p_value < alpha)),
+        notes=(*notes, *tail.notes),
+        sequence_p_value=sequence_p_value,
+        tail_p_value=tail.p_value,
+        tail_tokens=tail.tokens,
     )
+
+
+class _Tail(NamedTuple):
+    p_value: float | None = None
+    tokens: int = 0
+    notes: tuple[str, ...] = ()
+
+
+def _audit_long_tail(
+    first: Engine, verifier: Verifier, recorder: "_DraftRecorder", samples: int, length: int, sampling: Sampling
+) -> _Tail:
+    """The audit's own draft model draws as the `first` run's drafter did. A user's that states its q gets a run too."""
+    if sampling.temperature == 0:
+        return _Tail()
+    device = first.target.device.type
+    target = Target(target_model(device=device, vocab_size=LONG_TAIL))
+    samples = max(samples // _SAMPLES_PER_TAIL_SAMPLE, _MIN_TAIL_SAMPLES)
+
+    def p_value_with(drafter: Drafter, tree: TreeShape) -> float:
+        settings: dict[str, Any] = {"max_num_tokens": _TAIL_NODES_PER_PASS, "backend": first.requested_backend}
+        engine = Engine(target, drafter=drafter, tree=tree, verifier=verifier, **settings)
+        outputs = _decode(engine, samples, length, sampling)
+        _require_evidence(outputs, engine)
+        return long_tail_p_value(torch.tensor([output.token_ids for output in outputs]), sampling)
+
+    greedy = verifier.wants == "sampled" and not recorder.saw_samples
+    model = DraftModel(draft_model(device=device, vocab_size=LONG_TAIL), greedy=greedy)
+    # The model draws siblings without replacement, and a rule may rightly count on the other way.
+    p_values = [p_value_with(model, Chain(depth=first.tree.depth) if recorder.saw_replacement else first.tree)]
+    notes: tuple[str, ...] = ()
+    own = first.drafter
+    if own is not None and recorder.saw_samples and runs_user_code(own):
+        notes = (f"drafter {own.name} did not run on {LONG_TAIL} tokens, so its q is tested on four alone",)
+        # A trainable drafter's layers are sized once. On a GPU, an index past a table of four would end the process.
+        if not isinstance(own, TrainableDrafter) and device == "cpu":
+            with suppress(SpecloopError):
+                p_values.append(p_value_with(own, first.tree))
+                notes = ()
+    return _Tail(min(len(p_values) * min(p_values), 1), len(p_values) * samples * length, notes)
 
 
 class _FirstBranches:
@@ -213,6 +284,7 @@ class _DraftRecorder(Verifier):
         self._verifier, self.wants = verifier, verifier.wants
         self.first_branches = _FirstBranches(depth)
         self.deepest, self.most_siblings, self.saw_samples = 0, 0, False
+        self.saw_replacement = False
         self.takes_q = isinstance(verifier, FunctionVerifier)
 
     @property
@@ -225,6 +297,7 @@ class _DraftRecorder(Verifier):
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         self.first_branches.add(tree, sequences)
         self.saw_samples |= tree.proposal is not None
+        self.saw_replacement |= tree.proposal is not None and tree.proposal.replacement
         self.deepest = max(self.deepest, int((depths * tree.live).max()))
         self.most_siblings = max(self.most_siblings, most_siblings(tree))
         return self._verifier(logits, tree, sequences, depths)
@@ -233,7 +306,7 @@ class _DraftRecorder(Verifier):
 def _decode(engine: Engine, samples: int, length: int, sampling: Sampling) -> list[Output]:
     """One full batch after another: refilling scattered slots would cut prefill into thousands of pieces."""
     requests = engine.make_requests([PROMPT] * samples, max_new_tokens=length, sampling=sampling)
-    size = engine.batch_size = _NODES_PER_PASS // engine.tree.nodes
+    size = engine.batch_size = engine.max_num_tokens // engine.tree.nodes
     return [
         output for start in range(0, samples, size) for output in engine.run(requests[start : start + size]).outputs
     ]
