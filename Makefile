@@ -22,7 +22,7 @@ test-all: lint test-quantization .venv/.ray
 # torchao is kept apart, since transformers imports it at every start if it can, which is slow and noisy.
 test-quantization: .venv/quantization/.ready
 	PYTHONPATH=.venv/quantization $(BIN)/pytest -q $(SELECTED) tests/target/test_quantization.py tests/target/test_fp8.py \
-		tests/benchmark/test_sections.py::test_fp8
+		tests/benchmark/test_sections.py::test_fp8 tests/evaluation/test_lossless_flips.py
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -n 2 -m "not slow" $(ARGS)

@@ -68,6 +68,10 @@ def scaled_matmul(
     )
 
 
+def is_scaled_matmul(function: object) -> bool:
+    return function is torch._scaled_mm
+
+
 def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

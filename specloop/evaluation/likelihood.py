@@ -1,11 +1,13 @@
 """Plain passes over a finished output, and how likely the target finds it: what a lossy verifier gives up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from specloop.target import Block, Target
+from specloop.target import Block, ModelState, Target, TargetOutput
+
+Forward = Callable[[ModelState, Sequence[Block]], list[TargetOutput]]
 
 # Bounds on one forward pass, so that memory does not grow with the output's length times the vocabulary.
 _MOST_TOKENS = 1024
@@ -13,16 +15,20 @@ _MOST_LOGITS = 2**24
 
 
 class TeacherForcing:
-    """Scores outputs of at most `longest` tokens after one prompt, which is read once."""
+    """Scores outputs of at most `longest` tokens after one prompt, which is read once.
+
+    `forward` stands in for the target's own.
+    """
 
     @torch.inference_mode()
-    def __init__(self, target: Target, prompt_ids: Sequence[int], longest: int) -> None:
+    def __init__(self, target: Target, prompt_ids: Sequence[int], longest: int, forward: Forward | None = None) -> None:
+        self._forward = forward or target.forward
         self._target, self._prompt = target, torch.tensor([prompt_ids], device=target.device)
         self._cache = target.new_cache(slots=1, positions=len(prompt_ids) + longest)
         last = len(prompt_ids) - 1
         for start in range(0, last, _MOST_TOKENS):
             chunk = self._prompt[:, start : min(start + _MOST_TOKENS, last)]
-            target.forward(self._cache, [Block.prompt(chunk, row=0, start=start, score_last=False)])
+            self._forward(self._cache, [Block.prompt(chunk, row=0, start=start, score_last=False)])
         self._rewind = self._cache.mark()
 
     @torch.inference_mode()
@@ -35,7 +41,7 @@ class TeacherForcing:
         for start in range(0, len(output), size):
             stop = min(start + size, len(output))
             block = Block.text(text[None, start:stop], text.new_tensor([last + start]), context=last + stop)
-            yield slice(start, stop), self._target.forward(self._cache, [block])[0].logits[0]
+            yield slice(start, stop), self._forward(self._cache, [block])[0].logits[0]
 
 
 def log_likelihoods(target: Target, prompt_ids: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[float]:

@@ -6,9 +6,11 @@ fp32 twins. A second rerun, through the CUDA graphs and with overlap, must give 
 logits must agree with a plain pass over the output, within the rounding measured on this model and device.
 """
 
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, zip_longest
+from itertools import accumulate, starmap, takewhile, zip_longest
+from operator import eq
 from typing import Literal
 
 import torch
@@ -24,6 +26,7 @@ from specloop.evaluation.divergence import (
     likeliest,
     measure_rounding,
 )
+from specloop.evaluation.flips import Choices, Follower
 from specloop.evaluation.likelihood import TeacherForcing
 from specloop.evaluation.op_witness import Cause
 from specloop.evaluation.redecoding import Redecoder, Witnessed
@@ -34,8 +37,8 @@ Fidelity = Literal["identical", "lossless", "unproven", "lossy"]
 
 # The largest error among a few hundred positions is passed among many thousands, but not by this factor.
 _HEADROOM = 3
-# Where rounding can change an expert or a quantised activation, this share of positions may jump.
-_JUMPS = 0.2
+# A fault changes quantised values too. So flips excuse no output in which more than this share of positions stray.
+_MOST_EXCUSED = 0.2
 
 
 def fidelity_of(verifier: Verifier) -> Fidelity:
@@ -61,6 +64,7 @@ class Check:
     graphs, overlap  whether such a rerun was compared.
     unsteady         whether it could not be, since two witnessed reruns differed from each other too.
     repeated         whether the rerun gave the timed tokens. None in the journal of an earlier release.
+    unseen_flips     whether a token was put down to a flip that could have happened, in a run that was not watched.
     """
 
     tokens: int
@@ -78,6 +82,7 @@ class Check:
     overlap: bool = False
     unsteady: bool = False
     repeated: bool | None = None
+    unseen_flips: bool = False
 
     @property
     def faults(self) -> dict[str, int]:
@@ -122,18 +127,21 @@ class LosslessCheck:
             for request, ours, plain in zip(requests, outputs, baselines, strict=True)
             if ours.token_ids and (ours.token_ids != plain.token_ids or self._rounding is None)
         }
-        checks = self._check_round(requests, outputs, wanted, kv_tokens) if wanted else {}
+        redecoder = Redecoder(self._engine, requests, outputs, kv_tokens) if wanted else None
+        checks = self._check_round(redecoder, requests, outputs, wanted) if redecoder else {}
         results: list[tuple[Check | None, Divergence | None]] = []
         for request, timed, plain in zip(requests, outputs, baselines, strict=True):
             check = checks.get(request.stream)
-            results.append((check, self._divergence(request, timed.token_ids, plain.token_ids, check)))
+            found = self._divergence(request, timed.token_ids, plain.token_ids, check)
+            if self._target.jumps and redecoder and check and not check.failed and found and found.kind == "fault":
+                check, found = self._after_flips(redecoder, request, plain.token_ids, check, found)
+            results.append((check, found))
         return results
 
     def _check_round(
-        self, requests: Sequence[Request], outputs: Sequence[Output], wanted: set[int], kv_tokens: int
+        self, redecoder: Redecoder, requests: Sequence[Request], outputs: Sequence[Output], wanted: set[int]
     ) -> dict[int, Check]:
         """By stream. The whole round is decoded again, so that its passes have the same shapes."""
-        redecoder = Redecoder(self._engine, requests, outputs, kv_tokens)
         witnessed = redecoder.witnessed()
         reruns = _compare_reruns(redecoder, witnessed)
         _blame_timed_run(redecoder, witnessed, requests, outputs)
@@ -149,15 +157,18 @@ class LosslessCheck:
     def _check(self, request: Request, timed: Output, again: Witnessed, rerun: _Rerun) -> Check:
         prompt, tokens, ops = request.prompt_ids, again.output.token_ids, again.ops
         wrong = (index for index, token in enumerate(tokens) if again.picks[len(prompt) + index] != token)
-        forcing = TeacherForcing(self._target, prompt, max(len(tokens), len(timed.token_ids)))
+        forcing, follower = self._plain_pass(prompt, tokens, again.choices)
         errors = _logit_errors(forcing, again)
         largest = max(errors, default=0.0)
         rounding = self._rounding_of(prompt, again, errors)
         faults = [index for index, error in enumerate(errors) if error > _HEADROOM * rounding]
+        jumped = [index for index in faults if len(prompt) + index - 1 in follower.jumped]
+        unseen = faults if self._target.jumps and not again.choices else []
         if timed.token_ids != tokens:
-            faults += self._unexplained(request, timed.token_ids, forcing, _HEADROOM * rounding)
-        if self._target.jumps and len(faults) <= _JUMPS * len(tokens) + 1:
-            faults = []
+            strays, may_have_flipped = self._unexplained(request, timed.token_ids, again, _HEADROOM * rounding)
+            faults, unseen = faults + strays, unseen + may_have_flipped
+        if len(faults) <= _MOST_EXCUSED * len(tokens) + 1:
+            faults = list((Counter(faults) - Counter(jumped + unseen)).elements())
         return Check(
             tokens=len(tokens),
             verifier_fault=next(wrong, None),
@@ -174,7 +185,16 @@ class LosslessCheck:
             overlap=rerun.overlap,
             unsteady=rerun.unsteady,
             repeated=timed.token_ids == tokens,
+            unseen_flips=bool(unseen) and not faults,
         )
+
+    def _plain_pass(
+        self, prompt: list[int], tokens: list[int], choices: Mapping[int, Choices]
+    ) -> tuple[TeacherForcing, Follower]:
+        """Where a route is a near-tie, it takes the one in `choices`."""
+        follower = Follower(self._target, choices)
+        forward = follower.forward if self._target.jumps else None
+        return TeacherForcing(self._target, prompt, len(tokens), forward), follower
 
     def _rounding_of(self, prompt: list[int], again: Witnessed, errors: list[float]) -> float:
         target, tokens, largest = self._target, again.output.token_ids, max(errors, default=0.0)
@@ -189,9 +209,19 @@ class LosslessCheck:
             return max(self._rounding, measure_rounding(target, [*prompt, *tokens[: errors.index(largest)]]))
         return self._rounding
 
-    def _unexplained(self, request: Request, tokens: list[int], forcing: TeacherForcing, rounding: float) -> list[int]:
-        """A graph, or a part with a memory, may not repeat itself. Its tokens are then held to the plain pass."""
-        return [
+    def _unexplained(
+        self, request: Request, tokens: list[int], again: Witnessed, rounding: float
+    ) -> tuple[list[int], list[int]]:
+        """A graph, or a part with a memory, may not repeat itself. Its tokens are then held to the plain pass.
+
+        Returns those that it could not give, and those of them that a flip in the timed run could explain.
+        """
+        first = len(request.prompt_ids)
+        pairs = zip(tokens, again.output.token_ids, strict=False)
+        shared = first + sum(takewhile(bool, starmap(eq, pairs)))
+        choices = {position: each for position, each in again.choices.items() if position < shared}
+        forcing, follower = self._plain_pass(request.prompt_ids, tokens, choices)
+        strays = [
             index
             for span, chunk in forcing.logits(tokens)
             for index, raw in enumerate(chunk, span.start)
@@ -199,6 +229,7 @@ class LosslessCheck:
                 self._target, request, request.prompt_ids + tokens[:index], raw, [tokens[index]], rounding
             )[2]
         ]
+        return strays, [index for index in strays if self._target.jumps and follower.may_flip_by(first + index - 1)]
 
     def _divergence(
         self, request: Request, tokens: list[int], baseline: list[int], check: Check | None
@@ -209,9 +240,27 @@ class LosslessCheck:
         if check.failed:
             return replace(found, kind="fault")
         if found.kind == "fault":  # the output has passed, so this asks only whether the baseline's token is sound
-            tolerance = max(check.tolerance, found.margin * self._target.jumps)
-            return find_divergence(self._target, request, tokens, baseline, tolerance)
+            return find_divergence(self._target, request, tokens, baseline, check.tolerance)
         return found
+
+    def _after_flips(
+        self, redecoder: Redecoder, request: Request, baseline: list[int], check: Check, found: Divergence
+    ) -> tuple[Check, Divergence]:
+        """The output has passed. The baseline's token is sound too if its own routes, or a flipped code, give it."""
+        if found.token is None or found.baseline_token is None:
+            return check, found
+        prompt, tokens = request.prompt_ids, baseline[: found.position + 1]
+        repeated, choices = redecoder.plainly[request.stream]
+        watched = bool(choices) and repeated[: len(tokens)] == tokens
+        forcing, follower = self._plain_pass(prompt, tokens, choices if watched else {})
+        raw = deque(forcing.logits(tokens), maxlen=1)[0][1][-1]
+        text = prompt + tokens[:-1]
+        _, _, sound = could_win(self._target, request, text, raw, tokens[-1:], check.tolerance)
+        if not sound and len(text) - 1 not in follower.jumped:
+            if watched or not follower.may_flip_by(len(text) - 1):
+                return check, found
+            check = replace(check, unseen_flips=True)
+        return check, replace(found, kind="near_tie", tolerance=max(check.tolerance, found.margin or 0))
 
 
 def _logit_errors(forcing: TeacherForcing, again: Witnessed) -> list[float]:

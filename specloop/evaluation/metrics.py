@@ -234,6 +234,7 @@ def _check(turns: Sequence[Turn]) -> dict[str, Any] | None:
         "graph_turns": sum(check.graphs for check in checks),
         "overlap_turns": sum(check.overlap for check in checks),
         "unsteady_turns": sum(check.unsteady for check in checks),
+        "unseen_flip_turns": sum(check.unseen_flips for check in checks),
         "unrepeated_turns": sum(check.repeated is False for check in checks),
         "faults": [
             {

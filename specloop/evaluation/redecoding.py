@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,10 +16,11 @@ from specloop.drafters import Drafter
 from specloop.engine import Engine, Output, Policy, Request, Run, validation
 from specloop.engine.step import Scorer
 from specloop.evaluation.divergence import likeliest
+from specloop.evaluation.flips import Choices, ChoiceWitness
 from specloop.evaluation.op_witness import OpFindings, OpWitness
 from specloop.evaluation.timed_drafts import TimedDrafts, TimedTrees, TimedWidths, timed_trees
 from specloop.target import TargetOutput
-from specloop.verifiers import Verifier
+from specloop.verifiers import Match, Verifier
 
 Likeliest = tuple[list[float], list[int]]
 
@@ -29,12 +30,14 @@ class Witnessed(NamedTuple):
 
     picks   by the position in its text, what plain sampling picks from the step's logits.
     logits  by the same, the `likeliest` of the target's raw logits.
+    choices  by the position of the token that was read, its routes and quantised outputs, if the target has any.
     """
 
     output: Output
     picks: dict[int, int]
     logits: dict[int, Likeliest]
     ops: OpFindings
+    choices: dict[int, Choices]
 
 
 class Redecoder:
@@ -66,8 +69,10 @@ class Redecoder:
         engine, target = self._engine, self._engine.target
         drafter = _NotingDrafts(self._trees, engine, digests=self.uses_graphs_or_overlap)
         verifier = _NotingVerifier(engine.verifier)
+        chooser = ChoiceWitness(engine.scorer or target, target)
+        inner = chooser if target.jumps else engine.scorer or target
         # In a wider type, and without jumps, the logits themselves show a fault.
-        scorer = OpWitness(engine.scorer or target, self._trees, twins=target.dtype.itemsize < 4 or target.jumps)
+        scorer = OpWitness(inner, self._trees, twins=target.dtype.itemsize < 4 or target.jumps)
         policy = TimedWidths(drafter.next_width)
         outputs, self._widths = self._run(drafter, verifier, policy, scorer).outputs, policy.chosen
         picks, logits, by_rank = verifier.picks, drafter.logits, [scorer.findings]
@@ -79,8 +84,20 @@ class Redecoder:
         witnessed = {}
         for stream, output in self._by_stream(outputs).items():
             ops = OpFindings.joined([findings.get(stream, OpFindings()) for findings in by_rank])
-            witnessed[stream] = Witnessed(output, picks[stream], logits[stream], ops)
+            choices = chooser.choices(stream, output.prompt_ids + output.token_ids)
+            witnessed[stream] = Witnessed(output, picks[stream], logits[stream], ops, choices)
         return witnessed
+
+    @cached_property
+    def plainly(self) -> dict[int, tuple[list[int], dict[int, Choices]]]:
+        """The baseline's side: each request's new tokens by plain decoding, and the target's choices on the way."""
+        engine = self._engine
+        chooser = ChoiceWitness(engine.scorer or engine.target, engine.target)
+        outputs = self._by_stream(self._run(None, Match(), None, chooser).outputs)
+        return {
+            stream: (output.token_ids, chooser.choices(stream, output.prompt_ids + output.token_ids))
+            for stream, output in outputs.items()
+        }
 
     def as_timed(self) -> tuple[dict[int, Output], bool]:
         """Through the graphs and with overlap, as far as the timed run was; and whether any graph ran.
@@ -93,7 +110,7 @@ class Redecoder:
         run = self._run(drafter, _TimedVerifier(engine.verifier), policy, engine.scorer)
         return self._by_stream(run.outputs), run.treatment.eager_launches < run.treatment.launches
 
-    def _run(self, drafter: Drafter, verifier: Verifier, policy: Policy, scorer: Scorer | None) -> Run:
+    def _run(self, drafter: Drafter | None, verifier: Verifier, policy: Policy | None, scorer: Scorer | None) -> Run:
         player = self._engine.variant(
             drafter=drafter,
             verifier=verifier,

@@ -129,6 +129,7 @@ class Check(Record):
     overlap_turns: int = 0
     unsteady_turns: int = 0
     unrepeated_turns: int = 0
+    unseen_flip_turns: int = 0
 
 
 class Timing(Record):

@@ -43,6 +43,11 @@ def gaps(check: Check) -> list[str]:
             f"Not shown: the timed steps of {_count(check.unrepeated_turns, 'output')} that the rerun did not repeat, "
             "as when arrivals shaped the batch. Only the logits' tolerance bounds their tokens."
         )
+    if check.unseen_flip_turns:
+        found.append(
+            f"Not shown: that rounding flipped a route or a quantised value in "
+            f"{_count(check.unseen_flip_turns, 'output')}. It could have, but those steps could not be watched."
+        )
     return found
 
 

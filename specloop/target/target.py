@@ -119,6 +119,7 @@ class Target:
                 coarse = self.quantization is not None and rounds_activations(self._model)
                 self.rounding_bound = survey.rounding_tolerance(torch.bfloat16 if coarse else self.dtype, self.device)
                 self.same_pass_bound = self.rounding_bound
+                self.rounds_activations = coarse
                 self.jumps = coarse or any("experts" in name for name, _ in self._model.named_modules())
                 with survey.surveying_mixers(self._model, self._taps.layers) as mixers:
                     self._specs = survey.survey_layers(self._model)
