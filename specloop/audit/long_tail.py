@@ -26,7 +26,7 @@ def long_tail_p_value(outputs: Tensor, sampling: Sampling) -> float:
 
 
 def quantiles(tokens: Tensor, p: Tensor, q: Tensor, rng: np.random.Generator) -> Table:
-    """[n, 1], [n, V] and [n, V] -> [orders, n]. A rule's bias lies along p, q or the residual; a drafter's may go by id."""
+    """[n, 1], [n, V] and [n, V] -> [orders, n]. A bias may lie along p, q, the residual or the token ids."""
     found = []
     ids = torch.arange(p.shape[1]).expand_as(p)
     for order in (p, q, p - q, p / (p + q).clamp(min=1e-300), ids):
