@@ -94,7 +94,7 @@ def proportion_interval(hits: float, count: int) -> list[float]:
     return [min(max((middle + sign * radius) / (count + _Z**2), 0), 1) for sign in (-1, 1)]
 
 
-def discordance_interval(gained: int, lost: int, count: int) -> list[float]:
+def discordance_interval(gained: float, lost: float, count: int) -> list[float]:
     """Bonett and Price's, for a difference of paired proportions. It keeps a width where no pair differs."""
     up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
     radius = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))

@@ -130,7 +130,12 @@ def _score(name: str, metric: Metric, prompt: Prompt, text: str) -> float:
 
 
 def task_figures(turns: Sequence[Turn]) -> tuple[dict[str, float], dict[str, list[float] | None]]:
-    """Each metric's mean on both sides and their paired difference, and the intervals of those."""
+    """Each metric's mean on both sides and their paired difference, and the intervals of those.
+
+    The answers to one prompt are one unit, so listing a prompt again narrows no interval.
+    """
+    prompts = [tuple(turn.output.prompt_ids) for turn in turns if "scores" in turn.findings]
+    units = len(set(prompts))
     scored, figures, intervals = [turn.findings for turn in turns if "scores" in turn.findings], {}, {}
     for name in scored[0]["scores"] if scored else ():
         ours, plain = ([row[side][name] for row in scored] for side in ("scores", "baseline_scores"))
@@ -139,14 +144,24 @@ def task_figures(turns: Sequence[Turn]) -> tuple[dict[str, float], dict[str, lis
         for key, values in ((name, ours), (f"baseline_{name}", plain), (f"{name}_difference", differences)):
             figures[key] = sum(values) / len(values)
             if not binary:
-                intervals[key] = jackknife_interval([(value, 1) for value in values], truediv, lowest=-math.inf)
+                intervals[key] = jackknife_interval(_sums_by_prompt(prompts, values), truediv, lowest=-math.inf)
             elif values is not differences:
-                intervals[key] = proportion_interval(values.count(1), len(values))
+                intervals[key] = proportion_interval(values.count(1) * units / len(values), units)
             elif all(turn.fidelity == "identical" and not turn.divergence for turn in turns):
                 intervals[key] = [0.0, 0.0]  # the same text on any prompt
             else:
-                intervals[key] = discordance_interval(values.count(1), values.count(-1), len(values))
+                gained, lost = (values.count(change) * units / len(values) for change in (1, -1))
+                intervals[key] = discordance_interval(gained, lost, units)
     return figures, intervals
+
+
+def _sums_by_prompt(prompts: Sequence[tuple[int, ...]], values: Sequence[float]) -> list[tuple[float, int]]:
+    """Each distinct prompt's total score, and its count of answers."""
+    sums: dict[tuple[int, ...], tuple[float, int]] = {}
+    for prompt, value in zip(prompts, values, strict=True):
+        total, count = sums.get(prompt, (0.0, 0))
+        sums[prompt] = total + value, count + 1
+    return list(sums.values())
 
 
 def count_answers(turns: Sequence[Turn]) -> dict[str, Answers]:
