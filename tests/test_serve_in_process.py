@@ -215,15 +215,18 @@ def test_metrics_count_what_the_engines_outputs_hold(target):
 
 @pytest.mark.parametrize("kind", [ValueError, SpecloopError, SystemExit])
 def test_a_drafters_error_goes_to_the_log_and_a_waiting_request_is_still_answered(target, caplog, kind):
+    drafting = threading.Event()
+
     def propose(history, max_tokens):
         if len(history) > 20:
+            drafting.set()
             wait_until(lambda: worker._commands.qsize())  # the other request has come
             raise kind(f"/home/secret {history}")
         return []
 
     with serving(specloop.Engine(target, drafter=propose)) as (client, worker), ThreadPoolExecutor(1) as pool:
         failing = pool.submit(complete, client, prompt="a" * 20, max_tokens=9)
-        wait_until(lambda: worker.running)
+        assert drafting.wait(60)
         assert complete(client).status_code == 200
         assert failing.result().status_code == 500
         assert failing.result().json()["error"]["message"] == "decoding failed; the server's log has the cause"
@@ -272,7 +275,8 @@ def test_a_stream_goes_on_while_a_long_prompt_is_scored(target, monkeypatch):
     step, forward = engine.step, target.forward
     monkeypatch.setattr(engine, "step", lambda: calls.append("step") or step())
     monkeypatch.setattr(target, "forward", lambda *a, **k: calls.append("forward") or forward(*a, **k))
-    with serving(engine) as (client, _), client.stream("POST", "/v1/completions", json=ENDLESS):
+    with serving(engine) as (client, worker), client.stream("POST", "/v1/completions", json=ENDLESS):
+        wait_until(lambda: worker.running)
         reply = complete(client, prompt="a" * 600, echo=True, logprobs=1, max_tokens=0).json()
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("a" * 600, 0)
     between_steps = [part.count("forward") for part in " ".join(calls).split("step")]
@@ -299,7 +303,7 @@ def test_a_client_that_stops_writing_or_reading_is_dropped(target):
     ):
         mute.sendall(head % 100 + b"{")
         deaf.sendall(head % len(body) + body)
-        wait_until(lambda: worker.in_flight)
+        wait_until(lambda: 'generation_tokens_total{model_name="tiny"} 0' not in client.get("/metrics").text)
         assert mute.recv(12) == b"HTTP/1.1 408"
         wait_until(lambda: not worker.in_flight)
         assert 'request_success_total{model_name="tiny"} 128' not in client.get("/metrics").text
