@@ -11,7 +11,8 @@ from specloop.serve.protocol import Chat, Completion
 from specloop.serve.replies import Reply
 from specloop.target.tiny import tiny_tokenizer
 
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"$ref": "#/$defs/days"}}}
+PARAMETERS["$defs"] = {"days": {"enum": [1, 2]}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
 CALL = ("weather", {"city": "Köln", "days": 2})
 ARGUMENTS = '{"city": "Köln", "days": 2}'
@@ -33,6 +34,8 @@ CASES = {
         *("", "", [CALL]),
     ),
     "tags": ("</think>", "", "<think>\nHm, 緑茶.\n</think>\n\n1 < 2\n<|end|>", "Hm, 緑茶.", "1 < 2\n", []),
+    "a tag as text": ("<think>", "", "<think>Hm.</think>Use <think>.<|end|>", "Hm.", "Use <think>.", []),
+    "a tag in JSON": ("<think>", "", '{"tag": "<think>"}<|end|>', "", '{"tag": "<think>"}', []),
     "opened by the prompt": ("<think>", "<think>\n", "Hm.\n</think>\n\nYes<|end|>", "Hm.", "Yes", []),
     "closed by the prompt": ("<think>", "<think>\n\n</think>\n\n", " Yes <|end|>", "", " Yes ", []),
     "two calls": ("<tool_call>", "", f"On it.\n{HERMES}\n{HERMES}<|end|>", "", "On it.", [CALL, CALL]),

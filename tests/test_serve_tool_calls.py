@@ -6,6 +6,8 @@ import re
 import openai
 
 import specloop
+from specloop.serve.intake import Intake
+from specloop.serve.protocol import Chat
 from tests.test_serve_in_process import new_target, serving
 from tests.test_serve_replies import CALL, HERMES, TOOLS
 
@@ -41,3 +43,10 @@ def test_a_call_is_streamed_and_its_result_goes_back():
     assert whole.finish_reason == deltas[-1].finish_reason == "tool_calls" and whole.message.content is None
     reasoning = "".join(getattr(each.delta, "reasoning_content", "") for each in deltas)
     assert whole.message.reasoning_content == reasoning == "Ask."
+
+
+def test_logprobs_with_no_length_limit_get_a_default_that_fits(monkeypatch):
+    monkeypatch.setattr("specloop.serve.intake.MAX_LOGPROBS", 110)
+    body = Chat(messages=[{"role": "user", "content": "Hi"}], logprobs=True, top_logprobs=10, n=2)
+    requests = Intake(specloop.Engine(new_target()[0])).requests(body)
+    assert [request.limit - len(request.prompt_ids) for request in requests] == [5, 5]

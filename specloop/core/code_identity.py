@@ -56,6 +56,16 @@ def digests_by_place(objects: Sequence[object]) -> dict[Place, str] | None:
         return None
 
 
+def state_digest(function: object) -> str | None:
+    """A hash of the values that a user's function reaches, its module's tables among them, as far as they are known."""
+    hasher = _CodeHasher(with_state=True)
+    try:
+        hasher.add([function, function.__self__] if isinstance(function, MethodType) else function)
+        return hasher.hexdigest()
+    except (_Unhashable, OSError, RecursionError):
+        return None
+
+
 def _code_of(obj: object) -> object:
     if isinstance(obj, type | functools.partial) or inspect.isroutine(obj) or not hasattr(obj, "__dict__"):
         return obj if callable(obj) else type(obj)
@@ -67,7 +77,8 @@ class _Unhashable(Exception): ...
 
 
 class _CodeHasher:
-    def __init__(self) -> None:
+    def __init__(self, *, with_state: bool = False) -> None:
+        self._with_state = with_state
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no id is reused
         self._files: set[Path] = set()
@@ -170,7 +181,8 @@ class _CodeHasher:
                 ("IMPORT_NAME",),
             )
         )
-        for name in sorted((read - written) & namespace.keys()):
+        used = read | written if self._with_state else read - written
+        for name in sorted(used & namespace.keys()):
             self._add_global(name, value := namespace[name], namespace)
             if isinstance(value, ModuleType) and _is_users(vars(value)):
                 for attribute in sorted(attributes & vars(value).keys()):
@@ -185,7 +197,8 @@ class _CodeHasher:
         """A module's source stands for its mutable globals, which are often caches. A script's is the last resort."""
         if name.startswith("__") and not _is_code(value):
             return
-        if _has_source(namespace) and not (_is_code(value) or isinstance(value, (*_CONSTANTS, ModuleType))):
+        is_state = not (_is_code(value) or isinstance(value, (*_CONSTANTS, ModuleType)))
+        if is_state and _has_source(namespace) and not self._with_state:
             return
         try:
             with self._at(*self._place, name):

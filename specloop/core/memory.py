@@ -1,5 +1,8 @@
 """How much a device can still hold."""
 
+import ctypes
+import mmap
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +37,20 @@ def _host_memory() -> tuple[int, int]:
 def _proc_bytes(path: str, label: str) -> int:
     words = Path(path).read_text().split()
     return 1024 * int(words[words.index(label) + 1])
+
+
+def zero_lazily(values: torch.Tensor) -> None:
+    """Zero a contiguous tensor. On Linux a CPU's whole pages are given back, and cost nothing until they are used."""
+    data = values.view(-1).view(torch.uint8)
+    head = -data.data_ptr() % mmap.PAGESIZE
+    whole = (len(data) - head) // mmap.PAGESIZE * mmap.PAGESIZE
+    if values.is_cpu and sys.platform == "linux" and whole > 0:
+        start, size = ctypes.c_void_p(data.data_ptr() + head), ctypes.c_size_t(whole)
+        if ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED) == 0:
+            data[:head] = 0
+            data[head + whole :] = 0
+            return
+    data.zero_()
 
 
 def require_memory(size: int, device: torch.device, what: str, remedy: str, *, held: int = 0) -> None:

@@ -137,10 +137,7 @@ class Drafter(ABC):
     def isolate_requests(self) -> None:
         """A server begins: from now on, let no request's text reach another's drafts. By default it refuses to."""
         if self.remembers or (self.remembers is None and type(self).forget_requests is not Drafter.forget_requests):
-            raise SpecloopError(
-                f"drafter {self.name} remembers earlier requests, so one client's text could reach another. Give it "
-                "an `isolate_requests` method, or set serve.share_drafter_memory=true"
-            )
+            raise refusal_to_isolate(self)
 
     def release_graphs(self) -> None:
         """The engine has freed its graphs, as it does before `sleep` and `close`."""
@@ -185,6 +182,13 @@ class Drafter(ABC):
                 "use tree=chain or tree=static"
             )
         return shape
+
+
+def refusal_to_isolate(drafter: Drafter) -> SpecloopError:
+    return SpecloopError(
+        f"drafter {drafter.name} remembers earlier requests, so one client's text could reach another. Make it a class "
+        "with an `isolate_requests` method, or set serve.share_drafter_memory=true"
+    )
 
 
 class TrainableDrafter(Drafter, nn.Module):

@@ -2,20 +2,23 @@
 
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
 import torch
 
+from specloop.core.code_identity import state_digest
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Chain, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.user_code import function_name, load_function
-from specloop.drafters.base import Drafter
+from specloop.drafters.base import Drafter, refusal_to_isolate
 from specloop.errors import SpecloopError
 from specloop.target import Target
 
 ProposeFunction = Callable[[list[int], int], list[int] | list[list[int]]]
+_PROBE = [*range(10, 42), *range(10, 18)]
 
 
 class FunctionDrafter(Drafter):
@@ -37,6 +40,16 @@ class FunctionDrafter(Drafter):
     def attach(self, target: Target, shape: TreeShape) -> None:
         self._fixed(shape)
         self._vocab_size = target.vocab_size
+
+    def isolate_requests(self) -> None:
+        """A function cannot be isolated. So it is tried on a text, and refused if that changes what it holds."""
+        before = state_digest(self._function)
+        for length in range(1, len(_PROBE) + 1):
+            with suppress(Exception):  # its errors will show where they do harm
+                self._function([token % self._vocab_size for token in _PROBE[:length]], 1)
+        if state_digest(self._function) != before:
+            raise refusal_to_isolate(self)
+        super().isolate_requests()
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         room = None if isinstance(budget.shape, Chain) else set(self._fixed(budget.shape).paths)

@@ -91,13 +91,15 @@ class Delta:
     """What one step added to the request at `index`. A request's deltas join to its output's tokens and text.
 
     The text waits for the rest of a split character, and for whatever could be the beginning of a stop string.
-    `output` is set in the last delta of a request that was not cancelled.
+    `output` is set in the last delta of a request that was not cancelled. `is_dead_end` then says whether it failed
+    because its guide allows no next token.
     """
 
     index: int
     token_ids: list[int]
     text: str
     output: Output | None
+    is_dead_end: bool = False
 
 
 class RequestState:
@@ -202,7 +204,10 @@ class RequestState:
             text = self._text.take(final=self.finished)
             if self.finished:
                 output.text, self._text = self._text.taken, None
-        return Delta(index=self.index, token_ids=token_ids, text=text, output=output if self.finished else None)
+        if not self.finished:
+            return Delta(index=self.index, token_ids=token_ids, text=text, output=None)
+        is_dead_end = bool(output.error and self.grammar and self.grammar.error)
+        return Delta(index=self.index, token_ids=token_ids, text=text, output=output, is_dead_end=is_dead_end)
 
     def write_trees(self) -> None:
         """Apart from `record`, so that a timed run can leave it until its clock has stopped."""

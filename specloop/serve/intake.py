@@ -126,6 +126,10 @@ class Intake:
         streams, requests = Streams(), []
         for request in make_requests(self._target, prompts, 1, sampling, kwargs)[0]:
             limit = self._length_limit(len(request.prompt_ids), body.limit)
+            if body.limit is None and body.top_count is not None:  # a default must not pass the limit on logprobs
+                each = MAX_LOGPROBS // (len(prompts) * body.repeats * (body.top_count + 1))
+                unscored = 0 if body.scores_prompt else len(request.prompt_ids)
+                limit = min(limit, max(unscored + each, len(request.prompt_ids) + 1))
             for _ in range(body.repeats):
                 requests.append(replace(request, limit=limit, stream=streams.next(sampling.seed, request.prompt_ids)))
         if isinstance(body, Chat):

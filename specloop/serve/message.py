@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,16 @@ from specloop.engine.detokenizer import AnswerText
 from specloop.serve.response_templates import ResponseTemplate
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_MOST_ALTERNATIVES = 8
 
 
 @dataclass
@@ -116,6 +127,38 @@ class MessageParser:
         if shown:
             self._begun.add(part)
             setattr(parts, part, getattr(parts, part) + shown)
+
+
+def typed_tools(tools: Any) -> list[dict[str, Any]]:
+    """Each parameter with its `type`, by which the parser casts an argument that the model wrote as plain text."""
+    typed = []
+    for tool in tools if isinstance(tools, list) else ():
+        with suppress(AttributeError, KeyError, TypeError):  # a tool of another form keeps its arguments as text
+            function = tool.get("function", tool)
+            schema = function["parameters"]
+            properties = {name: {"type": _types_of(each, schema)} for name, each in schema["properties"].items()}
+            typed.append({"name": function["name"], "parameters": {"properties": properties}})
+    return typed
+
+
+def _types_of(schema: Any, root: dict[str, Any], levels: int = 2) -> list[str]:
+    """Stated, or shown by its values, its alternatives or a reference, down to a few `levels`."""
+    if not isinstance(schema, dict):
+        return []
+    stated = schema.get("type", [])
+    types = [stated] if isinstance(stated, str) else list(stated)
+    values = [schema["const"]] if "const" in schema else schema.get("enum", [])
+    if not types:
+        types = [_JSON_TYPES[type(value)] for value in values[:_MOST_ALTERNATIVES]]
+    inner = [each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key, [])[:_MOST_ALTERNATIVES]]
+    if isinstance(reference := schema.get("$ref"), str):
+        group, _, name = reference.removeprefix("#/").partition("/")
+        inner.append(root.get(group, {}).get(name))
+    for each in inner if levels else ():
+        types += _types_of(each, root, levels - 1)
+    if schema.get("nullable"):
+        types.append("null")
+    return list(dict.fromkeys(types))
 
 
 def _function_of(call: Any) -> dict[str, str]:

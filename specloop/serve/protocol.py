@@ -139,7 +139,8 @@ class Body(BaseModel):
             given["seed"] = self.seed % 2**64
         if min(given.get("temperature", 1), given.get("top_p", 1)) < _GREEDY_BELOW:
             given |= {"temperature": 0.0, "top_p": 1.0}
-        return Sampling(**defaults | given | {"logprobs": self.top_count}).seeded()
+        given["logprobs"] = self.top_count
+        return Sampling(**defaults | given).seeded()
 
 
 class Completion(Body):

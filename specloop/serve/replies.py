@@ -7,7 +7,7 @@ from typing import Any
 
 from specloop.engine import Delta, Output, Request
 from specloop.serve.logprobs import CompletionLogprobs, TokenBytes, chat_logprobs
-from specloop.serve.message import MessageParser, Parts
+from specloop.serve.message import MessageParser, Parts, typed_tools
 from specloop.serve.protocol import Body, Chat
 from specloop.serve.response_templates import response_template
 
@@ -21,8 +21,8 @@ class Reply:
         self._body, self._requests, self._outputs, self._tokenizer = body, requests, outputs, tokenizer
         self._chat, self._spell = isinstance(body, Chat), TokenBytes(tokenizer)
         self._sent: dict[int, int] = {}  # the tokens of each choice that has begun
-        self._tools = body.template_kwargs.get("tools")
-        self._template = response_template(tokenizer, tools=bool(self._tools)) if self._chat else None
+        self._tools = typed_tools(tools := body.template_kwargs.get("tools"))
+        self._template = response_template(tokenizer, tools=bool(tools)) if self._chat else None
         self._parsers: dict[int, MessageParser] = {}
         self._tables: dict[int, CompletionLogprobs] = {}
         name = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
@@ -63,7 +63,7 @@ class Reply:
             choice["logprobs"] = chat_logprobs(self._spell, delta.token_ids, *scores)
         parts = Parts(content=delta.text)
         if parser := self._parser(delta.index):
-            parts = parser.read(delta.token_ids, delta.output and delta.output.finish_reason)
+            parts = parser.read(delta.token_ids, None if delta.output is None else delta.output.finish_reason)
             if delta.output is not None and delta.output.finish_reason == "stop" and parser.call_count:
                 choice["finish_reason"] = "tool_calls"
             if delta.output is not None:

@@ -1,5 +1,6 @@
 """How a model marks its reasoning and its tool calls, as a response template for transformers' parser."""
 
+import re
 from typing import Any, NamedTuple
 
 Field = dict[str, Any]
@@ -84,8 +85,8 @@ def response_template(tokenizer: Any, *, tools: bool) -> ResponseTemplate | None
         return ResponseTemplate({"start_anchor": START, "fields": _CHANNELS})
     fields: dict[str, Field] = {}
     opener, closer = next((marks for marks in _REASONING if marks[0] in source or marks[1] in source), ("", ""))
-    if opener:
-        fields["reasoning_content"] = {"open": opener, "close": closer}
+    if opener:  # later in an answer, the same mark is text
+        fields["reasoning_content"] = {"open_pattern": rf"\A\s*{re.escape(opener)}", "close": closer}
     if tools and (known := next((field for mark, field in _CALLS.items() if mark in source), None)):
         fields["tool_calls"] = known
     elif tools:

@@ -163,7 +163,7 @@ class Worker:
                 continue
             job, choice, output = self._running[delta.index]
             if output.error:
-                self._fail(job, output.error)
+                self._fail(job, output.error, status=400 if delta.is_dead_end else 500)
                 continue
             counted, finished = len(job.outputs[choice].proposed_per_step), delta.output is not None
             proposed, accepted = output.proposed_per_step[counted:], output.accepted_per_step[counted:]
@@ -176,9 +176,11 @@ class Worker:
                 if not self._unfinished[job]:
                     del self._unfinished[job]
 
-    def _fail(self, job: Job, cause: str = "decoding failed; the server's log has the cause") -> None:
+    def _fail(
+        self, job: Job, cause: str = "decoding failed; the server's log has the cause", status: int = 500
+    ) -> None:
         """An exception's text is never the cause: it may hold paths, and other clients' tokens."""
-        self._events.append((job, Refusal(500, cause)))
+        self._events.append((job, Refusal(status, cause)))
         self._drop(job)
 
     def _drop(self, job: Job) -> None:

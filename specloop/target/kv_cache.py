@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specloop.core.memory import require_memory
+from specloop.core.memory import require_memory, zero_lazily
 from specloop.core.verdict import Verdict
 from specloop.target.state import StatePool
 from specloop_kernels.attention_plan import suits_kernels
@@ -17,6 +17,7 @@ from specloop_kernels.compact import compact_pool
 # With static shapes padding reads and writes too. It reads an entry that stays zero, and writes one that nobody reads.
 ZERO_ENTRY, SPARE_ENTRY, _FIRST_ENTRY = 0, 1, 2
 _MOVED_AT_ONCE = 256  # entries
+_LONG_RUN = 2048  # entries; most of such a run is never used, and a CPU would stall other requests to zero it
 
 
 class AttentionSpan(NamedTuple):
@@ -172,7 +173,11 @@ class KVCache(StatePool):
         self._holes[index : index + 1] = [(start + size, stop)] * (start + size < stop)
         self._place(row, range(start, start + size))
         # A masked entry is still multiplied by its weight of 0, and stale memory may hold NaN.
-        self.store.narrow(2, start, size).zero_()
+        if size < _LONG_RUN or not self.store.is_cpu:
+            self.store.narrow(2, start, size).zero_()
+            return
+        for head in self.store.flatten(0, 1):
+            zero_lazily(head.narrow(0, start, size))
 
     def close(self, row: int) -> None:
         run, holes = self.runs.pop(row), self._holes

@@ -1,5 +1,7 @@
 """After `isolate_requests`, a request drafts as it would on a fresh engine of its own."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import specloop
@@ -36,3 +38,13 @@ def test_a_drafter_with_a_memory_that_cannot_be_isolated_is_refused():
     specloop.NGram().isolate_requests()
     with pytest.raises(specloop.SpecloopError, match="share_drafter_memory"):
         Remembering().isolate_requests()
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_a_function_is_refused_if_it_keeps_what_it_sees(tmp_path, remembers):
+    keeps = "TABLE[history[-1]] = history[0]" if remembers else "pass"
+    source = f"TABLE = {{1: 2}}\ndef propose(history, most):\n    {keeps}\n    return [TABLE.get(history[-1], 0)]\n"
+    (tmp_path / "table.py").write_text(source)
+    drafter = Engine(tiny_target(), drafter=specloop.FunctionDrafter(f"{tmp_path}/table.py:propose")).drafter
+    with pytest.raises(specloop.SpecloopError, match="remembers") if remembers else nullcontext():
+        drafter.isolate_requests()

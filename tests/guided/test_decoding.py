@@ -209,6 +209,8 @@ def test_a_dead_end_fails_its_own_request(plain):
     assert (failed.text, failed.finish_reason) == ("ab", "error")
     assert failed.error == "the grammar allows nothing as new token 2: no token can continue or end the text"
     assert tokens_of(others) == [plain["greedy"][0].token_ids] * 2
+    deltas = engine.stream(PROMPTS[:1] * 2, max_new_tokens=LENGTH, sampling=settings[:2])
+    assert [delta.index for delta in deltas if delta.is_dead_end] == [0]
 
 
 def test_a_verifier_that_ignores_the_mask_fails_the_request():

@@ -56,3 +56,15 @@ def test_rows_keep_their_entries_while_others_open_and_close_and_the_pool_moves(
             for layer in (0, 2):
                 found = cache.layers[layer].read(slice(row, row + 1), expected[0].shape[2])
                 torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_long_run_starts_as_zeros_and_spares_its_neighbours():
+    sizes = dict(slots=3, max_length=5000, margin=3, dtype=torch.bfloat16, device=torch.device("cpu"))
+    cache = KVCache([KVSpec(2, 5, 6)] * 2, backend="torch", **sizes)
+    cache.resize(6000)
+    cache.open(0, 7)
+    cache.store.fill_(1)
+    cache.open(1, 4001)
+    expected = torch.ones_like(cache.store)
+    expected[:, :, cache.runs[1].start : cache.runs[1].stop] = 0
+    assert torch.equal(cache.store, expected)
