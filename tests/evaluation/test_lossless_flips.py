@@ -119,3 +119,11 @@ def test_a_quantised_code_that_flips_is_seen_at_its_position(w8a8):
         block = specloop.target.Block.prompt(text, row=0, start=0, score_last=False)
         follower.forward(w8a8.new_cache(slots=1, positions=6), [block])
     assert follower.jumped == {4}
+
+
+@pytest.mark.slow
+def test_an_honest_run_with_quantised_activations_passes_in_bf16(w8a8):
+    target = Target.from_pretrained(w8a8.name, quantization="w8a8", dtype="bfloat16")
+    engine = static(engine_for(target))
+    found = LosslessCheck(engine)(*decoded(engine))
+    assert not any(check.failed or check.unseen_flips or (parts and parts.kind == "fault") for check, parts in found)
