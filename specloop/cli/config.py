@@ -1,5 +1,6 @@
 """From overrides to a config, and from its groups to objects, with one clear error for each kind of mistake."""
 
+import copy
 import inspect
 import os
 import re
@@ -17,7 +18,7 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.utils import get_object, instantiate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from specloop.compat.hydra import callers_hydra_set_aside, compose_job, config_loader
@@ -73,6 +74,12 @@ def composed(overrides: Sequence[str], config_dir: str | os.PathLike[str] | None
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
+    """A chain's depth is left to the drafter, unless another key refers to it. It is then the default of 4."""
+    raw: Any = OmegaConf.to_container(config)
+    if raw.get("tree") == {"_target_": "specloop.Chain", "depth": None} and re.search(r"\$\{\.*tree\.depth", str(raw)):
+        config = copy.deepcopy(config)
+        with read_write(config):
+            config.tree.depth = 4
     try:
         plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:

@@ -49,19 +49,21 @@ def keep_earlier_results(folder: Path, command: str, *, sweep: bool) -> Path | N
 
     A sweep also retires every earlier job at once, since it may have fewer jobs, or stop before it reaches them.
     """
-    patterns = RESULT_FILES[command]
+    groups = list(RESULT_FILES.values()) if sweep else [RESULT_FILES[command]]  # a sweep retires any command's jobs
+    patterns, markers = tuple(each for group in groups for each in group), tuple(group[0] for group in groups)
     jobs = [folder, *_sweep_jobs(folder)] if sweep else [folder]
-    finished = [job for job in jobs if (job / patterns[0]).is_file()]
+    finished = [job for job in jobs if _matching(job, markers)]
     summaries = [folder / name for name in _SWEEP_FILES if sweep and (folder / name).is_file()]
     copy = None
-    if finished:
+    if finished or summaries:
         kept = (*patterns, ".hydra/*")
         if not (folder / _EARLIER).exists():  # later ones are copied before they are renamed
             kept += tuple(_previous(Path(pattern)).as_posix() for pattern in patterns)
-        ended = max((job / patterns[0]).stat().st_mtime for job in finished)
+        results = [file for job in finished for file in _matching(job, markers)] or summaries
+        ended = max(file.stat().st_mtime for file in results)
         copy = folder / _EARLIER / f"{datetime.fromtimestamp(ended):%Y-%m-%d_%H-%M-%S_%f}"
         files = [file for job in finished for file in _matching(job, kept)]
-        copy = _copy([*files, *summaries], folder, copy, marker=patterns[0])
+        copy = _copy([*files, *summaries], results, folder, copy)
     if sweep:
         for job in jobs:
             for file in _matching(job, patterns):
@@ -72,9 +74,8 @@ def keep_earlier_results(folder: Path, command: str, *, sweep: bool) -> Path | N
     return copy
 
 
-def _copy(files: list[Path], folder: Path, copy: Path, marker: str) -> Path:
+def _copy(files: list[Path], results: list[Path], folder: Path, copy: Path) -> Path:
     """A rerun that was refused has made the copy already. Other results of the same time get a folder of their own."""
-    results = [file for file in files if file.name == marker]
     while copy.exists():
         if all(_same(file, copy / file.relative_to(folder)) for file in results):
             return copy

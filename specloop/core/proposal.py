@@ -1,5 +1,6 @@
 """The distribution q that a sampled draft came from. Rejection sampling is exact only with the true one."""
 
+import threading
 from dataclasses import KW_ONLY, dataclass
 from operator import is_
 from typing import NamedTuple, Self
@@ -91,6 +92,7 @@ class DrawnProposal(Proposal):
         """`levels` are the logits that the children were drawn from, without replacement."""
         with torch.inference_mode(False):  # an inference tensor has no version counter
             logits = torch.cat(levels, dim=1)
+        _draws.count += 1
         values = None if static else [tokens.tolist(), parents.tolist()]
         draw = _Draw((logits, d2t, tokens, parents), version_of(logits), values)
         return cls(logits, drawn="without_replacement", d2t=d2t, draw=draw)
@@ -101,6 +103,18 @@ class DrawnProposal(Proposal):
         if self.drawn != "without_replacement" or not all(map(is_, present, tensors)):
             return False
         return version_of(self.logits) == version and (values is None or values == [tokens.tolist(), parents.tolist()])
+
+
+class _Draws(threading.local):
+    count = 0
+
+
+_draws = _Draws()
+
+
+def draws_so_far() -> int:
+    """How many trees `draft_tree` has sampled in this thread."""
+    return _draws.count
 
 
 class _Draw(NamedTuple):

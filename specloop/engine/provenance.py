@@ -19,17 +19,25 @@ class Provenance:
         self._verifier = verifier
         self._matters = bool(verifier.lossless) and not verifier.identical
         self._drafter = f"drafter {drafter.name}" if drafter is not None and runs_user_code(drafter) else None
+        self._gave_q = self._kept_back = False
         self._selector = None  # a part that may keep or drop a sample by its value
         if runs_user_code(shape):
             self._selector = f"tree {type(shape).__name__}"
         if policy is not None and prunes(policy) and runs_user_code(policy):
             self._selector = f"policy {type(policy).__name__}"
 
-    def inspect(self, tree: DraftTree) -> None:
-        """`tree` is as the drafter returned it, for requests that sample."""
-        if not self._matters or self.finding is not None or tree.proposal is None:
+    def inspect(self, tree: DraftTree, draws: int) -> None:
+        """`tree` is as the drafter returned it, for requests that sample. It had `draft_tree` sample `draws` trees."""
+        if not self._matters or self.finding is not None:
             return
-        if self._drafter is not None and not tree.proposal.certifies(tree.tokens, tree.parents):
+        # Drafts with no q are exact however they were chosen. But a drafter that gives q must give every draw.
+        self._gave_q |= tree.proposal is not None
+        self._kept_back |= draws > (tree.proposal is not None)
+        if self._drafter is not None and self._gave_q and self._kept_back:
+            self.finding = self._unproven(f"{self._drafter} returns only some of the trees that `draft_tree` draws")
+        elif tree.proposal is None:
+            return
+        elif self._drafter is not None and not tree.proposal.certifies(tree.tokens, tree.parents):
             self.finding = self._unproven(f"{self._drafter} states a q that `draft_tree` did not draw them from")
         elif self._selector is not None:
             self.finding = self._unproven(f"{self._selector} chooses which of them are verified")

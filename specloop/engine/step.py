@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specloop.core.packed_prompts import PackedPrompts
+from specloop.core.proposal import draws_so_far
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES
@@ -160,11 +161,12 @@ class Stepper:
         pruning = self.policy is not None and prunes(self.policy)
         if pruning and asked.floor is None:
             asked = replace(asked, floor=roots.new_zeros((), dtype=torch.float32))
+        draws = draws_so_far()
         with blamed_on(f"drafter {drafter.name}"):
             tree = drafter.propose(sequences, asked)
         tree = validation.check_layout(tree, roots, self.vocab_size, drafter.name)
         if sequences.any_sampled:
-            self.provenance.inspect(tree)
+            self.provenance.inspect(tree, draws_so_far() - draws)
         if self._pads_trees and tree.tokens.shape[1] != shape.nodes:
             doublings = ((tree.tokens.shape[1] - 1) // shape.nodes).bit_length()
             tree = tree.padded(min(shape.nodes << doublings, MAX_NODES))

@@ -6,7 +6,7 @@ import pytest
 
 from specloop import SpecloopError, build_engine
 from specloop.cli.command import command
-from specloop.cli.config import check_overrides
+from specloop.cli.config import check_overrides, composed
 
 MISTAKES = [
     ("drafter=eagel3", "Did you mean 'eagle3'"),
@@ -71,3 +71,8 @@ def test_a_command(tmp_path, monkeypatch, capsys, arguments, message):
 )
 def test_what_hydra_takes_is_not_refused(overrides):
     assert check_overrides("config", overrides.split(), None) is None
+
+
+def test_a_key_that_refers_to_the_default_depth_gets_a_number():
+    config = composed(["eval.batch_size=${tree.depth}"])
+    assert config["eval"]["batch_size"] == config["tree"]["depth"] == 4

@@ -156,3 +156,12 @@ def test_a_sweep_refuses_a_function_of_the_main_module(refusal):
 def test_timed_jobs_may_not_share_cores(refusal, launcher, plugin):
     pytest.importorskip(f"hydra_plugins.hydra_{plugin}_launcher")
     assert f"use +launcher={launcher}" in refusal(f"hydra/launcher={launcher}", "tree.depth=1,2", sweep=True)
+
+
+def test_another_commands_sweep_keeps_a_finished_search(tmp_path):
+    names = ["0/results.json", "0/.hydra/config.yaml", "optimization_results.yaml"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    copy = keep_earlier_results(tmp_path, "audit", sweep=True)
+    assert [(copy / name).read_text() for name in names] == names
