@@ -43,6 +43,52 @@ NUMBERS = {
         ],
         [],
     ),
+    "any heading": (
+        "18",
+        [
+            f"#### {title}\nEach day has 9 left.\n{ending}"
+            for title in (
+                *("1. 🥚 Eggs", '1. "Eggs"', "1. $2 per egg", "1st step", "(1) Eggs", "[1] Eggs", "1.🥚 Eggs"),
+                *("🥚 1. Eggs", "1 \u2014 Eggs", "1 🥚 Eggs", "**1.** `eggs`", "1. (Eggs)", "#1: Eggs"),
+            )
+            for ending in (r"\boxed{18}", "She makes $18.", "#### 18", "She makes $18.\n#### 2. ✅ Done")
+        ]
+        + ["#### 16 eggs a day\n\\boxed{18}", "#### (1) Eggs … She makes $18."],
+        ["#### 17\n\\boxed{18}"],
+    ),
+    "a marked answer is no heading": ("1", ["#### 1st", "#### (1)", "#### **1.**", "#### 1 egg"], []),
+    "planes": (
+        "5x - 7y + 11z + 4 = 0",
+        [r"\boxed{5x - 7y + 11z = -4}", r"\boxed{-5x+7y-11z-4=0}", "So it is $5x - 7y + 11z + 4 = 0$."],
+        [r"\boxed{x + y = 0}", r"\boxed{0}", "So it is $x + y = 0$."],
+    ),
+    "circles": ("x^2+y^2=25", [r"\boxed{y^2 + x^2 = 25}"], ["x+y=25", "25", r"\boxed{x = 25}"]),
+    "assignments": ("x = 5", ["5", r"\boxed{x = 5 \text{ cm}}", r"\boxed{10/2 = 5}"], [r"\boxed{y = 5}", "2x = 5"]),
+    "a sum as the reference": (r"\boxed{9 \times 2 = 18}", ["18", r"\boxed{x = 18}"], ["2"]),
+    "alternatives": ("3 or 5", ["3 or 5", r"\boxed{5, 3}", r"\boxed{3 \text{ or } 5}"], [r"\boxed{5}", "3", "4 or 5"]),
+    "lists": ("1, 2 and 3", [r"\boxed{1, 2, 3}"], [r"\boxed{3}", "2 and 3"]),
+    "two values": ("2 and 3", ["The answer is 2 and 3."], [r"\boxed{3}", r"\boxed{2}"]),
+    "values with units": ("3 days or 5 days", ["3 days or 5 days"], ["5"]),
+    "products": ("abc + 2", [r"\boxed{2 + abc}"], [r"\boxed{2}"]),
+    "other products": ("mnp + 2", [r"\boxed{2 + mnp}"], [r"\boxed{2}"]),
+    "variables are no units": (
+        "2",
+        [r"\boxed{2 cm}", "2 in all", "2 hr", "2 cats", "2 dozen"],
+        [r"\boxed{2 xy}", r"\boxed{2\,ab}", r"\boxed{2 xyz}", "The answer is 2 xy.", "2 hundred", "It is 2 hundred."],
+    ),
+    "hundreds": ("200", ["2 hundred", "The answer is 2 hundred eggs."], ["2 hundred thousand and 1"]),
+    "a sign in words": ("-5", ["negative 5", "It is minus 5.", r"\boxed{\text{negative } 5}", "Negative $5"], ["5"]),
+    "a sign in words counts": ("5", ["So 10 minus 5 is 5"], ["negative 5", "The answer is negative 5 for 2 days"]),
+    "remarks": (
+        "18",
+        ["18 (9 eggs at $2)", "She makes $18 a day (9 x $2).", r"\boxed{18 (9 eggs at 2)}", "9 * 2 (which is 18)"],
+        ["2 (9 eggs make 18)"],
+    ),
+    "tags": (
+        "18",
+        ["[THINK]#### 9[/THINK]18", r"<thinking>\boxed{9}</thinking>18", "<answer>18</answer> in 2 steps"],
+        ["[THINK]So 18", "[THINK]#### 18[/THINK]9"],
+    ),
     "a heading is no answer": ("2", [], [HEADINGS, "#### 2. **Money**"]),
     "boxes": (
         "18",
@@ -179,6 +225,34 @@ def test_choice():
 
 
 @pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("Answer: B\nExplanation: many pick C by mistake.", "B"),
+        ("Answer: B. Students often choose C.", "B"),
+        ("The answer is B. If it were colder, the answer would be C.", "B"),
+        ("The answer is B. I would pick C if it were colder.", "B"),
+        ("B. Paris\n\nAnother option is C, but it is wrong.", "B"),
+        ("B is correct. A tempting answer is C.", "B"),
+        ("If we add them, the answer would be B.", "B"),
+        ("The answer is C. Wait, I'll go with B.", "B"),
+        ("The answer is C. No, the answer would be B.", "B"),
+        ("The answer is B, A and C are wrong.", "B"),
+        ("The answer is B, I think.", "B"),
+        ("She should choose B.", "B"),
+        ("<answer>B</answer>", "B"),
+        ("[THINK]The answer is C[/THINK]<answer>\n(B) Paris\n</answer>", "B"),
+        ("Another option is C, but it is wrong.", None),
+        ("The answer is A, B and C", None),
+        ("Answer: (A), (B)", None),
+        ("The answer is A, or B.", None),
+        ("Answer: A & C", None),
+    ],
+)
+def test_only_the_models_own_choice_is_read(text, letter):
+    assert BUILT_IN["choice"].read(text) == letter
+
+
+@pytest.mark.parametrize(
     ("reference", "right", "wrong"),
     [
         ("C++", ["c++.", "**C++**", "`C++`"], ["C#", "C"]),
@@ -232,6 +306,7 @@ def test_endless_formulas_end_off_the_main_thread(monkeypatch):
 
 
 PIECES = ["9", "1,", "#### 1. A ", "\\boxed{", "$", "\\(", " ", "\n", "answer is ", "(A) ", "Q: ", "a", "\n\nA", "1 "]
+PIECES += ["<answer>", "pick C ", "1 (a ", "1 or "]
 
 
 @pytest.mark.sample(3)

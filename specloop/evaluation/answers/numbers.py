@@ -5,16 +5,31 @@ import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
-_SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES: dict[str, Fraction | int] = {
+    "%": Fraction(1, 100),
+    "percent": Fraction(1, 100),
+    "dozen": 12,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
 _ROUNDING = Fraction(5, 10**6)  # six significant digits
 NUMBER = re.compile(
     r"(?P<sign>(?<![A-Za-z\d)%])-)?(?<![A-Za-z\d])"
     r"(?:(?:(?P<whole>\d+) )?(?P<top>\d+)/(?P<bottom>0*[1-9]\d*)(?![.,]?\d)"
     r"|(?P<decimal>(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?))"
+    r"(?P<hundred>[ -]hundred\b)?"
     rf"(?: ?(?P<scale>{'|'.join(_SCALES)})(?![a-z]))?"
 )
 _JOINED_UNIT = "[km]?g|[ckm]m|m[lL]|mph|ft|lbs?|oz|st|nd|rd|th"  # other letters next to a number are variables
-_UNIT = re.compile(rf"(?:{_JOINED_UNIT})?(?:(?:/| +)(?!pi\b|sqrt|or\b)(?:[^\W\d_]{{2,}}|[gmLsh])\.?)*[ .]*")
+_SHORT_UNIT = "[cdkmn]m|[km]g|m[ilos]|[fpq]t|[ghy]r|[kmgt]b|in|yd|lb|oz|[ap]m|sq|c[cu]|wk|kw|hz|rs|ea"
+_SHORT_WORD = "o[fnr]|[tsdgn]o|i[stf]|a[stn]|[whb]e|[bm]y|u[ps]"
+# Letters that are a product of variables, though they may stand where a unit or a word does.
+VARIABLES = rf"(?:(?!{_SHORT_UNIT}|{_SHORT_WORD})[a-z]{{2}}|abcd?|bcd|ijk|pqr|rst|uvw|w?xyz)\b"
+_UNIT = re.compile(
+    rf"(?![ /]+{VARIABLES})(?:{_JOINED_UNIT})?(?:(?:/| +)(?!pi\b|sqrt|or\b)(?:[^\W\d_]{{2,}}|[gmLsh])\.?)*[ .]*"
+)
 _CLEANING = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -26,6 +41,7 @@ _CLEANING = [
         (r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}", r" \1"),
         (r"\\[,; ]|[~\u2009\u202f\xa0]", " "),
         (r"(?<=[ \d])(?:([ckm]?m|ft|in|yd|units?)(?:\^\{?[23]\}?|[²³]))", r" \1"),
+        (r"(?i)(?:\bnegative|^minus|(?<=\bis )minus|(?<== )minus) {1,4}(?=\.?\d)", "-"),
         (r"(?<=\d):00\b", ""),
         (r"[¼-¾⅐-⅞]", lambda part: " " + unicodedata.normalize("NFKC", part[0]).replace("\u2044", "/")),
         (r"(?<=\d)  +(?=\d)|(?<=\d)  +(?=[a-z])", " "),
@@ -76,4 +92,6 @@ def as_number(answer: str) -> Number | None:
         value = Fraction(found["decimal"].replace(",", ""))
     else:
         value = int(found["whole"] or 0) + Fraction(int(found["top"]), int(found["bottom"]))
+    if found["hundred"]:
+        value *= 100
     return Number(-value if found["sign"] else value, _SCALES.get(found["scale"], 1))

@@ -12,6 +12,10 @@ _NEXT_QUESTION = re.compile(
     re.MULTILINE,
 )
 _BOX = re.compile(r"\\(?:boxed|fbox)(?: ?\{| (?=\w))")
+_REASONING = "think|thinking|thought|reasoning|seed:think"
+_REASONING_START = re.compile(rf"<(?:{_REASONING})>|\[THINK\]|◁think▷|<\|begin_of_thought\|>", re.IGNORECASE)
+_REASONING_END = re.compile(rf"</(?:{_REASONING})>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>", re.IGNORECASE)
+_TAGGED = re.compile(rf"<answer>((?:(?!</?answer>).){{1,{LONGEST_ANSWER}}})</answer>", re.IGNORECASE | re.DOTALL)
 _BRACE = re.compile(r"\\.|[{}]")
 _MOST_BOXES = 20
 _MOST_QUESTIONS = 3
@@ -23,7 +27,12 @@ _FULL_STOPS = " .,;:?\u3002\uff1f"
 
 def without_reasoning(text: str) -> str:
     """What follows the reasoning. Reasoning that never ends leaves nothing."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    return _REASONING_START.split(_REASONING_END.split(text)[-1], maxsplit=1)[0]
+
+
+def last_tagged(text: str) -> str | None:
+    """The contents of the last <answer></answer> that is not empty."""
+    return next(filter(None, map(str.strip, reversed(_TAGGED.findall(text)))), None)
 
 
 def before_next_question(text: str, ends_answer: Callable[[str, str], bool]) -> str:
@@ -61,6 +70,7 @@ def _to_closing_brace(text: str) -> str:
 def read_words(text: str) -> str | None:
     """The whole answer, less letter case, spacing, enclosing quotes or emphasis, and a sentence's final mark."""
     text = before_next_question(without_reasoning(text), lambda before, _: bool(before.strip()))
+    text = last_tagged(text) or text
     words = " ".join(unicodedata.normalize("NFC", text.casefold()).replace("\u2019", "'").split())
     words = words.replace("\u2018", "'")
     for _ in range(_MOST_WRAPPERS):
