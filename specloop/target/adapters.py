@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import find_adapter_config_file
+from transformers.utils import (
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    find_adapter_config_file,
+)
 
 from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError
@@ -22,6 +28,7 @@ from specloop.target.quantization import describe
 
 # These live in the model's layers alone. Others add tokens or pass state round the model, and would be left out.
 _IN_LAYERS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS")
+_WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 
 
 class Adapter(NamedTuple):
@@ -43,7 +50,7 @@ def find_adapter(name: str, revision: str | None) -> Adapter | None:
         return None
     if find_spec("peft") is None:
         raise SpecloopError(f"{name!r} holds an adapter, which needs peft: pip install 'specloop[peft]'")
-    if Path(name, "config.json").is_file():
+    if Path(name, "config.json").is_file() and any(Path(name, file).is_file() for file in _WEIGHT_FILES):
         return Adapter(name, revision, name, revision)
     try:
         config = json.loads(Path(path).read_bytes())
@@ -52,6 +59,8 @@ def find_adapter(name: str, revision: str | None) -> Adapter | None:
         base = None
     if not base or not isinstance(base, str):
         raise SpecloopError(f"{path} must name the adapter's base model in base_model_name_or_path")
+    if base == name:
+        raise SpecloopError(f"{name!r} holds no base model's weights; name the base in {path}")
     return Adapter(name, revision, base, config.get("revision"))
 
 

@@ -66,8 +66,9 @@ def load_model(
         if trim:
             raise SpecloopError(f"a split target cannot apply the adapter in {name!r}; merge it, and save the model")
         how: dict[str, Any] = dict(device=device, dtype=dtype, load_format=load_format, quantization=quantization)
+        how |= hub | {"revision": adapter.base_revision}
         with _loading(name), base_files(adapter) as base:
-            model = load_model(base, **how, **hub | {"revision": adapter.base_revision})
+            model = load_model(base, **how)
             return model if load_format == "dummy" else with_adapter(model, adapter)
     config = _config(name, hub)
     if dtype == "auto":

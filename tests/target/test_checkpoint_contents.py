@@ -112,6 +112,16 @@ def test_an_adapter_beside_its_base_is_applied_once_and_never_skipped(tmp_path, 
         Target.from_pretrained(folder, device="cpu")
 
 
+def test_a_config_without_weights_does_not_make_an_adapter_its_own_base(tmp_path):
+    model, expected = adapted(tmp_path)
+    model.config.save_pretrained(folder := tmp_path / "adapter")
+    assert decoded(Target.from_pretrained(folder, device="cpu")) == expected
+    model.peft_config["default"].base_model_name_or_path = str(folder)
+    model.peft_config["default"].save_pretrained(folder)
+    with pytest.raises(SpecloopError, match="holds no base model's weights"):
+        Target.from_pretrained(folder, device="cpu")
+
+
 def test_an_adapter_outside_the_layers_is_refused():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
