@@ -7,4 +7,5 @@ chat: null  # false: continue the text as it is, with no chat template
 seed: 0  # which prompts a limit keeps
 system: null  # a system message for the chats that have none
 template_kwargs: null  # for the chat template: +data.template_kwargs.enable_thinking=false
+row_settings: null  # false: columns such as temperature and regex are data, and not settings
 bad_rows: refuse  # skip: leave out and count empty, over-long and unreadable rows

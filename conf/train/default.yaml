@@ -23,6 +23,7 @@ data:
   seed: 0
   system: null
   template_kwargs: null
+  row_settings: null
   bad_rows: refuse
   answers: target  # given: learn the assistant messages in the file
   temperature: 0.0  # of the target's answers

@@ -27,7 +27,8 @@ _GROUPS = (
     "profile",
 )
 _DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
-OPTIONAL_DATA_KEYS = {"system": None, "template_kwargs": None, "bad_rows": "refuse"}  # older configs lack them
+# Older configs lack these.
+OPTIONAL_DATA_KEYS = {"system": None, "template_kwargs": None, "bad_rows": "refuse", "row_settings": None}
 _EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
 _OPTIONAL_EVAL_KEYS: dict[str, Any] = {"metrics": [], "unmixed": False, "count_repeats": False}
 _SIZES = ("pipeline", "tensor", "data")

@@ -6,11 +6,10 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-from specloop.data import limits
+from specloop.data import limits, settings
 from specloop.data.fields import as_fields, as_list, as_object, as_text, field_name, filled, parsed
 from specloop.data.messages import REASONING_FIELDS, to_message, to_messages
 from specloop.data.prompt import Message, Prompt
-from specloop.data.settings import row_settings
 from specloop.errors import SpecloopError, require_flag
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
@@ -56,7 +55,9 @@ def as_prompt(value: Any, index: int, *, has_reply: bool = False) -> Prompt:
     raise SpecloopError(f"expected a string, role/content messages or token ids, got {reprlib.repr(value)}")
 
 
-def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bool | None) -> Prompt:
+def to_prompt(
+    row: Any, *, index: int, source: str, column: str | None, chat: bool | None, row_settings: bool | None = None
+) -> Prompt:
     """Read a row: an object, a bare string or a bare list of messages."""
     if isinstance(row, SpecloopError):
         raise row
@@ -65,7 +66,8 @@ def to_prompt(row: Any, *, index: int, source: str, column: str | None, chat: bo
     if not filled(fields, name):
         raise SpecloopError(f"empty prompt in {name!r}")
     kwargs = _template_kwargs(fields)
-    sampling, max_new_tokens = row_settings({key: value for key, value in fields.items() if key != name})
+    others = {} if row_settings is False else {key: value for key, value in fields.items() if key != name}
+    sampling, max_new_tokens = settings.row_settings(others, may_be_data=row_settings is None and column is not None)
     if column is None:
         _require_text_only(fields, kwargs)
     if name in _TOKEN_FIELDS or (isinstance(fields[name], list) and type(fields[name][0]) is int):
@@ -99,6 +101,8 @@ def _prompt_field(fields: dict[str, Any], column: str | None) -> str:
         if field_name(column) not in fields:
             raise SpecloopError(f"no column {column!r}; the columns are {list(fields)}")
         return field_name(column)
+    if settings.is_group(fields.get("options")):
+        fields = {name: value for name, value in fields.items() if name != "options"}
     # `text` comes last: beside an instruction or messages, it is the same row already rendered, answer included.
     present = [name for name in _LIST_FIELDS + _TEXT_FIELDS if name in fields]
     if (tokens := filled(fields, *_TOKEN_FIELDS)) and (filled(fields, *_MASK_FIELDS) or not filled(fields, *present)):

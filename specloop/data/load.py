@@ -33,13 +33,15 @@ def load_prompts(
     system: str | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     bad_rows: str = "refuse",
+    row_settings: bool | None = None,
 ) -> Prompts:
     """Read the prompts of a file or a Hugging Face data set, or the bundled ones, in input order.
 
     `categories` keeps those alone. `limit` then samples evenly across categories with `seed`; every row is checked,
     kept or not. `column` names the prompt field. `chat` overrides each row's default for whether the chat template
     applies. `system` and `template_kwargs` go to every chat, and a row's own take precedence. `bad_rows="skip"` leaves
-    out empty and unreadable rows, and lists them in the result's `skipped_rows`.
+    out empty and unreadable rows, and lists them in the result's `skipped_rows`. `row_settings=False` says that
+    columns such as `temperature` and `regex` are data, and not settings.
     """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise SpecloopError(f"data.limit must be a positive integer or null, not {limit!r}")
@@ -48,6 +50,8 @@ def load_prompts(
         raise SpecloopError(f"data.column must be a field name or null, not {column!r}")
     if chat is not None and not isinstance(chat, bool):
         raise SpecloopError(f"data.chat must be true, false or null, not {chat!r}")
+    if row_settings is not None and not isinstance(row_settings, bool):
+        raise SpecloopError(f"data.row_settings must be true, false or null, not {row_settings!r}")
     if type(seed) is not int:
         raise SpecloopError(f"data.seed must be an integer, not {seed!r}")
     check_chat_options("data.", system, template_kwargs)
@@ -62,7 +66,7 @@ def load_prompts(
     for index, (source, row) in enumerate(_rows(str(path), {field_name(column)} if column else set(PROMPT_FIELDS))):
         limits.check_size(source, rows=index + 1)
         try:
-            prompt = to_prompt(row, index=index, source=source, column=column, chat=chat)
+            prompt = to_prompt(row, index=index, source=source, column=column, chat=chat, row_settings=row_settings)
         except SpecloopError as error:
             bad.add(source, error)
             continue

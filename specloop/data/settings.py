@@ -1,50 +1,62 @@
-"""A row's own sampling settings, in the spellings of OpenAI, vLLM and transformers. Each is applied or refused."""
+"""A row's own sampling settings, in the spellings of the common engines. Each is applied or refused."""
 
 import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from specloop.data.fields import as_fields, as_object, as_text, filled, parsed
-from specloop.errors import SpecloopError, require_flag, require_int
+from specloop.data.fields import as_fields, as_object, as_text, field_name, filled, parsed
+from specloop.data.setting_names import SPELLINGS, UNSUPPORTED, WITHOUT_EFFECT
+from specloop.errors import SpecloopError, require_flag, require_int, require_number
 
 GUIDES = ("json_schema", "regex", "grammar")
+IF_DATA = "if the file's columns are data and not settings, set data.row_settings=false"
 
-_GROUPS = ("sampling_params", "sampling", "generation_config", "generation_kwargs", "extra_body")
+_GROUPS = ("sampling_params", "sampling", "generation_config", "generation_kwargs", "gen_kwargs", "extra_body")
+_GROUPS_OR_DATA = ("options", "parameters")
 _LIMITS = ("max_new_tokens", "max_completion_tokens", "max_tokens", "output_len", "output_tokens")
 _REALS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _SCALARS = (*_REALS, "top_k", "seed", "ignore_eos", "do_sample", "logprobs", "top_logprobs")
-_SPELLINGS = {
-    "stop_strings": "stop",
-    "stop_sequences": "stop",
-    "repeat_penalty": "repetition_penalty",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_grammar": "grammar",
+_KNOWN = {*_LIMITS, *_SCALARS, *SPELLINGS, *UNSUPPORTED, *GUIDES, "stop", "response_format", "format", "guide_after"}
+# Data sets use these names for data too, such as a seed text or a stored answer's tokens. The value's type decides.
+_SETTING_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("seed", "n", "logprobs", "top_logprobs", "output_tokens", "prompt_logprobs"), int | float),
+    **dict.fromkeys(("max_length", "min_length", "max_time"), int | float),
+    **dict.fromkeys(("echo", "raw", "think"), bool),
+    **dict.fromkeys(("reasoning", "text"), Mapping),
 }
-# What specloop cannot apply, and the values at which each does nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "mirostat"), (0,)),
-    **dict.fromkeys(("n", "best_of", "num_return_sequences", "num_beams", "typical_p"), (1,)),
-    **dict.fromkeys(("use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("logit_bias", "stop_token_ids", "allowed_token_ids", "suppress_tokens"), ({}, [])),
-    **dict.fromkeys(("bad_words", "bad_words_ids", "guided_choice", "structured_outputs"), ({}, [])),
-    **dict.fromkeys(("truncate_prompt_tokens", "chat_template"), ()),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("auto",)),
-}
-_KNOWN = {*_LIMITS, *_SCALARS, *_SPELLINGS, *_UNSUPPORTED, *GUIDES, "stop", "response_format", "guide_after"}
-# Data sets use these names for data too, such as a seed text or a stored answer's tokens.
-_SETTINGS_IF_NUMBERS = ("seed", "n", "logprobs", "top_logprobs", "output_tokens")
+# The largest size that the engines' APIs take. Beside the prompt, a larger value is data, such as the weather.
+_LARGEST_REAL = 2
 
 
-def row_settings(fields: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """Fields of `Sampling`, which checks their values; and the row's limit on new tokens."""
-    given = _given(fields)
-    for name in given.keys() & _UNSUPPORTED.keys():
-        if _scalar(given[name]) not in _UNSUPPORTED[name]:
+def row_settings(fields: dict[str, Any], *, may_be_data: bool = False) -> tuple[dict[str, Any], int | None]:
+    """Fields of `Sampling`, which checks their values; and the row's limit on new tokens.
+
+    `may_be_data` refuses a guide beside the prompt: in a data set of regexes or schemas, that column is the answer.
+    """
+    try:
+        settings, limit = _read(_given(fields))
+        _require_usual_reals(fields)
+        for name in filled(fields, *GUIDES, "ebnf", "format") if may_be_data else ():
+            if _is_setting(name, fields[name]):
+                raise SpecloopError(f"the column {name!r} guides the output only with data.row_settings=true")
+    except SpecloopError as error:
+        raise SpecloopError(f"{error}; {IF_DATA}") from None
+    return settings, limit
+
+
+def is_group(value: Any) -> bool:
+    """Whether it holds settings, as Ollama's `options` does. A question's options may be lettered up to N."""
+    inner = parsed(value)
+    names = {field_name(str(name)) for name in inner} if isinstance(inner, Mapping) else set()
+    return bool(names & (_KNOWN | WITHOUT_EFFECT) - {"n", "text", "format"})
+
+
+def _read(given: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
+    for name, value in given.items():
+        if name in UNSUPPORTED and _scalar(value) not in UNSUPPORTED[name]:
             remedy = "set ignore_eos for answers of a fixed length" if name.startswith("min_") else "remove the field"
-            raise SpecloopError(f"{name}={reprlib.repr(given[name])} cannot be applied; {remedy}")
+            raise SpecloopError(f"{name}={reprlib.repr(value)} cannot be applied; {remedy}")
     settings = _scalars(given) | _guide(given)
     if "stop" in given:
         stop = parsed(given["stop"])
@@ -56,28 +68,48 @@ def row_settings(fields: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
 
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
     """The settings beside the prompt and in groups such as `sampling_params`, each under one name."""
-    pairs = [
-        (name, value)
-        for name, value in _present(fields).items()
-        if name in _KNOWN and (name not in _SETTINGS_IF_NUMBERS or isinstance(_scalar(value), int | float))
-    ]
-    for group in filled(fields, *_GROUPS):
+    pairs = [(name, value) for name, value in _present(fields).items() if _is_setting(name, value)]
+    for group in filled(fields, *_GROUPS) + [name for name in _GROUPS_OR_DATA if is_group(fields.get(name))]:
         inner = _present(as_fields(as_object(fields[group], group), group))
-        if unknown := [name for name in inner if name not in _KNOWN]:
+        if unknown := [name for name in inner if name not in _KNOWN | WITHOUT_EFFECT]:
             raise SpecloopError(f"{group}.{unknown[0]} cannot be applied; remove the field")
+        if group in _GROUPS_OR_DATA:
+            _require_usual_reals(inner)
         pairs += inner.items()
     given: dict[str, Any] = {}
     for spelling, value in pairs:
-        name = _SPELLINGS.get(spelling, spelling)
+        name = SPELLINGS.get(spelling, spelling)
+        if name in _LIMITS:
+            require_int(spelling, _scalar(value), 1)
         if given.setdefault(name, value) != value:
             raise SpecloopError(f"{name} is set twice, to {reprlib.repr(given[name])} and {reprlib.repr(value)}")
     return given
 
 
+def _require_usual_reals(fields: dict[str, Any]) -> None:
+    for name in filled(fields, *_REALS, "repeat_penalty"):
+        least = -_LARGEST_REAL if name in ("presence_penalty", "frequency_penalty") else 0
+        expected = f"from {least} to {_LARGEST_REAL}, unless it stands in sampling_params"
+        require_number(f"a row's {name}", _scalar(fields[name]), least, _LARGEST_REAL, expected)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Of a field beside the prompt."""
+    if name == "format":
+        schema = parsed(value)
+        return schema == "json" or (isinstance(schema, Mapping) and "type" in schema)
+    if name == "verbosity":
+        return isinstance(value, str) and value in ("low", "medium", "high")
+    if name == "template":  # Ollama's are Go templates
+        return isinstance(value, str) and ".Prompt" in value
+    return name in _KNOWN and isinstance(_scalar(value), _SETTING_TYPES.get(name, object))
+
+
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
     """Without blank cells. A line break is a common stop string, and no blank."""
     names = filled(fields, *fields)
-    names += [name for name in fields if name.startswith("stop") and isinstance(fields[name], str) and fields[name]]
+    stops = [name for name in fields if name.startswith("stop") or name == "until"]
+    names += [name for name in stops if isinstance(fields[name], str) and fields[name]]
     return {name: fields[name] for name in names}
 
 
@@ -112,6 +144,8 @@ def _guide(given: Mapping[str, Any]) -> dict[str, Any]:
     if "grammar" in guides and (":" not in guides["grammar"] or guides["grammar"].endswith((".lark", ".gbnf"))):
         raise SpecloopError("a row's grammar must be Lark or GBNF text")
     schemas = [given["json_schema"]] if "json_schema" in given else []
+    if "format" in given:  # Ollama's
+        schemas.append({"type": "object"} if given["format"] == "json" else given["format"])
     if "response_format" in given:
         schemas += _schemas_of(as_object(given["response_format"], "response_format"))
     elif not guides and not schemas:
@@ -135,8 +169,4 @@ def _schemas_of(form: Mapping[str, Any]) -> list[Any]:
 
 
 def _limit(given: Mapping[str, Any]) -> int | None:
-    for name in _LIMITS:
-        if name in given:
-            require_int(name, limit := _scalar(given[name]), 1)
-            return int(limit)
-    return None
+    return next((int(_scalar(given[name])) for name in _LIMITS if name in given), None)

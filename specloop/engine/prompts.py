@@ -1,6 +1,7 @@
 """From what a caller passes to checked requests, and findings on what of it does not reach the model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from specloop import data
 from specloop.core.sampling import Sampling, Streams
 from specloop.data.conversation import Conversation, count_remarks, source_of
 from specloop.data.prompt import check_chat_options
+from specloop.data.settings import IF_DATA
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError, require_choice, require_instance, require_int
 from specloop.findings import Finding
@@ -85,7 +87,9 @@ def next_request(
     row, prompt_ids = conversation.prompt, conversation.prompt_ids()
     limit = _length_limit(target, len(prompt_ids), row.max_new_tokens or int(max_new_tokens))
     sampling = row_sampling(target, sampling, conversation, prompt_ids)
-    compiled = compile_grammar(target, sampling)  # now, so that neither a timing nor the decoding thread pays for it
+    with _naming_the_row_key(conversation):
+        # Now, so that neither a timing nor the decoding thread pays for it.
+        compiled = compile_grammar(target, sampling)
     return Request(
         id=row.id,
         category=row.category,
@@ -102,7 +106,8 @@ def row_sampling(target: Target, sampling: Sampling, conversation: Conversation,
     if own := conversation.prompt.sampling:
         for name in own:
             require_choice("each key of a row's sampling", name, vars(sampling))
-        sampling = replace(sampling, **own).seeded()
+        with _naming_the_row_key(conversation):
+            sampling = replace(sampling, **own).seeded()
         _require_tokenizer(target, sampling)
     if sampling.guide is None or sampling.guide_after is not None or target.tokenizer is None:
         return sampling
@@ -111,6 +116,16 @@ def row_sampling(target: Target, sampling: Sampling, conversation: Conversation,
     if marker is None or (kind != "json_schema" and marker in text):  # such a grammar describes the reasoning too
         return sampling
     return replace(sampling, guide_after=marker)
+
+
+@contextmanager
+def _naming_the_row_key(conversation: Conversation) -> Iterator[None]:
+    try:
+        yield
+    except SpecloopError as error:
+        if not conversation.prompt.sampling:
+            raise
+        raise SpecloopError(f"{error}; {IF_DATA}") from error
 
 
 def _length_limit(target: Target, length: int, max_new_tokens: int) -> int:

@@ -94,7 +94,7 @@ class Schedule:
         if names := sorted(set().union(*changed)):
             message = (
                 f"{sum(map(bool, changed))} of {len(own)} prompts were decoded with their row's own "
-                f"{', '.join(names)}, in place of the run's."
+                f"{', '.join(names)}, in place of the run's. If those columns are data, set data.row_settings=false."
             )
             settings.append(Finding("row_settings", message))
         return [*self._bad.findings(), *self._unasked, *count_remarks(self._conversations), *settings]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from specloop.core.user_code import load_function
 from specloop.data.prompt import check_chat_options
-from specloop.errors import require_choice, require_int, require_number
+from specloop.errors import SpecloopError, require_choice, require_int, require_number
 from specloop.training.optimizers import LinearSchedule, Muon
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -24,6 +24,7 @@ class TrainingData:
     prompts         in place of a file: strings, chats, lists of token ids, or rows as a file has them.
     system, template_kwargs  for every chat, where a row has none of its own.
     bad_rows        "refuse" an empty or unreadable row, or "skip" and count it.
+    row_settings    False says that the file's columns, such as `temperature`, are data and not settings.
     answers         "target" answers each prompt anew. "given" learns the assistant messages of the conversations.
     temperature     of the target's answers, each of at most `max_new_tokens`.
     max_length      of a whole text. A longer one is cut, or skipped if no answer is left.
@@ -49,6 +50,7 @@ class TrainingData:
     system: str | None = None
     template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
     bad_rows: str = "refuse"
+    row_settings: bool | None = None
 
     def __post_init__(self) -> None:
         for key, least in dict(max_new_tokens=3, max_length=4, held_out=1, batch_size=1, seed=0).items():
@@ -59,6 +61,8 @@ class TrainingData:
         require_choice("train.data.answers", self.answers, ["target", "given"])
         require_choice("train.data.features", self.features, ["auto", "disk", "recompute"])
         require_choice("train.data.bad_rows", self.bad_rows, ["refuse", "skip"])
+        if self.row_settings is False and self.prompts is not None:
+            raise SpecloopError("train.data.row_settings is for a file; leave those fields out of `prompts`")
         check_chat_options("train.data.", self.system, self.template_kwargs)
 
 

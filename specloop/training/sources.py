@@ -54,11 +54,11 @@ def read_prompts(data: TrainingData) -> Sequence[Any]:
             raise SpecloopError("training prompts must be a list, given in place of a path")
         return Prompts(list(data.prompts)[: data.limit], getattr(data.prompts, "skipped_rows", ()))
     path = resources.files("specloop.data") / "prompts" / "training.jsonl" if data.path is None else data.path
-    options = {name: getattr(data, name) for name in ("limit", "column", "chat", "seed", "bad_rows")}
+    options = {name: getattr(data, name) for name in ("limit", "column", "chat", "seed", "bad_rows", "row_settings")}
     try:
         return load_prompts(str(path), **options)
     except SpecloopError as error:
-        keys = r"(?<=[ (])data\.(?=column|chat|bad_rows)"
+        keys = r"(?<=[ (])data\.(?=column|chat|bad_rows|row_settings)"
         raise SpecloopError(re.sub(keys, "train.data.", f"train.data: {error}")) from error
 
 

@@ -5,15 +5,20 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+from omegaconf import OmegaConf
+from transformers import GenerationConfig
 
 from specloop import Chain, Engine, NGram, Sampling, SpecloopError, Target, TrainingData
+from specloop.cli.config import CONFIG_DIR
+from specloop.cli.identity import without_new_defaults
 from specloop.data import load_prompts
+from specloop.data.setting_names import WITHOUT_EFFECT
 from specloop.evaluation.conditions import fingerprint
 from specloop.evaluation.rollout import Rollout
 from specloop.evaluation.schedule import Schedule
 from specloop.rollouts.shards import Shard
 from specloop.storage import digest
-from specloop.training.sources import gather
+from specloop.training.sources import gather, read_prompts
 from tests.models import tokens_of
 
 SCHEMA = {"enum": ["yes", "no"]}
@@ -86,7 +91,7 @@ def test_training_answers_follow_the_rows_and_plain_shards_keep_their_names():
         ({"images": ["a.png"]}, "images cannot be given"),
         ({"documents": ["text"]}, "documents cannot be given"),
         ({"temperature": 1, "extra_body": {"temperature": 2}}, "set twice"),
-        ({"temperature": "warm"}, "sampling.temperature"),
+        ({"temperature": "warm"}, "a row's temperature"),
         ({"stop": 5}, "sampling.stop"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"json_schema": "schema.json"}, "must be a JSON object"),
@@ -101,3 +106,75 @@ def test_a_setting_that_cannot_be_applied_makes_a_bad_row(settings, cause):
     with pytest.raises(SpecloopError, match=cause):
         gather(target(), rows, TrainingData())
     assert len(Schedule(target(), rows, max_new_tokens=2, sampling=Sampling(), bad_rows="skip").prompts) == 1
+
+
+def read(write, fields, **options):
+    (prompt,) = load_prompts(write("p.jsonl", json.dumps({"prompt": "a"} | fields)), **options)
+    return prompt.sampling, prompt.max_new_tokens
+
+
+def guide(**own):
+    return dict.fromkeys(("json_schema", "regex", "grammar")) | own
+
+
+@pytest.mark.parametrize(
+    ("fields", "sampling", "limit"),
+    [
+        *[({name: 7}, {}, 7) for name in ("max_output_tokens", "max_gen_toks", "num_predict")],
+        ({"until": "\n"}, {"stop": ("\n",)}, None),
+        ({"gen_kwargs": {"until": ["Q:"], "max_gen_toks": 3}}, {"stop": ("Q:",)}, 3),
+        ({"options": {"num_predict": 4, "top_k": 2, "num_gpu": 1}}, {"top_k": 2}, 4),
+        ({"format": "json"}, guide(json_schema='{"type": "object"}'), None),
+        ({"ebnf": 'root ::= "a"', "sampling_seed": 4}, guide(grammar='root ::= "a"', seed=4), None),
+        ({"sampling_params": {"temperature": 25}}, {"temperature": 25}, None),
+        ({"generation_config": {"length_penalty": 1.0, "epsilon_cutoff": 0.0, "use_cache": True}}, {}, None),
+        ({"format": "essay", "verbosity": 3, "reasoning": "Hm", "template": "Q: {}", "raw": "text"}, {}, None),
+    ],
+)
+def test_other_engines_spellings(write, fields, sampling, limit):
+    assert read(write, fields) == (sampling, limit)
+
+
+def test_no_setting_of_transformers_is_ignored(write):
+    # Its constraints are Python objects, and a column of that name is data.
+    for name in vars(GenerationConfig()).keys() - WITHOUT_EFFECT - {"constraints", "_original_object_hash"}:
+        try:
+            assert read(write, {name: 2}) != ({}, None), name
+        except SpecloopError as error:
+            assert "data.row_settings=false" in str(error)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *[{"temperature": value} for value in (25, "25", -4, "warm")],
+        {"parameters": {"temperature": 25}},
+        *[{"n": 5}, {"grammar": "good"}, {"regex": "[0-9]+"}, {"json_schema": SCHEMA}, {"frequency_penalty": 30}],
+        *[{"length_penalty": 2}, {"epsilon_cutoff": 0.1}, {"eos_token_id": 0}, {"num_predict": -1}, {"think": False}],
+        *[{"stop_regex": "a"}, {"options": {"tfs_z": 2}}, {"max_tokens": 3, "max_gen_toks": 4}, {"verbosity": "low"}],
+    ],
+)
+def test_columns_that_may_be_data_are_refused_with_the_key_that_says_so(write, fields):
+    with pytest.raises(SpecloopError, match=r" data\.row_settings=false"):
+        read(write, fields, column="prompt")
+    assert read(write, fields, column="prompt", row_settings=False) == ({}, None)
+
+
+@pytest.mark.parametrize("fields", [{"regex": "("}, {"top_k": "best"}, {"stop": 5}])
+def test_the_engines_refusal_names_the_key_too(fields):
+    with pytest.raises(SpecloopError, match=r"data\.row_settings=false"):
+        Engine(target()).generate([{"prompt": "a"} | fields])
+
+
+def test_the_key_applies_a_guide_and_reaches_training(write):
+    assert read(write, {"regex": "a+"}, column="prompt", row_settings=True) == (guide(regex="a+"), None)
+    path = write("t.jsonl", '{"prompt": "a", "temperature": 25}')
+    with pytest.raises(SpecloopError, match=r"train\.data\.row_settings=false"):
+        read_prompts(TrainingData(path=path))
+    assert read_prompts(TrainingData(path=path, row_settings=False))[0].sampling == {}
+
+
+def test_the_key_is_in_a_jobs_identity_only_when_set():
+    data = OmegaConf.to_container(OmegaConf.load(f"{CONFIG_DIR}/data/default.yaml"))
+    assert "row_settings" in data.keys() - without_new_defaults("data", data).keys()
+    assert without_new_defaults("data", data | {"row_settings": False})["row_settings"] is False
