@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from specloop.reporting.privacy import WITHHELD, shareable
+from specloop.target import tiny
 
 SECRET = "Xyzzy"
 
@@ -25,6 +26,7 @@ def test_no_text_is_logged_unasked_and_none_is_staged_outside_the_run(run, wandb
         subprocess.run(["git", *git], check=True)
     for name, value in dict(SAVE_CODE="true", CONSOLE="wrap", CODE_DIR=str(tmp_path)).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setattr(tiny, "_CHAT_TEMPLATE", "{{ name }}" + tiny._CHAT_TEMPLATE)  # an unread variable is refused
     text = [f"data.system={SECRET}", f"sampling.stop=[{SECRET}]", f"+data.template_kwargs.name={SECRET}"]
     drafter = ["drafter=user", "drafter._target_=mine.py:make", f"+drafter.hint={SECRET}"]
     logger = ["logger=wandb", f"logger.upload={upload}", "eval.report=true"]
