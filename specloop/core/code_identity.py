@@ -66,6 +66,13 @@ def state_digest(function: object) -> str | None:
         return None
 
 
+def members_as_written(kind: type) -> dict[str, Any]:
+    """`vars(kind)` without the wrappers that a base class added. `__as_written__` has None for an inherited member."""
+    replaced = vars(kind).get("__as_written__", {})
+    members = {**vars(kind), **replaced}
+    return {name: member for name, member in members.items() if name not in replaced or member is not None}
+
+
 def _code_of(obj: object) -> object:
     if isinstance(obj, type | functools.partial) or inspect.isroutine(obj) or not hasattr(obj, "__dict__"):
         return obj if callable(obj) else type(obj)
@@ -158,7 +165,7 @@ class _CodeHasher:
         self._write(kind.__qualname__)
         if self._add_source(namespace := _namespace_of(kind)):
             self.add(kind.__bases__)
-            for name, member in vars(kind).items():
+            for name, member in members_as_written(kind).items():
                 if _is_code(member) or not (name.startswith(("__", "_abc_")) or inspect.isdatadescriptor(member)):
                     self._add_global(name, member, namespace)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from specloop.core.shapes import Budget, Constraint, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters.overwriting import require_no_other_weights
+from specloop.drafters.own_files import keeping_provenance
 from specloop.drafters.provenance import Provenance
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
@@ -200,6 +201,14 @@ class TrainableDrafter(Drafter, nn.Module):
 
     needs_training: bool = True
     provenance = Provenance()
+    __as_written__: ClassVar[dict[str, object]]  # the members that were replaced, for `members_as_written`
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if methods := keeping_provenance(cls):
+            cls.__as_written__ = {name: vars(cls).get(name) for name in methods}
+        for name, method in methods.items():
+            setattr(cls, name, method)
 
     @property
     def trained_prompts(self) -> frozenset[str]:

@@ -193,7 +193,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self.head, self.taps, self._decoding = head, head.taps, None
         self.provenance, self.findings = head.provenance, head.provenance.findings(self.target)
         own, targets = head.config.max_position_embeddings, min(self.target.context_limit, _MOST_POSITIONS)
-        dynamic = head.config.rope_parameters["rope_type"] in ("dynamic", "longrope")
+        dynamic = head.config.rope_parameters["rope_type"] == "dynamic"
         asked = self._context_limit or (own if dynamic else max(own, targets))
         self.context_limit = targets if isinstance(asked, str) else asked
         if dynamic and self.context_limit > own:

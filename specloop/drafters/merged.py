@@ -1,6 +1,6 @@
 """Any two drafters under one node budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -12,6 +12,7 @@ from specloop import (
     Chain,
     Drafter,
     DraftTree,
+    Finding,
     PackedPrompts,
     Sequences,
     SpecloopError,
@@ -40,6 +41,7 @@ class Merged(Drafter):
     """
 
     observes_packed = True
+    _own_findings: Sequence[Finding] = ()
 
     def __init__(self, first: Drafter, second: Drafter) -> None:
         if first is second or not all(isinstance(part, Drafter) for part in (first, second)):
@@ -53,6 +55,19 @@ class Merged(Drafter):
     @property
     def trained_prompts(self) -> frozenset[str]:
         return self.parts[0].trained_prompts | self.parts[1].trained_prompts
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """Those of both drafters as they stand, since a run may add to them, and any that a subclass sets."""
+        found: list[Finding] = []
+        for held in (*(part.findings for part in self.parts), self._own_findings):
+            if isinstance(held, list | tuple):  # a user's drafter may use the name for something else
+                found += [finding for finding in held if isinstance(finding, Finding) and finding not in found]
+        return tuple(found)
+
+    @findings.setter
+    def findings(self, findings: Sequence[Finding]) -> None:
+        self._own_findings = findings
 
     def default_depth(self, target: Target) -> int | None:
         return min(filter(None, (part.default_depth(target) for part in self.parts)), default=None)
@@ -72,7 +87,6 @@ class Merged(Drafter):
         self.backlog = min((part.backlog for part in parts if part.backlog is not None), default=None)
         limits = [part.context_limit for part in parts if part.context_limit is not None]
         self.context_limit = max(limits) if len(limits) == 2 else None
-        self.findings = [finding for part in parts for finding in part.findings]
         self.execution_note = "; ".join(filter(None, (part.execution_note for part in parts)))
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:

@@ -1,5 +1,6 @@
 """No trained weights are lost to a save that did not ask for it."""
 
+import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,16 +17,17 @@ WEIGHTS = "model.safetensors"
 
 def require_no_other_weights(stored: Path, new: Path) -> None:
     """Two safetensors files. Saving the same weights again loses nothing."""
-    if stored.exists() and not _same_tensors(stored, new):
+    if stored.exists() and not _holds_all(new, stored):
         raise SpecloopError(
-            f"{stored.parent} holds another drafter's weights; save to another folder, or pass overwrite=True"
+            f"{stored.parent} holds another drafter's weights, or these at a higher precision; "
+            "save to another folder, or pass overwrite=True"
         )
 
 
 @contextmanager
 def earlier_export_kept(folder: Path) -> Iterator[Path | None]:
     """Around a save to `folder`. Gives the folder that an earlier export moves to, unless the save repeats it."""
-    if not (folder / WEIGHTS).exists():
+    if not (folder.is_file() or any(folder.glob("*"))):
         yield None
         return
     names = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
@@ -36,19 +38,27 @@ def earlier_export_kept(folder: Path) -> Iterator[Path | None]:
         shutil.rmtree(folder, ignore_errors=True)
         kept.rename(folder)
         raise
-    has_no_more = {path.name for path in kept.iterdir()} <= {path.name for path in folder.glob("*")}
-    if has_no_more and _same_tensors(kept / WEIGHTS, folder / WEIGHTS):
+    files = [path.relative_to(kept) for path in kept.rglob("*") if not path.is_dir()]
+    if kept.is_dir() and all(_repeats(folder / name, kept / name) for name in files):
         shutil.rmtree(kept)
 
 
-def _same_tensors(first: Path, second: Path) -> bool:
-    """But for the rounding to either file's dtype."""
+def _repeats(new: Path, stored: Path) -> bool:
+    if not (new.is_file() and stored.is_file()):
+        return False
+    if stored.name == "config.json" and stored.with_name(WEIGHTS).exists():
+        return True  # the weights decide, since each release writes other keys
+    return _holds_all(new, stored) if stored.suffix == ".safetensors" else filecmp.cmp(new, stored, shallow=False)
+
+
+def _holds_all(new: Path, stored: Path) -> bool:
+    """Whether the tensors of `new`, in the dtypes of `stored`, are exactly those of `stored`."""
     try:
-        with safe_open(first, framework="pt") as one, safe_open(second, framework="pt") as other:
+        with safe_open(new, framework="pt") as one, safe_open(stored, framework="pt") as other:
             names = sorted(one.keys())
             if names != sorted(other.keys()):
                 return False
             pairs = ((one.get_tensor(name), other.get_tensor(name)) for name in names)
-            return all(torch.equal(a.to(b.dtype), b) or torch.equal(a, b.to(a.dtype)) for a, b in pairs)
+            return all(torch.equal(a.to(b.dtype), b) for a, b in pairs)
     except (OSError, SafetensorError):
         return False

@@ -42,13 +42,20 @@ class Provenance:
         """Of a safetensors file. Empty if the file records none."""
         with safe_open(weights, framework="pt") as file:
             stored = (file.metadata() or {}).get(_KEY, "{}")
+        return cls.from_json(stored, weights)
+
+    @classmethod
+    def from_json(cls, stored: str | bytes, file: Path) -> "Provenance":
         try:
             return TypeAdapter(cls).validate_json(stored)
         except ValidationError as error:
-            raise SpecloopError(f"{weights.name} is damaged: its {_KEY} cannot be read") from error
+            raise SpecloopError(f"{file.name} is damaged: its {_KEY} cannot be read") from error
+
+    def as_json(self) -> str:
+        return json.dumps(vars(self) | {"prompts": sorted(self.prompts)}, separators=(",", ":"))
 
     def metadata(self) -> dict[str, str]:
-        return {_KEY: json.dumps(vars(self) | {"prompts": sorted(self.prompts)}, separators=(",", ":"))}
+        return {_KEY: self.as_json()}
 
     def trained(self, target: Target, prompts: Iterable[str] = ()) -> "Provenance":
         """After more training. The earlier prompts still count."""

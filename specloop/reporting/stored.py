@@ -1,6 +1,7 @@
 """Reading a run's folder back, whole or not at all. It imports no torch."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -26,6 +27,7 @@ __all__ = [
 
 # As earlier releases wrote it, whatever the finding's message becomes.
 _INTERPRETED_NOTE = "The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing."
+_OVERLAP_NOTE = re.compile(r"\d+ of \d+ evaluation prompts are also training prompts")
 
 
 class _Record(BaseModel):
@@ -131,7 +133,7 @@ def _with_findings(results: Results) -> Results:
             contents = without_speedups(contents)
             findings.append(INTERPRETED)
         elif note not in known:
-            findings.append(Finding("note", note))
+            findings.append(Finding("trained_on_prompts" if _OVERLAP_NOTE.match(note) else "note", note))
     if not any(finding.code == "loops" for finding in findings):
         findings += of_loops(contents)
     return Results.model_validate(contents | {"findings": findings})

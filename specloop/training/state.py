@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from specloop.core.code_identity import members_as_written
 from specloop.core.ranks import Ranks
 from specloop.drafters import TrainableDrafter
 from specloop.errors import SpecloopError
@@ -113,7 +114,9 @@ def own_classes(drafter: TrainableDrafter) -> list[type]:
 def identity(drafter: TrainableDrafter, folder: Path, settings: object) -> str:
     """A user's methods, and the weights that training starts from. An edit to either makes it another run."""
     own, code = own_classes(drafter), []
-    for method in (member for kind in own for member in vars(kind).values() if inspect.isfunction(member)):
+    for method in (member for kind in own for member in members_as_written(kind).values()):
+        if not inspect.isfunction(method):
+            continue
         with suppress(OSError):
             code.append(inspect.getsource(method))
     # Remembered, because a second call on this drafter finds it changed by the first.

@@ -88,3 +88,4 @@ def test_the_notes_of_an_earlier_release_are_carried(tmp_path):
     write_run(tmp_path / "old", notes=["3 of 6 evaluation prompts are also training prompts."], looping_turns=2)
     overlap, loops = compare([tmp_path]).warnings
     assert overlap == "Run old: 3 of 6 evaluation prompts are also training prompts." and "2 of 6 turns end" in loops
+    assert [entry.flattered for entry in compare([tmp_path]).entries] == ["trained on prompts"]

@@ -9,11 +9,13 @@ import torch
 
 from examples.medusa import Medusa
 from specloop import (
+    MTP,
     Chain,
     DFlash,
     DSpark,
     Eagle3,
     Engine,
+    Finding,
     Merged,
     NGram,
     SpecloopError,
@@ -22,7 +24,9 @@ from specloop import (
     TrainingData,
     train_drafter,
 )
+from specloop.core.code_identity import members_as_written
 from specloop.drafters.provenance import Provenance
+from specloop.evaluation.findings import raised_by
 from specloop.evaluation.head_checks import better_readings
 from specloop.evaluation.rollout import Rollout
 from specloop.planning import plan
@@ -107,6 +111,94 @@ def test_training_keeps_the_head_that_its_folder_held_and_all_prompts_that_were_
     learned = Provenance.read(tmp_path / "warm/drafter/model.safetensors").prompts
     tuned, _ = train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="tuned", data=data)
     assert len(learned) == 10 and tuned.drafter.trained_prompts == learned | first.drafter.trained_prompts
+
+
+class Pickling:
+    def save(self, folder):
+        folder.mkdir(exist_ok=True)
+        torch.save(self.state_dict(), folder / "w.pt")
+
+    def load(self, path):
+        self.load_state_dict(torch.load(path / "w.pt"))
+        self.needs_training = False
+
+
+class Pickled(Medusa):
+    save, load = Pickling.save, Pickling.load
+
+
+class MixedIn(Pickling, Medusa): ...
+
+
+@pytest.mark.parametrize("kind", [Pickled, pytest.param(MixedIn, marks=pytest.mark.slow)])
+def test_a_drafter_with_its_own_files_remembers_its_prompts_and_keeps_its_weights(train, tmp_path, kind):
+    first, _ = train(kind())
+    train(kind())
+    assert not (tmp_path / "run/drafter.1").exists()
+    Engine(first.target, drafter=(loaded := kind()), tree=Chain(depth=3))
+    loaded.load(path=shutil.copytree(tmp_path / "run/drafter", tmp_path / "warm/drafter"))
+    assert loaded.trained_prompts and loaded.trained_prompts == first.drafter.trained_prompts
+    train(kind(), folder="warm", seed=1)
+    assert (tmp_path / "warm/drafter.1/w.pt").read_bytes() == (tmp_path / "run/drafter/w.pt").read_bytes()
+
+
+def test_stored_trainings_know_a_class_by_the_methods_that_its_author_wrote():
+    assert members_as_written(Pickled)["save"] is Pickling.save and "save" not in members_as_written(MixedIn)
+
+
+def test_a_save_that_calls_the_inherited_one_adds_no_file(tmp_path):
+    class Wide(Eagle3):
+        def save(self, folder):
+            super().save(folder, dtype=torch.float32)
+
+    Engine(target := tiny_target(), drafter=(drafter := Wide(load_format="dummy")))
+    drafter.record_training(target, ["abc"])
+    drafter.save(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_the_only_fp32_copy_is_not_narrowed(tmp_path):
+    Engine(tiny_target(), drafter=(drafter := Eagle3(load_format="dummy")))
+    drafter.save(tmp_path)
+    drafter.save(tmp_path, dtype=torch.float32)
+    with pytest.raises(SpecloopError, match="higher precision"):
+        drafter.save(tmp_path)
+    assert tensors_of(tmp_path)["fc.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("layout", ["specforge", "speculators"])
+def test_an_override_outranks_the_stored_names_of_the_target(tmp_path, layout):
+    target = Target(tiny_model())
+    target.held_model.name_or_path = "owner/old"
+    Engine(target, drafter=(drafter := Eagle3(load_format="dummy", layout=layout)))
+    drafter.save(head := tmp_path / "head")
+    target.held_model.name_or_path = "owner/true"
+    assert codes(Eagle3(checkpoint=head), target) == ["head_for_another_target"]
+    renamed = Eagle3(checkpoint=head, layout=layout, config_overrides={"target_model_name_or_path": "owner/true"})
+    assert codes(renamed, target) == []
+    renamed.save(converted := tmp_path / "converted")
+    written = (converted / "config.json").read_text()
+    assert "owner/true" in written and "owner/old" not in written
+    assert Provenance.read(converted / "model.safetensors").target_name == "owner/true"
+
+
+def test_merged_passes_on_a_finding_that_is_raised_during_a_run():
+    class Raising(NGram):
+        def propose(self, sequences, budget):
+            self.findings = [Finding("mine", "It drafted.")]
+            return super().propose(sequences, budget)
+
+    engine = Engine(tiny_target(), drafter=Merged(NGram(), Merged(Raising(), NGram())))
+    engine.generate([[1, 2]], max_new_tokens=4)
+    assert [finding.code for finding in raised_by(engine)] == ["mine"]
+
+
+@pytest.mark.parametrize("kind", [Eagle3, DFlash, MTP])
+def test_a_head_does_not_take_longrope_from_its_target(kind):
+    rope = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[3.0] * 4, rope_theta=1e4)
+    target = Target(tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=20))
+    (drafter := kind(load_format="dummy", context_limit=10**6)).attach(target, Chain(depth=1))
+    assert drafter.head.config.rope_parameters["rope_type"] == "default" and drafter.context_limit == 10**6
 
 
 def test_a_plan_on_training_prompts_says_so(train, tmp_path):

@@ -4,6 +4,7 @@ import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,12 +68,12 @@ class Files:
         return shards
 
     def provenance(self, wanted: Callable[[str], bool] = lambda _: True) -> Provenance:
-        """The record in the file of the first wanted tensor, and the target that the config names."""
-        verifier = section(section(self.config, "speculators_config"), "verifier")
-        names = [verifier.get("name_or_path"), *map(self.config.get, _TARGET_KEYS)]
+        """The record in the file of the first wanted tensor, and the target that the config names. An override wins."""
         shard = next((shard for name, shard in self.shards.items() if wanted(name)), None)
         recorded = Provenance() if shard is None else Provenance.read(self.require(shard))
-        return recorded.named(next((name for name in names if name and isinstance(name, str)), None))
+        if overriding := _target_name(_overridden({}, self.overrides)):
+            return replace(recorded, target_name=overriding)
+        return recorded.named(_target_name(self.config))
 
     def tensors(self, wanted: Callable[[str], bool] = lambda _: True) -> Tensors:
         if not self.shards:
@@ -134,6 +135,12 @@ def section(config: Config, key: str) -> Config:
     if not isinstance(found := config.get(key) or {}, dict):
         raise SpecloopError(f"{key} must be a JSON object, got {found!r}")
     return found
+
+
+def _target_name(config: Config) -> str | None:
+    verifier = section(section(config, "speculators_config"), "verifier")
+    names = [verifier.get("name_or_path"), *map(config.get, _TARGET_KEYS)]
+    return next((name for name in names if name and isinstance(name, str)), None)
 
 
 def _overridden(config: Config, overrides: Mapping[str, Any]) -> Config:

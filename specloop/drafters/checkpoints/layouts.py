@@ -25,6 +25,7 @@ _SPECULATORS_KEYS = (
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "model_type", "_name_or_path"),
     *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
     *("draft_vocab_size", "target_hidden_size", "tie_word_embeddings", "use_cache", "specloop", _PARTIAL_ROPE),
+    *("target_model_name_or_path", "base_model_name_or_path"),
     *("max_anchors", "num_anchors"),  # these concern training alone
 )
 # Options that some trainer or engine has and our heads lack, each with the value at which it changes nothing.
