@@ -17,7 +17,6 @@ from threading import Lock
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from cachetools import LRUCache
 
 from specloop.data.messages import REASONING_FIELDS
 from specloop.data.prompt import Message
@@ -283,7 +282,7 @@ def _pin(source: str, date: str | None) -> str:
     return f"{{% macro {DATE_KEY}(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{source}"
 
 
-_markups: WeakKeyDictionary[Any, LRUCache[bytes, Markup]] = WeakKeyDictionary()
+_markups: WeakKeyDictionary[Any, dict[bytes, Markup]] = WeakKeyDictionary()
 _markups_lock = Lock()
 
 
@@ -291,12 +290,14 @@ def _cached_markup(tokenizer: Any, source: str, variables: str) -> Markup:
     """A server's clients choose the variables, so the cache is bounded in bytes."""
     key = hashlib.sha256(json.dumps([source, variables]).encode()).digest()
     with _markups_lock:
-        known = _markups.setdefault(tokenizer, LRUCache(_MARKUP_CACHE_BYTES, getsizeof=_markup_bytes))
+        known = _markups.setdefault(tokenizer, {})
         markup = known.get(key)
     if markup is None:
         markup = _read_markup(tokenizer, source, variables)
         if _markup_bytes(markup) <= _MARKUP_CACHE_BYTES:
             with _markups_lock:
+                if sum(map(_markup_bytes, [markup, *known.values()])) > _MARKUP_CACHE_BYTES:
+                    known.clear()
                 known[key] = markup
     return markup
 

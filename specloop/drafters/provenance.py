@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 from safetensors import safe_open
 
 from specloop.data import Prompt
@@ -47,8 +46,10 @@ class Provenance:
     @classmethod
     def from_json(cls, stored: str | bytes, file: Path) -> "Provenance":
         try:
-            return TypeAdapter(cls).validate_json(stored)
-        except ValidationError as error:
+            fields = json.loads(stored)
+            name, sample = fields.get("target_name"), tuple(map(float, fields.get("target_sample", ())))
+            return cls(name and os.fspath(name), sample, frozenset(fields.get("prompts", [])))
+        except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise SpecloopError(f"{file.name} is damaged: its {_KEY} cannot be read") from error
 
     def as_json(self) -> str:

@@ -51,12 +51,12 @@ def test_versus_transformers(tables):
 
 
 def test_rules(tables, tmp_path):
-    options = ["--limit", 4, "--max-new-tokens", 9, "--temperatures", 1, "--figure", tmp_path / "rules.svg"]
+    options = ["--limit", 5, "--max-new-tokens", 9, "--temperatures", 1, "--figure", tmp_path / "rules.svg"]
     rows = {
         row[1].strip("`"): row[2:] for row in tables("rules", "--target", "tiny", "--drafter", "tiny", *options)[2:]
     }
     assert [row[0] for row in rows.values()] == ["identical", *["lossless"] * 3, *["lossy"] * 2]
-    assert rows["match"][-2:] == ["+0.00 (+0.00 to +0.00)", "4 of 4"]
+    assert rows["match"][-2:] == ["+0.00 (+0.00 to +0.00)", "5 of 5"]
     assert rows["rejection"][1].startswith("4.00")  # the target drafts for itself
     assert float(rows["relaxed"][4].split()[0]) > 0  # and relaxed keeps its greedy guesses
     assert ElementTree.parse(tmp_path / "rules.svg").getroot().tag.endswith("svg")

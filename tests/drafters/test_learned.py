@@ -121,7 +121,7 @@ def test_a_fresh_head_fits_any_family(kind, family):
     target = tiny_target(family)
     (output,) = Engine(target, drafter=KINDS[kind]()).generate([[3, 1, 4]], max_new_tokens=7)
     assert output.token_ids == reference(target.model, [3, 1, 4], 7)
-    assert output.proposed_per_step[0] == 4
+    assert output.proposed_per_step[0] == (5 if kind == "dflash" else 4)  # a block of 6 is drafted whole
 
 
 @pytest.mark.parametrize("kind", KINDS)
