@@ -108,7 +108,7 @@ def test_an_export_has_the_published_names_and_values(published, tmp_path, famil
     again = load_mtp(str(tmp_path), target)
     torch.testing.assert_close(again.tensors(), drafter.head.tensors(), rtol=0, atol=0)
     assert again.config.rope_parameters == target.model.config.rope_parameters
-    drafter.save(tmp_path)
+    drafter.save(tmp_path, overwrite=True)
     assert tensors_of(tmp_path)["model.layers.2.mlp.gate.e_score_correction_bias"].dtype == torch.float32
 
 
