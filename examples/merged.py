@@ -49,6 +49,13 @@ class Merged(specloop.Drafter):
     def name(self) -> str:
         return " + ".join(part.name for part in self.parts)
 
+    @property
+    def trained_prompts(self) -> frozenset[str]:
+        return self.parts[0].trained_prompts | self.parts[1].trained_prompts
+
+    def default_depth(self, target: specloop.Target) -> int | None:
+        return min(filter(None, (part.default_depth(target) for part in self.parts)), default=None)
+
     def attach(self, target: specloop.Target, shape: specloop.TreeShape) -> None:
         first, second = self.parts
         first.attach(target, shape)

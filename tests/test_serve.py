@@ -213,7 +213,7 @@ PAST_A_LIMIT = {
     "tools": (257, 200_000, lambda n: {"tools": [{}] * n}),
     "variables": (65, 50_000, lambda n: {"chat_template_kwargs": dict.fromkeys(map(str, range(n)), 1)}),
     "top logprobs": (21, 10**30, lambda n: {"logprobs": True, "top_logprobs": n}),
-    "logprobs": (1, 10, lambda n: {"prompt": ["a"] * n, "n": 128, "logprobs": 20}),
+    "logprobs": (1, 10, lambda n: {"prompt": ["a"] * n, "n": 128, "logprobs": 20, "max_tokens": 399}),
     "temperature": (101, 10**300, lambda n: {"temperature": float(n)}),
     "penalty": (3, 10**300, lambda n: {"presence_penalty": -float(n)}),
     "repetition": (101, 10**300, lambda n: {"repetition_penalty": 1 / n}),

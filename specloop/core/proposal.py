@@ -93,7 +93,7 @@ class DrawnProposal(Proposal):
         with torch.inference_mode(False):  # an inference tensor has no version counter
             logits = torch.cat(levels, dim=1)
         _draws.count += 1
-        values = None if static else [tokens.tolist(), parents.tolist()]
+        values: list[object] | None = None if static else [tokens.tolist(), parents.tolist()]
         draw = _Draw((logits, d2t, tokens, parents), version_of(logits), values)
         return cls(logits, drawn="without_replacement", d2t=d2t, draw=draw)
 

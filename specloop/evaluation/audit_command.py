@@ -9,7 +9,7 @@ from specloop.engine import Engine
 from specloop.verifiers import BlockVerification, Rejection, Traversal
 from specloop.verifiers.function import is_kernel
 
-_BUILT_IN = {
+_BUILT_IN: dict[type, str] = {
     Rejection: "verifier=rejection",
     BlockVerification: "verifier=block",
     Traversal: "verifier=traversal",
