@@ -17,7 +17,6 @@ from threading import Lock
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-
 from specloop.data.messages import REASONING_FIELDS
 from specloop.data.prompt import Message
 from specloop.errors import SpecloopError
