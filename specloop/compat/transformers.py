@@ -83,7 +83,8 @@ def load_edited(
 
     # transformers finds a checkpoint's conversions by the class's name and module.
     edited: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
-    model, report = edited.from_pretrained(name, output_loading_info=True, **options)
+    # By default, newer releases download kernels from the hub for a model on a GPU, and run those as its layers.
+    model, report = edited.from_pretrained(name, output_loading_info=True, use_kernels=False, **options)
     model.__class__ = family
     if name is None:
         vars(model).pop("_weight_conversions", None)

@@ -26,9 +26,11 @@ from .twins import install_twins
 _IMPORTED_FIRST = ("torch._dynamo", "transformers.modeling_utils", "transformers.generation.utils")
 _running = threading.Lock()
 
+_MEMORY = 2**31  # transformers keeps 1.2 GiB back when it loads a model onto a GPU
+
 
 @contextmanager
-def simulated_cuda(memory=2**30, capability=(9, 0), kernels="twins"):
+def simulated_cuda(memory=_MEMORY, capability=(9, 0), kernels="twins"):
     """Yields the `Gpu`.
 
     memory      the device's, in bytes.

@@ -52,7 +52,7 @@ def test_a_module_moves_to_the_device_and_back(simulated_gpu):
     assert layer.to("cpu").weight.is_cpu and layer.weight.tolist() == weights
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (0, 1024)
     torch.cuda.reset_peak_memory_stats()
-    assert torch.cuda.max_memory_allocated() == 0 and torch.cuda.mem_get_info() == (2**30, 2**30)
+    assert torch.cuda.max_memory_allocated() == 0 and torch.cuda.mem_get_info() == (2**31, 2**31)
 
 
 def test_files_keep_or_take_a_device(simulated_gpu, tmp_path):

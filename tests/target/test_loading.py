@@ -69,3 +69,8 @@ def test_a_wrapped_model_finds_its_tokenizer_and_a_chat_gets_the_templates_ids(t
     as_chat, as_text = engine.generate([chat, "héllo"], max_new_tokens=1)
     assert as_chat.prompt_ids == tiny.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert tiny.tokenizer.decode(as_text.prompt_ids) == "héllo"
+
+
+def test_no_kernel_from_the_hub_replaces_a_layer(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    assert not Target.from_pretrained(tmp_path, matmul="torch").held_model.use_kernels
