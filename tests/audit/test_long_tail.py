@@ -39,7 +39,8 @@ def chain_rule(tree, p, q, rng, *, epsilon=0, top=None, least=0):
     ids=str,
 )
 def test_a_rule_that_is_wrong_only_in_the_tail_is_caught(fault):
-    report = audit_verifier(partial(chain_rule, **fault), samples=6000)
+    samples = 20_000 if "least" in fault else 6000  # dropping the residual's smallest entries moves little mass
+    report = audit_verifier(partial(chain_rule, **fault), samples=samples)
     assert not report and report.tail_p_value < 1e-5 and report.sequence_p_value > 1e-3
 
 
