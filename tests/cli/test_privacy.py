@@ -27,6 +27,7 @@ def test_no_text_is_logged_unasked_and_none_is_staged_outside_the_run(run, wandb
     for name, value in dict(SAVE_CODE="true", CONSOLE="wrap", CODE_DIR=str(tmp_path)).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     monkeypatch.setattr(tiny, "_CHAT_TEMPLATE", "{{ name }}" + tiny._CHAT_TEMPLATE)  # an unread variable is refused
+    monkeypatch.setattr("specloop.cli.engine._kept", [])  # a target that is kept has its own template
     text = [f"data.system={SECRET}", f"sampling.stop=[{SECRET}]", f"+data.template_kwargs.name={SECRET}"]
     drafter = ["drafter=user", "drafter._target_=mine.py:make", f"+drafter.hint={SECRET}"]
     logger = ["logger=wandb", f"logger.upload={upload}", "eval.report=true"]
