@@ -97,6 +97,7 @@ def target_maker(make_model):
         return specloop.Target(make_model(*args, **options).to(device))
 
     @cache
+    @torch.inference_mode(False)  # whichever test asks first, a later one may need gradients
     def kept(*args, **options):
         return specloop.Target(make_model(*args, **options))
 
