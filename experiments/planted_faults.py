@@ -125,7 +125,7 @@ LIBRARY_FAULTS = {
         ("a rejected node's NaN reaches the root", "return new.where(finite, 0),", "return new,"),
     ],
     ("engine/step.py", "engine/test_requests.py engine/test_row_budgets.py"): [
-        ("a later pass keeps the first rows' paths", "batch.kernels, start)", "batch.kernels, 0)"),
+        ("a later pass keeps the first rows' paths", "batch.backend, start)", "batch.backend, 0)"),
         ("a pass takes one row too many", "row < spans[-1][0] + most", "row <= spans[-1][0] + most"),
         (
             "a row's budget is not enforced",

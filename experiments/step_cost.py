@@ -12,7 +12,7 @@ from specloop.engine.prefill import Prefill
 from specloop.engine.results import RowResult, StepResult
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
-from specloop_kernels import native, resolve_backend
+from specloop_kernels import resolve_backend
 
 TEXT = "The committee met on Tuesday to go over the plans for the new bridge, and the engineer explained that "
 SETTINGS = {
@@ -38,10 +38,7 @@ def repeatable_step(
     """One step after the prompt, which accepts exactly `accepted` draft tokens and is then undone."""
     limit, backend = len(prompt) + nodes + 2, resolve_backend("auto", target.device)
     static = target.device.type != "cpu"
-    kernels = "native" if not static and native.available() else backend
-    sequences = Sequences(
-        slots=1, max_length=limit, eos_ids=(), device=target.device, backend=backend, static=static, kernels=kernels
-    )
+    sequences = Sequences(slots=1, max_length=limit, eos_ids=(), device=target.device, backend=backend, static=static)
     drafter = Fixed([0] * (nodes - 1), target.device)
     parts: dict[str, Any] = dict(drafter=drafter if nodes > 1 else None, shape=Chain(max(nodes - 1, 1)))
     stepper = Stepper(target, sequences, Stopwatch(target.device), verifier=Match(), **parts)

@@ -164,6 +164,8 @@ def last_sibling_is_right(truth, position):
 def static(engine):
     """The GPU's mode on a CPU: padded shapes and no reads."""
     engine.static = True
+    if engine.backend == "native":  # a check for host reads cannot see into a C kernel
+        engine.backend = "torch"
     return engine
 
 

@@ -4,6 +4,6 @@ max_num_tokens: 1024  # the token budget of a forward pass
 max_concurrency: null  # with more requests than this in flight, nothing is drafted
 max_length: null  # of prompt and output together; by default the target's context
 max_kv_tokens: null  # the most that the lengths in flight sum to; by default, what memory holds
-backend: auto  # triton or torch
+backend: auto  # triton, native or torch
 graphs: auto  # CUDA graphs: on a GPU, unless false
 overlap: auto  # launch a step before the last is read: on a GPU, unless true or false

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import native
 from .backend import resolve_backend
 from .checks import MAX_NODES, check, check_nodes
-from .dispatch import implementation, unit_stride
+from .dispatch import unit_stride
 from .runtime import cdiv, constant, jit, launch, next_power_of_2, tl
 
 # Rounds of pointer doubling that span the deepest tree.
@@ -26,7 +26,7 @@ def tree_ancestry(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Te
     """
     check("parents", parents, "BN")
     check_nodes(parents.shape[1])
-    if resolve_backend(backend, parents.device) == "torch":
+    if resolve_backend(backend, parents.device) != "triton":
         return _ancestry_torch(parents)
     batch, nodes = parents.shape
     words = cdiv(nodes, 64)
@@ -40,7 +40,8 @@ def tree_mask(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor
     check("parents", parents, "BN")
     batch, nodes = parents.shape
     check_nodes(nodes)
-    if implementation(backend, parents) == "torch":
+    backend = resolve_backend(backend, parents.device)
+    if backend == "torch":
         visible = tree_mask_torch(parents)
         return visible.sum(2) - 1, visible
     parents, outputs = unit_stride(parents), empty_tree_mask(parents)

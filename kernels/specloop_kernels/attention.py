@@ -155,7 +155,7 @@ def _attend(
     check("ancestors", ancestors, (batch, new, cdiv(nodes, 64)), device=device)
     if not 1 <= new <= nodes <= cache.shape[2]:
         raise ValueError(f"need 1 <= new nodes <= nodes <= cache entries, got {new}, {nodes} and {cache.shape[2]}")
-    attend = _attend_torch if resolve_backend(backend, device) == "torch" else attend_triton
+    attend = _attend_torch if resolve_backend(backend, device) != "triton" else attend_triton
     out = output_for(queries, values, out)
     attend(queries, keys, values, cache, offsets, starts, depths, ancestors, span, scoring, out)
     return out

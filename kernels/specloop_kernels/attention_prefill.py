@@ -48,7 +48,7 @@ def prefill_attention(
     check("starts", starts, offsets.shape, device=pool.device)
     check("bounds", bounds, (len(offsets) + 1,), device=pool.device)
     span, scoring = checked_span(window, chunk, first, causal=True), checked_scoring(queries, scale, softcap, sinks)
-    prefill = _prefill_torch if resolve_backend(backend, pool.device) == "torch" else _prefill_triton
+    prefill = _prefill_torch if resolve_backend(backend, pool.device) != "triton" else _prefill_triton
     out = output_for(queries, values, out)
     if len(offsets) and len(queries):
         prefill(queries, keys, values, pool, offsets, starts, bounds, span, scoring, out)

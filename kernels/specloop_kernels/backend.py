@@ -5,27 +5,36 @@ from typing import Literal
 
 import torch
 
-BACKENDS = ("auto", "triton", "torch", "native")
+from . import native
+
+Backend = Literal["triton", "native", "torch"]
+BACKENDS = ("auto", "triton", "native", "torch")
 HAS_TRITON = find_spec("triton") is not None
 
 
-def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton", "torch"]:
-    """The back end, "triton" or "torch", that a `backend=` argument means on this device.
+def resolve_backend(backend: str, device: torch.device | str) -> Backend:
+    """The backend that a `backend=` argument means on this device.
 
-    `auto` is Triton on CUDA, if installed, and torch otherwise. `triton` on a CPU runs Triton's interpreter.
-    `native` asks for an op's C kernel, and is torch for an op that has none.
+    triton  the Triton kernels. On a CPU they run in Triton's interpreter.
+    native  the CPU's C kernels. An op that has no C kernel runs its torch twin.
+    torch   the torch twins alone.
+    auto    triton on a GPU, and native on a CPU. It is torch where Triton or a C compiler is missing.
     """
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}: choose one of {', '.join(BACKENDS)}")
     if backend == "torch":
         return "torch"
     kind = torch.device(device).type
+    if backend == "auto":
+        if kind == "cuda" and HAS_TRITON:
+            return "triton"
+        return "native" if kind == "cpu" and native.available() else "torch"
     if backend == "native":
         if kind != "cpu":
             raise ValueError(f"backend 'native' runs on cpu tensors, not on {kind}: use 'auto'")
-        return "torch"
-    if backend == "auto":
-        return "triton" if HAS_TRITON and kind == "cuda" else "torch"
+        if not native.available():
+            raise RuntimeError(f"backend 'native' needs the C kernels, but {native.failure()}: use 'torch' or 'auto'")
+        return "native"
     if not HAS_TRITON:
         raise ImportError("backend 'triton' needs the triton package, which is not installed: use 'torch' or 'auto'")
     if kind not in ("cuda", "cpu"):

@@ -37,7 +37,7 @@ def choose_tokens(
     check_choice(logits, params, positions, thresholds)
     if live is not None:
         check("live", live, logits.shape[:2], torch.bool, logits.device)
-    if resolve_backend(backend, logits.device) == "torch":
+    if resolve_backend(backend, logits.device) != "triton":
         choices = choose_torch(logits, params, positions, thresholds)
         return choices if live is None else choices.where(live, -1)
     scores, ids = split_argmax(logits, params, positions, thresholds, live=live)

@@ -44,9 +44,8 @@ def _compact(cache: Tensor, offsets: Tensor | None, starts: Tensor, path: Tensor
     check("path", path, (batch, "N"), device=device)
     check("count", count, (batch,), device=device)
     check_nodes(path.shape[1])
-    compact = _compact_torch if resolve_backend(backend, device) == "torch" else _compact_triton
-    if backend == "native" and native.available():
-        compact = _compact_native
+    implementations = {"torch": _compact_torch, "native": _compact_native, "triton": _compact_triton}
+    compact = implementations[resolve_backend(backend, device)]
     if batch and cache.numel():
         compact(cache, contiguous(offsets), starts.contiguous(), path.contiguous(), count.contiguous())
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from . import native
 from .checks import FLOATS, STATE_FLOATS, check, check_path, check_rows, check_visible
-from .dispatch import state_implementation, token_rows
+from .dispatch import state_backend, token_rows
 from .runtime import block_size, cdiv, jit, launch, next_power_of_2, tl
 
 
@@ -90,7 +90,7 @@ def _convolve(
     backend: str,
 ) -> Tensor:
     """With `inputs`, `extent` is a tree's `visible`. Without, it is the `counts` of text."""
-    (batch, new, channels), way = x.shape, state_implementation(backend, state)
+    (batch, new, channels), way = x.shape, state_backend(backend, state)
     if way == "torch":
         return _convolve_torch(x, weight, bias, state, inputs, extent, silu)
     rows, nodes = token_rows(x), new if inputs is None else extent.shape[2]
@@ -130,7 +130,7 @@ def _convolve_torch(
 def _commit(states: Tensor, inputs: Tensor, path: Tensor | None, count: Tensor, backend: str) -> None:
     """Without a path, the nodes are taken in order."""
     (layers, batch, held, channels), room = states.shape, inputs.shape[2]
-    way, nodes = state_implementation(backend, states), room if path is None else path.shape[1]
+    way, nodes = state_backend(backend, states), room if path is None else path.shape[1]
     if not (states.numel() and nodes):
         return
     if way == "torch":

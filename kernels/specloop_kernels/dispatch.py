@@ -6,20 +6,15 @@ from torch import Tensor
 from .backend import resolve_backend
 
 
-def implementation(backend: str, like: Tensor) -> str:
-    """`resolve_backend` for the device of `like`, but "native" stays as it is."""
-    return backend if backend == "native" and like.is_cpu else resolve_backend(backend, like.device)
-
-
 def unit_stride(tree: Tensor) -> Tensor:
     """[B, N] with adjacent nodes. A part of a wider tree is not copied."""
     return tree if tree.stride(1) == 1 else tree.contiguous()
 
 
-def state_implementation(backend: str, state: Tensor) -> str:
-    """`implementation` for a recurrent state. The kernels keep one in fp32, so float64 runs in torch."""
-    way = implementation(backend, state)
-    return way if state.dtype == torch.float32 else "torch"
+def state_backend(backend: str, state: Tensor) -> str:
+    """`resolve_backend` for a recurrent state. The kernels keep one in fp32, so float64 runs in torch."""
+    backend = resolve_backend(backend, state.device)
+    return backend if state.dtype == torch.float32 else "torch"
 
 
 def token_rows(x: Tensor) -> Tensor:

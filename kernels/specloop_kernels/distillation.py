@@ -72,7 +72,8 @@ def distillation_loss(
     if coverage is None:
         coverage = draft_logits.new_ones(rows, dtype=dtype)
     check("coverage", coverage, (rows,), FLOATS, draft_logits.device)
-    in_triton = resolve_backend(backend, draft_logits.device) == "triton"
+    backend = resolve_backend(backend, draft_logits.device)
+    in_triton = backend == "triton"
     in_c = backend == "native" and {draft_logits.dtype, target_logits.dtype} <= _NATIVE_TYPES.keys()
     if not torch.is_grad_enabled():
         draft_logits = draft_logits.detach()

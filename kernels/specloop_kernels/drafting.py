@@ -8,9 +8,10 @@ from torch.nn.functional import pad
 
 from . import native
 from .ancestry import node_block
+from .backend import resolve_backend
 from .checks import check, check_logits, check_nodes
 from .choose import max_torch
-from .dispatch import implementation, unit_stride
+from .dispatch import unit_stride
 from .logits import compute_dtype, is_finite, load_logits, locate_row, nan_to_inf
 from .noise import gumbel_noise
 from .runtime import block_size, cdiv, contiguous, jit, launch, next_power_of_2, tl
@@ -30,7 +31,7 @@ def draft_gumbel(
     check("streams", streams, "R")
     if ids is not None:
         check("ids", ids, "V", device=streams.device)
-    if implementation(backend, streams) != "native" or vocab_size < 1:
+    if resolve_backend(backend, streams.device) != "native" or vocab_size < 1:
         purpose = 0 if purposes is None else purposes
         noise = gumbel_noise(streams, positions, vocab_size, steps=steps, purpose=purpose, backend=backend)
         return noise if ids is None else noise.index_select(1, ids)
@@ -67,14 +68,14 @@ def top_tokens(
         check("ids", ids, (vocab,), device=device)
     if width < 1:
         raise ValueError(f"width must be at least 1, got {width}")
-    chosen = implementation(backend, logits)
-    if chosen == "torch" or (chosen == "native" and logits.dtype != torch.float32):
+    backend = resolve_backend(backend, logits.device)
+    if backend == "torch" or (backend == "native" and logits.dtype != torch.float32):
         return _top_torch(logits, tokens, wanted, width, ids, normalise)
     tokens, dtype = unit_stride(tokens), compute_dtype(logits)
     rows = logits, logits.stride(0), logits.stride(1)
     tree = tokens, tokens.stride(0), wanted.contiguous(), contiguous(ids)
     best = tokens.new_empty(batch, nodes, width), logits.new_empty((batch, nodes, width), dtype=dtype)
-    if chosen == "native":
+    if backend == "native":
         native.call("top_tokens", *rows, *tree, *best, batch, nodes, vocab, width, int(normalise))
         return best
     block = block_size(device, vocab, gpu=8192 // dtype.itemsize)
@@ -103,7 +104,8 @@ def append_level(
     _, above, width = children.shape
     if not above <= old <= nodes:
         raise ValueError(f"need children of at most {old} nodes, and at least as many links; got {above} and {nodes}")
-    if implementation(backend, tokens) == "torch":
+    backend = resolve_backend(backend, tokens.device)
+    if backend == "torch":
         level = children[:, links[old:] - (old - above), ranks[old:]]
         tokens = torch.cat([tokens, level.masked_fill_(tokens[:, links[old:]] == -1, -1)], dim=1)
         return tokens, torch.where(tokens == -1, -1, links)

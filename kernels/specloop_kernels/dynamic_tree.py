@@ -10,7 +10,6 @@ from . import native
 from .ancestry import DOUBLINGS, node_block
 from .backend import resolve_backend
 from .checks import check, check_nodes
-from .dispatch import implementation
 from .logits import load_logits
 from .runtime import block_size, jit, launch, next_power_of_2, tl
 from .truncation import search_cutoff
@@ -27,7 +26,7 @@ def best_candidates(scores: Tensor, count: int, *, backend: str = "auto") -> Ten
     check("scores", scores, "BC", SCORES)
     if count < 0:
         raise ValueError(f"count must not be negative, got {count}")
-    select = _best_torch if resolve_backend(backend, scores.device) == "torch" else _best_triton
+    select = _best_torch if resolve_backend(backend, scores.device) != "triton" else _best_triton
     if scores.numel() == 0 or count == 0:
         return scores.new_full((scores.shape[0], count), -1, dtype=torch.int64)
     return select(scores, count)
@@ -48,13 +47,14 @@ def prune_tree(
     batch, candidates = tokens.shape
     if candidates == 0:
         raise ValueError("tokens must hold at least one candidate, the root")
-    if (chosen := implementation(backend, tokens)) == "native":
+    backend = resolve_backend(backend, tokens.device)
+    if backend == "native":
         inputs = tokens.contiguous(), parents.contiguous(), scores.contiguous()
         tree = tokens.new_empty(batch, nodes), tokens.new_empty(batch, nodes)
         native.call("prune_tree", *inputs, *tree, batch, candidates, nodes, int(scores.dtype == torch.float64))
         return tree
     kept = best_candidates(scores, nodes, backend=backend)
-    if chosen == "torch":
+    if backend == "torch":
         return _relink_torch(tokens, parents, kept)
     tree = torch.empty_like(kept), torch.empty_like(kept)
     args = (tokens.contiguous(), parents.contiguous(), candidates, kept, *tree, nodes)
@@ -106,7 +106,8 @@ def grow_candidates(
     if capacity > MAX_CANDIDATES or not (table.is_contiguous() and scores.is_contiguous()):
         raise ValueError(f"table and scores must be contiguous, with at most {MAX_CANDIDATES} candidates")
     floors = float(keep_floor), float(expand_floor)
-    if implementation(backend, table) == "torch":
+    backend = resolve_backend(backend, table.device)
+    if backend == "torch":
         _grow_torch(table, scores, children, log_probabilities, start, expanded, nodes, *floors)
         return
     tensors = table, scores, children.contiguous(), log_probabilities.contiguous()

@@ -27,7 +27,7 @@ def flatten_block(
     check("visible", visible, (batch, new, nodes), torch.bool, device)
     if not 1 <= new <= nodes:
         raise ValueError(f"tokens must hold 1 to {nodes} of the nodes, got {new}")
-    if resolve_backend(backend, device) == "torch":
+    if resolve_backend(backend, device) != "triton":
         absent = torch.nn.functional.pad(tokens == -1, (nodes - new, 0))
         return *flatten_tokens(tokens, starts, depths), depths.masked_fill(absent, -1), pack_bits(visible)
     words = cdiv(nodes, 64)

@@ -62,7 +62,7 @@ def quantise(
         raise ValueError(f"unknown activation {kind!r}: choose one of {', '.join(ACTIVATIONS)}")
     if not least_peak > 0:
         raise ValueError(f"least_peak must be positive, got {least_peak}")
-    if resolve_backend(backend, x.device) == "torch":
+    if resolve_backend(backend, x.device) != "triton":
         return _quantise_torch(x, residual, norm, kind, up, least_peak)
 
     tokens, _, width = x.shape

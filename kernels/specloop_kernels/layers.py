@@ -43,7 +43,7 @@ def normalise(x: Tensor, norm: Norm, *, residual: Tensor | None = None, backend:
     """x [T, H, D] -> its norm over D, plus `residual` [T, H, D], which is added after the norm."""
     _check_activations(x, residual=residual)
     check_norm(norm, x)
-    if resolve_backend(backend, x.device) == "torch":
+    if resolve_backend(backend, x.device) != "triton":
         y = _normalise_torch(x, norm)
         return (y if residual is None else y.add_(residual)).to(x.dtype).contiguous()
     return _launch_tiles(_normalise_kernel, x, residual, widest=8192, **_norm_arguments(norm))
@@ -62,7 +62,7 @@ def rotate(x: Tensor, pairs: Tensor, turns: Tensor, *, norm: Norm | None = None,
     _check_table("turns", turns, (x.shape[0], 2, x.shape[2]), torch.float32, x.device)
     if norm is not None:
         check_norm(norm, x)
-    if resolve_backend(backend, x.device) == "torch":
+    if resolve_backend(backend, x.device) != "triton":
         y = x.float() if norm is None else _normalise_torch(x, norm)
         terms = y.index_select(2, pairs.view(-1)).mul_(turns.flatten(1)[:, None])
         return torch.add(*terms.chunk(2, dim=2)).to(x.dtype).contiguous()
@@ -75,7 +75,7 @@ def activate(x: Tensor, kind: str, *, up: Tensor | None = None, backend: str = "
     _check_activations(x, up=up)
     if kind not in ACTIVATIONS:
         raise ValueError(f"unknown activation {kind!r}: choose one of {', '.join(ACTIVATIONS)}")
-    if resolve_backend(backend, x.device) == "torch":
+    if resolve_backend(backend, x.device) != "triton":
         y = _FUNCTIONS[kind](x.float())
         return (y if up is None else y.mul_(up)).to(x.dtype).contiguous()
     return _launch_tiles(_activate_kernel, x, up, widest=1024, split=True, KIND=kind)

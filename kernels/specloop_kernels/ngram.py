@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from . import native
+from .backend import resolve_backend
 from .checks import check, check_unit_stride
-from .dispatch import implementation
 from .runtime import block_size, cdiv, jit, launch, next_power_of_2, tl
 
 MAX_MATCHES = 64
@@ -42,9 +42,8 @@ def ngram_search(
         raise ValueError(f"matches must be 1 to {MAX_MATCHES}, got {matches}")
     if pick not in PICKS:
         raise ValueError(f"unknown pick {pick!r}: choose one of {', '.join(PICKS)}")
-    search = {"torch": _search_torch, "triton": _search_triton, "native": _search_native}[
-        implementation(backend, history)
-    ]
+    searches = {"torch": _search_torch, "triton": _search_triton, "native": _search_native}
+    search = searches[resolve_backend(backend, history.device)]
     if history.numel() == 0 or depth == 0:
         return history.new_full((history.shape[0], matches, depth), -1)
     return search(history, lengths, min_ngram, max_ngram, depth, matches, pick == "latest")

@@ -50,7 +50,7 @@ def gumbel_noise(
         check(name, field, streams.shape, device=streams.device)
     if vocab_size < 1:
         raise ValueError(f"vocab_size must be at least 1, got {vocab_size}")
-    if resolve_backend(backend, streams.device) == "torch":
+    if resolve_backend(backend, streams.device) != "triton":
         return noise_torch(streams, positions, steps, purpose, vocab_size)
     noise = streams.new_empty((len(streams), vocab_size), dtype=torch.float32)
     block = block_size(streams.device, vocab_size, gpu=1024)

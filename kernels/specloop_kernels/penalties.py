@@ -43,7 +43,7 @@ def apply_penalties(
         check(name, field, (batch,), device=device)
     for name, field in (("repetition", repetition), ("presence", presence), ("frequency", frequency)):
         check(name, field, (batch,), torch.float64, device)
-    run = _penalties_torch if resolve_backend(backend, device) == "torch" else _penalties_triton
+    run = _penalties_torch if resolve_backend(backend, device) != "triton" else _penalties_triton
     return run(logits, history, lengths, prompt_lengths, tokens, parents, repetition, presence, frequency)
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from . import native
+from .backend import resolve_backend
 from .checks import FLOATS, check
-from .dispatch import implementation
 from .runtime import block_size, cdiv, jit, launch, tl
 
 
@@ -27,7 +27,8 @@ def store_path(
     size = ring.shape[1] - 1
     if not 1 <= most <= size or not ring.is_contiguous():
         raise ValueError(f"the ring must be contiguous, with more than `most` entries; got {size + 1} and {most}")
-    if implementation(backend, ring) == "torch":
+    backend = resolve_backend(backend, ring.device)
+    if backend == "torch":
         path, rows = path[:, :most], torch.arange(batch, device=device)[:, None]
         positions = (lengths - count - 1)[:, None] + torch.arange(path.shape[1], device=device)
         ring[rows, torch.where(path < 0, size, positions % size)] = features[rows, path]

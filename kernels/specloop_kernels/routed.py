@@ -42,7 +42,7 @@ def routed_matmul(
         raise ValueError(f"weights must not be empty, got shape {list(weights.shape)}")
     if bias is not None:
         check("bias", bias, weights.shape[:2], x.dtype, x.device)
-    if resolve_backend(backend, x.device) == "torch":
+    if resolve_backend(backend, x.device) != "triton":
         return _routed_torch(x, weights, experts, bias)
     return _routed_triton(x.contiguous(), weights, experts.contiguous(), runtime.contiguous(bias))
 

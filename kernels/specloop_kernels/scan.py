@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from . import native
 from .checks import FLOATS, STATE_FLOATS, check, check_path, check_rows, check_visible
-from .dispatch import state_implementation, token_rows
+from .dispatch import state_backend, token_rows
 from .runtime import block_size, cdiv, constant, jit, launch, next_power_of_2, tl
 
 _L2_EPS = 1e-6
@@ -73,7 +73,7 @@ def tree_scan(
     inputs = _checked(queries, keys, values, decays, rates, state, skip)
     _check_factors(factors, state, keys.shape[2])
     check_visible(visible, keys, factors.keys.shape[1])
-    return _SCANS[state_implementation(backend, state)](inputs, state, factors, visible, rule, skip)
+    return _SCANS[state_backend(backend, state)](inputs, state, factors, visible, rule, skip)
 
 
 def prefill_scan(
@@ -92,7 +92,7 @@ def prefill_scan(
     """`tree_scan` of the first `counts` [B] of n tokens of text, for any n. `state` advances past them, in place."""
     inputs = _checked(queries, keys, values, decays, rates, state, skip)
     check("counts", counts, state.shape[:1], device=state.device)
-    return _SCANS[state_implementation(backend, state)](inputs, state, None, counts, rule, skip)
+    return _SCANS[state_backend(backend, state)](inputs, state, None, counts, rule, skip)
 
 
 def commit_scan(states: Tensor, factors: Factors, path: Tensor, count: Tensor, *, backend: str = "auto") -> None:
@@ -105,7 +105,7 @@ def commit_scan(states: Tensor, factors: Factors, path: Tensor, count: Tensor, *
     _check_factors(factors, states, "G")
     check_path(path, count, states)
     (layers, batch, heads, key_size, value_size), (*_, room, groups, _) = states.shape, factors.keys.shape
-    way = state_implementation(backend, states)
+    way = state_backend(backend, states)
     if way == "torch":
         taken = torch.arange(path.shape[1], device=path.device) < count[:, None]
         kept = (path.where(taken, -1)[:, :, None] == torch.arange(room, device=path.device)).any(1)

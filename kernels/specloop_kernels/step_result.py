@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import native
 from .ancestry import node_block
+from .backend import resolve_backend
 from .checks import check, check_nodes
-from .dispatch import implementation
 from .runtime import constant, jit, launch, tl
 
 COUNTS = 6
@@ -45,7 +45,8 @@ def pack_result(
     for name, column in (("flaws", flaws), ("count", count), ("kept_count", kept_count)):
         check(name, column, (batch,), device=device)
     check("active", active, (batch,), torch.bool, device)
-    if implementation(backend, tokens) == "torch":
+    backend = resolve_backend(backend, tokens.device)
+    if backend == "torch":
         accepted, flawed = (count - 1).clamp(min=0), flaws[:, None] >= 0
         refused_next = (parents == path.gather(1, accepted[:, None])).any(1)
         counts = [kept_count, accepted, accepted + refused_next, (tokens[:, 1:] != -1).sum(1), active, flaws]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import native
 from .ancestry import node_block
+from .backend import resolve_backend
 from .checks import check, check_nodes
-from .dispatch import implementation
 from .runtime import jit, launch, next_power_of_2, tl
 
 _NO_LIMIT = 2**31 - 1
@@ -32,7 +32,8 @@ def step_bounds(
     check("limits", limits, (batch,), device=device)
     check("active", active, (batch,), torch.bool, device)
     context_limit = _NO_LIMIT if context_limit is None else min(context_limit, _NO_LIMIT)
-    if implementation(backend, text) == "torch":
+    backend = resolve_backend(backend, text.device)
+    if backend == "torch":
         starts = lengths - 1
         room = ((limits - 1).clamp_(max=context_limit) - lengths).clamp_(0, depth) * active
         return text.gather(1, starts[:, None])[:, 0].where(active, -1), starts, room
@@ -59,7 +60,8 @@ def uncached_text(
     _check_written(cached)
     if width < 1:
         raise ValueError(f"width must be at least 1, got {width}")
-    if implementation(backend, text) == "torch":
+    backend = resolve_backend(backend, text.device)
+    if backend == "torch":
         return _uncached_torch(text, lengths, cached, wanted, width, root)
     inputs = text.contiguous(), lengths.contiguous(), cached, wanted.contiguous()
     visible, newest = wanted.new_empty(batch, width, width), text.new_empty(batch, 1)
@@ -98,7 +100,8 @@ def commit_tokens(
     check("emitted", emitted, shape := path.shape, device=device)
     check_nodes(nodes := shape[1])
     _check_written(text, lengths, steps, active)
-    if implementation(backend, text) == "torch":
+    backend = resolve_backend(backend, text.device)
+    if backend == "torch":
         return _commit_torch(text, lengths, limits, steps, active, eos_ids, path, emitted, count)
     state = text, lengths, limits.contiguous(), steps, active, eos_ids.contiguous()
     verdict = path.contiguous(), emitted.contiguous(), count.contiguous()

@@ -39,7 +39,7 @@ def truncation_threshold(
     """
     check_logits(logits)
     check_params(params, logits)
-    if resolve_backend(backend, logits.device) == "torch":
+    if resolve_backend(backend, logits.device) != "triton":
         return _threshold_torch(logits, params, use_top_k, use_top_p)
     batch, nodes, vocab = logits.shape
     block = block_size(logits.device, vocab, gpu=2048)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import native
 from .ancestry import empty_tree_mask, node_block, store_tree_mask, tree_mask, tree_mask_grid
+from .backend import resolve_backend
 from .checks import check, check_nodes
-from .dispatch import implementation
 from .runtime import contiguous, jit, launch, tl
 
 
@@ -36,7 +36,8 @@ def validate_tree(
     check("room", room, (batch,), device=device)
     if covered is not None:
         check("covered", covered, shape, torch.bool, device)
-    if implementation(backend, tokens) == "torch":
+    backend = resolve_backend(backend, tokens.device)
+    if backend == "torch":
         return _validate_torch(tokens, parents, roots, room, vocab_size, covered)
     inputs = map(contiguous, (tokens, parents, roots, room, covered))
     outputs = tokens.new_empty(shape), tokens.new_empty(shape), *empty_tree_mask(tokens), tokens.new_empty(batch)

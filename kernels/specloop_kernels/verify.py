@@ -7,9 +7,9 @@ from torch import Tensor
 
 from . import native
 from .ancestry import node_block
+from .backend import resolve_backend
 from .checks import check_tree
 from .choose import check_choice, choose_torch, merge_chunk, merge_slices, split_argmax
-from .dispatch import implementation
 from .runtime import contiguous, jit, launch, tl
 from .sampling import SamplingParams
 from .walk import empty_verdict, load_tree, matches, walk, walk_torch
@@ -56,9 +56,10 @@ def _verify(
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_choice(logits, params, positions, thresholds)
     check_tree(tokens, parents, logits)
-    if (chosen := implementation(backend, logits)) == "triton":
+    backend = resolve_backend(backend, logits.device)
+    if backend == "triton":
         return match_triton(logits, tokens, parents, params, positions, thresholds)
-    if chosen == "torch" or logits.dtype != torch.float32:
+    if backend == "torch" or logits.dtype != torch.float32:
         return walk_torch(choose_torch(logits, params, positions, thresholds), tokens, parents)
     sampling = (None,) * 4 if params is None else (params.temperature, params.stream, positions, thresholds)
     inputs, verdict = map(contiguous, (tokens, parents, *sampling)), empty_verdict(tokens)

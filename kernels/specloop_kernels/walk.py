@@ -23,7 +23,7 @@ def walk_tree(
     """
     check("choices", choices, "BN")
     check_tree(tokens, parents, choices)
-    if resolve_backend(backend, choices.device) == "torch":
+    if resolve_backend(backend, choices.device) != "triton":
         return walk_torch(choices, tokens, parents)
     batch, nodes = tokens.shape
     verdict = empty_verdict(tokens)

@@ -225,7 +225,7 @@ def _audit_long_tail(
     samples = max(samples // _SAMPLES_PER_TAIL_SAMPLE, _MIN_TAIL_SAMPLES)
 
     def p_value_with(drafter: Drafter, tree: TreeShape) -> float:
-        settings: dict[str, Any] = {"max_num_tokens": _TAIL_NODES_PER_PASS, "backend": first.requested_backend}
+        settings: dict[str, Any] = {"max_num_tokens": _TAIL_NODES_PER_PASS, "backend": first.backend}
         engine = Engine(target, drafter=drafter, tree=tree, verifier=verifier, **settings)
         outputs = _decode(engine, samples, length, sampling)
         _require_evidence(outputs, engine)

@@ -117,10 +117,9 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
     prompts, stamps = conditions.fingerprint(settings.prompts), [*map(_stamp, named), *_helper_stamps(named)]
     weights = drafter_weights(engine)
     now = conditions.environment(engine)
-    return [
-        digest(config, asked, prompts, now | kernels, settings.sizes, stamps, weights)
-        for kernels in ({}, *_first_kernels(now), _without_dequantising(now, engine))
-    ]
+    then = now | {"backend": "torch"} if now["backend"] == "native" else now  # releases called the C kernels torch
+    earlier = [then | kernels for kernels in ({}, *_first_kernels(now), _without_dequantising(now, engine))]
+    return [digest(config, asked, prompts, each, settings.sizes, stamps, weights) for each in [now, *earlier]]
 
 
 def drafter_weights(engine: Engine) -> str | None:

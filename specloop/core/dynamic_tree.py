@@ -76,11 +76,11 @@ class DynamicTree(TreeShape):
                 nodes=self.nodes,
                 keep_floor=_log(self.keep_above),
                 expand_floor=_log(self.expand_above),
-                backend=sequences.kernels,
+                backend=sequences.backend,
             )
             level = slice(level.stop, level.stop + self.width)
         assert scores is not None
-        return DraftTree(*prune_tree(tokens, parents, scores, self.nodes, backend=sequences.kernels))
+        return DraftTree(*prune_tree(tokens, parents, scores, self.nodes, backend=sequences.backend))
 
 
 def _log(probability: float) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from specloop.core.masks import upload
 from specloop.core.memory import require_memory
 from specloop.core.sampling import MOST_LOGPROBS, Sampling
 from specloop.core.traits import Traits
@@ -41,8 +42,7 @@ class Sequences:
     steps           [B] int64: the verdicts committed for the request so far.
     static          true on a GPU: shapes may not depend on values, and no value may be read on the host.
     params          each row's sampling settings and noise stream, as the kernels take them.
-    backend         the kernels' back end for this run: "torch" or "triton".
-    kernels         the same, or "native" where the ops that have a C kernel should use it.
+    backend         the engine's backend, to pass to the kernels' ops: "triton", "native" or "torch".
     target_state    the target's own state, by layer: `target_state[3].read(rows, length)` gives layer 3's KV.
     pools           the target's and the drafter's state pools, in which each admitted request gets its room.
     first_row       the slot of row 0, where these are only some of the rows.
@@ -63,7 +63,6 @@ class Sequences:
         device: torch.device,
         backend: str,
         static: bool,
-        kernels: str | None = None,
     ) -> None:
         def column(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.full((slots,), value, dtype=dtype, device=device)
@@ -80,7 +79,7 @@ class Sequences:
         require_memory(slots * max_length * 8, device, what, remedy)
         self.max_length, self.first_row = max_length, 0
         self.pools: list[StatePool] = []
-        self.backend, self.kernels = backend, kernels or backend
+        self.backend = backend
         self.static = static
         self.logged: dict[str, Tensor] = {}
         self.longest = 1  # the host's upper bound on `lengths`
@@ -153,7 +152,7 @@ class Sequences:
     def bounds(self, depth: int = 0, context_limit: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """`roots`, their positions, and how many draft tokens, at most `depth`, each row has room for. All [B]."""
         state = self.tokens, self.lengths, self.limits, self.active
-        return step_bounds(*state, depth=depth, context_limit=context_limit, backend=self.kernels)
+        return step_bounds(*state, depth=depth, context_limit=context_limit, backend=self.backend)
 
     @property
     def any_sampled(self) -> bool:
@@ -189,16 +188,17 @@ class Sequences:
         lengths = [len(prompt) for prompt in prompts]
         starts = [row * self.tokens.shape[1] for row in rows]
         cells = [cell for start, length in zip(starts, lengths, strict=True) for cell in range(start, start + length)]
-        cells_and_text = upload([cells, [token for prompt in prompts for token in prompt]], self.tokens)
-        self.tokens.view(-1).index_copy_(0, *cells_and_text)
+        text = [token for prompt in prompts for token in prompt]
+        self.tokens.view(-1).index_copy_(0, *self._upload([cells, text]))
         # One upload for each type, since each costs the host more than the copy that follows it.
         top_ks = [each.top_k for each in samplings]
-        index, *integers = upload([list(rows), lengths, lengths, list(limits), list(streams), top_ks], self.lengths)
+        index, *integers = self._upload([list(rows), lengths, lengths, list(limits), list(streams), top_ks])
         buffers = self.lengths, self.prompt_lengths, self.limits, self.params.stream, self.params.top_k
-        settings = self.params._asdict() | self.penalties._asdict()
-        settings = {name: buffer for name, buffer in settings.items() if buffer.is_floating_point()}
-        floats = upload([[getattr(each, name) for each in samplings] for name in settings], self.params.temperature)
-        for buffer, values in zip([*buffers, *settings.values()], [*integers, *floats], strict=True):
+        for buffer, values in zip(buffers, integers, strict=True):
+            buffer.index_copy_(0, index, values)
+        settings = {name: buffer for name, buffer in self.settings.items() if buffer.is_floating_point()}
+        floats = self._upload([[getattr(each, name) for each in samplings] for name in settings], torch.float64)
+        for buffer, values in zip(settings.values(), floats, strict=True):
             buffer.index_copy_(0, index, values)
         self.steps.index_fill_(0, index, 0)
         self.sampling.update(zip(rows, samplings, strict=True))
@@ -209,7 +209,7 @@ class Sequences:
 
     def release(self, rows: Sequence[int]) -> None:
         """For the engine: free these rows, and their room in every pool."""
-        index = upload(rows, self.lengths)
+        index = self._upload(rows)
         self.active.index_fill_(0, index, False)
         self.lengths.index_fill_(0, index, 1)
         for row in rows:
@@ -217,6 +217,9 @@ class Sequences:
             for pool in self.pools:
                 pool.close(row)
         self._follow_samplings()
+
+    def _upload(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
+        return upload(torch.tensor(values, dtype=dtype), self.tokens.device)
 
     def _follow_samplings(self) -> None:
         self.traits = self._used_traits = Traits.of(self.sampling.values())
@@ -253,9 +256,4 @@ class Sequences:
     def commit(self, verdict: Verdict) -> Verdict:
         """For the engine: append the emitted tokens up to an EOS, the limit or a failure, and return those kept."""
         state = self.tokens, self.lengths, self.limits, self.steps, self.active
-        return Verdict(*commit_tokens(*state, self._device_eos_ids, *verdict, backend=self.kernels))
-
-
-def upload(values: Sequence[object], like: Tensor) -> Tensor:
-    """From pinned memory, so that the host does not wait for the step that is running."""
-    return torch.tensor(values, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)
+        return Verdict(*commit_tokens(*state, self._device_eos_ids, *verdict, backend=self.backend))

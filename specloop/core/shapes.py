@@ -98,7 +98,7 @@ class StaticTree(TreeShape):
         tree = DraftTree.from_roots(sequences.roots)
         for depth, (parents, ranks) in enumerate(self._on(tree.tokens.device).by_level):
             children, _ = expand(tree, self._levels[depth], depth)
-            tree = DraftTree(*append_level(tree.tokens, children.long(), parents, ranks, backend=sequences.kernels))
+            tree = DraftTree(*append_level(tree.tokens, children.long(), parents, ranks, backend=sequences.backend))
         return tree
 
     def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:

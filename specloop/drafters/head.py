@@ -25,6 +25,7 @@ from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls
 from specloop.target.packed import pack_weights, sharing_tensors
 from specloop.target.survey import freeze_rope
+from specloop_kernels import resolve_backend
 
 # (query, key, value [b, heads, t, D], mask, **options) -> [b, t, heads, D], called once by each layer in turn
 Attend = Callable[..., Tensor]
@@ -171,7 +172,7 @@ class Head(nn.Module, ABC):
                 weight.copy_(torch.randn(weight.shape) * 0.5 * weight.shape[-1] ** -0.5)
         return self
 
-    def for_decoding(self, target: Target, backend: str = "torch") -> Self:
+    def for_decoding(self, target: Target, backend: str = "auto") -> Self:
         """A copy in the target's type, lowered as the target is. Its methods may take only one row: b is 1."""
         twin = sharing_tensors(self).cast(target.dtype).eval()
         if twin.feature_scale is not None and self.is_changed():
@@ -183,7 +184,8 @@ class Head(nn.Module, ABC):
         ExpertsSwitch(twin).for_good()
         if target.runner.matmuls is not None:
             owns = self._compaction is not None  # this head's weights then become views of the merged matrices too
-            twin.lower_in_place(Matmuls(target.runner.matmuls.names, owns=owns, tolerance=_PACKING_TOLERANCE), backend)
+            matmuls = Matmuls(target.runner.matmuls.names, owns=owns, tolerance=_PACKING_TOLERANCE)
+            twin.lower_in_place(matmuls, resolve_backend(backend, target.device))
         return twin
 
     def lower_in_place(self, matmuls: Matmuls, backend: str) -> None:

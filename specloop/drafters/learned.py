@@ -57,7 +57,7 @@ class Backlog:
     def add(self, sequences: Sequences, features: Tensor, verdict: Verdict) -> None:
         """Keep the features [b, N, width] of a committed step's path."""
         ring, path = self._features[: len(sequences)], (verdict.path, verdict.count, sequences.lengths)
-        store_path(ring, features, *path, most=self.step, backend=sequences.kernels)
+        store_path(ring, features, *path, most=self.step, backend=sequences.backend)
 
     def at(self, rows: Tensor, positions: Tensor) -> Tensor:
         """Two tensors that broadcast to [...] -> [..., width]. A position that was not added holds stale values."""

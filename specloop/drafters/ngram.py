@@ -40,6 +40,6 @@ class NGram(Drafter):
             # Matches often agree, so a tree needs more of them than it has branches.
             matches=1 if shape.width == 1 else min(2 * shape.nodes, _MOST_MATCHES),
             pick=self.pick,
-            backend=sequences.kernels,
+            backend=sequences.backend,
         )
         return shape.fit(sequences.roots, guesses)

@@ -73,14 +73,14 @@ def draft_noise(
     rows, count = len(sequences), nodes.stop - nodes.start
     streams, positions = sequences.params.stream, sequences.lengths + depth
     if draw == "coupled":
-        noise = draft_gumbel(streams, positions, vocab_size, ids=ids, backend=sequences.kernels)
+        noise = draft_gumbel(streams, positions, vocab_size, ids=ids, backend=sequences.backend)
     else:
         streams, positions, steps = (
             x[:, None].expand(rows, count).flatten() for x in (streams, positions, sequences.steps)
         )
         purposes = _DRAFT_NOISE + torch.arange(nodes.start, nodes.stop, device=streams.device).repeat(rows)
         noise = draft_gumbel(
-            streams, positions, vocab_size, steps=steps, purposes=purposes, ids=ids, backend=sequences.kernels
+            streams, positions, vocab_size, steps=steps, purposes=purposes, ids=ids, backend=sequences.backend
         )
     return noise.view(rows, -1, noise.shape[1]) * (sequences.params.temperature > 0)[:, None, None]
 
@@ -154,7 +154,7 @@ def draft_tree(
             width=shape.width,
             ids=reduced.ids if reduced else None,
             normalise=shape.pruned or budget.floor is not None,
-            backend=sequences.kernels,
+            backend=sequences.backend,
         )
         if candidates is not None:
             children = candidates.gather(2, children.clamp(min=0)).where(children != EMPTY, EMPTY)

@@ -11,7 +11,6 @@ from specloop.engine.budget import KVBudget
 from specloop.engine.launcher import Launcher
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
-from specloop_kernels import native
 
 if TYPE_CHECKING:
     from specloop.engine.engine import Engine
@@ -70,7 +69,6 @@ class Buffers:
         self.free()
         self.sizes = slots, length
         scorer = engine.scorer or target
-        in_c = engine.requested_backend == "auto" and not engine.static and native.available()
         sequences = Sequences(
             slots=slots,
             max_length=min(length, target.context_limit),
@@ -78,7 +76,6 @@ class Buffers:
             device=target.device,
             backend=engine.backend,
             static=engine.static,
-            kernels="native" if in_c else engine.backend,
         )
         if drafter is not None:
             _allocated[_innermost(drafter)] = weakref.ref(sequences)

@@ -82,7 +82,7 @@ class Engine:
     max_concurrency  with more requests than this in flight, nothing is drafted.
     max_length       the most tokens, prompt and output together, of any request; by default the target's context.
     max_kv_tokens    the most that the lengths of the requests in flight sum to; by default, what memory holds.
-    backend          "auto" (Triton on a GPU, else C kernels and torch), "triton" (on a CPU, interpreted) or "torch".
+    backend          "triton", "native" (C kernels) or "torch". "auto" is triton on a GPU, and native on a CPU.
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
 
@@ -117,7 +117,7 @@ class Engine:
         for key, least in (("max_concurrency", 0), ("max_length", 2), ("max_kv_tokens", 2)):
             if getattr(self, key) is not None:
                 require_int(f"engine.{key}", getattr(self, key), least)
-        require_choice("engine.backend", backend, ["auto", "triton", "torch"])
+        require_choice("engine.backend", backend, ["auto", "triton", "native", "torch"])
         if isinstance(drafter, PreTrainedModel | Target):
             raise SpecloopError("a model drafts through a DraftModel: pass drafter=specloop.DraftModel(model)")
         self.target, self.policy, self.batch_size, self.max_num_tokens = target, policy, batch_size, max_num_tokens
@@ -143,7 +143,6 @@ class Engine:
         if self.graphs and not self.static:
             raise SpecloopError("engine.graphs needs a CUDA device, and the target is on a CPU; use auto")
         self.scorer: Scorer | None = None  # what stands in for the target's forward pass
-        self.requested_backend = backend  # `backend` does not say whether the C kernels serve
         self._buffers = Buffers(KVBudget(target.device))
         self._warm = self._asleep = self._closed = False
         self._begin_empty()

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
+from specloop.core.masks import upload
 from specloop.core.packed_prompts import PackedPrompts
-from specloop.core.sequences import Sequences, upload
+from specloop.core.sequences import Sequences
 from specloop.target import Block
 
 _LEAST_BUCKET_STEP = 64  # tokens; below this a matmul takes no less time
@@ -50,7 +52,8 @@ class Prefill(NamedTuple):
     def upload(self, sequences: Sequences) -> Tensor:
         """`PackedPrompts.spans`."""
         spans = [self.spans.get(row, range(0)) for row in range(len(sequences))]
-        return upload([[span.start for span in spans], [len(span) for span in spans]], sequences.lengths)
+        starts_and_counts = [[span.start for span in spans], [len(span) for span in spans]]
+        return upload(torch.tensor(starts_and_counts, dtype=torch.int64), sequences.lengths.device)
 
 
 NO_PREFILL = Prefill({}, frozenset())

@@ -33,7 +33,7 @@ class StepTables(NamedTuple):
 def tabulate(draft: CheckedDraft, verdict: Verdict, kept: Verdict, sequences: Sequences) -> Tensor:
     """[B, 6 + 4 N] int64; `RowResult` reads a row."""
     trees = draft.tree.tokens, draft.tree.parents, draft.proposed.tokens, draft.proposed.parents, draft.flaw
-    return pack_result(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.kernels)
+    return pack_result(*trees, verdict.path, verdict.count, *kept, sequences.active, backend=sequences.backend)
 
 
 def raw_logprobs(logits: Tensor, sequences: Sequences) -> Tensor | None:

@@ -123,7 +123,7 @@ class Stepper:
                 verdict = self._verify(batch, output.logits, draft)
             with self.stopwatch.phase("commit"):
                 kept = batch.commit(verdict)
-                self.state.keep_path(draft.starts, kept, batch.kernels, start)
+                self.state.keep_path(draft.starts, kept, batch.backend, start)
                 tables.append((start, tabulate(draft, verdict, kept, batch)))
                 if raw is not None:
                     logprobs.append((False, start, tabulate_logprobs(raw, kept, batch)))
@@ -172,12 +172,12 @@ class Stepper:
             tree = tree.padded(min(shape.nodes << doublings, MAX_NODES))
         if shape.pruned and tree.proposal is not None:  # whatever the drafter believes of its samples
             tree = replace(tree, proposal=replace(tree.proposal, drawn="pruned"))
-        draft = validation.check_draft(tree, roots, starts, granted, self.vocab_size, sequences.kernels)
+        draft = validation.check_draft(tree, roots, starts, granted, self.vocab_size, sequences.backend)
         if self.policy is None or not pruning:
             return draft
         kept = ~(draft.visible & ~prune(self.policy, sequences, draft.tree)[:, None]).any(2)  # with all its ancestors
         again = validation.check_draft(
-            draft.tree.keep(kept), roots, starts, granted, self.vocab_size, sequences.kernels
+            draft.tree.keep(kept), roots, starts, granted, self.vocab_size, sequences.backend
         )
         return again._replace(flaw=draft.flaw, proposed=draft.proposed)
 

@@ -182,7 +182,7 @@ class _NotingVerifier(_TimedVerifier):
             params,
             positions[:, None],
             thresholds=sequences.thresholds(scores, params),
-            backend=sequences.kernels,
+            backend=sequences.backend,
         )
         for stream, position, pick in zip(
             params.stream.tolist(), positions.tolist(), picks[:, 0].tolist(), strict=True

@@ -19,7 +19,6 @@ from specloop.rollouts.store import Store
 from specloop.storage import digest
 from specloop.target import Target
 from specloop.target.fingerprint import require_unedited
-from specloop_kernels import resolve_backend
 
 # Naming a target's folder takes a pass over its weights, which a sweep should pay for once.
 _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDictionary()
@@ -38,8 +37,11 @@ class RolloutCache:
     def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
         store, asked = self.store, [(r.prompt_ids, r.limit, cache_fields(r.sampling), r.stream) for r in requests]
-        backend = resolve_backend(plain.backend, self._target.device)
-        key = self._key((asked, self._vocabulary, plain.batch_size, backend), store.answers)
+        backend, parts = plain.backend, (asked, self._vocabulary, plain.batch_size)
+        # Version 0.1 stored the answers of the C kernels under "torch" too, so nothing new is written under its key.
+        key = self._key((*parts, "torch" if backend == "native" else backend), store.answers)
+        if not store.has(store.answers(key)):
+            key = self._key((*parts, "backend", backend), store.answers)
         with store.making(key):
             if not store.has(store.answers(key)):
                 text = json.dumps(list(map(_stored, plain.run(requests).outputs)))

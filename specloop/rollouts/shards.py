@@ -155,7 +155,7 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
         tree=Chain(depth=1),
         batch_size=batch_size,
         max_num_tokens=engine.max_num_tokens,
-        backend=engine.requested_backend,
+        backend=engine.backend,
     )
     outputs = recording.run(shard.requests).outputs
     for output in outputs:

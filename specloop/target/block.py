@@ -98,7 +98,7 @@ class Block:
     @classmethod
     def level(cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor) -> Self:
         """The last nodes of a growing tree, whose earlier nodes are cached, for the rows that are `wanted` [B]."""
-        depths, visible = tree.ancestry(sequences.kernels)
+        depths, visible = tree.ancestry(sequences.backend)
         tokens = tree.tokens[:, nodes]
         if sequences.static or not all(wanted.tolist()):
             tokens = tokens.masked_fill(~wanted[:, None], EMPTY)
@@ -111,7 +111,7 @@ class Block:
         `cached` advances past them, in place.
         """
         text = sequences.tokens, sequences.lengths
-        parts = uncached_text(*text, cached, wanted, width=width, root=root, backend=sequences.kernels)
+        parts = uncached_text(*text, cached, wanted, width=width, root=root, backend=sequences.backend)
         return replace(cls.after(sequences, *parts), is_text=True)
 
     @staticmethod

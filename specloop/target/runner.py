@@ -137,9 +137,10 @@ class Runner:
         return "torch" if self._sdpa_only else resolve_backend(wanted, self._model.device)
 
     def recurrent_backend(self, wanted: str) -> str:
-        """As for attention, and native beside native programs."""
+        """As for attention, but the C kernels run only beside native programs."""
         backend = self.attention_backend(wanted)
-        return "native" if backend == "torch" and self._lowered and self._matmuls.native else backend
+        has_programs = self._lowered is not None and self._matmuls.native
+        return "torch" if backend == "native" and not has_programs else backend
 
     def fall_back(self, reason: str) -> bool:
         """Take the next slower way, if there is one."""

@@ -19,7 +19,7 @@ from specloop.target import Target
 from specloop.target.matmul import PACKERS, works_here
 from specloop.training.loader import Collator, HostBatch
 from specloop.training.settings import Training
-from specloop_kernels import distillation_loss, native
+from specloop_kernels import distillation_loss
 
 _TEXTS_FOR_SIZES = 64
 _COVERAGE_ROWS = 256
@@ -53,8 +53,7 @@ class Teacher:
     """
 
     def __init__(self, target: Target, taps: Sequence[int], training: Training, backend: str) -> None:
-        in_c = backend == "auto" and target.device.type == "cpu" and native.available()
-        self._target, self._training, self._backend = target, training, "native" if in_c else backend
+        self._target, self._training, self._backend = target, training, backend
         self.taps = (*taps, target.layer_count)
         self._dtype = torch.promote_types(target.dtype, torch.float32)
         self.collate = Collator(target, taps, self._dtype)

@@ -24,13 +24,13 @@ class Match(Verifier):
     wants = "coupled"
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
-        backend, params = sequences.kernels, sequences.params
+        backend, params = sequences.backend, sequences.params
         if not sequences.any_sampled:
             return Verdict(*specloop_kernels.verify_greedy(logits, tree.tokens, tree.parents, backend=backend))
         positions = sequences.lengths[:, None] + depths
         # The C kernel follows the path by itself, but would need every node's threshold beforehand.
         in_one_call = backend == "native" and logits.dtype == torch.float32 and not sequences.any_truncated
-        if sequences.backend == "torch" and not sequences.static and not in_one_call:
+        if backend != "triton" and not sequences.static and not in_one_call:
             choices = _choose_along_path(logits, tree, sequences, positions)
             return Verdict(*specloop_kernels.walk_tree(choices, tree.tokens, tree.parents, backend=backend))
         thresholds = sequences.thresholds(logits)
@@ -67,7 +67,7 @@ def _choose_along_path(logits: Tensor, tree: DraftTree, sequences: Sequences, po
             params,
             positions[rows, nodes, None],
             thresholds=thresholds,
-            backend=sequences.kernels,
+            backend=sequences.backend,
         )
         choices[rows, nodes] = emitted[:, 0]
         reached = (tree.parents != EMPTY) & tree.of_parent(reached) & (tree.of_parent(choices) == tree.tokens)

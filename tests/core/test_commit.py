@@ -28,9 +28,9 @@ def one_by_one(offered, room):
     return kept, bool(offered)
 
 
-@pytest.mark.parametrize("kernels", ["torch", *["native"] * native.available(), *["triton"] * HAS_TRITON])
-def test_it_equals_appending_token_by_token(kernels):
-    rng, rows = random.Random(0), range(60 if kernels == "triton" else 300)
+@pytest.mark.parametrize("backend", ["torch", *["native"] * native.available(), *["triton"] * HAS_TRITON])
+def test_it_equals_appending_token_by_token(backend):
+    rng, rows = random.Random(0), range(60 if backend == "triton" else 300)
     prompts = [[7] * rng.randint(1, 5) for _ in rows]
     limits = [len(prompt) + rng.randint(1, 6) for prompt in prompts]
     offered = [[rng.randrange(FAILED, 9) for _ in range(rng.randint(0, NODES))] for _ in rows]
@@ -40,9 +40,8 @@ def test_it_equals_appending_token_by_token(kernels):
         max_length=11,
         eos_ids=EOS_IDS,
         device=torch.device("cpu"),
-        backend="torch",
+        backend=backend,
         static=True,
-        kernels=kernels,
     )
     sequences.admit(rows, prompts, limits=limits, samplings=[Sampling()] * len(rows), streams=rows)
     sequences.active |= counts > 0

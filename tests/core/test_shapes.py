@@ -13,7 +13,7 @@ def test_choices_give_parents():
     def expand(tree, level, depth):
         return 10 * tree.tokens[:, level, None] + torch.arange(shape.width), None
 
-    tree = shape.grow(SimpleNamespace(roots=torch.tensor([9]), kernels="torch"), expand)
+    tree = shape.grow(SimpleNamespace(roots=torch.tensor([9]), backend="torch"), expand)
     assert (shape.depth, shape.nodes) == (2, 6)
     assert tree.parents.tolist() == [[-1, 0, 0, 1, 1, 2]]
     assert tree.tokens.tolist() == [[9, 90, 91, 900, 901, 910]]

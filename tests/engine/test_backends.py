@@ -1,11 +1,14 @@
-"""The C kernels around the forward pass change no token, tree or count. They take float32, as real models give."""
+"""The C kernels change no token, tree or count. They take float32, as real models give."""
 
 import pytest
 import torch
 
-from specloop import DraftModel, DynamicTree, Eagle3, Engine, NGram, Rejection, Sampling, StaticTree
+from specloop import DraftModel, DynamicTree, Eagle3, Engine, NGram, Rejection, Sampling, StaticTree, Target
+from specloop.errors import SpecloopError
+from specloop.evaluation.conditions import environment
 from specloop_kernels import native
-from tests.models import perturbed, random_prompts, static, tiny_target
+from specloop_kernels.native import library
+from tests.models import perturbed, random_prompts, tiny_target
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="no C compiler")
 
@@ -34,7 +37,21 @@ def test_c_decodes_as_torch_does(parts, top_p):
     assert any(sum(each.accepted_per_step) for each in found)
 
 
-def test_only_auto_with_free_shapes_asks_for_c():
-    engines = Engine(tiny_target()), Engine(tiny_target(), backend="torch"), static(Engine(tiny_target()))
-    sequences = [engine._buffers.make(engine, 1, 4, None).stepper.sequences for engine in engines]
-    assert [(each.backend, each.kernels) for each in sequences] == [("torch", "native"), *[("torch", "torch")] * 2]
+@pytest.mark.parametrize("parts", ["ngram", "eagle3"])
+@pytest.mark.parametrize(("asked", "backend"), [("auto", "native"), ("native", "native"), ("torch", "torch")])
+def test_c_kernels_run_only_on_the_native_backend(parts, asked, backend, monkeypatch):
+    target = Target(tiny_target(vocab_size=7, dtype=torch.float32).model, matmul="torch")
+    engine = Engine(target, **PARTS[parts](target.model), backend=asked)
+    called, call = [], native.call
+    monkeypatch.setattr(native, "call", lambda name, *arguments: called.append(name) or call(name, *arguments))
+    engine.generate([[1, 2, 1, 2]], max_new_tokens=4, sampling=Sampling(temperature=1.0))
+    assert environment(engine)["backend"] == backend
+    assert bool(called) == (backend == "native")
+
+
+def test_without_a_compiler_auto_is_torch_and_native_is_refused(monkeypatch):
+    target = tiny_target()
+    monkeypatch.setattr(library, "_library", lambda: "there is no C compiler")
+    assert environment(Engine(target))["backend"] == "torch"
+    with pytest.raises(SpecloopError, match=r"engine\.backend: .* there is no C compiler"):
+        Engine(target, backend="native")

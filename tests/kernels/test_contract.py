@@ -52,7 +52,7 @@ def test_empty_batch(name, backend, device):
 
 @each_call
 def test_unknown_backend(name):
-    with pytest.raises(ValueError, match="'cuda': choose one of auto, triton, torch"):
+    with pytest.raises(ValueError, match="'cuda': choose one of auto, triton, native, torch"):
         every_op("cpu")[name](backend="cuda")
 
 
@@ -110,7 +110,7 @@ def test_errors_name_their_cause(message):
 
 @pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 def test_resolve_backend():
-    assert [kernels.resolve_backend("auto", kind) for kind in ("cpu", "cuda:1", "mps")] == ["torch", "triton", "torch"]
+    assert [kernels.resolve_backend("auto", kind) for kind in ("cuda:1", "mps")] == ["triton", "torch"]
     assert kernels.resolve_backend("triton", torch.device("cpu")) == "triton"
     assert kernels.resolve_backend("torch", "cuda") == "torch"
     with pytest.raises(ValueError, match="not on mps"):

@@ -48,7 +48,7 @@ def as_on_a_gpu(monkeypatch):
 
 
 @torch.inference_mode()
-def check_mixed_blocks(target, backend="torch", oracle=None, tolerance=2e-4):
+def check_mixed_blocks(target, backend="auto", oracle=None, tolerance=2e-4):
     """A prompt chunk, a tree and a lone root, with every tap, against transformers."""
     first, second = (torch.tensor([text]) for text in TEXTS)
     cache, taps = target.new_cache(slots=2, positions=32, backend=backend), [2, 0, 1]

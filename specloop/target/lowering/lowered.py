@@ -46,10 +46,10 @@ class Lowered:
             table.reserve(positions)
 
     def function(self, backend: str, outputs: tuple[int, ...] | None = None) -> Function:
-        """The lowered function, for some of its outputs or all. With native matmuls, "torch" runs native programs."""
+        """The lowered function, for some of its outputs or all. Native programs need native matmuls."""
         if (backend, outputs) not in self._functions:
             trace = _copy(self._trace, outputs)
-            if self._native and backend == "torch":
+            if self._native and backend == "native":
                 gather_programs(trace, self._planes)
             _mark_dead_residuals(trace.graph)
             for node in trace.graph.nodes:
