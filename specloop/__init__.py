@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from specloop.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from specloop.audit import AuditReport, audit_verifier
     from specloop.cli.engine import build_engine
@@ -70,8 +72,6 @@ if TYPE_CHECKING:
         Typical,
         Verifier,
     )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "MTP",

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-import specloop
 from specloop.cli.config import CONFIG_DIR
 from specloop.cli.settings import Settings
 from specloop.core.sampling import Sampling
@@ -25,6 +24,7 @@ from specloop.storage import digest
 from specloop.target.fingerprint import weights_digest
 from specloop.target.quantization import dequantising
 
+_PACKAGE = Path(__file__).resolve().parents[1]
 _NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
 _NAME_NO_INPUT = ("logger", "cache_dir", "sampling.stop")
 _MOST_BYTES_READ = 2**20
@@ -129,12 +129,12 @@ def drafter_weights(engine: Engine) -> str | None:
 
 def file_digests(config: Mapping[str, Any]) -> dict[str, str]:
     """For each setting that names a user's code, data or model: a hash of those files, and of what they import."""
-    package, digests = Path(specloop.__file__).resolve().parent, {}
+    digests = {}
     for key, value in flattened(config):
         if key.startswith(_NAME_NO_INPUT):
             continue
         named = [file.resolve() for file in _named_files(value)]
-        if files := [file for file in named if not (file.is_relative_to(package) or is_installed(file))]:
+        if files := [file for file in named if not (file.is_relative_to(_PACKAGE) or is_installed(file))]:
             digests[f"{key} contents"] = digest(list(map(_stamp, files)), _helper_stamps(files))
     return digests
 
@@ -180,13 +180,12 @@ def _named_files(options: Any) -> Iterator[Path]:
 def _helper_stamps(named: list[Path]) -> list[object]:
     """Of the user's modules that the named files import, directly or not."""
     own = {file.resolve() for file in named if file.suffix == ".py"}
-    package = Path(specloop.__file__).resolve().parent
-    helpers = {helper for file in own if not file.is_relative_to(package) for helper in imported_files(file)}
+    helpers = {helper for file in own if not file.is_relative_to(_PACKAGE) for helper in imported_files(file)}
     return [_stamp(file) for file in sorted(helpers - own)]
 
 
 def _stamp(file: Path) -> object:
-    if file == Path(specloop.__file__):
+    if file.resolve() == _PACKAGE / "__init__.py":
         return _FIRST_PACKAGE_STAMP
     status = file.stat()
     return zlib.crc32(file.read_bytes()) if status.st_size <= _MOST_BYTES_READ else (status.st_size, status.st_mtime_ns)

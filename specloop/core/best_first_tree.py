@@ -4,8 +4,10 @@ import math
 
 import torch
 
-from specloop import DraftTree, Expand, Sequences, SpecloopError, TreeShape
-from specloop.errors import require_int
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Expand, TreeShape
+from specloop.core.tree import DraftTree
+from specloop.errors import SpecloopError, require_int
 
 _MOST_NODES = 256
 

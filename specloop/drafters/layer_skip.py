@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from specloop import Budget, Drafter, DraftTree, Sequences, SpecloopError, Target, TreeShape, draft_tree
-from specloop.errors import require_flag
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, TreeShape
+from specloop.core.tree import DraftTree
+from specloop.drafters.base import Drafter
+from specloop.drafters.picking import draft_tree
+from specloop.errors import SpecloopError, require_flag
+from specloop.target import Target
 
 
 class LayerSkip(Drafter):

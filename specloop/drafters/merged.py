@@ -7,21 +7,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from specloop import (
-    Budget,
-    Chain,
-    Drafter,
-    DraftTree,
-    Finding,
-    PackedPrompts,
-    Sequences,
-    SpecloopError,
-    StaticTree,
-    Target,
-    TargetOutput,
-    TreeShape,
-    Verdict,
-)
+from specloop.core.packed_prompts import PackedPrompts
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, Chain, StaticTree, TreeShape
+from specloop.core.tree import DraftTree
+from specloop.core.verdict import Verdict
+from specloop.drafters.base import Drafter
+from specloop.errors import SpecloopError
+from specloop.findings import Finding
+from specloop.target import Target, TargetOutput
 
 
 def _to_both(hook: str) -> Callable[..., None]:

@@ -6,8 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specloop import Budget, Drafter, DraftTree, Sequences, SuffixIndex, Target, TreeShape
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, TreeShape
+from specloop.core.suffix_index import SuffixIndex
+from specloop.core.tree import DraftTree
+from specloop.drafters.base import Drafter
 from specloop.errors import require_int, require_number
+from specloop.target import Target
 
 Node = tuple[int, int, float, float]  # token, parent, share of its parent's occurrences, and probability
 _EMPTY: Node = (-1, -1, 0.0, 0.0)

@@ -3,20 +3,14 @@
 import torch
 from torch import Tensor
 
-from specloop import (
-    Budget,
-    Drafter,
-    DraftTree,
-    Level,
-    Scores,
-    Sequences,
-    Target,
-    TargetOutput,
-    TreeShape,
-    Verdict,
-    draft_tree,
-)
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, TreeShape
+from specloop.core.tree import DraftTree
+from specloop.core.verdict import Verdict
+from specloop.drafters.base import Drafter
+from specloop.drafters.picking import Level, Scores, draft_tree
 from specloop.errors import require_int
+from specloop.target import Target, TargetOutput
 
 
 class TokenRecycling(Drafter):

@@ -7,7 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specloop import Adaptive, Budget, DraftTree, Sequences, StepReport, TreeShape, Verdict
+from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget, TreeShape
+from specloop.core.tree import DraftTree
+from specloop.core.verdict import Verdict
+from specloop.engine.policies import Adaptive, StepReport
 
 _BINS, _BINS_PER_HALVING = 24, 3  # of stated survival, from 1 down to 1/256
 _PRIOR_NODES = 4.0  # how many nodes' evidence a drafter's own word is worth

@@ -12,7 +12,6 @@ from typing import Any, Literal
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from specloop import __version__
 from specloop.data import Prompt
 from specloop.engine import Engine, Treatment
 from specloop.engine.request import Request
@@ -25,6 +24,7 @@ from specloop.evaluation.rounds import Round, Turn
 from specloop.findings import Finding
 from specloop.rollouts.replay_guards import may_remember
 from specloop.storage import digest, replacing
+from specloop.version import __version__
 
 _PROFILED_TOKENS = 24  # a step adds about a megabyte to the trace
 

@@ -2,6 +2,7 @@
 
 import ast
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -136,8 +137,12 @@ def test_the_newer_methods_use_public_names_alone(method):
             "specloop" in alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
         )
         for node in (node for node in nodes if isinstance(node, ast.ImportFrom) and "specloop" in node.module):
-            public = {"specloop": specloop.__all__, "specloop.errors": specloop.errors.__all__}.get(node.module, [])
-            assert node.module.startswith(own) or all(alias.name in public for alias in node.names), ast.unparse(node)
+            if node.module.startswith(own):
+                continue
+            home = import_module(node.module)
+            public = home if node.module == "specloop.errors" else specloop
+            for name in (alias.name for alias in node.names):
+                assert name in public.__all__ and getattr(public, name) is getattr(home, name), ast.unparse(node)
         defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         attributes = [
             node for node in nodes if isinstance(node, ast.Attribute) and node.attr.strip("_") == node.attr[1:]

@@ -3,8 +3,9 @@
 from math import gcd
 from typing import Any
 
-from specloop import DFlash, Target
+from specloop.drafters.dflash import DFlash
 from specloop.drafters.dflash2.head import DFlash2Head
+from specloop.target import Target
 
 _NARROW, _NARROW_RANK = 1024, 128
 

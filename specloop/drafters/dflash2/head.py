@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding
 
-from specloop import DFlashHead, Level, Scores, Slot, SpecloopError, TrainingBatch
-from specloop.errors import require_int, require_number
+from specloop.core.batch import TrainingBatch
+from specloop.drafters.dflash import DFlashHead, Slot
+from specloop.drafters.picking import Level, Scores
+from specloop.errors import SpecloopError, require_int, require_number
 
 
 class BlockConvolution(nn.Module):

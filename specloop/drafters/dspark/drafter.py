@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from specloop import DFlash, Target
+from specloop.drafters.dflash import DFlash
 from specloop.drafters.dspark.head import DSparkHead
+from specloop.target import Target
 
 _NARROW, _NARROW_RANK = 1024, 128
 
