@@ -102,12 +102,10 @@ def test_a_refused_job_does_not_keep_an_earlier_sweeps_results(run, refusal, tmp
     assert json.loads((tmp_path / "again" / "1" / "results.previous.json").read_text()) == earlier
 
 
-def test_a_part_of_a_part_can_be_in_a_file(run):
-    merged = ["drafter=user", f"drafter._target_='{EXAMPLES}/merged.py:Merged'", "tree=static"]
-    parts = [
-        "+drafter.first._target_=specloop.NGram",
-        f"+drafter.second._target_='{EXAMPLES}/suffix_tree.py:SuffixTree'",
-    ]
+def test_a_part_of_a_part_can_be_in_a_file(run, tmp_path):
+    (tmp_path / "mine.py").write_text("import specloop\n\n\nclass Mine(specloop.NGram):\n    pass\n")
+    merged = ["drafter=user", "drafter._target_=specloop.Merged", "tree=static"]
+    parts = ["+drafter.first._target_=specloop.NGram", f"+drafter.second._target_='{tmp_path}/mine.py:Mine'"]
     assert run(*merged, *parts).results["metrics"]["identical_fraction"] == 1
 
 

@@ -10,8 +10,6 @@ import pytest
 import specloop
 from examples import rejection, successors
 from examples.medusa import Medusa
-from examples.merged import Merged
-from examples.suffix_tree import SuffixTree
 from specloop import MTP, Chain, DFlash, DraftModel, DynamicTree, Eagle3, Engine, NGram, Sampling, StaticTree, Target
 from specloop.target.tiny import tiny_tokenizer
 from tests.engine.parts import Scripted
@@ -29,8 +27,8 @@ SCORING = {
     "mtp by depth": lambda target: MTP(load_format="dummy", modules=DEEPEST),
     "dflash": lambda target: DFlash(load_format="dummy"),
     "medusa": lambda target: Medusa(),
-    "suffix_tree": lambda target: SuffixTree(),
-    "merged": lambda target: Merged(Eagle3(load_format="dummy"), SuffixTree()),
+    "suffix": lambda target: specloop.SuffixDecoding(),
+    "merged": lambda target: specloop.Merged(Eagle3(load_format="dummy"), specloop.SuffixDecoding()),
 }
 DRAFTERS = SCORING | {
     "ngram": lambda target: NGram(),
