@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,14 @@ _DECODING_GROUPS = ("drafter", "tree", "verifier", "policy")
 _PATH_KEYS = ("path", "cache_dir")
 _PATH_OR_TEXT_KEYS = ("name", "checkpoint", "json_schema", "grammar")  # or a hub id, or the schema itself
 _VERBATIM_KEYS = ("logger", "template_kwargs", "system", "stop", "regex")
+
+
+@cache
+def shipped_config(name: str) -> dict[str, Any]:
+    """The keys and defaults in one of specloop's own config files, such as "data/default". Do not edit the result."""
+    contents: Any = OmegaConf.to_container(OmegaConf.load(Path(CONFIG_DIR, f"{name}.yaml")))
+    contents.pop("defaults", None)
+    return contents
 
 
 def job_config(config: DictConfig) -> dict[str, Any]:

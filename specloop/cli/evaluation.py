@@ -12,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from transformers import set_seed
 
+from specloop import released
 from specloop.cli.command import is_swept, shareable_overrides, wants_traceback
 from specloop.cli.identity import drafter_weights, file_digests, journal_keys
 from specloop.cli.settings import Settings
@@ -37,11 +38,6 @@ from specloop.rollouts.replay_guards import require_replayable
 from specloop.storage import digest
 
 _LONGEST_NAME = 120
-_EARLIER_KERNELS = Finding(
-    "earlier_kernels",
-    "The resumed rounds were timed on an earlier release's kernels, so the speeds mix two releases; "
-    "repeat the command to time this one alone.",
-)
 
 
 class EvaluationJob:
@@ -140,7 +136,7 @@ class EvaluationJob:
         keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False)
         journal, earlier_kernels = self._parallel.on_writer(lambda: _open_journal(folder, list(map(digest, keys))))
         if earlier_kernels:
-            self._findings.append(_EARLIER_KERNELS)
+            self._findings.append(released.EARLIER_KERNELS)
         journal.writes = self._parallel.writes
         return self._evaluation.rounds(journal)
 

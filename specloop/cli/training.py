@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from specloop.cli.config import build
-from specloop.cli.identity import without_new_defaults
+from specloop import released
+from specloop.cli.config import build, shipped_config
 from specloop.data import Prompt
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
@@ -21,7 +21,7 @@ class TrainingJob:
 
     def __init__(self, config: dict[str, Any]) -> None:
         options, cache_dir = dict(config["train"]), config["cache_dir"]
-        self._drafter = without_new_defaults("drafter", config["drafter"])
+        self._drafter = released.without_new_defaults("drafter", config["drafter"], shipped_config)
         self._enabled, self._cache_dir = options.pop("enabled", "auto"), None if cache_dir is None else str(cache_dir)
         if self._enabled != "auto" and not isinstance(self._enabled, bool):
             raise SpecloopError(f"train.enabled must be auto, true or false; got {self._enabled!r}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from specloop import released
 from specloop.compare.paired import compare_length, compare_speed, prompts_of
 from specloop.compare.provenance import unexplained
 from specloop.compare.runs import find_runs, names_of
@@ -18,12 +19,6 @@ from specloop.reporting.stored import StoredRun, printable
 
 RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
 _WITHOUT_EFFECT = ("logger", "cache_dir")
-# How the first release's runs behaved, for the keys that their configs lack and whose default is not null.
-LATER_DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("sampling.ignore_eos", "eval.unmixed", "eval.count_repeats"), False),
-    **dict.fromkeys(("data.bad_rows", "train.data.bad_rows"), "refuse"),
-    "eval.metrics": [],
-}
 _UNUSED_WHEN_GREEDY = ("sampling.seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")
 
 # The keys that make up each condition, and what follows if it differs.
@@ -144,7 +139,7 @@ def differing(configs: Sequence[dict[str, Any]]) -> list[str]:
         part = key.split(".")[0]
         kinds = [config.get(part) for config in configs if key in config]
         alike = [config for config in configs if key in config or part == key or config.get(part) in kinds]
-        values = [config.get(key, LATER_DEFAULTS.get(key)) for config in alike]
+        values = [released.setting(config, key) for config in alike]
         return any(value != values[0] for value in values)
 
     keys = dict.fromkeys(key for config in configs for key in config)

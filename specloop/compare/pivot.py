@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from specloop.compare.comparison import LATER_DEFAULTS, caveats, differing
+from specloop import released
+from specloop.compare.comparison import caveats, differing
 from specloop.compare.paired import emitted_and_steps, max_acceptance_length, timings, turns_by_prompt
 from specloop.compare.pooled import Units, pooled
 from specloop.compare.provenance import unexplained
@@ -132,7 +133,7 @@ def _grouped(runs: Sequence[StoredRun], keys: Sequence[str]) -> dict[tuple[str, 
     groups = defaultdict(list)
     for run in runs:
         settings = run.results.settings
-        groups[tuple(_text(settings.get(key, LATER_DEFAULTS.get(key))) for key in keys)].append(run)
+        groups[tuple(_text(released.setting(settings, key)) for key in keys)].append(run)
     return groups
 
 

@@ -1,17 +1,16 @@
 """Reading a run's folder back, whole or not at all. It imports no torch."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
 
+from specloop import released
 from specloop.errors import SpecloopError
-from specloop.evaluation.findings import INTERPRETED, of_loops, without_speedups
+from specloop.evaluation.findings import against_speedup, of_loops, without_speedups
 from specloop.evaluation.results import FORMAT, Check, Results, count_faults, task_metrics
-from specloop.findings import Finding
 
 __all__ = [
     "Check",
@@ -24,10 +23,6 @@ __all__ = [
     "read_run",
     "task_metrics",
 ]
-
-# As earlier releases wrote it, whatever the finding's message becomes.
-_INTERPRETED_NOTE = "The kernels ran in Triton's interpreter: the tokens are real, but the speeds mean nothing."
-_OVERLAP_NOTE = re.compile(r"\d+ of \d+ evaluation prompts are also training prompts")
 
 
 class _Record(BaseModel):
@@ -125,15 +120,11 @@ def read_run(folder: Path) -> StoredRun:
 
 
 def _with_findings(results: Results) -> Results:
-    """Earlier releases wrote some findings as notes alone, and gave speed-ups from the interpreter."""
-    contents, findings = results.contents(), list(results.findings)
-    known = {finding.message for finding in findings}
-    for note in results.notes:
-        if note == _INTERPRETED_NOTE and note not in known:
-            contents = without_speedups(contents)
-            findings.append(INTERPRETED)
-        elif note not in known:
-            findings.append(Finding("trained_on_prompts" if _OVERLAP_NOTE.match(note) else "note", note))
+    contents = results.contents()
+    from_notes = list(released.findings_of_notes(results.notes, results.findings))
+    if against_speedup(from_notes):
+        contents = without_speedups(contents)
+    findings = results.findings + from_notes
     if not any(finding.code == "loops" for finding in findings):
         findings += of_loops(contents)
     return Results.model_validate(contents | {"findings": findings})

@@ -1,15 +1,15 @@
 """The target's answers and features in `cache_dir`. A file's name is a hash of all that shaped it."""
 
-import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
 
+from specloop import released
 from specloop.core.sampling import cache_fields
 from specloop.engine import Engine, Output
 from specloop.engine.request import Request
@@ -39,7 +39,7 @@ class RolloutCache:
         store, asked = self.store, [(r.prompt_ids, r.limit, cache_fields(r.sampling), r.stream) for r in requests]
         backend, parts = plain.backend, (asked, self._vocabulary, plain.batch_size)
         # Version 0.1 stored the answers of the C kernels under "torch" too, so nothing new is written under its key.
-        key = self._key((*parts, "torch" if backend == "native" else backend), store.answers)
+        key = self._key((*parts, released.backend_name(backend)), store.answers)
         if not store.has(store.answers(key)):
             key = self._key((*parts, "backend", backend), store.answers)
         with store.making(key):
@@ -70,26 +70,8 @@ class RolloutCache:
         own = digest(*parts, self._target.matmul)
         if "native" not in self._target.matmul or file(own).exists():
             return own
-        return next((key for key in _digests(parts, _without_native(self._target.matmul)) if file(key).exists()), own)
-
-
-def _without_native(matmul: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """How torch's matmuls, whose arithmetic is the same, may have shared these layers: it depends on the weights."""
-    total, unpacked = sum(matmul.values()), matmul.get("torch", 0)
-    for onednn in range(total - unpacked + 1):
-        counts = {"fbgemm": total - unpacked - onednn, "onednn": onednn, "torch": unpacked}
-        yield {name: count for name, count in counts.items() if count}
-    yield {"torch": total}
-
-
-def _digests(parts: Sequence[object], endings: Iterator[object]) -> Iterator[str]:
-    """`digest(*parts, ending)` for each ending. The parts may be thousands of prompts, so they are hashed once."""
-    encode, length = partial(json.dumps, sort_keys=True, default=repr), len(digest())
-    start = hashlib.sha256(encode(parts).removesuffix("]").encode())
-    for ending in endings:
-        whole = start.copy()
-        whole.update(f", {encode(ending)}]".encode())
-        yield whole.hexdigest()[:length]
+        earlier = released.rollout_keys(parts, self._target.matmul, len(own))
+        return next((key for key in earlier if file(key).exists()), own)
 
 
 def _stored(output: Output) -> dict[str, object]:

@@ -8,9 +8,9 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from specloop.cli import identity
-from specloop.cli.config import CONFIG_DIR, composed
+from specloop.cli.config import CONFIG_DIR, composed, shipped_config
 from specloop.evaluation import conditions
+from specloop.released import FIRST_KEYS, without_new_defaults
 
 # Written by the first release with JOB, interrupted at the third prompt. It is never written again.
 RELEASED = Path(__file__).parent / "fixtures/first_release"
@@ -124,16 +124,16 @@ def test_an_edited_helper_restarts_the_evaluation(run, monkeypatch, edited):
     assert resumed(run(*JOB, name="job")) != edited
 
 
-@pytest.mark.parametrize("name", identity._FIRST_KEYS)
+@pytest.mark.parametrize("name", FIRST_KEYS)
 def test_default_settings_have_the_first_releases_keys(name):
     file, _, inner = name.partition(":")
     options = OmegaConf.to_container(OmegaConf.load(Path(CONFIG_DIR, f"{file}.yaml")))
     options.pop("defaults", None)
-    kept = identity.without_new_defaults(str(Path(file).parent), options)
-    assert set(kept[inner] if inner else kept) - {"_target_"} == set(identity._FIRST_KEYS[name].split())
+    kept = without_new_defaults(str(Path(file).parent), options, shipped_config)
+    assert set(kept[inner] if inner else kept) - {"_target_"} == set(FIRST_KEYS[name].split())
 
 
 def test_a_users_own_keys_always_count():
     engine = composed(["+engine.mine=null", "engine.max_kv_tokens=9"])["engine"]
-    kept = identity.without_new_defaults("engine", engine)
+    kept = without_new_defaults("engine", engine, shipped_config)
     assert (kept["mine"], kept["max_kv_tokens"], "max_length" in kept) == (None, 9, False)

@@ -9,13 +9,13 @@ from omegaconf import OmegaConf
 from transformers import GenerationConfig
 
 from specloop import Chain, Engine, NGram, Sampling, SpecloopError, Target, TrainingData
-from specloop.cli.config import CONFIG_DIR
-from specloop.cli.identity import without_new_defaults
+from specloop.cli.config import CONFIG_DIR, shipped_config
 from specloop.data import load_prompts
 from specloop.data.setting_names import WITHOUT_EFFECT
 from specloop.evaluation.conditions import fingerprint
 from specloop.evaluation.rollout import Rollout
 from specloop.evaluation.schedule import Schedule
+from specloop.released import without_new_defaults
 from specloop.rollouts.shards import Shard
 from specloop.storage import digest
 from specloop.training.sources import gather, read_prompts
@@ -176,5 +176,5 @@ def test_the_key_applies_a_guide_and_reaches_training(write):
 
 def test_the_key_is_in_a_jobs_identity_only_when_set():
     data = OmegaConf.to_container(OmegaConf.load(f"{CONFIG_DIR}/data/default.yaml"))
-    assert "row_settings" in data.keys() - without_new_defaults("data", data).keys()
-    assert without_new_defaults("data", data | {"row_settings": False})["row_settings"] is False
+    assert "row_settings" in data.keys() - without_new_defaults("data", data, shipped_config).keys()
+    assert without_new_defaults("data", data | {"row_settings": False}, shipped_config)["row_settings"] is False
