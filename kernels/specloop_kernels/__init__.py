@@ -5,11 +5,12 @@ Shapes use B requests, N tree nodes (at most 256), V vocabulary and R rows. Inte
 and a request whose root token is -1 is idle. No op reads a tensor's values on the host.
 """
 
-from .ancestry import tree_ancestry
-from .attention import tree_attention
+from .ancestry import pack_bits, tree_mask
+from .attention import pooled_tree_attention
+from .attention_prefill import prefill_attention
 from .backend import resolve_backend
 from .choose import choose_tokens
-from .compact import compact_kv
+from .compact import compact_pool
 from .distillation import distillation_loss
 from .dynamic_tree import best_candidates, prune_tree
 from .lossy import verify_relaxed, verify_typical
@@ -27,14 +28,16 @@ __all__ = [
     "apply_penalties",
     "best_candidates",
     "choose_tokens",
-    "compact_kv",
+    "compact_pool",
     "distillation_loss",
     "gumbel_noise",
     "ngram_search",
+    "pack_bits",
+    "pooled_tree_attention",
+    "prefill_attention",
     "prune_tree",
     "resolve_backend",
-    "tree_ancestry",
-    "tree_attention",
+    "tree_mask",
     "truncation_threshold",
     "verify_block",
     "verify_greedy",

@@ -18,25 +18,11 @@ _COLUMNS = 16
 _TILE = constant(_COLUMNS)
 
 
-def tree_ancestry(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
-    """parents [B, N] -> depths [B, N] and ancestors [B, N, ceil(N / 64)].
-
-    Bit j % 64 of word j // 64 of node i is set iff j is i or an ancestor of i. Bit 63 is the sign, so test a bit with
-    `(word >> j) & 1`. The root and an empty slot have depth 0 and only their own bit.
-    """
-    check("parents", parents, "BN")
-    check_nodes(parents.shape[1])
-    if resolve_backend(backend, parents.device) != "triton":
-        return _ancestry_torch(parents)
-    batch, nodes = parents.shape
-    words = cdiv(nodes, 64)
-    depths, ancestors = parents.new_empty(batch, nodes), parents.new_empty(batch, nodes, words)
-    launch(_ancestry_kernel, (batch, words), parents.contiguous(), depths, ancestors, nodes, NODES=node_block(nodes))
-    return depths, ancestors
-
-
 def tree_mask(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
-    """parents [B, N] -> depths [B, N], and bool [B, N, N] that is true at (i, j) iff j is i or an ancestor of i."""
+    """parents [B, N] -> depths [B, N], and bool [B, N, N] that is true at (i, j) iff j is i or an ancestor of i.
+
+    The root and an empty node have depth 0, and see only themselves.
+    """
     check("parents", parents, "BN")
     batch, nodes = parents.shape
     check_nodes(nodes)
@@ -82,13 +68,11 @@ def tree_mask_torch(parents: Tensor) -> Tensor:
     return visible
 
 
-def _ancestry_torch(parents: Tensor) -> tuple[Tensor, Tensor]:
-    visible = tree_mask_torch(parents)
-    return visible.sum(2) - 1, pack_bits(visible)
-
-
 def pack_bits(visible: Tensor) -> Tensor:
-    """bool [B, n, N] -> int64 [B, n, ceil(N / 64)], in the bits of `tree_ancestry`."""
+    """A tree mask, bool [B, n, N], as the `ancestors` of `pooled_tree_attention`: int64 [B, n, ceil(N / 64)].
+
+    Node j is bit j % 64 of word j // 64. Bit 63 is the sign, so test a bit with `(word >> j) & 1`.
+    """
     bits = visible.long() << (torch.arange(visible.shape[2], device=visible.device) & 63)
     return torch.stack([word.sum(2) for word in bits.split(64, dim=2)], dim=2)
 
@@ -129,18 +113,3 @@ def _tree_mask_kernel(
     node = tl.arange(0, NODES)
     parent = tl.load(parents + tl.program_id(0).to(tl.int64) * stride + node, mask=node < nodes, other=-1)
     store_tree_mask(parent, depths, visible, nodes, NODES)
-
-
-@jit
-def _ancestry_kernel(
-    parents: tl.tensor, depths: tl.tensor, ancestors: tl.tensor, nodes: tl.tensor, NODES: tl.constexpr
-) -> None:
-    """One program for each request and mask word."""
-    word = tl.program_id(1)
-    node = tl.arange(0, NODES)
-    row = tl.program_id(0).to(tl.int64) * nodes + node
-    parent = tl.load(parents + row, mask=node < nodes, other=-1)
-    depth, bits = _climb(parent, (node // 64 == word).to(tl.int64) << (node % 64).to(tl.int64), NODES)
-    tl.store(ancestors + row * tl.num_programs(1) + word, bits, mask=node < nodes)
-    if word == 0:
-        tl.store(depths + row, depth, mask=node < nodes)

@@ -14,46 +14,6 @@ from .logits import compute_dtype
 from .runtime import cdiv
 
 
-def tree_attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    cache: Tensor,
-    starts: Tensor,
-    depths: Tensor,
-    ancestors: Tensor,
-    *,
-    scale: float | None = None,
-    window: int | None = None,
-    chunk: int | None = None,
-    first: int = 0,
-    causal: bool = False,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    backend: str = "auto",
-) -> Tensor:
-    """Write the last n of N nodes to the cache, and return their attention outputs, [B, n, H, Dv].
-
-    queries    [B, n, H, Dk]; keys [B, n, G, Dk] and values [B, n, G, Dv]. Query head h reads KV head h // (H / G).
-    cache      [B, G, C, Dk + Dv]. The text fills entries 0 to starts[b] - 1, and node j has entry starts[b] + j.
-    starts     [B], with starts[b] + N <= C for a request that has a new node
-    depths     [B, N]: node j is at position starts[b] + depths[b, j]. A node at depth -1 is absent: it is neither
-               written nor seen, and its output is 0.
-    ancestors  [B, n, ceil(N / 64)]: the nodes that each new node sees besides the text, in the bits of
-               `tree_ancestry`. Any relation serves.
-
-    By position, a query q also does not see a key k if `q - k >= window`, if they lie in different spans of `chunk`, if
-    `k < first` and k is not q, or if `causal` and `k > q`. Scores are `scale` (by default Dk ** -0.5) times the dot
-    product, and then `softcap * tanh(score / softcap)`. `sinks` [H] are scores that take weight and give no value.
-
-    Nothing is used of the entries past the nodes, and a NaN in a node reaches only the nodes that see it.
-    """
-    check("queries", queries, "BnHD", FLOATS)
-    check_heads(queries, keys, values, "cache", cache, rows=(len(queries),))
-    span, scoring = checked_span(window, chunk, first, causal), checked_scoring(queries, scale, softcap, sinks)
-    return _attend(queries, keys, values, cache, None, starts, depths, ancestors, span, scoring, None, backend)
-
-
 def pooled_tree_attention(
     queries: Tensor,
     keys: Tensor,
@@ -74,30 +34,52 @@ def pooled_tree_attention(
     out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """`tree_attention` over one pool [G, E, Dk + Dv], in which request b's entries begin at offsets[b].
+    """Write the last n of N nodes to the pool, and return their attention outputs, [B, n, H, Dv].
 
-    The ranges may have any order and lengths. That of a request without a new node is ignored.
-    `out`, if given, is contiguous and takes the result.
+    queries    [B, n, H, Dk]; keys [B, n, G, Dk] and values [B, n, G, Dv]. Query head h reads KV head h // (H / G).
+    pool       [G, E, Dk + Dv]: every request's keys and values
+    offsets    [B]: each request's first entry, in any order. It is ignored for a request without a new node.
+    starts     [B]: the length of each cached text. Node j has entry offsets[b] + starts[b] + j, within the pool.
+    depths     [B, N]: node j is at position starts[b] + depths[b, j]. A node at depth -1 is absent: it is neither
+               written nor seen, and its output is 0.
+    ancestors  [B, n, ceil(N / 64)]: the nodes that each new node sees besides the text, from `pack_bits`
+    out        if given, a contiguous tensor that takes the result
+
+    By position, a query q also does not see a key k if `q - k >= window`, if they lie in different spans of `chunk`, if
+    `k < first` and k is not q, or if `causal` and `k > q`. Scores are `scale` (by default Dk ** -0.5) times the dot
+    product, and then `softcap * tanh(score / softcap)`. `sinks` [H] are scores that take weight and give no value.
+
+    Nothing is used of the entries past the nodes, and a NaN in a node reaches only the nodes that see it.
     """
     check("queries", queries, "BnHD", FLOATS)
-    check_heads(queries, keys, values, "pool", pool)
-    check("offsets", offsets, (len(queries),), device=pool.device)
-    span, scoring = checked_span(window, chunk, first, causal), checked_scoring(queries, scale, softcap, sinks)
-    cache = pool.expand(len(queries), -1, -1, -1)
-    return _attend(queries, keys, values, cache, offsets, starts, depths, ancestors, span, scoring, out, backend)
+    check_heads(queries, keys, values, pool)
+    batch, new = queries.shape[:2]
+    check("offsets", offsets, (batch,), device=pool.device)
+    check("starts", starts, (batch,), device=pool.device)
+    check("depths", depths, (batch, "N"), device=pool.device)
+    nodes = depths.shape[1]
+    check_nodes(nodes)
+    check("ancestors", ancestors, (batch, new, cdiv(nodes, 64)), device=pool.device)
+    if not 1 <= new <= nodes <= pool.shape[1]:
+        raise ValueError(f"need 1 <= new nodes <= nodes <= pool entries, got {new}, {nodes} and {pool.shape[1]}")
+    span = checked_span(window, chunk, first, causal)
+    scoring = checked_scoring(queries, scale, softcap, sinks)
+    attend = attend_triton if resolve_backend(backend, pool.device) == "triton" else _attend_torch
+    out = output_for(queries, values, out)
+    attend(queries, keys, values, pool, offsets, starts, depths, ancestors, span, scoring, out)
+    return out
 
 
-def check_heads(
-    queries: Tensor, keys: Tensor, values: Tensor, name: str, cache: Tensor, rows: tuple[int, ...] = ()
-) -> None:
-    """Require keys, values and a cache [*rows, G, entries, Dk + Dv] that go with `queries` [..., H, Dk]."""
-    (*tokens, heads, key_size), dtype, device = queries.shape, queries.dtype, queries.device
+def check_heads(queries: Tensor, keys: Tensor, values: Tensor, pool: Tensor) -> None:
+    """Require keys, values and a pool [G, E, Dk + Dv] that go with `queries` [..., H, Dk]."""
+    *tokens, heads, key_size = queries.shape
+    dtype, device = queries.dtype, queries.device
     check("keys", keys, (*tokens, "G", key_size), dtype, device)
     groups = keys.shape[-2]
     check("values", values, (*tokens, groups, "D"), dtype, device)
-    check(name, cache, (*rows, groups, "C", key_size + values.shape[-1]), dtype, device)
-    for each, tensor in [("queries", queries), ("keys", keys), ("values", values), (name, cache)]:
-        check_unit_stride(each, tensor)
+    check("pool", pool, (groups, "E", key_size + values.shape[-1]), dtype, device)
+    for name, tensor in [("queries", queries), ("keys", keys), ("values", values), ("pool", pool)]:
+        check_unit_stride(name, tensor)
     if not groups or heads % groups:
         raise ValueError(f"{heads} query heads cannot share {groups} KV heads equally")
 
@@ -132,41 +114,12 @@ def output_for(queries: Tensor, values: Tensor, out: Tensor | None) -> Tensor:
     return out
 
 
-def _attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    cache: Tensor,
-    offsets: Tensor | None,
-    starts: Tensor,
-    depths: Tensor,
-    ancestors: Tensor,
-    span: Span,
-    scoring: Scoring,
-    out: Tensor | None,
-    backend: str,
-) -> Tensor:
-    """With `offsets`, every row of `cache` is the same pool."""
-    (batch, new), device = queries.shape[:2], queries.device
-    check("starts", starts, (batch,), device=device)
-    check("depths", depths, (batch, "N"), device=device)
-    nodes = depths.shape[1]
-    check_nodes(nodes)
-    check("ancestors", ancestors, (batch, new, cdiv(nodes, 64)), device=device)
-    if not 1 <= new <= nodes <= cache.shape[2]:
-        raise ValueError(f"need 1 <= new nodes <= nodes <= cache entries, got {new}, {nodes} and {cache.shape[2]}")
-    attend = _attend_torch if resolve_backend(backend, device) != "triton" else attend_triton
-    out = output_for(queries, values, out)
-    attend(queries, keys, values, cache, offsets, starts, depths, ancestors, span, scoring, out)
-    return out
-
-
 def _attend_torch(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    cache: Tensor,
-    offsets: Tensor | None,
+    pool: Tensor,
+    offsets: Tensor,
     starts: Tensor,
     depths: Tensor,
     ancestors: Tensor,
@@ -174,12 +127,12 @@ def _attend_torch(
     scoring: Scoring,
     out: Tensor,
 ) -> None:
-    """Works on all C entries, so that no shape depends on a length."""
+    """Works on all E entries, so that no shape depends on a length."""
     new, nodes = queries.shape[1], depths.shape[1]
-    old, entry = nodes - new, torch.arange(cache.shape[2], device=cache.device)
-    if offsets is not None:
-        entry = entry - offsets[:, None]
-    past_text = entry - starts[:, None]  # [B, C]
+    old = nodes - new
+    entry = torch.arange(pool.shape[1], device=pool.device) - offsets[:, None]
+    cache = pool.expand(len(queries), -1, -1, -1)
+    past_text = entry - starts[:, None]  # [B, E]
     node = past_text.clamp(0, nodes - 1)
     depth = depths.gather(1, node)
     in_text, present = (entry >= 0) & (past_text < 0), (past_text == node) & (depth >= 0)
@@ -187,12 +140,12 @@ def _attend_torch(
     fresh = torch.cat([keys, values], dim=3).transpose(1, 2)
     fresh = fresh.gather(2, (node - old).clamp(min=0)[:, None, :, None].expand_as(cache))
     written = (present & (node >= old))[:, None, :, None]
-    for rows in [slice(None)] if offsets is None else range(len(cache)):  # rows that share a pool take turns
-        cache[rows].copy_(fresh[rows].where(written[rows], cache[rows]))
+    for request in range(len(queries)):  # they share the pool, so they take turns
+        pool.copy_(fresh[request].where(written[request], pool))
 
     node = node[:, None].expand(-1, new, -1)
     related = (ancestors.gather(2, node // 64) >> (node % 64)) & 1 != 0
-    visible = (in_text[:, None] | (present[:, None] & related)) & (depths[:, old:, None] >= 0)  # [B, n, C]
+    visible = (in_text[:, None] | (present[:, None] & related)) & (depths[:, old:, None] >= 0)  # [B, n, E]
     query_at = (starts[:, None] + depths[:, old:])[:, :, None]
     key_at = torch.where(in_text, entry, starts[:, None] + depth)[:, None]
     out.copy_(attend_visible(queries, cache, visible & within_span(query_at, key_at, span), scoring))

@@ -77,19 +77,22 @@ class TreePlan(NamedTuple):
     merged_splits: int
 
 
-def plan_tree(queries: Tensor, cache: Tensor, *, masked: bool = False) -> TreePlan:
+def plan_tree(queries: Tensor, pool: Tensor, *, masked: bool = False) -> TreePlan:
     """`masked`: a chunk or causality also bounds the nodes from above."""
-    (batch, new, heads, key_size), (_, groups, capacity, channels) = queries.shape, cache.shape
+    batch, new, heads, key_size = queries.shape
+    groups, capacity, channels = pool.shape
     key, value, rows = map(_padded, (key_size, channels - key_size, new * heads // groups))
-    if runtime.is_interpreted(cache.device):
-        tiles = _interpreted_tiles(cache, rows, capacity, key, value)
+    if runtime.is_interpreted(pool.device):
+        tiles = _interpreted_tiles(pool, rows, capacity, key, value)
         wave = min(cdiv(capacity, tiles.text), 3 * batch, 4)
         return TreePlan(tiles, min(tiles.text, 32), max(wave, 1), merged_rows=tiles.rows, merged_splits=2)
 
-    gpu = hardware(cache.device)
+    gpu = hardware(pool.device)
     # The most rows that registers hold. Without async matmuls, the operands need registers too, beside that mask.
-    most = 128 // (2 if key + value > 256 else 1) // (1 if gpu.has_async_matmul else 4 if masked else 2)
-    tiles = _gpu_tiles(cache, min(rows, most), key, value, warps=8 if rows >= most else 4)
+    most = 64 if key + value > 256 else 128
+    if not gpu.has_async_matmul:
+        most //= 4 if masked else 2
+    tiles = _gpu_tiles(pool, min(rows, most), key, value, warps=8 if rows >= most else 4)
     warps_per_split = groups * cdiv(new * heads // groups, tiles.rows) * tiles.warps
     wave = min(gpu.processors * _WARPS_PER_PROCESSOR // warps_per_split, batch * MAX_SPLITS)
 
@@ -116,15 +119,15 @@ def _padded(size: int) -> int:
     return max(next_power_of_2(size), 16)
 
 
-def _interpreted_tiles(cache: Tensor, rows: int, text: int, key: int, value: int) -> Tiles:
-    rows, text = (min(block_size(cache.device, extent, gpu=0), 512) for extent in (rows, text))
-    return Tiles(rows, text, key, value, upcast=cache.itemsize == 2)
+def _interpreted_tiles(pool: Tensor, rows: int, text: int, key: int, value: int) -> Tiles:
+    rows, text = (min(block_size(pool.device, extent, gpu=0), 512) for extent in (rows, text))
+    return Tiles(rows, text, key, value, upcast=pool.itemsize == 2)
 
 
-def _gpu_tiles(cache: Tensor, rows: int, key: int, value: int, *, warps: int, most_text: int = 64) -> Tiles:
-    if cache.itemsize > 2:  # exact matmuls, whose operands are held in registers
+def _gpu_tiles(pool: Tensor, rows: int, key: int, value: int, *, warps: int, most_text: int = 64) -> Tiles:
+    if pool.itemsize > 2:  # exact matmuls, whose operands are held in registers
         return Tiles(16, 16, key, value, warps=8)
     text = min(max(_TILE_BYTES // (4 * max(key, value)), 16), most_text)
-    beside_queries = hardware(cache.device).shared_memory - 2 * rows * key
+    beside_queries = hardware(pool.device).shared_memory - 2 * rows * key
     stages = min(max(beside_queries // (2 * text * (key + value)), 1), _MAX_STAGES)
     return Tiles(rows, text, key, value, warps, stages)

@@ -43,7 +43,7 @@ def prefill_attention(
     A token sees its request's positions up to its own. The keywords are those of `pooled_tree_attention`.
     """
     check("queries", queries, "THD", FLOATS)
-    check_heads(queries, keys, values, "pool", pool)
+    check_heads(queries, keys, values, pool)
     check("offsets", offsets, "B", device=pool.device)
     check("starts", starts, offsets.shape, device=pool.device)
     check("bounds", bounds, (len(offsets) + 1,), device=pool.device)

@@ -1,4 +1,4 @@
-"""The kernels of `tree_attention`, and the device functions that prefill shares with them.
+"""The kernels of `pooled_tree_attention`, and the device functions that prefill shares with them.
 
 A program's rows are (node, query head) pairs of one KV head, so a group reads its keys and values once. What a request
 can see is a run of tiles, first of text and then of nodes, which its splits share equally. A longer request has more
@@ -47,8 +47,8 @@ def attend_triton(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    cache: Tensor,
-    offsets: Tensor | None,
+    pool: Tensor,
+    offsets: Tensor,
     starts: Tensor,
     depths: Tensor,
     ancestors: Tensor,
@@ -57,7 +57,7 @@ def attend_triton(
     out: Tensor,
 ) -> None:
     (batch, new, heads, key_size), (groups, value_size) = queries.shape, values.shape[2:]
-    plan = plan_tree(queries, cache, masked=span.chunk is not None or span.causal)
+    plan = plan_tree(queries, pool, masked=span.chunk is not None or span.causal)
     tiles, rows, spare_programs = plan.tiles, new * heads, plan.wave - 1
     parts = totals = part_ranges = None
     if spare_programs:
@@ -68,14 +68,16 @@ def attend_triton(
     launch(
         _attention_kernel,
         (groups * cdiv(rows // groups, tiles.rows), batch + spare_programs),
-        *(item for tensor in (queries, keys, values, cache) for item in (tensor, tensor.stride()[:3])),
+        *(item for tensor in (queries, keys, values) for item in (tensor, tensor.stride()[:3])),
+        pool,
+        pool.stride()[:2],
         *map(contiguous, (offsets, starts, depths, ancestors, scoring.sinks)),
         out,
         parts,
         totals,
         part_ranges,
         batch,
-        cache.shape[2],
+        pool.shape[1],
         depths.shape[1] - new,
         new,
         KV_HEADS=groups,
@@ -106,8 +108,8 @@ def _attention_kernel(
     key_strides: tl.tuple,
     values: tl.tensor,
     value_strides: tl.tuple,
-    cache: tl.tensor,
-    cache_strides: tl.tuple,
+    pool: tl.tensor,
+    pool_strides: tl.tuple,
     offsets: tl.tensor,
     starts: tl.tensor,
     depths: tl.tensor,
@@ -171,11 +173,9 @@ def _attention_kernel(
     token, head = row // GROUP, kv_head.to(tl.int32) * GROUP + row % GROUP
     depths += request * nodes
     ancestors += request * new_nodes * tl.cdiv(nodes, 64)
-    cache += request * cache_strides[0] + kv_head * cache_strides[1]
-    if offsets is not None:
-        offset = load_clamped(offsets + request, capacity)
-        cache += offset.to(tl.int64) * cache_strides[2]
-        capacity -= offset
+    offset = load_clamped(offsets + request, capacity)
+    cache = pool + kv_head * pool_strides[0] + offset.to(tl.int64) * pool_strides[1]
+    capacity -= offset
 
     start = load_clamped(starts + request, capacity)
     depth = tl.load(depths + old_nodes + token, mask=token < new_nodes, other=-1).to(tl.int32)
@@ -194,7 +194,7 @@ def _attention_kernel(
 
     for tile in range(loop_bound(low), loop_bound(tl.minimum(high, text_tiles))):
         entry = begin + tile * TEXT + tl.arange(0, TEXT)
-        cached = cache + entry.to(tl.int64) * cache_strides[2]
+        cached = cache + entry.to(tl.int64) * pool_strides[1]
         key = load_rows(cached, entry < start, KEY_SIZE, KEY)
         value = load_rows(cached + KEY_SIZE, entry < start, VALUE_SIZE, VALUE)
         visible = (entry < start)[None, :]
@@ -208,7 +208,7 @@ def _attention_kernel(
         node = first_node + tl.arange(0, NODES)
         node_depth = tl.load(depths + node, mask=(node < nodes) & (start + node < capacity), other=-1).to(tl.int32)
         present, is_new, index = node_depth >= 0, node >= old_nodes, (node - old_nodes).to(tl.int64)
-        home = cache + (start + node).to(tl.int64) * cache_strides[2]
+        home = cache + (start + node).to(tl.int64) * pool_strides[1]
         new_key = keys + request * key_strides[0] + kv_head * key_strides[2] + index * key_strides[1]
         new_value = values + request * value_strides[0] + kv_head * value_strides[2] + index * value_strides[1]
         node_key = load_rows(tl.where(is_new, new_key, home), present, KEY_SIZE, KEY)

@@ -1,4 +1,4 @@
-"""A padded block of new tokens, as the forward pass and `tree_attention` take it."""
+"""A padded block of new tokens, as the forward pass and `pooled_tree_attention` take it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def flatten_block(
     """The last n of N nodes: tokens [B, n], in which -1 is skipped, starts [B], depths [B, N] and visible [B, n, N].
 
     Returns tokens and positions, both 0 where skipped, and cells 0 to B n - 1, all [B, n]; and the `depths` and
-    `ancestors` of `tree_attention`. It has no C kernel: a CPU leaves the skipped tokens out instead.
+    `ancestors` of `pooled_tree_attention`. It has no C kernel: a CPU leaves the skipped tokens out instead.
     """
     check("tokens", tokens, "Bn")
     (batch, new), device = tokens.shape, tokens.device

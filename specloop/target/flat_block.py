@@ -82,7 +82,7 @@ class FlatBlock:
 
     @property
     def node_depths(self) -> Tensor:
-        """The attended rectangle's `depths`, as `tree_attention` takes them."""
+        """The attended rectangle's `depths`, as `pooled_tree_attention` takes them."""
         return self._tree_masks()[0]
 
     @property
@@ -144,7 +144,7 @@ class FlatBlock:
         assert self._kept is not None
         return self._tensor([max(bisect_right(self._kept, cell) - 1, 0) for cell in cells])
 
-    # The rest serves SDPA and `tree_attention`, which attend over a rectangle.
+    # The rest serves SDPA and `pooled_tree_attention`, which attend over a rectangle.
 
     @property
     def is_line(self) -> bool:

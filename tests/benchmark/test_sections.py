@@ -38,7 +38,6 @@ def test_every_timed_op_is_one_that_the_engine_uses(tmp_path):
     used = set(re.findall(r"(?<![`\w])\w+", source))  # a docstring's mention, in backticks, is no use
     timed = {call.func.__name__ for call in ops.op_calls(Bench(SMALL, "cpu", 1, 2, tmp_path), 1).values()}
     assert len(timed) > 15 and timed <= used
-    assert not used & {"tree_attention", "compact_kv", "tree_ancestry"}
 
 
 def test_the_weights_of_a_step_are_those_of_transformers_model(tmp_path):

@@ -31,7 +31,7 @@ def loss_and_gradient(draft_logits, target_logits, **options):
     return result.loss.detach(), *result[1:], gradient
 
 
-def attention_call(device, *, batch, nodes, context, dtype, heads=32, groups=8, sizes=(128, 128), **options):
+def pooled_attention_call(device, *, batch, nodes, context, dtype, heads=32, groups=8, sizes=(128, 128), **options):
     """A chain after one cached token. The defaults are Llama 8B's."""
 
     def floats(*shape):
@@ -40,15 +40,9 @@ def attention_call(device, *, batch, nodes, context, dtype, heads=32, groups=8, 
     depths = torch.arange(nodes, device=device).repeat(batch, 1)
     tensors = floats(nodes, heads, sizes[0]), *(floats(nodes, groups, size) for size in sizes)
     tree = depths[:, 0] + 1, depths, depths.new_ones(batch, nodes, -(-nodes // 64))
-    return partial(kernels.tree_attention, *tensors, floats(groups, context + nodes, sum(sizes)), *tree, **options)
-
-
-def pooled_attention_call(device, *, batch, nodes, context, **shape):
-    call = attention_call(device, batch=batch, nodes=nodes, context=context, **shape)
-    queries, keys, values, cache, *tree = call.args
-    pool = cache.new_zeros(cache.shape[1], (batch + 1) * (context + nodes), cache.shape[3])
+    pool = tensors[0].new_zeros(groups, (batch + 1) * (context + nodes), sum(sizes))
     offsets = torch.arange(batch, device=device) * (context + nodes)
-    return partial(pooled_tree_attention, queries, keys, values, pool, offsets, *tree, **call.keywords)
+    return partial(pooled_tree_attention, *tensors, pool, offsets, *tree, **options)
 
 
 def prefill_call(device, *, batch, nodes, **shape):
@@ -177,18 +171,16 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
     half = lengths.double() / 2
     params = kernels.SamplingParams(half, lengths, half, half, lengths)
     thresholds = tokens.to(torch.promote_types(dtype, torch.float32))
-    cache = torch.zeros(2, batch, 3, min(context, 300), 192, dtype=dtype, device=device)
+    pool = torch.zeros(2, 3, batch * min(context, 300), 192, dtype=dtype, device=device)
     ngram = partial(kernels.ngram_search, history, lengths, min_ngram=1)
     match = logits, tokens, parents, params, path
     scores = history.to(torch.promote_types(dtype, torch.float32))
     rows = logits[:, 0]
     distil = partial(loss_and_gradient, rows.clone().requires_grad_(), rows)
-    attention = partial(attention_call, device, batch=batch, nodes=nodes, context=context, dtype=dtype)
-    small_heads = dict(device=device, heads=4, groups=1, sizes=(32, 32))
+    attention = dict(batch=batch, nodes=nodes, context=context, dtype=dtype, heads=4, groups=1, sizes=(32, 32))
     return {
-        "tree_attention": attention(heads=4, groups=1, sizes=(32, 32)),
-        "pooled_tree_attention": pooled_attention_call(**attention.keywords, **small_heads),
-        "prefill_attention": prefill_call(**attention.keywords, **small_heads),
+        "pooled_tree_attention": pooled_attention_call(device, **attention),
+        "prefill_attention": prefill_call(device, **attention),
         **layer_calls(device, tokens=batch, dtype=dtype),
         **quantise_calls(device, tokens=batch),
         "routed_matmul": routed_call(device, tokens=batch, dtype=dtype),
@@ -198,7 +190,6 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         "prune_tree": partial(kernels.prune_tree, history, history - 1, scores, nodes),
         "distillation_loss": partial(distil, kind="soft_ce"),
         "distillation_loss/hybrid": partial(distil, kind="lk_hybrid", coverage=scores[:, 0] + 0.5),
-        "tree_ancestry": partial(kernels.tree_ancestry, parents),
         "gumbel_noise": partial(kernels.gumbel_noise, lengths, lengths, vocab),
         "truncation_threshold": partial(kernels.truncation_threshold, logits, params),
         "truncation_threshold/long": partial(
@@ -231,6 +222,5 @@ def every_op(device, *, batch=2, nodes=5, vocab=37, context=24, dtype=torch.floa
         ),
         "ngram_search": partial(ngram, max_ngram=1, depth=1),
         "ngram_search/several": partial(ngram, max_ngram=4, depth=8, matches=64, pick="latest"),
-        "compact_kv": partial(kernels.compact_kv, cache, lengths, path, lengths),
-        "compact_pool": partial(compact_pool, cache.transpose(1, 2).flatten(2, 3), lengths - 1, lengths, path, lengths),
+        "compact_pool": partial(compact_pool, pool, lengths - 1, lengths, path, lengths),
     }

@@ -116,11 +116,11 @@ def ngram(history, *, min_ngram, max_ngram, depth, matches=1, pick="earliest"):
     return [padded(guess, depth) for guess in guesses[:matches]]
 
 
-def compacted(cache, starts, paths):
-    result = cache.clone()
-    for request, (start, path) in enumerate(zip(starts, paths, strict=True)):
+def compacted(pool, offsets, starts, paths):
+    result = pool.clone()
+    for offset, start, path in zip(offsets, starts, paths, strict=True):
         for k, node in enumerate(path):
-            result[:, request, :, start + k] = cache[:, request, :, start + node]
+            result[:, :, offset + start + k] = pool[:, :, offset + start + node]
     return result
 
 

@@ -30,7 +30,7 @@ def case(starts, nodes, *, new=None, heads=2, groups=1, sizes=(12, 6), dtype=tor
     """Random trees with absent nodes. All of the cache that is not text or an older node is NaN."""
     batch, old = len(starts), nodes - (new or nodes)
     tokens, parents = random_trees(batch, nodes, 9)
-    depths, _ = kernels.tree_ancestry(parents)
+    depths, _ = kernels.tree_mask(parents)
     if related is None:
         related = torch.eye(nodes, dtype=torch.bool).repeat(batch, 1, 1)
         for request, node in (parents >= 0).nonzero().tolist():
@@ -76,11 +76,15 @@ def oracle(queries, keys, values, cache, starts, depths, related, *, scale=None,
 
 
 def attend(backend, device, tensors, view=lambda tensor: tensor, **options):
-    *floats, starts, depths, related = (tensor.to(device, copy=True) for tensor in tensors)
-    floats = [view(tensor) for tensor in floats]
+    """Runs the op on a pool that holds the requests' caches end to end. Returns its output, and the caches."""
+    *floats, cache, starts, depths, related = (tensor.to(device, copy=True) for tensor in tensors)
+    batch, _, entries, _ = cache.shape
+    *floats, pool = map(view, [*floats, cache.transpose(0, 1).flatten(1, 2).contiguous()])
+    offsets = torch.arange(batch, device=device) * entries
     options = {key: value.to(device) if torch.is_tensor(value) else value for key, value in options.items()}
-    output = kernels.tree_attention(*floats, starts, depths, bits(related).to(device), **options, backend=backend)
-    return output.cpu(), floats[3].cpu()
+    tree = starts, depths, bits(related).to(device)
+    output = pooled_tree_attention(*floats, pool, offsets, *tree, **options, backend=backend)
+    return output.cpu(), pool.cpu().unflatten(1, (batch, entries)).transpose(0, 1)
 
 
 @pytest.fixture
@@ -200,7 +204,7 @@ def test_real_shapes_equal_the_twin(sizes, batch, nodes):
         ("first must be at least 0", {}, dict(first=-1)),
         (r"sinks must have shape \[2\]", {}, dict(sinks=torch.zeros(3))),
         ("queries must have unit stride", {}, dict(view=lambda tensor: tensor.mT.contiguous().mT)),
-        ("cache entries, got 3, 3 and 2", {}, dict(view=lambda tensor: tensor[:, :, :2])),
+        ("pool entries, got 3, 3 and 2", {}, dict(view=lambda tensor: tensor[:, :2] if tensor.ndim == 3 else tensor)),
     ],
 )
 def test_errors_name_their_cause(message, shape, options):
@@ -248,6 +252,19 @@ def test_trees_in_a_ragged_pool(backend, device, name):
     offsets[2] = offsets[0]  # the idle request's is stale
     arguments = [*tensors[:3], pool, offsets, *tensors[4:6], bits(tensors[6])]
     assert_pooled(pooled_tree_attention, backend, device, arguments, expected, expected_pool, **OPTIONS[name])
+
+
+@pytest.mark.large
+def test_pool_entries_with_large_offsets(backend, device):
+    tensors = case([1], 1, dtype=torch.float16)
+    expected, written = oracle(*tensors)
+    before, after = (cache[0].roll(1, 1)[:, :3].contiguous() for cache in (tensors[3], written))
+    arguments = [*tensors[:3], before, ints([1]), *tensors[4:6], bits(tensors[6])]
+
+    def view(tensor):
+        return spread(tensor, 1, device) if tensor.ndim == 3 else tensor
+
+    assert_pooled(pooled_tree_attention, backend, device, arguments, expected, after, view)
 
 
 def prefill_case(chunks, *, heads=2, groups=1, sizes=(12, 6), dtype=torch.float64, **options):

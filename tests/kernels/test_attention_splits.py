@@ -177,6 +177,6 @@ def test_scratch_memory_does_not_grow_with_the_batch(nodes):
             "meta", batch=batch, nodes=nodes, context=32768, dtype=torch.bfloat16
         ).args
         with gpu_plans():
-            return 2 * (plan_tree(queries, pool[None]).wave - 1) * queries[0].numel() * 4
+            return 2 * (plan_tree(queries, pool).wave - 1) * queries[0].numel() * 4
 
     assert scratch(2) == scratch(1024) <= 17 * 2**20

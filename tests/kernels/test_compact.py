@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from specloop_kernels import compact_kv, native
+from specloop_kernels import native
 from specloop_kernels.backend import HAS_TRITON
 from specloop_kernels.compact import compact_pool
 from tests.kernels import oracles
@@ -20,12 +20,12 @@ def backend(request, device):
     return request.param
 
 
-def assert_matches_oracle(backend, buffer, view, starts, paths, nodes):
+def assert_matches_oracle(backend, buffer, view, offsets, starts, paths, nodes):
     """Compacts `view(buffer)`, and compares the whole buffer so that stray writes show."""
     expected = buffer.clone()
-    view(expected).copy_(oracles.compacted(view(buffer), starts, paths))
-    args = (starts, [oracles.padded(path, nodes) for path in paths], [len(path) for path in paths])
-    compact_kv(view(buffer), *(ints(arg).to(buffer.device) for arg in args), backend=backend)
+    view(expected).copy_(oracles.compacted(view(buffer), offsets, starts, paths))
+    args = (offsets, starts, [oracles.padded(path, nodes) for path in paths], [len(path) for path in paths])
+    compact_pool(view(buffer), *(ints(arg).to(buffer.device) for arg in args), backend=backend)
     assert torch.equal(buffer, expected)
 
 
@@ -33,18 +33,18 @@ def assert_matches_oracle(backend, buffer, view, starts, paths, nodes):
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize(
     "view",
-    [lambda buffer: buffer, lambda buffer: buffer[1:, :, 1:, :, 1:6], lambda buffer: buffer.transpose(0, 2)],
+    [lambda buffer: buffer, lambda buffer: buffer[1:, 1:, :, 1:6], lambda buffer: buffer.transpose(0, 1)],
     ids=["whole", "sliced", "permuted"],
 )
 def test_matches_oracle(backend, device, dtype, view):
-    buffer = torch.randn(2, 5, 3, 12, 7).to(device, dtype)
+    buffer = torch.randn(2, 3, 60, 7).to(device, dtype)
     paths = [[0, 2, 3, 4, 7], [0, 1, 2], [], [0], [0, 2]]  # overlapping, a chain, idle, the root, at the very end
-    assert_matches_oracle(backend, buffer, view, [3, 0, 10**9, 11, 9], paths, 8)
+    assert_matches_oracle(backend, buffer, view, [0, 12, 24, 36, 48], [3, 0, 10**9, 11, 9], paths, 8)
 
 
 def test_longest_overlapping_path(backend, device):
-    buffer = torch.randn(3, 1, 4, 260, 160, device=device)
-    assert_matches_oracle(backend, buffer, lambda buffer: buffer, [4], [[0, *range(2, 256)]], 256)
+    buffer = torch.randn(3, 4, 260, 160, device=device)
+    assert_matches_oracle(backend, buffer, lambda buffer: buffer, [0], [4], [[0, *range(2, 256)]], 256)
 
 
 @each_dtype
@@ -54,13 +54,7 @@ def test_a_ragged_pool(backend, device, dtype):
     # An idle request's offset is stale, and the one at entry 0 overwrites its root.
     offsets, starts = [19, 10**9, 0, 6, 0], [3, 5, 0, 9, 0]
     paths = [[0, 2, 3, 4, 7], [], [1, 5], [0, 3], []]
-    expected = buffer.clone()
-    for offset, start, path in zip(offsets, starts, paths, strict=True):
-        for k, node in enumerate(path):
-            expected[:, 1:, offset + start + k, :7] = buffer[:, 1:, offset + start + node, :7]
-    args = (offsets, starts, [oracles.padded(path, 8) for path in paths], [len(path) for path in paths])
-    compact_pool(buffer[:, 1:, :, :7], *(ints(arg).to(device) for arg in args), backend=backend)
-    assert torch.equal(buffer, expected)
+    assert_matches_oracle(backend, buffer, lambda buffer: buffer[:, 1:, :, :7], offsets, starts, paths, 8)
 
 
 @needs_native

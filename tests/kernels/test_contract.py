@@ -15,7 +15,7 @@ each_call = pytest.mark.parametrize("name", every_op("cpu"))
 
 def test_every_op_has_a_call():
     called = {name.split("/")[0] for name in every_op("cpu")}
-    assert called >= set(kernels.__all__) - {"SamplingParams", "resolve_backend"}
+    assert called >= set(kernels.__all__) - {"SamplingParams", "pack_bits", "resolve_backend"}
 
 
 @each_call
@@ -93,7 +93,7 @@ ERRORS = {
     "delta must be between 0 and 1": lambda: kernels.verify_relaxed(*MATCH, top_k=1, delta=float("nan")),
     "top_k must be at least 1": lambda: kernels.verify_relaxed(*MATCH, top_k=0, delta=0.3),
     "enabled must be torch.bool": lambda: kernels.verify_relaxed(*MATCH, top_k=1, delta=0.3, enabled=ONE),
-    "1 to 256 nodes, got 257": lambda: kernels.tree_ancestry(ints([[-1] * 257])),
+    "1 to 256 nodes, got 257": lambda: kernels.tree_mask(ints([[-1] * 257])),
     "vocab_size": lambda: kernels.gumbel_noise(ONE, ONE, 0),
     "min_ngram <= max_ngram": lambda: kernels.ngram_search(TREE, ONE, **NGRAM | {"min_ngram": 3}),
     "depth": lambda: kernels.ngram_search(TREE, ONE, **NGRAM | {"depth": -1}),

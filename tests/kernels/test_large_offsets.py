@@ -48,9 +48,9 @@ def test_logits(backend, device, dim):
     torch.testing.assert_close(run(spread(values, dim, device)), run(values.to(device)), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dim", range(4), ids=["layers", "requests", "heads", "positions"])
-def test_cache(backend, device, dim):
-    values = torch.randn(3, 3, 3, 3, 4).half()
-    cache = spread(values, dim, device)
-    kernels.compact_kv(cache, *(ints(arg).to(device) for arg in ([0] * 3, [[0, 2]] * 3, [2] * 3)), backend=backend)
-    assert torch.equal(cache.cpu(), oracles.compacted(values, [0] * 3, [[0, 2]] * 3))
+@pytest.mark.parametrize("dim", range(3), ids=["layers", "heads", "entries"])
+def test_pool(backend, device, dim):
+    values = torch.randn(3, 3, 3, 4).half()
+    pool = spread(values, dim, device)
+    kernels.compact_pool(pool, *(ints(arg).to(device) for arg in ([0], [0], [[0, 2]], [2])), backend=backend)
+    assert torch.equal(pool.cpu(), oracles.compacted(values, [0], [0], [[0, 2]]))

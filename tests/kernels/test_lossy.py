@@ -18,7 +18,7 @@ def assert_matches_oracle(ops, rule, batch, nodes, dtype):
     tokens = guesses.where(parents >= 0, tokens)
     settings = [{"temperature": 1.4}, {"temperature": 0.0}, {"top_k": 3}, {"temperature": 0.7, "top_p": 0.9}]
     params = sampling(*(settings[b % 4] | {"stream": b} for b in range(batch)))
-    positions = kernels.tree_ancestry(parents)[0] + 7
+    positions = kernels.tree_mask(parents)[0] + 7
     thresholds = kernels.truncation_threshold(logits, params)
 
     expected = []

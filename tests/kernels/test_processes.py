@@ -150,7 +150,7 @@ from tests.kernels.calls import every_op, prefill_call, recurrent_calls
 from tests.kernels.offline import compile_calls
 
 ops = [every_op("cpu", batch=1, nodes=8, vocab=64, context=n, dtype=torch.float32) for n in (1001, 1024, 2050)]
-follow_length = ("ngram", "compact", "apply_pen", "tree_attention", "pooled_tree", "prefill")
+follow_length = ("ngram", "compact", "apply_pen", "pooled_tree", "prefill")
 calls = [call for each in ops for name, call in each.items() if name.startswith(follow_length)]
 first = [binary.name for binary in compile_calls(90, calls[: len(calls) // 3])]
 shape = dict(heads=4, groups=1, sizes=(32, 32), context=7, dtype=torch.float32)

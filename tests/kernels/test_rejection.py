@@ -34,7 +34,7 @@ def assert_matches_oracle(ops, rule, draft, *, batch, nodes, vocab, dtype=torch.
         draw_child(tokens, parents, node, draft_logits[range(batch), parents[:, node]], replacement)
     settings = [{"temperature": 0.8}, {"top_k": 9}, {"temperature": 1.5, "top_p": 0.9}]
     params = sampling(*(settings[b % 3] | {"stream": 2**40 * b - 7} for b in range(batch)))
-    positions, steps = kernels.tree_ancestry(parents)[0] + 50, torch.arange(batch) + 3
+    positions, steps = kernels.tree_mask(parents)[0] + 50, torch.arange(batch) + 3
     thresholds = kernels.truncation_threshold(logits, params)
 
     expected = []
@@ -140,7 +140,7 @@ def markov_step(ops, rule, draft, parents, batch):
     for node in range(1, parents.shape[1]):
         draw_child(tokens, parents, node, DRAFTER[tokens[:, parents[0, node]]].log(), replacement)
     params = kernels.SamplingParams(*(field.expand(batch) for field in sampling({})[:4]), torch.arange(batch))
-    args = TARGET[tokens].log().float(), tokens, parents, params, kernels.tree_ancestry(parents)[0], tokens[:, 0]
+    args = TARGET[tokens].log().float(), tokens, parents, params, kernels.tree_mask(parents)[0], tokens[:, 0]
     draft_logits = None if draft == "one_hot" else DRAFTER[tokens].log().float()
     return getattr(ops, f"verify_{rule}")(*args, draft_logits=draft_logits, replacement=replacement)
 

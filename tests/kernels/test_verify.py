@@ -27,7 +27,7 @@ def test_match_matches_oracle(ops, dtype):
     logits = torch.randn(4, 5, 21).to(dtype)
     params = sampling({"stream": -3, "top_k": 3}, {"temperature": 0.0}, {"temperature": 2.0, "stream": 8}, {})
     tokens, parents = random_trees(4, 5, 21)
-    positions = ops.tree_ancestry(parents)[0] + 100
+    positions = ops.tree_mask(parents)[0] + 100
     thresholds = ops.truncation_threshold(logits, params)
     choices = oracles.choices(logits, params, positions, thresholds)
     tokens = plant_guesses(tokens, parents, choices)

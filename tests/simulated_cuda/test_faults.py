@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from specloop_kernels import runtime, tree_ancestry
+from specloop_kernels import runtime, tree_mask
 from specloop_kernels.backend import HAS_TRITON
 from specloop_kernels.runtime import tl
 from tests.host_reads import no_synchronisation
@@ -313,7 +313,7 @@ def test_work_is_counted_only_outside_graphs(simulated_gpu):
     parents = torch.tensor([[-1, 0, 0, 2]], device="cuda")
 
     def work():
-        return tree_ancestry(parents + 0)[0] * 2
+        return tree_mask(parents + 0)[0] * 2
 
     counts, expected = simulated_gpu.reset_counts(), work()
     assert (counts.launches, counts.ops, counts.variants) == (1, 2, 1)

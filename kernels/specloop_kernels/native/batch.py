@@ -33,7 +33,7 @@ class Nodes(NamedTuple):
     first_slot: int
 
 
-# A layer's window, chunk, first position and causal flag, as for `tree_attention`
+# A layer's window, chunk, first position and causal flag, as for `pooled_tree_attention`
 Span = tuple[int | None, int | None, int, bool]
 
 

@@ -138,7 +138,7 @@ class Program:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Operand:
-        """Write the keys and values to this layer of the batch's pool, and attend as `tree_attention` does."""
+        """Write the keys and values to this layer of the batch's pool, and attend as `pooled_tree_attention` does."""
         _require_shape("keys", keys, values.heads, queries.size)
         if layer < 0 or queries.heads % keys.heads:
             raise ValueError(f"layer {layer} cannot share {keys.heads} KV heads among {queries.heads} query heads")
