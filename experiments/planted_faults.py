@@ -24,67 +24,67 @@ CPU_SECONDS = 60  # after which the tests count as hung
 
 # (a source file, pytest's arguments within tests/) -> (the fault, the sound text, the faulty text)
 KERNEL_FAULTS = {
-    ("attention_triton.py", "kernels/test_attention.py -k triton"): [
+    ("attention/tree_triton.py", "kernels/test_attention.py -k triton"): [
         ("a node's NaN reaches its siblings", "tl.where(finite, node_value, tl.zeros_like(node_value))", "node_value"),
         ("the window is one too wide", "position - (WINDOW - 1)", "position - WINDOW"),
         ("every split counts the sink", "sinks, head, split == 0", "sinks, head, split >= 0"),
         ("a node's position is its index", "(start + node_depth)[None, :]", "(start + node)[None, :]"),
         ("nodes past 64 use the first mask word", "tl.cdiv(nodes, 64) + first_node // 64", "tl.cdiv(nodes, 64)"),
     ],
-    ("attention_triton.py", "kernels/test_attention_splits.py"): [
+    ("attention/tree_triton.py", "kernels/test_attention_splits.py"): [
         ("idle requests take programs", "tl.where(live, work, 0)", "work"),
         ("two requests share a part", "2 * (program - split - request)", "program - split - request"),
         ("the merge does not rescale", "summed * kept[:, None] + tl.sum(", "summed + tl.sum("),
     ],
-    ("attention_prefill.py", "kernels/test_attention.py -k 'triton and prefill'"): [
+    ("attention/prefill.py", "kernels/test_attention.py -k 'triton and prefill'"): [
         ("prefill's diagonal goes unmasked", "(lowest - begin) // TEXT * TEXT", "tl.cdiv(lowest - begin, TEXT) * TEXT"),
         ("two chunks share a tile", ".to(tl.int32) + request", ".to(tl.int32)"),
     ],
-    ("attention.py", "kernels/test_attention.py -k torch"): [
+    ("attention/tree.py", "kernels/test_attention.py -k torch"): [
         ("causal hides a node from itself", "seen &= key_at <= query_at", "seen &= key_at < query_at"),
     ],
-    ("compact.py", "kernels/test_compact.py"): [
+    ("attention/compact.py", "kernels/test_compact.py"): [
         ("Triton skips a move of one place", "(node > k) &", "(node > k + 1) &"),
         ("the twin leaves the last node behind", ".minimum(count - 1)", ".minimum(count - 2)"),
     ],
-    ("walk.py", "kernels/test_walk.py"): [
+    ("verification/walk.py", "kernels/test_walk.py"): [
         ("Triton accepts an empty slot", "right = (token >= 0) & ((node", "right = ((node"),
         ("the twin accepts below a rejection", "(visible & wrong[:, None]).any(2)", "wrong"),
     ],
-    ("choose.py", "kernels/test_choose.py"): [
+    ("sampling/choose.py", "kernels/test_choose.py"): [
         ("a tie goes to the later slice", "tl.where(top > best,", "tl.where(top >= best,"),
         ("the twin drops the token at the threshold", "(logits < thresholds[", "(logits <= thresholds["),
     ],
-    ("search_triton.py", "kernels/test_rejection.py -k triton"): [
+    ("verification/search_triton.py", "kernels/test_rejection.py -k triton"): [
         ("a sibling's q is not renormalised", "if _any(spent >= 0):", "if _any(spent >= vocab):"),
         ("the residual reuses the target's noise", "key[2], _RESIDUAL_NOISE, first", "0, 0, first"),
     ],
-    ("search_torch.py", "kernels/test_rejection.py -k torch"): [
+    ("verification/search_torch.py", "kernels/test_rejection.py -k torch"): [
         ("the accept test is not strict", "(uniforms < weights)", "(uniforms <= weights)"),
         ("an empty residual is divided by", "judged & (mass > 0), r)", "judged, r)"),
     ],
-    ("truncation_split.py", "kernels/test_truncation.py"): [
+    ("sampling/truncation_split.py", "kernels/test_truncation.py"): [
         ("Triton's min-p ignores the temperature", "best + temperature * tl.log(", "best + tl.log("),
     ],
-    ("penalties.py", "kernels/test_penalties.py"): [
+    ("sampling/penalties.py", "kernels/test_penalties.py"): [
         ("Triton takes the first new token for prompt", "(position >= tl.load(prompt", "(position > tl.load(prompt"),
     ],
-    ("ngram.py", "kernels/test_ngram.py"): [
+    ("drafting/ngram.py", "kernels/test_ngram.py"): [
         ("the twin lets a suffix match itself", "& (start < lengths)", "& (start <= lengths)"),
     ],
-    ("text.py", "core/test_commit.py"): [
+    ("bookkeeping/text.py", "core/test_commit.py"): [
         ("the twin's commit passes the limit", "columns + 1 >= limits", "columns >= limits"),
         ("the twin's commit knows one EOS", "== eos_ids).any(-1)", "== eos_ids[:1]).any(-1)"),
         ("the twin's commit counts idle steps", "steps += count > 0", "steps += 1"),
         ("Triton commits a failure", "k + (token != -1).to(tl.int32)", "k + 1"),
     ],
-    ("ring.py", "kernels/test_bookkeeping.py -k path"): [
+    ("bookkeeping/ring.py", "kernels/test_bookkeeping.py -k path"): [
         ("the twin keeps the first nodes, not the path", "features[rows, path]", "features[:, : path.shape[1]]"),
     ],
-    ("step_result.py", "kernels/test_bookkeeping.py -k step_result"): [
+    ("bookkeeping/step_result.py", "kernels/test_bookkeeping.py -k step_result"): [
         ("the twin counts empty slots as proposed", "(tokens[:, 1:] != -1)", "(tokens[:, 1:] != -2)"),
     ],
-    ("drafting.py", "kernels/test_bookkeeping.py -k top_tokens"): [
+    ("drafting/levels.py", "kernels/test_bookkeeping.py -k top_tokens"): [
         ("Triton adds the slices' masses unscaled", "masses * tl.exp(heads - top)", "masses"),
     ],
     ("native/text.c", "core/test_commit.py kernels/test_bookkeeping.py -k 'native or test_c_'"): [

@@ -10,9 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from experiments.gpu.bench import Bench, microseconds, ratio
 from experiments.gpu.findings import Figure, Findings, Goal, Row, Title
 from specloop_kernels.ancestry import tree_mask
-from specloop_kernels.attention import pooled_tree_attention
-from specloop_kernels.attention_prefill import prefill_attention
-from specloop_kernels.flatten import flatten_block
+from specloop_kernels.attention.prefill import prefill_attention
+from specloop_kernels.attention.tree import pooled_tree_attention
+from specloop_kernels.bookkeeping.flatten import flatten_block
 
 _TOLERANCE = 0.02
 

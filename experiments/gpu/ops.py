@@ -10,7 +10,11 @@ import specloop_kernels as kernels
 from experiments.gpu.bench import Bench
 from experiments.gpu.findings import Findings, Title
 from experiments.gpu.verification import sampling_params
-from specloop_kernels import ancestry, compact, drafting, flatten, layers, ring, step_result, text, validate
+from specloop_kernels import ancestry
+from specloop_kernels.attention import compact
+from specloop_kernels.bookkeeping import flatten, ring, step_result, text, validate
+from specloop_kernels.drafting import levels
+from specloop_kernels.layers import rowwise
 
 NODES = 8
 
@@ -39,13 +43,13 @@ def _layer_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
     with bench.device:
         states = torch.randn(tokens, 1, size.hidden, dtype=bench.dtype)
         gate, up = torch.randn(tokens, 1, 2 * size.intermediate, dtype=bench.dtype).chunk(2, dim=2)
-        norm = layers.Norm(torch.ones(1, size.hidden), None, 1e-5, centred=False)
+        norm = rowwise.Norm(torch.ones(1, size.hidden), None, 1e-5, centred=False)
         column, turns = torch.arange(head_size, dtype=torch.int32), torch.randn(tokens, 2, head_size)
     pairs = torch.stack([column, column.roll(head_size // 2)])
     return {
-        "normalise": partial(layers.normalise, states, norm),
-        "rotate": partial(layers.rotate, states.view(tokens, size.heads, head_size), pairs, turns),
-        "activate": partial(layers.activate, gate, "silu", up=up),
+        "normalise": partial(rowwise.normalise, states, norm),
+        "rotate": partial(rowwise.rotate, states.view(tokens, size.heads, head_size), pairs, turns),
+        "activate": partial(rowwise.activate, gate, "silu", up=up),
     }
 
 
@@ -93,7 +97,7 @@ def _sampling_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
     sampled = (logits, tokens, parents, params, lengths[:, None] + path)
     ratio_rule = {"draft_logits": draft_logits, "replacement": False, "depth": NODES - 1, "width": 1}
     return {
-        "top_tokens": partial(drafting.top_tokens, logits[:, :1], tokens[:, :1], lengths > 0, width=1),
+        "top_tokens": partial(levels.top_tokens, logits[:, :1], tokens[:, :1], lengths > 0, width=1),
         "ngram_search": partial(kernels.ngram_search, history, lengths, min_ngram=1, max_ngram=3, depth=NODES - 1),
         "apply_penalties": partial(
             kernels.apply_penalties,

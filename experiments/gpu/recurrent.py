@@ -8,8 +8,8 @@ import torch
 
 from experiments.gpu.bench import Bench
 from experiments.gpu.findings import Findings, Title
-from specloop_kernels import convolution, scan
 from specloop_kernels.ancestry import tree_mask_torch
+from specloop_kernels.layers import convolution, scan
 
 
 @torch.inference_mode()

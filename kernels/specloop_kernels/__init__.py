@@ -6,22 +6,22 @@ and a request whose root token is -1 is idle. No op reads a tensor's values on t
 """
 
 from .ancestry import pack_bits, tree_mask
-from .attention import pooled_tree_attention
-from .attention_prefill import prefill_attention
+from .attention.compact import compact_pool
+from .attention.prefill import prefill_attention
+from .attention.tree import pooled_tree_attention
 from .backend import resolve_backend
-from .choose import choose_tokens
-from .compact import compact_pool
-from .distillation import distillation_loss
-from .dynamic_tree import best_candidates, prune_tree
-from .lossy import verify_relaxed, verify_typical
-from .ngram import ngram_search
-from .noise import gumbel_noise
-from .penalties import apply_penalties
-from .rejection import verify_block, verify_rejection, verify_traversal
-from .sampling import SamplingParams
-from .truncation import truncation_threshold
-from .verify import verify_greedy, verify_match
-from .walk import walk_tree
+from .drafting.dynamic_tree import best_candidates, prune_tree
+from .drafting.ngram import ngram_search
+from .sampling.choose import choose_tokens
+from .sampling.noise import gumbel_noise
+from .sampling.params import SamplingParams
+from .sampling.penalties import apply_penalties
+from .sampling.truncation import truncation_threshold
+from .training.distillation import distillation_loss
+from .verification.lossy import verify_relaxed, verify_typical
+from .verification.match import verify_greedy, verify_match
+from .verification.rejection import verify_block, verify_rejection, verify_traversal
+from .verification.walk import walk_tree
 
 __all__ = [
     "SamplingParams",

@@ -8,8 +8,7 @@ from torch import Tensor
 from . import native
 from .backend import resolve_backend
 from .checks import MAX_NODES, check, check_nodes
-from .dispatch import unit_stride
-from .runtime import cdiv, constant, jit, launch, next_power_of_2, tl
+from .runtime import cdiv, constant, jit, launch, next_power_of_2, tl, unit_stride
 
 # Rounds of pointer doubling that span the deepest tree.
 DOUBLINGS = constant((MAX_NODES - 1).bit_length())

@@ -40,3 +40,9 @@ def resolve_backend(backend: str, device: torch.device | str) -> Backend:
     if kind not in ("cuda", "cpu"):
         raise ValueError(f"backend 'triton' runs on cuda and cpu tensors, not on {kind}: use 'torch' or 'auto'")
     return "triton"
+
+
+def state_backend(backend: str, state: torch.Tensor) -> Backend:
+    """`resolve_backend` for a recurrent state. The kernels keep one in fp32, so float64 runs in torch."""
+    resolved = resolve_backend(backend, state.device)
+    return resolved if state.dtype == torch.float32 else "torch"

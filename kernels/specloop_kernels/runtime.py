@@ -27,16 +27,25 @@ INTERPRETER_BLOCK = 65536
 
 # These arguments follow a call's longest text, its count of tokens, or a loop on the host. Triton would compile again,
 # inside a timed round, whenever one became 1 or a multiple of 16.
-_VARYING: tuple[str, ...] = (
+_VARYING = (
     "capacity",
     "history_stride",
     "history_slices",
     "old_nodes",
     "new_nodes",
     "query_rows",
+    "row_count",
+    "x_token",
+    "x_head",
+    "other_token",
+    "other_head",
+    "search_pass",
+    "span",
+    "request_count",
+    "node_count",
+    "residual_token",
+    "up_token",
 )
-_VARYING += ("row_count", "x_token", "x_head", "other_token", "other_head", "search_pass", "span")
-_VARYING += ("request_count", "node_count", "residual_token", "up_token")
 
 _interpreter_lock = threading.Lock()
 
@@ -70,6 +79,17 @@ def next_power_of_2(n: int) -> int:
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """For a kernel's optional arguments, which it reads without strides."""
     return None if tensor is None else tensor.contiguous()
+
+
+def unit_stride(tree: torch.Tensor) -> torch.Tensor:
+    """[B, N] with adjacent nodes. A part of a wider tree is not copied."""
+    return tree if tree.stride(1) == 1 else tree.contiguous()
+
+
+def token_rows(x: torch.Tensor) -> torch.Tensor:
+    """[B, n, ...] -> [B * n, C] with unit stride in C. A slice of a wider matmul's output is not copied."""
+    rows = x.flatten(2).flatten(0, 1)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def is_interpreted(device: torch.device) -> bool:

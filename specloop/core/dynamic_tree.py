@@ -6,7 +6,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Expand, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int, require_number
-from specloop_kernels.dynamic_tree import MAX_CANDIDATES, grow_candidates, new_candidates, prune_tree
+from specloop_kernels.drafting.dynamic_tree import MAX_CANDIDATES, grow_candidates, new_candidates, prune_tree
 from specloop_kernels.logits import compute_dtype
 
 

@@ -16,7 +16,7 @@ from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
 from specloop_kernels import SamplingParams, apply_penalties, truncation_threshold
-from specloop_kernels.text import commit_tokens, step_bounds
+from specloop_kernels.bookkeeping.text import commit_tokens, step_bounds
 
 if TYPE_CHECKING:
     from specloop.target import ModelState, StatePool

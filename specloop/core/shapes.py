@@ -12,7 +12,7 @@ from torch import Tensor
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int
-from specloop_kernels.drafting import append_level
+from specloop_kernels.drafting.levels import append_level
 
 Draw = Literal["coupled", "sampled", "greedy"]
 # (the tree so far, the nodes of one level, their depth) -> the best `width` next tokens of each, [B, nodes, width],

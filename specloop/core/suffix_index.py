@@ -6,7 +6,7 @@ import numpy as np
 
 from specloop.core.shapes import TreeShape
 from specloop_kernels import native
-from specloop_kernels.suffix import END, Draft, DraftRule, SuffixScan, SuffixTrie, Text
+from specloop_kernels.drafting.suffix import END, Draft, DraftRule, SuffixScan, SuffixTrie, Text
 
 
 class SuffixIndex:

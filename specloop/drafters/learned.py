@@ -29,7 +29,7 @@ from specloop.drafters.picking import StopRule
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 from specloop.target import AttentionSpan, KVCache, KVSpec, Target, TargetOutput
-from specloop_kernels.ring import store_path
+from specloop_kernels.bookkeeping.ring import store_path
 
 H = TypeVar("H", bound=Head)
 Source = str | os.PathLike[str]

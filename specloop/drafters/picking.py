@@ -13,7 +13,7 @@ from specloop.core.shapes import Budget, Draw
 from specloop.core.tree import EMPTY, DraftTree, child_keys
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
-from specloop_kernels.drafting import draft_gumbel, top_tokens
+from specloop_kernels.drafting.levels import draft_gumbel, top_tokens
 
 
 class Level(NamedTuple):

@@ -11,7 +11,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
 from specloop.engine.validation import CheckedDraft
-from specloop_kernels.step_result import COUNTS, pack_result
+from specloop_kernels.bookkeeping.step_result import COUNTS, pack_result
 
 Rows = dict[int, list[int]]
 Logprobs = dict[tuple[bool, int], list[list[float]]]

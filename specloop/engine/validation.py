@@ -10,7 +10,7 @@ from specloop.core.shapes import Budget
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
-from specloop_kernels.validate import find_flaws, validate_tree
+from specloop_kernels.bookkeeping.validate import find_flaws, validate_tree
 
 
 class CheckedDraft(NamedTuple):

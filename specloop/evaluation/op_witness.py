@@ -25,8 +25,8 @@ from specloop.target.attention import CachedAttention
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import AttentionSpan, KVLayer
 from specloop.target.recurrent import CachedRecurrence, RecurrentLayer
-from specloop_kernels.convolution import prefill_convolution
-from specloop_kernels.scan import prefill_scan
+from specloop_kernels.layers.convolution import prefill_convolution
+from specloop_kernels.layers.scan import prefill_scan
 
 Cause = Literal["input", "cache", "attention", "recurrence", "timed"]
 

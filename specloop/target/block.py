@@ -9,7 +9,7 @@ from torch import Tensor
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
-from specloop_kernels.text import uncached_text
+from specloop_kernels.bookkeeping.text import uncached_text
 
 # With static shapes the attended context grows in steps of this many positions.
 CONTEXT_BUCKET = 128

@@ -21,7 +21,7 @@ from specloop.compat.transformers import (
 )
 from specloop.target.quantization import is_quantized
 from specloop_kernels.backend import HAS_TRITON
-from specloop_kernels.routed import routed_matmul
+from specloop_kernels.layers.routed import routed_matmul
 
 IMPLEMENTATION = "specloop"
 

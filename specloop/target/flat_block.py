@@ -12,7 +12,7 @@ from torch import Tensor
 from specloop.core.tree import EMPTY, MAX_NODES
 from specloop.target.block import Block
 from specloop.target.kv_cache import SPARE_ENTRY, ZERO_ENTRY, AttentionSpan, KVCache, KVLayer
-from specloop_kernels.flatten import flatten_block, flatten_tokens
+from specloop_kernels.bookkeeping.flatten import flatten_block, flatten_tokens
 
 # Rows share one of SDPA's rectangles while it holds at most this many times their own entries, and these more.
 _MOST_PADDING, _FREE_PADDING = 1.25, 1024

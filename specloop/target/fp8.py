@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specloop.compat.torch import scaled_matmul
-from specloop_kernels.fp8 import CODES, LEAST_PEAK, Quantised
+from specloop_kernels.layers.fp8 import CODES, LEAST_PEAK, Quantised
 
 _FIRST_CAPABILITY = (8, 9)
 

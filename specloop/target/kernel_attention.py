@@ -10,9 +10,9 @@ from torch import Tensor
 from specloop.core.tree import MAX_NODES
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import AttentionSpan, KVCache
-from specloop_kernels.attention import pooled_tree_attention
-from specloop_kernels.attention_plan import suits_kernels
-from specloop_kernels.attention_prefill import prefill_attention
+from specloop_kernels.attention.plan import suits_kernels
+from specloop_kernels.attention.prefill import prefill_attention
+from specloop_kernels.attention.tree import pooled_tree_attention
 
 
 class KernelAttention:

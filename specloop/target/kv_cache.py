@@ -11,8 +11,8 @@ from torch import Tensor
 from specloop.core.memory import require_memory, zero_lazily
 from specloop.core.verdict import Verdict
 from specloop.target.state import StatePool
-from specloop_kernels.attention_plan import suits_kernels
-from specloop_kernels.compact import compact_pool
+from specloop_kernels.attention.compact import compact_pool
+from specloop_kernels.attention.plan import suits_kernels
 
 # With static shapes padding reads and writes too. It reads an entry that stays zero, and writes one that nobody reads.
 ZERO_ENTRY, SPARE_ENTRY, _FIRST_ENTRY = 0, 1, 2

@@ -25,8 +25,8 @@ from specloop.core.verdict import Verdict
 from specloop.target.block import Block
 from specloop.target.flat_block import FlatBlock
 from specloop.target.recurrent import CachedRecurrence, ConvolutionPool, RecurrentSpec, ScanPool, new_layers
-from specloop_kernels.convolution import prefill_convolution
-from specloop_kernels.scan import Rule, prefill_scan
+from specloop_kernels.layers.convolution import prefill_convolution
+from specloop_kernels.layers.scan import Rule, prefill_scan
 
 
 class _Current(threading.local):

@@ -18,7 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from specloop.compat.torch import is_traceable_wrapper_subclass
 from specloop.errors import SpecloopError, require_choice
 from specloop.target.fp8 import why_no_fp8_matmul
-from specloop_kernels.fp8 import LEAST_PEAK
+from specloop_kernels.layers.fp8 import LEAST_PEAK
 
 Quantization = str | Mapping[str, Any] | QuantizationConfigMixin | None
 

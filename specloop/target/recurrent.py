@@ -15,8 +15,8 @@ from specloop.core.tree import EMPTY
 from specloop.core.verdict import Verdict
 from specloop.target.flat_block import FlatBlock
 from specloop.target.state import StatePool
-from specloop_kernels.convolution import commit_convolution, prefill_convolution, tree_convolution
-from specloop_kernels.scan import Factors, Rule, commit_scan, prefill_scan, tree_scan
+from specloop_kernels.layers.convolution import commit_convolution, prefill_convolution, tree_convolution
+from specloop_kernels.layers.scan import Factors, Rule, commit_scan, prefill_scan, tree_scan
 
 Shape = tuple[int, ...]
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from specloop import BestFirstTree, Chain, Engine, SuffixDecoding, SuffixIndex
 from specloop.evaluation import Rollout
 from specloop_kernels import native
-from specloop_kernels.suffix import END, DraftRule, SuffixScan, SuffixTrie
+from specloop_kernels.drafting.suffix import END, DraftRule, SuffixScan, SuffixTrie
 from tests.models import random_prompts, tiny_target
 
 texts = st.lists(st.integers(0, 2), min_size=1, max_size=25)

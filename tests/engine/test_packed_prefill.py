@@ -10,7 +10,7 @@ from specloop import Engine, Sampling
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.engine.prefill import Prefill, padded_size, padded_sizes
-from specloop_kernels.attention_prefill import prefill_attention
+from specloop_kernels.attention.prefill import prefill_attention
 from tests.hybrids import tiny_hybrid
 from tests.models import perturbed, random_prompts, reference, tiny_model, tokens_of
 

@@ -5,24 +5,13 @@ from functools import partial
 import torch
 
 import specloop_kernels as kernels
-from specloop_kernels import (
-    ancestry,
-    convolution,
-    drafting,
-    dynamic_tree,
-    flatten,
-    fp8,
-    layers,
-    ring,
-    routed,
-    scan,
-    step_result,
-    text,
-    validate,
-)
-from specloop_kernels.attention import pooled_tree_attention
-from specloop_kernels.attention_prefill import prefill_attention
-from specloop_kernels.compact import compact_pool
+from specloop_kernels import ancestry
+from specloop_kernels.attention.compact import compact_pool
+from specloop_kernels.attention.prefill import prefill_attention
+from specloop_kernels.attention.tree import pooled_tree_attention
+from specloop_kernels.bookkeeping import flatten, ring, step_result, text, validate
+from specloop_kernels.drafting import dynamic_tree, levels
+from specloop_kernels.layers import convolution, fp8, routed, rowwise, scan
 
 
 def loss_and_gradient(draft_logits, target_logits, **options):
@@ -61,15 +50,15 @@ def layer_calls(device, *, tokens, dtype, hidden=48, heads=3, size=16, inner=80)
     dtype = torch.float32 if dtype == torch.float64 else dtype
     state, queries = floats(tokens, 1, hidden).to(dtype), floats(tokens, heads, size).to(dtype)
     gate, up = floats(tokens, 1, 2 * inner).to(dtype).chunk(2, dim=2)
-    rotate = partial(layers.rotate, queries, floats(2, size).int(), floats(tokens, 2, size))
-    layer_norm = layers.Norm(floats(1, hidden), floats(1, hidden), 1e-5, True)
+    rotate = partial(rowwise.rotate, queries, floats(2, size).int(), floats(tokens, 2, size))
+    layer_norm = rowwise.Norm(floats(1, hidden), floats(1, hidden), 1e-5, True)
     return {
-        "normalise": partial(layers.normalise, state, layer_norm._replace(bias=None, centred=False)),
-        "normalise/centred": partial(layers.normalise, state, layer_norm, residual=state),
+        "normalise": partial(rowwise.normalise, state, layer_norm._replace(bias=None, centred=False)),
+        "normalise/centred": partial(rowwise.normalise, state, layer_norm, residual=state),
         "rotate": rotate,
-        "rotate/norm": partial(rotate, norm=layers.Norm(floats(heads, size), None, 1e-6, False)),
-        "activate": partial(layers.activate, gate, "silu", up=up),
-        "activate/ungated": partial(layers.activate, gate, "gelu"),
+        "rotate/norm": partial(rotate, norm=rowwise.Norm(floats(heads, size), None, 1e-6, False)),
+        "activate": partial(rowwise.activate, gate, "silu", up=up),
+        "activate/ungated": partial(rowwise.activate, gate, "gelu"),
     }
 
 
@@ -77,7 +66,7 @@ def quantise_calls(device, *, tokens, hidden=48, inner=80):
     """The inputs of a layer's FP8 matmuls, which are always bf16."""
     state = torch.ones(tokens, 1, hidden, dtype=torch.bfloat16, device=device)
     gate, up = state.new_ones(tokens, 1, 2 * inner).chunk(2, dim=2)
-    norm = layers.Norm(state.new_ones(1, hidden, dtype=torch.float32), None, 1e-5, False)
+    norm = rowwise.Norm(state.new_ones(1, hidden, dtype=torch.float32), None, 1e-5, False)
     return {
         "quantise/norm": partial(fp8.quantise, state, residual=state, norm=norm),
         "quantise/gated": partial(fp8.quantise, gate, kind="silu", up=up),
@@ -130,7 +119,7 @@ def bookkeeping_calls(logits, history, parents):
     (batch, nodes, vocab), tokens = logits.shape, torch.zeros_like(parents)
     lengths, nobody, path = tokens[:, 0] + 1, tokens[:, 0] > 0, parents + 1
     verdict, visible = (path, tokens, lengths - 1), parents[:, :, None] >= parents[:, None]
-    top = partial(drafting.top_tokens, logits, tokens, ~nobody)
+    top = partial(levels.top_tokens, logits, tokens, ~nobody)
     order, children = torch.arange(max(nodes, vocab), device=logits.device), tokens[:, :1, None]
     capacity = min(16 * nodes, 4096)
     scores = logits.new_zeros(batch, capacity, dtype=torch.promote_types(logits.dtype, torch.float32))
@@ -153,7 +142,7 @@ def bookkeeping_calls(logits, history, parents):
         "flatten_block": partial(flatten.flatten_block, tokens, lengths, path, visible),
         "top_tokens": partial(top, width=1),
         "top_tokens/normalised": partial(top, width=10, ids=order[:vocab], normalise=True),
-        "append_level": partial(drafting.append_level, tokens[:, :1], children, order[:nodes] * 0, order[:nodes] * 0),
+        "append_level": partial(levels.append_level, tokens[:, :1], children, order[:nodes] * 0, order[:nodes] * 0),
         "grow_candidates": partial(dynamic_tree.grow_candidates, *search, start=0, expanded=2, nodes=nodes),
     }
 

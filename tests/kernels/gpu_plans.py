@@ -3,8 +3,9 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from specloop_kernels import attention_plan, runtime
-from specloop_kernels.attention_plan import Hardware
+from specloop_kernels import runtime
+from specloop_kernels.attention import plan
+from specloop_kernels.attention.plan import Hardware
 
 H100 = Hardware(processors=132, generation=9, shared_memory=227 * 1024)
 
@@ -18,6 +19,6 @@ def gpu_plans(gpu=H100):
 
     with (
         mock.patch.multiple(runtime, is_interpreted=lambda device: False, _run_compiled=interpret),
-        mock.patch.object(attention_plan, "hardware", lambda device: gpu),
+        mock.patch.object(plan, "hardware", lambda device: gpu),
     ):
         yield

@@ -19,7 +19,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specloop_kernels import attention_plan, runtime
+from specloop_kernels import runtime
+from specloop_kernels.attention import plan
 from tests.kernels.calls import every_op, pooled_attention_call, prefill_call, recurrent_calls
 
 # The most bytes that one program may have, by compute capability.
@@ -101,7 +102,7 @@ def compile_calls(arch, calls):
     properties = SimpleNamespace(
         multi_processor_count=132, major=arch // 10, minor=arch % 10, shared_memory_per_block_optin=SHARED_MEMORY[arch]
     )
-    attention_plan.hardware.cache_clear()
+    plan.hardware.cache_clear()
     with (
         mock.patch.multiple(runtime, is_interpreted=lambda device: False, _run_compiled=warm_up),
         mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import specloop_kernels as kernels
-from specloop_kernels.attention import pooled_tree_attention
-from specloop_kernels.attention_prefill import prefill_attention
+from specloop_kernels.attention.prefill import prefill_attention
+from specloop_kernels.attention.tree import pooled_tree_attention
 from tests.kernels.inputs import INF, NAN, each_dtype, ints, random_trees, strided
 from tests.kernels.test_large_offsets import spread
 

@@ -10,9 +10,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from specloop_kernels.attention import pooled_tree_attention
-from specloop_kernels.attention_plan import MAX_SPLITS, plan_tree
-from specloop_kernels.attention_splits import count_splits
+from specloop_kernels.attention.plan import MAX_SPLITS, plan_tree
+from specloop_kernels.attention.splits import count_splits
+from specloop_kernels.attention.tree import pooled_tree_attention
 from specloop_kernels.runtime import cdiv, jit, launch, tl
 from tests.kernels.calls import pooled_attention_call
 from tests.kernels.gpu_plans import H100, gpu_plans

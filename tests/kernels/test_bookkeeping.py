@@ -6,22 +6,10 @@ import random
 import pytest
 import torch
 
-from specloop_kernels import (
-    ancestry,
-    drafting,
-    dynamic_tree,
-    flatten,
-    native,
-    ngram_search,
-    prune_tree,
-    ring,
-    step_result,
-    text,
-    validate,
-    verify_greedy,
-    verify_match,
-)
+from specloop_kernels import ancestry, native, ngram_search, prune_tree, verify_greedy, verify_match
 from specloop_kernels.backend import HAS_TRITON
+from specloop_kernels.bookkeeping import flatten, ring, step_result, text, validate
+from specloop_kernels.drafting import dynamic_tree, levels
 from tests.kernels import oracles
 from tests.kernels.inputs import INF, NAN, ints, random_trees, sampling, strided
 
@@ -165,15 +153,15 @@ def test_flattening(run, nodes, new):
     depths, visible = ancestry.tree_mask(parents, backend="torch")
     found = run(flatten.flatten_block, tokens[:, old:], ints(starts), strided(depths, 0), visible[:, old:])
     for row, result in enumerate(by_request(found)):
-        levels, words = oracles.ancestry(parents[row].tolist())
-        levels[old:] = [level if tokens[row, node] >= 0 else -1 for node, level in enumerate(levels)][old:]
-        positions = [starts[row] + level if level >= 0 else 0 for level in levels[old:]]
+        row_depths, words = oracles.ancestry(parents[row].tolist())
+        row_depths[old:] = [level if tokens[row, node] >= 0 else -1 for node, level in enumerate(row_depths)][old:]
+        positions = [starts[row] + level if level >= 0 else 0 for level in row_depths[old:]]
         cells = list(range(row * new, (row + 1) * new))
         assert result == (
             [max(token, 0) for token in tokens[row, old:].tolist()],
             positions,
             cells,
-            levels,
+            row_depths,
             words[old:],
         )
 
@@ -194,7 +182,7 @@ def test_top_tokens(run, monkeypatch, vocab, width, normalise, dtype):
     if vocab > 600 and (width == 1 or run.backend != "torch"):
         logits[0, 0, [130, 131, 600 if width == 1 else 300]] = 20
     options = {"width": width, "ids": ids if normalise else None, "normalise": normalise}
-    best, scores = run(drafting.top_tokens, strided(logits, INF), strided(tokens, 0), torch.arange(3) < 2, **options)
+    best, scores = run(levels.top_tokens, strided(logits, INF), strided(tokens, 0), torch.arange(3) < 2, **options)
     for row, node in torch.ones(3, 3).nonzero().tolist():
         x = logits[row, node].tolist()
         order = [v for v in sorted(range(vocab), key=lambda v: -x[v]) if row == 0 and x[v] > -INF][:width]
@@ -206,7 +194,7 @@ def test_top_tokens(run, monkeypatch, vocab, width, normalise, dtype):
 
 def test_appending_a_level(run):
     tokens, children = ints([[9, 1, 2], [8, 3, -1]]), ints([[[10, 11], [20, 21]], [[30, -1], [40, 41]]])
-    assert run(drafting.append_level, tokens, children, ints([-1, 0, 0, 1, 1, 2]), ints([0, 0, 1, 0, 1, 0])) == [
+    assert run(levels.append_level, tokens, children, ints([-1, 0, 0, 1, 1, 2]), ints([0, 0, 1, 0, 1, 0])) == [
         [[9, 1, 2, 10, 11, 20], [8, 3, -1, 30, -1, -1]],
         [[-1, 0, 0, 1, 1, 2], [-1, 0, -1, 1, -1, -1]],
     ]
@@ -281,7 +269,7 @@ def test_c_noise_is_the_twins():
     streams, positions, steps = ints([0, -3, 2**40 + 5]), ints([7, 2**33, 0]), ints([0, 1, 9])
     for options in ({}, {"steps": steps, "purposes": steps + 1000}, {"ids": torch.randint(50_001, (999,))}):
         found, expected = (
-            drafting.draft_gumbel(streams, positions, 50_001, **options, backend=each) for each in ("native", "torch")
+            levels.draft_gumbel(streams, positions, 50_001, **options, backend=each) for each in ("native", "torch")
         )
         torch.testing.assert_close(found, expected, rtol=3e-7, atol=5e-7)
 

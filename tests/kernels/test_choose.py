@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from specloop_kernels import choose, noise, runtime
+from specloop_kernels import runtime
 from specloop_kernels.runtime import tl
+from specloop_kernels.sampling import choose, noise
 from tests.kernels import oracles
 from tests.kernels.inputs import INF, NAN, each_dtype, ints, sampling, strided
 

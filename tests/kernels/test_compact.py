@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from specloop_kernels import native
+from specloop_kernels.attention.compact import compact_pool
 from specloop_kernels.backend import HAS_TRITON
-from specloop_kernels.compact import compact_pool
 from tests.kernels import oracles
 from tests.kernels.inputs import each_dtype, ints
 

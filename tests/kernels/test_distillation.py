@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specloop_kernels import distillation, native
+from specloop_kernels import native
 from specloop_kernels.backend import HAS_TRITON
-from specloop_kernels.distillation import KINDS, distillation_loss
+from specloop_kernels.training import distillation
+from specloop_kernels.training.distillation import KINDS, distillation_loss
 from tests.kernels.inputs import INF, NAN, each_dtype, strided
 
 each_kind = pytest.mark.parametrize("kind", KINDS)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from specloop_kernels.fp8 import CODES, quantise
-from specloop_kernels.layers import Norm
+from specloop_kernels.layers.fp8 import CODES, quantise
+from specloop_kernels.layers.rowwise import Norm
 
 VALUES = torch.arange(127, dtype=torch.uint8).view(CODES).double()  # 0 to 448, in rising order
 

@@ -9,7 +9,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.gpt_neox import modeling_gpt_neox
 from transformers.models.llama import modeling_llama
 
-from specloop_kernels.layers import ACTIVATIONS, Norm, activate, normalise, rotate
+from specloop_kernels.layers.rowwise import ACTIVATIONS, Norm, activate, normalise, rotate
 from tests.kernels.test_processes import needs_triton, python
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -17,9 +17,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from specloop_kernels import layers, native
-from specloop_kernels.attention import pooled_tree_attention
-from specloop_kernels.layers import Norm
+from specloop_kernels import native
+from specloop_kernels.attention.tree import pooled_tree_attention
+from specloop_kernels.layers import rowwise
+from specloop_kernels.layers.rowwise import Norm
 from specloop_kernels.native import library
 from specloop_kernels.native.batch import Batch, Nodes
 from specloop_kernels.native.panels import TYPES, Panels
@@ -213,7 +214,7 @@ def test_rowwise_ops_equal_float64_and_their_twins(size):
             with threads(count):
                 (found,) = program.finish(out)(*inputs)
             assert_near(found, exact)
-            assert_near(found, getattr(layers, name)(*arguments, **options, backend="torch"))
+            assert_near(found, getattr(rowwise, name)(*arguments, **options, backend="torch"))
             assert_same(program(*(each[-1:] for each in inputs))[0], found[-1:])
 
         check("normalise", normalised(x, norm), x, norm)
@@ -225,7 +226,7 @@ def test_rowwise_ops_equal_float64_and_their_twins(size):
         assert_same(run(Program.join, x, y[:, :, :2]), torch.cat([x, y[:, :, :2]], 2))
 
 
-@pytest.mark.parametrize("kind", layers.ACTIVATIONS)
+@pytest.mark.parametrize("kind", rowwise.ACTIVATIONS)
 def test_activations_hold_over_the_whole_range(kind):
     sizes = torch.cat([torch.logspace(-30, 12, 2000), torch.linspace(0, 100, 4001), torch.tensor([math.nan])])
     x = torch.cat([sizes, -sizes])[None, None]

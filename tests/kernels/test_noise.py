@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from specloop_kernels import noise
 from specloop_kernels.runtime import jit, launch, tl
+from specloop_kernels.sampling import noise
 from tests.kernels import oracles
 from tests.kernels.inputs import floats, ints, strided
 

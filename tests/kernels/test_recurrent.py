@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from specloop_kernels import convolution, native, scan
+from specloop_kernels import native
 from specloop_kernels.ancestry import tree_mask_torch
 from specloop_kernels.backend import HAS_TRITON
+from specloop_kernels.layers import convolution, scan
 from tests.kernels.inputs import INF, NAN, ints, random_trees
 
 LAYERS, ROOM = 2, 40

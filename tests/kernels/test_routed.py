@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from specloop_kernels import routed
 from specloop_kernels.backend import HAS_TRITON
-from specloop_kernels.routed import routed_matmul
+from specloop_kernels.layers import routed
+from specloop_kernels.layers.routed import routed_matmul
 from tests.kernels.test_processes import python
 
 TOLERANCES = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-12}

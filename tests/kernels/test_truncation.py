@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from specloop_kernels import runtime, truncation, truncation_split
+from specloop_kernels import runtime
+from specloop_kernels.sampling import truncation, truncation_split
 from tests.kernels import oracles
 from tests.kernels.inputs import INF, NAN, each_dtype, floats, sampling, strided
 

@@ -17,8 +17,9 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.checkpoint import checkpoint
 
 from specloop import Engine
-from specloop_kernels import attention, runtime, tree_mask
-from specloop_kernels.attention_plan import hardware
+from specloop_kernels import runtime, tree_mask
+from specloop_kernels.attention import tree
+from specloop_kernels.attention.plan import hardware
 from tests.models import reference, tiny_target
 from tests.simulated_cuda import simulated_cuda
 
@@ -122,7 +123,7 @@ def test_a_second_device_knows_nothing_of_the_first():
     def visible_state():
         patched = torch.cuda, torch.Tensor, torch.autocast, torch.serialization, threading.Thread, runtime.JITFunction
         modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-        op = attention.pooled_tree_attention.__code__, tree_mask.__kwdefaults__
+        op = tree.pooled_tree_attention.__code__, tree_mask.__kwdefaults__
         return [dict(vars(each)) for each in patched], modes, op, runtime.compile_seconds, torch.Generator
 
     def decode(capability):

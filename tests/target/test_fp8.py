@@ -11,7 +11,7 @@ from specloop.rollouts.store import Store
 from specloop.target import matmul, survey
 from specloop.target.fp8 import Fp8Matmul, fp8_recipe
 from specloop.target.lowering.tracing import name_of
-from specloop_kernels.fp8 import quantise
+from specloop_kernels.layers.fp8 import quantise
 from tests.models import random_prompts, tiny_model, tokens_of
 from tests.simulated_cuda import simulated_cuda
 from tests.target.test_rounding import tree_error

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import specloop
 from specloop.target import Block, CachedAttention, FlatBlock, KVCache, KVSpec
 from specloop.target.kernel_attention import KernelAttention
-from specloop_kernels import attention_plan, runtime
+from specloop_kernels import runtime
+from specloop_kernels.attention import plan
 from specloop_kernels.backend import HAS_TRITON
 from tests.models import open_cache, random_prompts, static, tiny_target, tokens_of
 
@@ -135,5 +136,5 @@ def test_what_is_served(monkeypatch):
     assert not serves(Block.text(tokens, starts))
     assert serves(prompt)
     assert not serves(prompt, 512)
-    monkeypatch.setattr(attention_plan, "hardware", lambda device: SimpleNamespace(generation=device.index))
+    monkeypatch.setattr(plan, "hardware", lambda device: SimpleNamespace(generation=device.index))
     assert [serves(prompt, device=f"cuda:{generation}") for generation in (7, 8, 12)] == [False, True, True]

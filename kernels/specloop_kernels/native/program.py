@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check
-from ..layers import ACTIVATIONS, Norm
+from ..layers.rowwise import ACTIVATIONS, Norm
 from .batch import Batch
 from .library import call
 from .panels import Panels

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from specloop.target.matmul import Matmul, TorchMatmul
-from specloop_kernels.fp8 import quantise
-from specloop_kernels.layers import activate, normalise, rotate
+from specloop_kernels.layers.fp8 import quantise
+from specloop_kernels.layers.rowwise import activate, normalise, rotate
 
 Attend = Callable[..., Tensor]
 

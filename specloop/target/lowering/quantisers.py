@@ -8,7 +8,7 @@ from torch.fx import Node
 from specloop.target.fp8 import Fp8Matmul
 from specloop.target.lowering.ops import activate, multiply, normalise, quantise
 from specloop.target.lowering.tracing import Trace
-from specloop_kernels.fp8 import Quantised
+from specloop_kernels.layers.fp8 import Quantised
 
 
 def fuse_quantisers(trace: Trace) -> None:

@@ -31,7 +31,7 @@ from specloop.target.lowering.views import (
     view_chain,
 )
 from specloop.target.matmul import Linear, Matmuls
-from specloop_kernels.layers import Norm
+from specloop_kernels.layers.rowwise import Norm
 
 
 def fuse(trace: Trace, matmuls: Matmuls, numbers: Sequence[int] | None = None) -> None:

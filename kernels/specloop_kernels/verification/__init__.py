@@ -1,0 +1,1 @@
+"""The rules that accept draft tokens: matching, rejection sampling and the lossy rules."""
