@@ -144,4 +144,4 @@ def _stamp(config: Mapping[str, Any], target: "Target") -> object:
     """It changes with the settings, with a model folder's files, and if the weights in memory are written to."""
     folder = Path(str(config.get("name"))).expanduser().absolute()
     files = {file: file.stat().st_mtime_ns for file in folder.glob("*") if file.is_file()}
-    return dict(config), files, target.edited
+    return dict(config), files, target.edited, target.weights_version

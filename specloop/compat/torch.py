@@ -32,6 +32,10 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

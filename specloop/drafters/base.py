@@ -107,6 +107,9 @@ class Drafter(ABC):
         """The engine's first call is about to begin. This time counts as start-up."""
         self._tell_engine("warm_up")
 
+    def follow_weights(self) -> None:
+        """A call begins, or the engine is being refreshed. If `target.weights_version` has risen, renew any copies."""
+
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         """The engine has new buffers: size any of yours by `len(sequences)` and `sequences.max_length`."""
 
@@ -296,6 +299,9 @@ class WrappedDrafter(Drafter):
 
     def forget_requests(self) -> None:
         self.inner.forget_requests()
+
+    def follow_weights(self) -> None:
+        self.inner.follow_weights()
 
     def weights_revision(self) -> object:
         return self.inner.weights_revision()

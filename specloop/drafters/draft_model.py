@@ -68,6 +68,13 @@ class DraftModel(Drafter):
         exact = self._model.exact_length
         self.context_limit = min(self._model.context_limit, exact[0]) if exact else self._model.context_limit
 
+    def follow_weights(self) -> None:
+        if self._model.is_stale():
+            self._model.refresh_weights()
+
+    def weights_revision(self) -> object:
+        return self._model.weights_version
+
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         self._step = shape.depth + 1  # the most tokens that one step adds
         self._cache = self._model.new_state(sequences, margin=max(shape.scratch_nodes, self._step, _CATCH_UP_CHUNK))

@@ -97,16 +97,42 @@ class Head(nn.Module, ABC):
         self.to(target.device)
         self.borrowed = {name for name, own in [("embed_tokens", embedding), ("lm_head", lm_head)] if own is None}
         self.vocabulary = vocabulary and DraftVocabulary(vocabulary.d2t.to(target.device), vocabulary.target_size)
-        model = target.held_model
         if embedding is None:
-            embedding = target.table(model.get_input_embeddings())
+            embedding = self._table_of(target, "embed_tokens")
         if lm_head is None:
-            lm_head = target.table(model.get_output_embeddings())[: target.vocab_size]
-            lm_head = lm_head[self.vocabulary.ids] if self.vocabulary else lm_head
+            lm_head = self._table_of(target, "lm_head")
         self.embed_tokens = nn.Embedding.from_pretrained(embedding.to(target.device, target.dtype))
         self.lm_head = nn.Linear(lm_head.shape[1], lm_head.shape[0], bias=False, device="meta")
         self.lm_head.weight = nn.Parameter(lm_head.to(target.device, target.dtype), requires_grad=False)
         return self.cast(torch.promote_types(target.dtype, torch.float32))
+
+    def update_borrowed_tables(self, target: Target) -> None:
+        """Copy the target's new values into the tables. A copy from `for_decoding` that packs nothing follows."""
+        for name, weight in self._frozen_borrowed_tables().items():
+            table = self._table_of(target, name)
+            if table.data_ptr() != weight.data_ptr():
+                weight.copy_(table)
+
+    def borrow_tables_again(self, target: Target) -> None:
+        """Replace the tables of a head that is not compact, after the target has replaced its own."""
+        for name, weight in self._frozen_borrowed_tables().items():
+            weight.data = self._table_of(target, name)
+        for table in (self.embed_tokens.weight, self.lm_head.weight):
+            if not table.requires_grad:
+                table.data = table.detach().to(target.dtype)
+
+    def _frozen_borrowed_tables(self) -> dict[str, Tensor]:
+        """A subclass may train a table that began as the target's. That one is the head's own."""
+        weights = {name: self.get_parameter(f"{name}.weight") for name in self.borrowed}
+        return {name: weight for name, weight in weights.items() if not weight.requires_grad}
+
+    def _table_of(self, target: Target, name: str) -> Tensor:
+        """The target's rows for `embed_tokens` or `lm_head`."""
+        model = target.held_model
+        if name == "embed_tokens":
+            return target.table(model.get_input_embeddings())
+        lm_head = target.table(model.get_output_embeddings())[: target.vocab_size]
+        return lm_head[self.vocabulary.ids] if self.vocabulary else lm_head
 
     def set_origin(self, provenance: Provenance, other_readings: Sequence[Reading] = ()) -> Self:
         """Record what its checkpoint says besides the weights."""

@@ -146,6 +146,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._target: Target | None = None
         self._origin: str | None = None  # the checkpoint that the head was last read from
         self._random = False  # whether the head has learned nothing
+        self._borrowed_at = (0, 0)  # the target's weights version and layout version, when the head took its tables
         self._decoding: tuple[object, H] | None = None
 
     @property
@@ -191,6 +192,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def _adopt(self, head: H) -> None:
         self.head, self.taps, self._decoding = head, head.taps, None
+        self._borrowed_at = self.target.weights_version, self.target.layout_version
         self.provenance, self.findings = head.provenance, head.provenance.findings(self.target)
         own, targets = head.config.max_position_embeddings, min(self.target.context_limit, _MOST_POSITIONS)
         dynamic = head.config.rope_parameters["rope_type"] == "dynamic"
@@ -258,6 +260,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     @torch.no_grad()
     def prepare(self, statistics: Statistics) -> None:
         """A loaded head keeps its vocabulary: its rows mean those tokens, whatever the new data's counts."""
+        self.follow_weights()
         self.widen()
         if not self._random:
             return
@@ -369,6 +372,26 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
         assert output.features is not None
         self._backlog.add(sequences, output.features, verdict)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def follow_weights(self) -> None:
+        target = self.target
+        weights_version, layout_version = self._borrowed_at
+        if weights_version == target.weights_version:
+            return
+        head = self._held_head
+        matmuls = target.runner.matmuls
+        packs = matmuls is not None and bool(matmuls.names)
+        if layout_version == target.layout_version and not packs and not head.is_changed():
+            head.update_borrowed_tables(target)
+        else:
+            was_compact = head.is_compact
+            self.widen()
+            head.borrow_tables_again(target)
+            if was_compact:
+                self.compact()
+        self._borrowed_at = target.weights_version, target.layout_version
 
     def _versions(self) -> list[int]:
         head = self._held_head

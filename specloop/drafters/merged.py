@@ -87,6 +87,10 @@ class Merged(Drafter):
         for part in self.parts:
             part.allocate(sequences, _shape_for(part, shape))
 
+    def follow_weights(self) -> None:
+        for part in self.parts:
+            part.follow_weights()
+
     def weights_revision(self) -> object:
         return [part.weights_revision() for part in self.parts]
 

@@ -140,6 +140,7 @@ class Rollout:
 
     def _check(self, engine: Engine) -> None:
         require_replayable(engine)
+        self.cache.require_current()
         for sampling in self.schedule.samplings:
             engine.verifier.check_sampling(sampling)
         same = engine.target is self.target and self.target.unknown_code is not None

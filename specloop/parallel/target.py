@@ -25,6 +25,7 @@ class SplitTarget(Target):
     """
 
     _why_nan = "split into stages its logits are NaN, as when a layer reads an earlier one"
+    _follows_model = False
 
     def __init__(self, model: PreTrainedModel, replica: Replica, layers: range, **options: Any) -> None:
         self.replica, self.layers = replica, layers

@@ -18,7 +18,7 @@ from specloop.rollouts.replay import Recording
 from specloop.rollouts.store import Store
 from specloop.storage import digest
 from specloop.target import Target
-from specloop.target.fingerprint import require_unedited
+from specloop.target.fingerprint import require_unedited, stale_weights
 
 # Naming a target's folder takes a pass over its weights, which a sweep should pay for once.
 _opened: WeakKeyDictionary[Target, dict[object, tuple[Store, str]]] = WeakKeyDictionary()
@@ -28,14 +28,23 @@ class RolloutCache:
     def __init__(self, target: Target, cache_dir: str | os.PathLike[str] | None) -> None:
         require_unedited(target)
         opened = {} if target.unknown_code else _opened.setdefault(target, {})
-        place = (cache_dir, os.environ.get("XDG_CACHE_HOME"), tuple(target.eos_ids))
+        place = (cache_dir, os.environ.get("XDG_CACHE_HOME"), tuple(target.eos_ids), target.weights_version)
         if place not in opened or not opened[place][0].folder.is_dir():
             opened[place] = Store(cache_dir, target), digest(target.tokenizer and target.tokenizer.get_vocab())
         self._target, (self.store, self._vocabulary) = target, opened[place]
         self.key = self.store.target_key
+        self._weights_version = target.weights_version
+
+    def require_current(self) -> None:
+        """Refuse once the target has other weights than those that name this cache's folder."""
+        if self._target.is_stale():
+            raise stale_weights(self._target.name)
+        if self._target.weights_version != self._weights_version:
+            raise SpecloopError(f"the weights of {self._target.name} were refreshed after this rollout; make a new one")
 
     def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
+        self.require_current()
         store, asked = self.store, [(r.prompt_ids, r.limit, cache_fields(r.sampling), r.stream) for r in requests]
         backend, parts = plain.backend, (asked, self._vocabulary, plain.batch_size)
         # Version 0.1 stored the answers of the C kernels under "torch" too, so nothing new is written under its key.

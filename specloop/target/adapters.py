@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import (
     SAFE_WEIGHTS_INDEX_NAME,
@@ -28,6 +28,7 @@ from specloop.target.quantization import describe
 
 # These live in the model's layers alone. Others add tokens or pass state round the model, and would be left out.
 _IN_LAYERS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS")
+_SWITCHES = ("disable_adapters", "active_adapter", "merged_adapters", "scaling")
 _WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 
 
@@ -117,6 +118,19 @@ def unwrapped(model: Any) -> Any:
 
 def is_adapted(layer: Any) -> bool:
     return hasattr(type(layer), "get_base_layer")
+
+
+def adapter_switches(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The attributes of peft's layers that change what the model computes, each with its layer."""
+    # transformers' models have a method of that name.
+    layers = [each for each in model.modules() if isinstance(getattr(type(each), "disable_adapters", None), property)]
+    return [(layer, name) for layer in layers for name in _SWITCHES if hasattr(layer, name)]
+
+
+def require_no_pending_unmerge(model: nn.Module) -> None:
+    """peft unmerges a disabled layer in its next pass. A target's copy would do that to the caller's weights."""
+    if any(is_adapted(layer) and layer.merged and layer.disable_adapters for layer in model.modules()):
+        raise SpecloopError("the model's adapter is both merged and disabled; call its unmerge_adapter() first")
 
 
 @torch.inference_mode(False)

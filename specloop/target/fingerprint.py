@@ -71,9 +71,19 @@ def _is_known(function: Any) -> bool:
 def require_unedited(target: "Target") -> None:
     """Its answers would be filed under weights that did not give them, for every later job to find."""
     if target.edited:
-        raise SpecloopError(
-            f"the weights of {target.name} changed after its Target was made; make a new Target, and a new rollout"
-        )
+        raise stale_weights(target.name)
+
+
+def stale_weights(name: str, culprits: str = "") -> SpecloopError:
+    """The refusal to run a target whose model has changed. `culprits` names the user's parts that may have done it."""
+    fault = f"the weights of {name} changed after its Target last read them"
+    remedy = "call engine.refresh_weights(), or target.refresh_weights()"
+    if not culprits:
+        return SpecloopError(f"{fault}; {remedy}")
+    return SpecloopError(
+        f"{fault}, perhaps by {culprits}. A part may only read them: clone a tensor before you change or train it. "
+        f"If you meant to change the model, {remedy}"
+    )
 
 
 def target_digest(target: "Target") -> str:

@@ -8,7 +8,7 @@ Every one is checked against `F.linear` before use, and their order follows `exp
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Self, cast
 
 import torch
@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from specloop.compat.torch import onednn_linear, without_subclass_functions
 from specloop.core.memory import free_memory
 from specloop.errors import SpecloopError, require_choice
+from specloop.target.derived import Derived
 from specloop.target.fp8 import Fp8Matmul, fp8_recipe
 from specloop.target.packed import NativeMatmul, PackedWeight, is_plain_linear
 from specloop.target.quantization import is_quantized_tensor
@@ -112,12 +113,14 @@ class Matmuls:
     names    those to try for each layer, before `F.linear`.
     merges   whether layers that read the same input become one matmul, which on a GPU copies their weights.
     owns     whether the model's own weights may then become views of that copy.
+    derived  records the copies of weights that these matmuls, and the passes lowered with them, hold.
     """
 
     names: list[str]
     merges: bool = True
     owns: bool = False
     tolerance: float = FP32_ROUNDING
+    derived: Derived = field(default_factory=partial(Derived, updatable=False))
     _served: dict[int, str] = field(default_factory=dict)  # by the id of a weight
 
     @classmethod
@@ -138,20 +141,25 @@ class Matmuls:
         """One matmul for these layers of one kind, side by side. None leaves them as they are."""
         if self.native:
             packed = [(weight.panels, bias) for weight, bias, _ in layers if isinstance(weight, PackedWeight)]
-            return NativeMatmul(packed) if packed else None
+            if not packed:
+                return None
+            native_matmul = NativeMatmul(packed)
+            self.derived.add(native_matmul.update)
+            return native_matmul
         with torch.inference_mode(False), torch.no_grad():
             biases = [layer.bias for layer in layers if layer.bias is not None]
-            bias = torch.cat(biases) if biases else None
+            bias = self.derived.compute(torch.cat, biases) if biases else None
             if (recipe := fp8_recipe(layers[0].weight)) and not any(layer.transposed for layer in layers):
                 return Fp8Matmul.merging([layer.weight for layer in layers], bias, recipe, owns=self.owns)
             if is_quantized_tensor(layers[0].weight):
                 return None
-            weight = layers[0].matrix if len(layers) == 1 else torch.cat([layer.matrix for layer in layers])
+            weight = layers[0].matrix if len(layers) == 1 else self.derived.compute(_merged, layers)
             if self.owns and len(layers) > 1:
                 for layer, rows in zip(layers, weight.split([len(each.matrix) for each in layers]), strict=True):
                     layer.weight.data = rows.T if layer.transposed else rows
         for name in self.names:
             if matmul := PACKERS[name](weight.contiguous(), bias, self.tolerance):
+                self.derived.give_up()  # torch's packed weights cannot be written to
                 self._served |= {id(layer.weight): name for layer in layers}
                 return matmul
         return TorchMatmul(weight, bias)
@@ -170,6 +178,10 @@ class Matmuls:
         if isinstance(weight, PackedWeight):
             return "native"
         return "fp8" if weight.is_cuda and fp8_recipe(weight) else self._served.get(id(weight), "torch")
+
+
+def _merged(layers: Sequence[Linear]) -> Tensor:
+    return torch.cat([layer.matrix for layer in layers])
 
 
 def native_failure() -> str | None:

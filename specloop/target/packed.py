@@ -61,12 +61,17 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if mutates(func) and isinstance(args[0], cls):
-            raise TypeError("a packed weight cannot be changed; edit `target.model`, and make a new Target of it")
+            raise TypeError("a packed weight cannot be changed; edit `target.model`, and call engine.refresh_weights()")
         args, kwargs = tree_map_only(cls, unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, _memo: object) -> "PackedWeight":
         return self
+
+    def repack(self, weight: Tensor) -> None:
+        """Take the values of the ordinary weight that it stands for."""
+        self.panels.repack(weight.detach().T if self.transposed else weight.detach())
+        self._matmul = None
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.panels.rows(ids.long()).to(self.dtype)
@@ -81,9 +86,15 @@ class NativeMatmul:
     """Several layers that read the same input; their outputs come side by side."""
 
     def __init__(self, matrices: Sequence[tuple[Panels, Tensor | None]]) -> None:
-        self.matrices = [(panels, None if bias is None else bias.detach().float()) for panels, bias in matrices]
+        self._sources = matrices
+        self.update()
+
+    def update(self) -> bool:
+        """Read the biases and the panels' addresses again. As an update of `Derived`, it always succeeds."""
+        self.matrices = [(panels, None if bias is None else bias.detach().float()) for panels, bias in self._sources]
         self._program = program = Program()
-        program.finish(program.multiply(program.input(1, matrices[0][0].inputs), self.matrices))
+        program.finish(program.multiply(program.input(1, self.matrices[0][0].inputs), self.matrices))
+        return True
 
     def __call__(self, x: Tensor) -> Tensor:
         (y,) = self._program(x.reshape(-1, 1, x.shape[-1]))
@@ -132,6 +143,15 @@ def pack_weights(model: nn.Module, *, widen: bool = False) -> None:
             own = in_use.pop((module, "weight"))
             if not any(other.start < own.stop and own.start < other.stop for other in in_use.values()):
                 _release_pages(weight)
+
+
+@torch.inference_mode(False)
+def repack_weights(packed: nn.Module, source: nn.Module) -> None:
+    """Give the packed weights of one model the values that another model has under the same names."""
+    values = dict(source.named_parameters(remove_duplicate=False))
+    for name, weight in packed.named_parameters():
+        if isinstance(weight, PackedWeight) and not isinstance(values[name], PackedWeight):
+            weight.repack(values[name])
 
 
 def _addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:

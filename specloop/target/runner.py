@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from inspect import signature
 from typing import Any, Self
@@ -14,13 +15,14 @@ from specloop.compat.torch import with_children
 from specloop.errors import SpecloopError
 from specloop.target.attention import CachedAttention, attending_with
 from specloop.target.compiling import as_one_op, compile_layers
+from specloop.target.derived import Derived
 from specloop.target.experts import ExpertsSwitch
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.mixers import OneText, has_known_mixers, mixing_by
 from specloop.target.packed import pack_weights
-from specloop.target.quantization import dequantising
+from specloop.target.quantization import dequantising, describe
 from specloop.target.survey import refusal
 from specloop.target.taps import AbsentLayer, Taps
 from specloop_kernels import native, resolve_backend
@@ -43,7 +45,8 @@ class Runner:
         self._numbers: list[int] | None = None
         self.kind, self._fallback = "compiled" if compile else "modules", ""
         self._experts, self._dequantising = ExpertsSwitch(model), dequantising(model)
-        self._matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
+        matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
+        self._matmuls = replace(matmuls, derived=_new_derived(model))
         self.matmuls: Matmuls | None = None
         if compile:
             if matmul not in ("auto", "torch"):
@@ -107,8 +110,14 @@ class Runner:
         self._model, self._taps = model, Taps(model, len(self._taps.layers))
         self._numbers = [number for number, spec in enumerate(self._specs) if spec.layer in layers]
         if self._lowered is not None:
-            self._matmuls = copy.copy(self._matmuls)
+            self._matmuls = replace(self._matmuls, derived=_new_derived(model))
             self._lower(owns=False)
+
+    def update(self) -> bool:
+        """Follow new values of the model's tensors, in place. False if only a new runner can follow them."""
+        if self._lowered is not None:
+            self._lowered.drop_programs()
+        return self._matmuls.derived.update()
 
     @property
     def slowdown(self) -> str:
@@ -154,6 +163,7 @@ class Runner:
 
     def _run_modules(self, reason: str) -> None:
         self._lowered, self.kind, self._fallback = None, "modules", reason
+        self._matmuls.derived.truncate(0)
         self._matmuls.serve_modules([self._model])
 
     def __call__(
@@ -196,6 +206,11 @@ class Runner:
         order = torch.arange(count, device=self._model.device)
         known = len(self._model.get_input_embeddings().get_parameter("weight"))
         return (order[None] * 37 + 101) % known, order[None] // 2 + 1, order[::2] if count < 8 else order.flip(0)
+
+
+def _new_derived(model: PreTrainedModel) -> Derived:
+    """A quantised layer's library may keep copies of its own."""
+    return Derived(updatable=describe(model) is None)
 
 
 def _replaced(module: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:

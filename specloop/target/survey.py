@@ -205,6 +205,12 @@ def exact_length(config: PreTrainedConfig) -> tuple[int, str] | None:
     return None
 
 
+def has_changing_rope(module: nn.Module) -> bool:
+    """Whether the module replaces its own frequencies whenever transformers runs a long text."""
+    kinds = vars(module).get("rope_type")
+    return any(kind in ("dynamic", "longrope") for kind in (kinds.values() if isinstance(kinds, dict) else [kinds]))
+
+
 def freeze_rope(module: Any) -> None:
     """Dynamic RoPE and longrope read the length on the host, to switch at `exact_length`. No text gets that far."""
     kinds = getattr(module, "rope_type", None)

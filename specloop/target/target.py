@@ -1,14 +1,15 @@
 """The model whose output must be kept."""
 
-import copy
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -21,16 +22,16 @@ from specloop.data.template import end_of_turn_ids
 from specloop.errors import SpecloopError, require_flag
 from specloop.findings import Finding
 from specloop.target import survey
-from specloop.target.adapters import is_adapted, merged_weight, unwrapped
+from specloop.target.adapters import is_adapted, merged_weight, require_no_pending_unmerge, unwrapped
 from specloop.target.attention import IMPLEMENTATION, CachedAttention
 from specloop.target.block import Block
-from specloop.target.fingerprint import unknown_code, weights_digest
+from specloop.target.fingerprint import stale_weights, unknown_code, weights_digest
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit
 from specloop.target.mixers import MixerRecorder, mixing_by
 from specloop.target.offload import LayerOffload
-from specloop.target.packed import PackedWeight, sharing_tensors, unpacked, with_unpacked_weights
+from specloop.target.packed import PackedWeight, repack_weights, sharing_tensors, unpacked, with_unpacked_weights
 from specloop.target.quantization import (
     Quantization,
     dense_weight,
@@ -42,6 +43,7 @@ from specloop.target.quantization import (
 from specloop.target.recurrent import CachedRecurrence, new_layers
 from specloop.target.rounding import HEADROOM, layers_agree
 from specloop.target.runner import Runner
+from specloop.target.snapshot import Snapshot
 from specloop.target.state import ModelState
 from specloop.target.taps import Taps
 
@@ -62,11 +64,19 @@ class TargetOutput(NamedTuple):
     features: Tensor | None
 
 
+@dataclass(eq=False)
+class _LayerSubset:
+    """Some of a target's decoder layers, and the pass that runs them alone."""
+
+    layers: tuple[int, ...]
+    runner: Runner
+
+
 class Target:
     """A transformers causal model, or a peft model around one, that scores trees over its own KV cache.
 
-    The caller's model is not changed and stays usable. The target shares its weights, but for those that it packs or
-    merges: make a new target after changing them. `compile` passes each decoder layer to `torch.compile`.
+    The caller's model is not changed and stays trainable. The target shares its weights, but for those that it packs
+    or merges: call `refresh_weights` after changing them. `compile` passes each decoder layer to `torch.compile`.
 
     execution       how the model runs, and why if that is not the fastest way.
     matmul          its linear layers, counted by the matmul that serves them.
@@ -77,12 +87,15 @@ class Target:
     same_pass_bound the same for one pass, run again or elsewhere. Nothing measured at load widens it.
     jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation.
     findings        `Finding`s that qualify the figures of a run with it.
+    weights_version rises at each refresh. What was computed under an earlier one, such as KV, is stale.
+    layout_version  rises at a refresh that could not work in place. Earlier states and CUDA graphs are then invalid.
     """
 
     reads_packed_prompts = True
     findings: tuple[Finding, ...] = ()
     _why_nan = "its own logits are NaN or allow no token; check its weights, or use a wider dtype"
     _owns_model = False  # whether nobody else holds its tensors
+    _follows_model = True  # whether it watches the model for changes, and can be refreshed
 
     def __init__(
         self,
@@ -96,24 +109,40 @@ class Target:
         model = unwrapped(model)
         survey.check_architecture(model)
         self.held_model = model
+        self.weights_version = 0
+        self.layout_version = 0
+        self._matmul_setting = matmul
+        self._compiles = compile
+        self._snapshot: Snapshot | None = None  # none while nobody else holds the model
+        self._subsets: WeakSet[_LayerSubset] = WeakSet()
         self._tables: dict[int, Tensor] = {}
         self._weights_at_start = self._writable_weights()
         self.name = model.name_or_path or type(model).__name__
         self.revision: str | None = None  # the hub commit, if `from_pretrained` loaded one
-        self.device, self.dtype, self.quantization = model.device, model.dtype, describe(model)
-        self.unknown_code = unknown_code(model)
+        self.device = model.device
+        self._interface = _interface(model)
         config = model.config.get_text_config()
+        self.layer_count: int = config.num_hidden_layers
         self.context_limit: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.exact_length = survey.exact_length(config)
         eos = getattr(model.generation_config, "eos_token_id", None)
         self._configured_eos = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
         self._tokenizer, self._tokenizer_source = tokenizer, model.name_or_path if tokenizer is None else ""
+        self._build(owns=self._owns_model)
+        if not self._owns_model:
+            self._take_snapshot()
 
+    def _build(self, *, owns: bool) -> None:
+        """Copy the model's structure, lower the copy, and check it against the model's own logits."""
+        model = self.held_model
+        require_no_pending_unmerge(model)
+        self.dtype = model.dtype
+        self.quantization = describe(model)
+        self.unknown_code = unknown_code(model)
         self._model = _structural_copy(model)
-        self.layer_count: int = config.num_hidden_layers
         self._taps = Taps(self._model, self.layer_count)
         self._feature_sizes: dict[int, int] = {}
-        self.offload = LayerOffload([model, self._model], self.layer_count, self.device, owns=self._owns_model)
+        self.offload = LayerOffload([model, self._model], self.layer_count, self.device, owns=owns)
         try:
             with torch.inference_mode():
                 coarse = self.quantization is not None and rounds_activations(self._model)
@@ -128,7 +157,7 @@ class Target:
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
                 self.runner = Runner(
-                    self._model, self._taps, self._specs, matmul=matmul, compile=compile, owns=self._owns_model
+                    self._model, self._taps, self._specs, matmul=self._matmul_setting, compile=self._compiles, owns=owns
                 )
                 self._check("the convolutions and scans differ from its own", partial(self._mixer_error, mixers))
                 self._check(survey.why_trees_differ(model), partial(self._probe_error, expected))
@@ -182,7 +211,64 @@ class Target:
             self.held_model = with_unpacked_weights(self.held_model)
             if not was_edited:
                 self._weights_at_start = self._writable_weights()
+                self._take_snapshot()
+        if self._snapshot is None:
+            self._take_snapshot()
         return self.held_model
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other code holds the model: it came from `Target(model)`, or has been read as `target.model`."""
+        return self._snapshot is not None
+
+    def is_stale(self, *, glance: bool = False) -> bool:
+        """Whether the model has changed since the last refresh. A `glance` samples fewer values, and none on a GPU."""
+        if self._snapshot is None:
+            return False
+        return self._snapshot.differs_at_a_glance() if glance else self._snapshot.differs()
+
+    def refresh_weights(self) -> None:
+        """Follow the model as it is now. Every engine on this target then drops what it has cached.
+
+        New values are repacked in place. After any other change, such as a new parameter, the model is lowered again.
+        """
+        if not self._follows_model:
+            raise SpecloopError("a split target cannot refresh its weights; load it again")
+        self._require_same_interface()
+        if self._snapshot is None and not self.edited:
+            self.weights_version += 1
+            return
+        in_place = self._snapshot is not None and not self._snapshot.is_rearranged()
+        self._snapshot = self._snapshot or Snapshot(self.held_model)
+        self._snapshot.discard()  # if the refresh fails, the target goes on refusing
+        self.weights_version += 1
+        self._tables.clear()
+        if not (in_place and self._update_in_place()):
+            self.layout_version += 1
+            self._build(owns=False)
+            for subset in self._subsets:
+                subset.runner = self.runner.with_layers(subset.layers)
+        self._weights_at_start = self._writable_weights()
+        self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        if self._follows_model:
+            self._snapshot = Snapshot(self.held_model)
+
+    def _update_in_place(self) -> bool:
+        if unknown_code(self.held_model) != self.unknown_code:  # a hook has come or gone
+            return False
+        repack_weights(self._model, self.held_model)
+        return self.runner.update() and all(subset.runner.update() for subset in self._subsets)
+
+    def _require_same_interface(self) -> None:
+        """Engines and drafters were built for the target's device and vocabulary."""
+        model = self.held_model
+        survey.check_architecture(model)
+        if model.device != self.device:
+            raise SpecloopError(f"the model has moved from {self.device} to {model.device}; move it back first")
+        if _interface(model) != self._interface:
+            raise SpecloopError(f"the vocabulary, width or depth of {self.name} has changed; make a new Target")
 
     def table(self, layer: Any) -> Tensor:
         """The weight of `held_model`'s embedding or `lm_head` as an ordinary tensor, which drafters may borrow."""
@@ -236,6 +322,10 @@ class Target:
 
     def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
         """Score the blocks in one flat pass, and leave in each layer's state what `keep_path` needs."""
+        return self._forward(self.runner, cache, blocks, taps)
+
+    @staticmethod
+    def _forward(runner: Runner, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int]) -> list[TargetOutput]:
         flats = [FlatBlock(block) for block in blocks]
         counts, scored = [flat.count for flat in flats], [flat.scored_tokens() for flat in flats]
         inputs = flats[0].tokens, flats[0].positions, scored[0]
@@ -249,7 +339,7 @@ class Target:
         attention, recurrence = cache.watch(CachedAttention(cache.kv, flats), recurrence)
         mixing = nullcontext() if recurrence is None else mixing_by(recurrence)
         with mixing:
-            logits, states = self.runner(*inputs, attention, taps)
+            logits, states = runner(*inputs, attention, taps)
         if len(flats) == 1:
             return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
         parts = logits.split([len(tokens) for tokens in scored])
@@ -262,6 +352,8 @@ class Target:
     @torch.inference_mode()
     def read(self, tokens: Tensor, taps: Sequence[int] = ()) -> TargetOutput:
         """One text [n] on its own: the logits after its last token, [1, 1, V], and every token's features."""
+        if self.is_stale():
+            raise stale_weights(self.name)
         if self.exact_length and len(tokens) > self.exact_length[0]:
             length, cause = self.exact_length
             raise SpecloopError(
@@ -291,12 +383,12 @@ class Target:
                 and (source := self._specs[spec.shares].layer) not in layers
             ):
                 raise SpecloopError(f"layer {spec.layer} reads the KV of layer {source}, so keep that one too")
-        subset = copy.copy(self)
-        subset.runner = self.runner.with_layers(layers)
+        subset = _LayerSubset(tuple(layers), self.runner.with_layers(layers))
+        self._subsets.add(subset)
 
         def score(sequences: Sequences, level: "Level") -> Tensor:
             block = Block.level(sequences, level.tree, level.nodes, level.wanted)
-            return subset.forward(sequences.target_state, [block])[0].logits
+            return self._forward(subset.runner, sequences.target_state, [block], ())[0].logits
 
         return score
 
@@ -315,9 +407,9 @@ class Target:
 
     @property
     def edited(self) -> bool:
-        """Whether the model's weights have changed since, in any way. A packed copy would not have followed them."""
+        """As `is_stale`, but it reads every weight, which costs as much as a dozen steps."""
         self.offload.restore()
-        return self._writable_weights() != self._weights_at_start
+        return self.is_stale() or self._writable_weights() != self._weights_at_start
 
     def _writable_weights(self) -> str:
         tensors = self.held_model.state_dict(keep_vars=True)
@@ -385,6 +477,11 @@ class Target:
         tokens = [token for path in paths for token in (*range(len(text)), *(len(text) + node for node in path))]
         checked = partial(self._probe_pass, range(self.layer_count))
         return layers_agree(self._taps.layers, checked, self._probe_reference, tokens)
+
+
+def _interface(model: PreTrainedModel) -> list[int | None]:
+    config = model.config.get_text_config()
+    return [getattr(config, key, None) for key in ("vocab_size", "hidden_size", "num_hidden_layers")]
 
 
 def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:

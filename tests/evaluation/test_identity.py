@@ -40,7 +40,7 @@ def by_a_new_module(model):
 def test_weights_edited_after_the_target_was_made_are_refused(answers, edit):
     target = Target(model := tiny_model(dtype=torch.float32))
     edit(model)
-    with pytest.raises(SpecloopError, match="make a new Target"):
+    with pytest.raises(SpecloopError, match="refresh_weights"):
         answers(target)
 
 

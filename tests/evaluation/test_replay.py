@@ -198,7 +198,7 @@ def test_a_target_that_changes_cannot_spoil_the_cache():
     with torch.no_grad():
         next(target.model.parameters()).add_(1)
     for use in (lambda: Rollout(target, ["other"]), lambda: rollout.replay(Engine(target, drafter=NGram()))):
-        with pytest.raises(SpecloopError, match="make a new Target"):
+        with pytest.raises(SpecloopError, match="refresh_weights"):
             use()
 
 

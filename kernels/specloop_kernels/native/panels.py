@@ -18,12 +18,19 @@ class Panels:
         if not weight.numel():
             raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
         self.outputs, self.inputs = weight.shape
+        self.data = weight.new_empty(0)
+        self.repack(weight)
+
+    def repack(self, weight: Tensor) -> None:
+        """Take new values. If they need another type the data moves, so make every program over it again."""
+        check("weight", weight, (self.outputs, self.inputs), TYPES, torch.device("cpu"))
         self.type = stored = TYPES.index(weight.dtype)
         if weight.dtype == torch.float32:
             weight = weight if weight.T.is_contiguous() else weight.contiguous()
             self.type = call("narrowest_type", weight, weight.numel())
         width = call("panel_width")
-        self.data = weight.new_empty(cdiv(self.outputs, width) * width * self.inputs, dtype=TYPES[self.type])
+        if not self.data.numel() or self.data.dtype != TYPES[self.type]:
+            self.data = weight.new_empty(cdiv(self.outputs, width) * width * self.inputs, dtype=TYPES[self.type])
         call(
             "pack_panels",
             weight,
@@ -36,7 +43,7 @@ class Panels:
         )
 
     def __deepcopy__(self, _memo: object) -> "Panels":
-        """Panels are immutable, so a copy shares them."""
+        """A copy of a model shares its panels."""
         return self
 
     def rows(self, ids: Tensor) -> Tensor:

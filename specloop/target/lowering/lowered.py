@@ -45,6 +45,11 @@ class Lowered:
         for table in self._tables:
             table.reserve(positions)
 
+    def drop_programs(self) -> None:
+        """Call it after the weights have changed: native programs hold copies of the small ones."""
+        if self._native:
+            self._functions.clear()
+
     def function(self, backend: str, outputs: tuple[int, ...] | None = None) -> Function:
         """The lowered function, for some of its outputs or all. Native programs need native matmuls."""
         if (backend, outputs) not in self._functions:
@@ -84,7 +89,8 @@ def lower(
     Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
     """
     arguments, recorder = list(example(TOKENS)), ShapeRecorder()
-    trace, device = record(module, function, [*arguments, *[recorder] * attends]), arguments[0].device
+    device = arguments[0].device
+    trace = record(module, function, [*arguments, recorder] if attends else arguments, matmuls.derived)
     backend, calls = resolve_backend("auto", device), specs or recorder.shapes
 
     def attention(count: int, backend: str) -> list[CachedAttention]:

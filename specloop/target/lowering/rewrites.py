@@ -115,9 +115,13 @@ def _fuse_norms(trace: Trace) -> None:
 def _replace_by_norm(
     trace: Trace, node: Node, x: Any, weight: Tensor | None, bias: Tensor | None, eps: float, *, centred: bool
 ) -> None:
-    weight, bias = (None if table is None else table.detach().float()[None].contiguous() for table in (weight, bias))
+    weight, bias = (trace.derived.compute(_fp32_row, table) for table in (weight, bias))
     source = rows(node, uncast(x))
     replace(node, call(node, normalise, form(source), source, trace.constant(Norm(weight, bias, eps, centred))))
+
+
+def _fp32_row(table: Tensor | None) -> Tensor | None:
+    return None if table is None else table.detach().float()[None].contiguous()
 
 
 def _fuse_tanh_gelus(trace: Trace) -> None:
@@ -204,7 +208,7 @@ def _merge_rotations(trace: Trace) -> None:
             ):
                 like = heads + more, size, first.meta["dtype"]
                 both = call(first, columns, like, base, offset, heads + more, stride, size)
-                norm = norms[0] and trace.constant(_stacked(norms, (heads, more)))
+                norm = norms[0] and trace.constant(trace.derived.compute(_stacked, norms, (heads, more)))
                 turned = call(first, rotate, like, both, *first.args[1:], norm=norm)
                 for node, start, count in [(first, 0, heads), (second, heads * size, more)]:
                     part = call(first, columns, form(node), turned, start, count, size, size)

@@ -57,7 +57,8 @@ def fuse_rotations(trace: Trace, positions: Node, device: torch.device) -> list[
     """Rotations that agree share a table, which each pass reads once."""
     tables: dict[Turns, tuple[set[Node], Node, Node]] = {}
     for end, x, factors in _find(trace, positions):
-        rotation = partial(_apply, *_extract(trace, end, x, positions))
+        part, part_end = _extract(trace, end, x, positions)
+        rotation = partial(_apply, part, part_end)
         size, agrees = views.size_of(x), partial(_agrees, rotation, x.meta, device)
         turns = next(
             (t for t, (own, *_) in tables.items() if own == factors and t.pairs.shape[1] == size and agrees(t)), None
@@ -68,6 +69,9 @@ def fuse_rotations(trace: Trace, positions: Node, device: torch.device) -> list[
             like = 2, size, torch.float32
             gathered = views.call(trace.count.next, Turns.__call__, like, trace.constant(turns), positions)
             tables[turns] = factors, trace.constant(turns.pairs), gathered
+        for constant in part.constants.values():
+            if isinstance(constant, Tensor):
+                trace.derived.assume_constant(constant)
         source = views.rows(end, views.uncast(x))
         views.replace(end, views.call(end, rotate, views.form(source), source, *tables[turns][1:]))
     return list(tables)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.overrides import TorchFunctionMode
 
 from specloop.compat.torch import forward_hooks, is_erased
+from specloop.target.derived import Derived
 from specloop.target.mixers import convolve, scan
 
 # The tokens in a recorded pass. Wherever this number appears, it is taken for the count; the caller checks that guess.
@@ -44,6 +46,7 @@ class Trace:
     """The graph's placeholders are the function's `arguments`, and then `constants`.
 
     A tensor's node has its `shape` and `dtype` in `meta`. `opaque` has the modules that the graph calls whole, and why.
+    `derived` records how the constants follow from the weights.
     """
 
     graph: Graph
@@ -51,6 +54,7 @@ class Trace:
     count: Node
     constants: dict[Node, Any] = field(default_factory=dict)
     opaque: dict[nn.Module, str] = field(default_factory=dict)
+    derived: Derived = field(default_factory=Derived)
 
     def constant(self, value: object) -> Node:
         with self.graph.inserting_after(next(reversed(self.constants), self.arguments[-1])):
@@ -76,12 +80,14 @@ def name_of(node: Any) -> str | None:
     return getattr(node.target, "__name__", str(node.target))
 
 
-def record(module: nn.Module, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Trace:
+def record(
+    module: nn.Module, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any], derived: Derived
+) -> Trace:
     """Trace `function`, which runs `module`. Its first argument is [1, TOKENS, ...].
 
     An argument that is a function is attention: the graph calls whatever it is given there.
     """
-    recorder = _Recorder(arguments)
+    recorder = _Recorder(arguments, derived)
     with ExitStack() as hooks:
         for each in module.modules():
             recorder.watch(each, hooks)
@@ -100,15 +106,16 @@ class _Frame:
     name: str = "it"
     inputs: Any = None
     first_node: int = 0
+    derived_before: int = 0
     attentions_before: int = 0
     untraceable: str | None = None
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[Any], derived: Derived) -> None:
         graph = Graph()
         inputs = [graph.placeholder(f"argument_{index}") for index in range(len(arguments))]
-        self.trace = Trace(graph, inputs, graph.call_method("size", (inputs[0], 1)))
+        self.trace = Trace(graph, inputs, graph.call_method("size", (inputs[0], 1)), derived=derived)
         self.frames = [_Frame()]
         self._nodes: dict[int, Node] = {}  # by the id of a tensor
         self._alive: dict[Node, list[Tensor]] = defaultdict(list)  # so that no id is used twice
@@ -131,7 +138,8 @@ class _Recorder(TorchFunctionMode):
             reason = self.frames[-1].untraceable or patched
             # Only a module that does not attend can be opaque, so it has no use for attention's keyword.
             kwargs = {key: value for key, value in kwargs.items() if key != "specloop"}
-            self.frames.append(_Frame(name, (args, kwargs), len(self._made), self._attentions, reason))
+            derived = len(self.trace.derived)
+            self.frames.append(_Frame(name, (args, kwargs), len(self._made), derived, self._attentions, reason))
 
         hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
         hooks.enter_context(module.register_forward_hook(lambda module, _args, output: self._leave(module, output)))
@@ -146,6 +154,7 @@ class _Recorder(TorchFunctionMode):
             return
         while len(self._made) > frame.first_node:
             self.trace.graph.erase_node(self._made.pop())
+        self.trace.derived.truncate(frame.derived_before)
         inside = set(module.modules())
         self.trace.opaque = {each: why for each, why in self.trace.opaque.items() if each not in inside}
         self.trace.opaque[module] = frame.untraceable
@@ -159,7 +168,8 @@ class _Recorder(TorchFunctionMode):
             return result
         tensors = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if not any(map(self._varies, tensors)):
-            return result  # a constant, such as Gemma's 1 + weight
+            self.trace.derived.record(result, partial(func, *args, **kwargs))  # a constant, such as Gemma's 1 + weight
+            return result
         if name == "copy_" and self._fill(*args):
             return result
         if func in STATEFUL:
