@@ -50,6 +50,7 @@ FIRST_KEYS = {
 }
 # The first release stamped specloop/__init__.py as it did a user's module. The version says more, and is in the key.
 PACKAGE_STAMP = 0xCBE0F2EE
+_VERSION = "0.1.0"  # of both earlier releases
 
 EARLIER_KERNELS = Finding(
     "earlier_kernels",
@@ -93,7 +94,7 @@ def sampling_text(sampling: Any) -> str:
 
 def environments(now: dict[str, Any], dequantising: str | None) -> Iterator[dict[str, Any]]:
     """What an earlier release may have recorded for the job whose environment is `now`."""
-    then = now | {"backend": backend_name(now["backend"])}
+    then = now | {"versions": now["versions"] | {"specloop": _VERSION}, "backend": backend_name(now["backend"])}
     yield then
     if then["execution"].startswith("fused"):
         layers = sum(then["matmul"].values())
@@ -103,6 +104,16 @@ def environments(now: dict[str, Any], dequantising: str | None) -> Iterator[dict
     # They ran a target that dequantises as it runs now, and did not give that reason.
     execution = then["execution"].removesuffix(f"; and {dequantising}").removesuffix(f", because {dequantising}")
     yield then | {"execution": execution}
+
+
+def answered_otherwise(samplings: Iterable[Any], files: Iterable[Path]) -> bool:
+    """Whether version 0.1 gave other answers to a job with these samplings, whose config names these files.
+
+    It applied a guide to the reasoning too, and did not always apply a folder's adapter.
+    """
+    if any(sampling.guide_after for sampling in samplings):
+        return True
+    return any(file.name == "adapter_config.json" for file in files)
 
 
 def backend_name(backend: str) -> str:

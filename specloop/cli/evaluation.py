@@ -133,7 +133,8 @@ class EvaluationJob:
     def _rounds(self, folder: RunFolder | None) -> Iterable[Round]:
         if isinstance(self._evaluation, ReplayEvaluation):
             return self._evaluation  # what takes time is the rollout, which the cache keeps as it goes
-        keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings), strict=False)
+        samplings = self._evaluation.schedule.samplings
+        keys = zip(*self._parallel.world.each(journal_keys, self._engine, self._settings, samplings), strict=False)
         journal, earlier_kernels = self._parallel.on_writer(lambda: _open_journal(folder, list(map(digest, keys))))
         if earlier_kernels:
             self._findings.append(released.EARLIER_KERNELS)

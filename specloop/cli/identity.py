@@ -3,7 +3,7 @@
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from specloop import released
 from specloop.cli.config import shipped_config
 from specloop.cli.settings import Settings
+from specloop.core.sampling import Sampling
 from specloop.core.user_code import imported_files, is_installed
 from specloop.engine import Engine
 from specloop.evaluation import conditions
@@ -27,8 +28,8 @@ _NAME_NO_INPUT = ("logger", "cache_dir", "sampling.stop")
 _MOST_BYTES_READ = 2**20
 
 
-def journal_keys(engine: Engine, settings: Settings) -> list[str]:
-    """This rank's key for the job, then those that it could have had on the first release's kernels.
+def journal_keys(engine: Engine, settings: Settings, samplings: Sequence[Sampling]) -> list[str]:
+    """This rank's key for the job, then the keys under which an earlier release stored the same answers.
 
     The machine and the ranks count too, because rounds timed on two set-ups do not add up to one speed.
     """
@@ -47,8 +48,10 @@ def journal_keys(engine: Engine, settings: Settings) -> list[str]:
     prompts, stamps = conditions.fingerprint(settings.prompts), [*map(_stamp, named), *_helper_stamps(named)]
     weights = drafter_weights(engine)
     now = conditions.environment(engine)
-    earlier = released.environments(now, dequantising(engine.target.held_model))
-    return [digest(config, asked, prompts, each, settings.sizes, stamps, weights) for each in [now, *earlier]]
+    environments = [now]
+    if not released.answered_otherwise(samplings, named):
+        environments += released.environments(now, dequantising(engine.target.held_model))
+    return [digest(config, asked, prompts, each, settings.sizes, stamps, weights) for each in environments]
 
 
 def drafter_weights(engine: Engine) -> str | None:

@@ -8,9 +8,12 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
+import specloop
 from specloop.cli.config import CONFIG_DIR, composed, shipped_config
+from specloop.data.conversation import Conversation
 from specloop.evaluation import conditions
-from specloop.released import FIRST_KEYS, without_new_defaults
+from specloop.released import FIRST_KEYS, answered_otherwise, without_new_defaults
+from specloop.target.matmul import works_here
 
 # Written by the first release with JOB, interrupted at the third prompt. It is never written again.
 RELEASED = Path(__file__).parent / "fixtures/first_release"
@@ -91,7 +94,14 @@ def released(run, monkeypatch):
         shutil.copy(RELEASED / name, copy)
     then, environment = json.loads((RELEASED / "environment.json").read_text()), conditions.environment
     machine = {key: then[key] for key in ("versions", "platform", "device", "cpu_count", "threads")}
+    machine["versions"]["specloop"] = specloop.__version__
+    if works_here("native"):
+        machine["execution"] = "fused, on native AVX-512 kernels"
     monkeypatch.setattr(conditions, "environment", lambda engine: environment(engine) | machine)
+
+
+def codes(folder):
+    return {finding["code"] for finding in folder.results["findings"]}
 
 
 def resumed(folder):
@@ -101,9 +111,40 @@ def resumed(folder):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the journal is a CPU's")
 def test_the_first_releases_journal_resumes(run, released):
     folder = run(*JOB, name="job")
-    fused = folder.results["environment"]["execution"].startswith("fused")
     assert resumed(folder) and folder.tokens == run(*JOB).tokens
-    assert any("an earlier release's kernels" in note for note in folder.results["notes"]) == fused
+    assert "earlier_kernels" in codes(folder)
+
+
+def second_release(run, journal, *overrides):
+    shutil.copy(RELEASED.with_name("second_release") / f"{journal}.journal", "job/rounds.journal")
+    return run(*JOB[2:], *overrides, name="job")
+
+
+# The second release wrote these journals on the first's machine, for the same prompts. They are never written again.
+needs_that_machines_kernels = pytest.mark.skipif(
+    torch.cuda.is_available() or not works_here("native"), reason="the journals are those of a CPU's C kernels"
+)
+
+
+@needs_that_machines_kernels
+def test_the_second_releases_journal_resumes(run, released):
+    folder = second_release(run, "suffix", "drafter=suffix")
+    assert resumed(folder) and "earlier_kernels" in codes(folder)
+    assert folder.tokens == run(*JOB[2:], "drafter=suffix").tokens
+
+
+@pytest.mark.slow
+@needs_that_machines_kernels
+@pytest.mark.parametrize("reasoning_end", [None, "</think>"])
+def test_a_journal_whose_guide_held_the_reasoning_starts_afresh(run, released, monkeypatch, reasoning_end):
+    monkeypatch.setattr(Conversation, "reasoning_end", lambda *_: reasoning_end)
+    assert resumed(second_release(run, "regex", "sampling.regex='[a-z]+'")) == (reasoning_end is None)
+
+
+def test_a_journal_of_a_folder_with_an_adapter_starts_afresh():
+    model = [Path("model/config.json"), Path("model/model.safetensors")]
+    assert not answered_otherwise([specloop.Sampling()], model)
+    assert answered_otherwise([specloop.Sampling()], [*model, Path("model/adapter_config.json")])
 
 
 def test_a_new_key_counts_once_it_is_set(run, released):
