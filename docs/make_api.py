@@ -31,6 +31,17 @@ Every [public name](concepts.md#what-stays-stable). `make docs` writes this page
 In shapes, B is the rows of the batch, N the nodes of a tree, V the vocabulary, H the hidden size and T the tokens.
 """
 _WIDTH = 110
+_INTERFACES = ("Drafter", "Verifier", "Policy")  # a subclass may override any of their members
+_ROOT = PAGE.parents[1]
+# With the built-in methods that the manual offers as longer examples.
+_PROGRAMS = [
+    "examples/*.py",
+    "notebooks/*.ipynb",
+    "specloop/core/best_first_tree.py",
+    "specloop/drafters/dflash2/*.py",
+    "specloop/drafters/dspark/*.py",
+    *(f"specloop/drafters/{name}.py" for name in ("suffix", "token_recycling", "layer_skip", "merged")),
+]
 
 
 class Entry(NamedTuple):
@@ -52,7 +63,7 @@ def public_names() -> dict[Any, str]:
 
 
 def entries(public: Any) -> list[Entry]:
-    """The object itself, and then its members. What a public base class documents is left to that class."""
+    """The object itself, and then its taught members. What a public base class documents is left to that class."""
     name = public_names()[public]
     if get_origin(public):
         return [Entry(name, re.sub(r"(\w+\.)+", "", str(public)), "A type alias.")]
@@ -64,7 +75,9 @@ def entries(public: Any) -> list[Entry]:
     members: dict[str, Entry] = {}
     for method in (method for base in ours if base not in documented for method in _methods(base)):
         inherited = any(method.name in vars(base) for base in documented)
-        shown, docstring = method.name[0] != "_" or method.name == "__call__", ast.get_docstring(method) or ""
+        is_hook = public.__name__ in _INTERFACES and not method.name.startswith("_")
+        shown = is_hook or method.name == "__call__" or method.name in _taught()
+        docstring = ast.get_docstring(method) or ""
         if shown and (docstring or not inherited) and not (method.name in members and members[method.name].docstring):
             members[method.name] = Entry(f"{name}.{method.name}", _signature(method.name, method), docstring)
     docstring = ast.get_docstring(node) or ""
@@ -72,6 +85,16 @@ def entries(public: Any) -> list[Entry]:
         if docstring and base not in documented and (more := ast.get_docstring(_syntax(base))):
             docstring += f"\n\nFrom `{base.__name__}`:\n\n{more}"
     return [Entry(name, _class_signature(ours), docstring), *members.values()]
+
+
+@cache
+def _taught() -> set[str]:
+    """The public names in the code of the manual, the examples and the notebooks."""
+    pages = [page for page in [_ROOT / "README.md", *_ROOT.glob("docs/*.md")] if page != PAGE]
+    code = [span for page in pages for _, span in re.findall(r"(?s)(`+)(.+?)\1", page.read_text(encoding="utf-8"))]
+    programs = [file.read_text(encoding="utf-8") for pattern in _PROGRAMS for file in _ROOT.glob(pattern)]
+    members = [name for program in programs for name in re.findall(r"(?:\.|def )(\w+)", program)]
+    return set(re.findall(r"\b[a-z]\w*", " ".join(code + members)))
 
 
 def render() -> str:

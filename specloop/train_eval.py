@@ -52,16 +52,15 @@ def _job(config: dict[str, Any]) -> float | None:
     with assemble_on(parallel, settings, parts) as engine:
         evaluation_job = EvaluationJob(engine, settings, parallel)
         folder = RunFolder(path) if parallel.writes else None
+        on_entry = on_progress = None
         with ExitStack() as untimed:
-            on_entry = None
-            if parallel.writes and hasattr(logger, "begin"):
+            if parallel.writes and logger is not None:
                 logger.begin(settings.config, **logged_as(path))
                 untimed.callback(logger.pause)
-                on_entry, evaluation_job.on_progress = (
-                    partial(logger.progress, each) for each in ("train", "progress")
-                )
+                on_entry = partial(logger.progress, "train")
+                on_progress = partial(logger.progress, "progress")
             training = training_job.run(engine, path, settings.prompts, group=parallel.data_group, on_entry=on_entry)
-        results, turns = evaluation_job.run(folder, training)
+        results, turns = evaluation_job.run(folder, training, on_progress)
         outputs = folder.save(results, turns, engine.target.tokenizer) if folder else []
         if settings.profile:
             evaluation_job.profile(folder)

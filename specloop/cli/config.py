@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -100,6 +100,15 @@ def require_keys(group: str, options: Mapping[str, Any], known: Iterable[str]) -
     known = list(known)
     for key in options:
         require_choice(f"a key of {group}", key, known)
+
+
+def require_exactly(group: str, options: Mapping[str, Any], keys: Collection[str]) -> None:
+    """Refuse unknown and missing keys. A default stands in its YAML file alone. The whole config's `group` is ""."""
+    require_keys(group or "the config", options, keys)
+    for key in keys:
+        if key not in options:
+            name = f"{group}.{key}" if group else key
+            raise SpecloopError(f"the config lacks {name}, and the run needs it; its default is in {CONFIG_DIR}")
 
 
 def build(group: str, config: Mapping[str, Any], *arguments: Any, **parts: Any) -> Any:

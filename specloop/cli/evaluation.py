@@ -38,6 +38,7 @@ from specloop.rollouts.replay_guards import require_replayable
 from specloop.storage import digest
 
 _LONGEST_NAME = 120
+_Progress = Callable[[dict[str, float]], None]
 
 
 class EvaluationJob:
@@ -48,7 +49,6 @@ class EvaluationJob:
         self._evaluation: LiveEvaluation | ReplayEvaluation
         self._findings: list[Finding] = []
         self._digests = file_digests(settings.config)  # now, since a file may be edited while the job runs
-        self.on_progress: Callable[[dict[str, float]], None] = lambda _values: None
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         engine.verifier.check_sampling(settings.sampling)
         # Bad rows go once, here, so that the rollout, the evaluation and the results all have the same prompts.
@@ -69,7 +69,9 @@ class EvaluationJob:
                 engine, settings.prompts, copies=parallel.copies, count_repeats=settings.count_repeats, **asked
             )
 
-    def run(self, folder: RunFolder | None, training: dict[str, Any] | None) -> tuple[dict[str, Any], list[Turn]]:
+    def run(
+        self, folder: RunFolder | None, training: dict[str, Any] | None, on_progress: _Progress | None
+    ) -> tuple[dict[str, Any], list[Turn]]:
         """The contents of results.json, and the turns in input order. Only the rank that writes has a folder."""
         settings, copies = self._settings, self._parallel.copies
         # A user's part may draw from generators that earlier jobs have used.
@@ -79,7 +81,7 @@ class EvaluationJob:
         if training is None and (weights := drafter_weights(self._engine)):
             digests["drafter weights"] = weights
         coming = self._rounds(folder)
-        rounds = list(coming) if folder is None else self._recorded(coming, folder)
+        rounds = list(coming) if folder is None else self._recorded(coming, folder, on_progress)
         turns = in_input_order(rounds)
         for turn in turns:
             turn.findings.update(score_turn(settings.metrics, settings.prompts[turn.prompt_index], turn))
@@ -112,14 +114,15 @@ class EvaluationJob:
         path = folder.path / "trace.json" if folder else None
         write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), path)
 
-    def _recorded(self, coming: Iterable[Round], folder: RunFolder) -> list[Round]:
+    def _recorded(self, coming: Iterable[Round], folder: RunFolder, on_progress: _Progress | None) -> list[Round]:
         rounds, done, total = [], 0, sum(len(prompt.turns) for prompt in self._settings.prompts)
         try:
             for round in with_progress(coming, total):
                 folder.save_progress(round.turns)
                 rounds.append(round)
                 done += len(round.turns)
-                self.on_progress({"turns": done, "all_turns": total})
+                if on_progress is not None:
+                    on_progress({"turns": done, "all_turns": total})
         except KeyboardInterrupt:
             _say(f"Interrupted. To resume, repeat the command with the same run folder, {folder.path}")
             raise

@@ -5,7 +5,7 @@ import re
 import secrets
 from typing import Any
 
-from specloop.cli.config import build, require_keys
+from specloop.cli.config import build, require_exactly, shipped_config
 from specloop.data import load_prompts
 from specloop.data.prompt import Prompts
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
@@ -26,11 +26,6 @@ _GROUPS = (
     "logger",
     "profile",
 )
-_DATA_KEYS = ("path", "limit", "categories", "max_new_tokens", "column", "chat", "seed")
-# Older configs lack these.
-OPTIONAL_DATA_KEYS = {"system": None, "template_kwargs": None, "bad_rows": "refuse", "row_settings": None}
-_EVAL_KEYS = ("mode", "baseline", "arrival_rate", "objective", "batch_size", "trace", "report")
-_OPTIONAL_EVAL_KEYS: dict[str, Any] = {"metrics": [], "unmixed": False, "count_repeats": False}
 _SIZES = ("pipeline", "tensor", "data")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _BUNDLED_LIMIT = 18  # three of each category: a few minutes on two cores
@@ -47,14 +42,15 @@ class Settings:
     """`ranks` says whether the command can run on several."""
 
     def __init__(self, config: dict[str, Any], *, ranks: bool = False) -> None:
-        _require_exactly(None, config, _GROUPS)
+        require_exactly("", config, _GROUPS)
         self.sizes = _sizes(config)
         self.split = self.sizes["pipeline"] * self.sizes["tensor"] > 1
         if not ranks:
             require_one_process(config)
-        data = OPTIONAL_DATA_KEYS | config["data"]
-        _require_exactly("data", data, (*_DATA_KEYS, *OPTIONAL_DATA_KEYS))
-        _require_exactly("eval", options := _OPTIONAL_EVAL_KEYS | config["eval"], (*_EVAL_KEYS, *_OPTIONAL_EVAL_KEYS))
+        data, options = config["data"], config["eval"]
+        require_exactly("data", data, shipped_config("data/default"))
+        require_exactly("eval", options, shipped_config("eval/default"))
+        require_exactly("train", config["train"], ["enabled", *config["train"]])  # `Training` checks its own keys
         require_flag("eval.unmixed", unmixed := options["unmixed"])
         require_choice("eval.mode", options["mode"], ["live", "replay"])
         require_choice("eval.baseline", options["baseline"], ["timed", "cached"])
@@ -65,7 +61,7 @@ class Settings:
         require_flag("eval.report", options["report"])
         if data["max_new_tokens"] == "auto":
             # The config takes the number, so that results and journals hold the limit that applied.
-            data["max_new_tokens"] = config["data"]["max_new_tokens"] = _answer_room(config, bool(options["metrics"]))
+            data["max_new_tokens"] = _answer_room(config, bool(options["metrics"]))
         require_int("data.max_new_tokens", data["max_new_tokens"], 1)
         self.config = config
         self.replay, self.cached_baseline = options["mode"] == "replay", options["baseline"] == "cached"
@@ -103,7 +99,7 @@ class Settings:
         self.sampling = build("sampling", config["sampling"])
 
     def check_training(self, needed: bool) -> None:
-        enabled = self.config["train"].get("enabled", "auto")
+        enabled = self.config["train"]["enabled"]
         if self.split and (needed if enabled == "auto" else enabled):
             raise SpecloopError(
                 "a drafter cannot be trained against a split target; train it without parallel.pipeline and "
@@ -132,7 +128,8 @@ def require_one_process(config: dict[str, Any]) -> None:
 
 
 def _sizes(config: dict[str, Any]) -> dict[str, int]:
-    _require_exactly("parallel", options := config.get("parallel", {}), (*_SIZES, "timeout"))
+    options = config.get("parallel", {})
+    require_exactly("parallel", options, shipped_config("parallel/default"))
     for key in _SIZES:
         require_int(f"parallel.{key}", options[key], 1)
     require_number("parallel.timeout", options["timeout"], 0.001, math.inf, "a positive number of seconds")
@@ -152,7 +149,7 @@ def _prompts(data: dict[str, Any]) -> Prompts:
     path, limit = data["path"], data["limit"]
     if limit == "auto":
         limit = _BUNDLED_LIMIT if path is None else None
-    options = {key: data[key] for key in ("categories", "column", "chat", "seed", *OPTIONAL_DATA_KEYS)}
+    options = {key: value for key, value in data.items() if key not in ("path", "limit", "max_new_tokens")}
     return load_prompts(path and str(path), limit=limit, **options)
 
 
@@ -161,12 +158,3 @@ def unescaped(stop: Any) -> Any:
     if isinstance(stop, list):
         return list(map(unescaped, stop))
     return re.sub(r"\\([nrt\\])", lambda found: _ESCAPES[found[1]], stop) if isinstance(stop, str) else stop
-
-
-def _require_exactly(group: str | None, options: dict[str, Any], keys: tuple[str, ...]) -> None:
-    require_keys(group or "the config", options, keys)
-    for key in keys:
-        if key not in options:
-            raise SpecloopError(
-                f"{f'{group}.' if group else ''}{key} was deleted from the config, and the run needs it"
-            )

@@ -22,7 +22,8 @@ class TrainingJob:
     def __init__(self, config: dict[str, Any]) -> None:
         options, cache_dir = dict(config["train"]), config["cache_dir"]
         self._drafter = released.without_new_defaults("drafter", config["drafter"], shipped_config)
-        self._enabled, self._cache_dir = options.pop("enabled", "auto"), None if cache_dir is None else str(cache_dir)
+        self._enabled = options.pop("enabled")
+        self._cache_dir = None if cache_dir is None else str(cache_dir)
         if self._enabled != "auto" and not isinstance(self._enabled, bool):
             raise SpecloopError(f"train.enabled must be auto, true or false; got {self._enabled!r}")
         self._data = build("train.data", {"_target_": "specloop.TrainingData", **options.pop("data", {})})

@@ -29,7 +29,10 @@ def file_rows(name: str, path: Path, prompt_fields: set[str]) -> Rows:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
         return _parquet_rows(name, data)
-    text = _decode(name, data)
+    for signatures, kind in _OTHER_FILES.items():
+        if data.startswith(signatures):
+            raise SpecloopError(f"{name}: this is {kind}")
+    text = _tidied(name, _decoded(name, data))
     if not text or text.isspace():
         return iter(())
     if suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text):
@@ -64,16 +67,17 @@ def _read_bytes(name: str, path: Path) -> bytearray:
     return data
 
 
-def _decode(name: str, data: bytes | bytearray) -> str:
-    """The text, with "\\n" for line ends and no Markdown fence round it. Every line keeps its number."""
-    for signatures, kind in _OTHER_FILES.items():
-        if data.startswith(signatures):
-            raise SpecloopError(f"{name}: this is {kind}")
+def _decoded(name: str, data: bytearray) -> str:
+    """As `json.loads` decodes: UTF-8, -16 or -32. Libraries that guess from statistics misread some valid files."""
     try:
-        text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a byte-order mark.
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise SpecloopError(f"{name}:{line}: not valid {error.encoding} text; save the file as UTF-8") from None
+
+
+def _tidied(name: str, text: str) -> str:
+    """The text, with "\\n" for line ends and no Markdown fence round it. Every line keeps its number."""
     if (position := text.find("\0")) >= 0:
         raise SpecloopError(f"{name}:{line_at(text, position)}: a NUL byte: the file is damaged, or is not text")
     text = text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,17 +1,12 @@
 """Measuring a drafter against plain decoding, live or by replay."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from specloop.lazy import LazyExports
 
 if TYPE_CHECKING:
-    from specloop.evaluation.rollout import Rollout
+    from specloop.evaluation.rollout import Rollout as Rollout
 
-__all__ = ["Rollout"]
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use: the statistics here serve readers of results, who should not wait for torch."""
-    if name != "Rollout":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from specloop.evaluation.rollout import Rollout
-
-    return Rollout
+_exports = LazyExports(__name__)
+__all__ = _exports.names()
+__getattr__ = _exports.load

@@ -7,15 +7,13 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from specloop.cli.command import command, refusals_without_traceback
-from specloop.cli.config import job_config, require_keys
+from specloop.cli.config import job_config, require_exactly, shipped_config
 from specloop.cli.engine import assemble, build_parts
 from specloop.cli.settings import Settings
 from specloop.errors import SpecloopError, require_flag
 
 if TYPE_CHECKING:
     from specloop.engine import Engine
-
-_KEYS = ("depth", "width", "nodes", "batch_sizes", "repeats", "remeasure")
 
 
 @command("planning")
@@ -26,8 +24,8 @@ def main(config: DictConfig) -> None:
 
 def _job(config: dict[str, Any]) -> None:
     options = dict(config["planning"])
-    require_keys("planning", options, _KEYS)
-    require_flag("planning.remeasure", remeasure := options.pop("remeasure", False))
+    require_exactly("planning", options, shipped_config("planning")["planning"])
+    require_flag("planning.remeasure", remeasure := options.pop("remeasure"))
     settings = Settings({group: keys for group, keys in config.items() if group != "planning"})
     parts, sampling = build_parts(config), settings.sampling
 
@@ -56,13 +54,13 @@ def _job(config: dict[str, Any]) -> None:
         batch_size=settings.batch_size,
     )
 
-    asked = config["target"], config["drafter"], options.get("repeats")
+    asked = config["target"], config["drafter"], options["repeats"]
     key = digest(conditions(engine, sampling), asked, rollout.cache.key, _layer_sizes(engine))
     stored = rollout.cache.store.folder.parents[1] / "costs" / f"{key}.json"
     # A researcher's own code changes under the same name.
     reusable = stored.exists() and not remeasure and _is_built_in(config["drafter"])
     costs = CostModel.load(stored) if reusable else None
-    if costs and not {engine.batch_size, *options.get("batch_sizes", ())} <= set(costs.batch_sizes):
+    if costs and not {engine.batch_size, *options["batch_sizes"]} <= set(costs.batch_sizes):
         costs = None  # a step's time is not linear across a wide gap
     print("Replaying each tree, and timing steps unless their costs are stored", flush=True)
     result = plan(engine, rollout, costs=costs, **options)

@@ -1,6 +1,5 @@
 """The best static tree for a node budget, from how often each rank is accepted at each depth."""
 
-import math
 from collections.abc import Sequence
 
 from specloop.core.shapes import StaticTree
@@ -32,13 +31,8 @@ def acceptance_by_rank(outputs: Sequence[Output], depth: int, width: int) -> lis
     return [[count / max(tried, 1) for count in counts] for counts, tried in zip(accepted, reached, strict=False)]
 
 
-def expected_length(rates: Rates, tree: StaticTree) -> float:
-    """The tokens that a step emits, if a node's chance depends on its depth and rank alone."""
-    return sum(math.prod(rates[level][rank] for level, rank in enumerate(path)) for path in tree.paths)
-
-
 def best_static_tree(rates: Rates, *, nodes: int) -> StaticTree:
-    """The tree of at most `nodes` nodes, the root included, with the highest `expected_length`.
+    """The tree of at most `nodes` nodes, the root included, that expects the most tokens per step.
 
     `rates[d][r]` is the chance that a child of rank r is accepted, once its parent at depth d is. A rank needs the
     ranks before it, and measured rates need not fall with rank, so taking the likeliest nodes one by one would not do.

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from specloop.reporting.stored import Check, printable
+from specloop.evaluation.results import Check
+from specloop.reporting.stored import printable
 
 # A tolerance wider than this, in logits, can hide a fault. Those of fp32 lie far below it, and those of 16 bits above.
 _COARSE = 0.01

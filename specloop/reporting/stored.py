@@ -10,19 +10,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, mod
 from specloop import released
 from specloop.errors import SpecloopError
 from specloop.evaluation.findings import against_speedup, of_loops, without_speedups
-from specloop.evaluation.results import FORMAT, Check, Results, count_faults, task_metrics
-
-__all__ = [
-    "Check",
-    "Results",
-    "Row",
-    "StoredRun",
-    "Trial",
-    "count_faults",
-    "printable",
-    "read_run",
-    "task_metrics",
-]
+from specloop.evaluation.results import FORMAT, Results
 
 
 class _Record(BaseModel):

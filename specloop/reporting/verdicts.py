@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from specloop.evaluation.results import Results
 from specloop.reporting.charts import known
 from specloop.reporting.check_text import describe_check, gaps
-from specloop.reporting.stored import Results
 
 
 class Answer(NamedTuple):

@@ -20,9 +20,9 @@ from pydantic import ValidationError
 
 from specloop.errors import SpecloopError, require_choice, require_number
 from specloop.evaluation.findings import against_speedup, findings_of
+from specloop.evaluation.results import task_metrics
 from specloop.reporting.privacy import without_text
 from specloop.reporting.report import Report
-from specloop.reporting.stored import task_metrics
 from specloop.storage import digest, replacing
 
 _log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from specloop.evaluation import lossless
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.lossless import fidelity_of
 from specloop.evaluation.metrics import summarise
+from specloop.evaluation.results import Check, count_faults
 from specloop.reporting.check_text import describe_check
-from specloop.reporting.stored import Check, count_faults
 from tests.hybrids import tiny_hybrid
 from tests.models import perturbed, quick_first, random_prompts, static, tiny_model
 

@@ -1,11 +1,17 @@
 """The best static tree, against every tree."""
 
+import math
 import random
 
 import pytest
 
 from specloop import Output, SpecloopError, StaticTree
-from specloop.planning.trees import acceptance_by_rank, best_static_tree, expected_length
+from specloop.planning.trees import acceptance_by_rank, best_static_tree
+
+
+def expected_length(rates, tree):
+    """The tokens that a step emits, if a node's chance depends on its depth and rank alone."""
+    return sum(math.prod(rates[level][rank] for level, rank in enumerate(path)) for path in tree.paths)
 
 
 def every_tree(nodes, depth, width):
