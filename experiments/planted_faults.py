@@ -1,8 +1,9 @@
 """Plants small faults in a copy of the last commit, one at a time, and names the test that catches each.
 
-    python -m experiments.planted_faults [WORD ...]
+    python -m experiments.planted_faults [--stale] [WORD ...]
 
 Words choose the faults whose file or description holds one. It exits with 1 unless every fault is caught.
+A fault replaces a piece of source text, so a refactor can make its entry stale. `--stale` only lists such entries.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
 CPU_SECONDS = 60  # after which the tests count as hung
 
 # (a source file, pytest's arguments within tests/) -> (the fault, the sound text, the faulty text)
@@ -196,12 +198,21 @@ def run_tests(tree: Path, arguments: Sequence[str]) -> tuple[int | None, str]:
     return process.exitcode, failure.read_text().removeprefix("tests/")
 
 
+def staleness(path: Path, sound: str) -> str | None:
+    """Why a fault cannot be planted in this file, or None if it can."""
+    if not path.exists():
+        return "STALE: its file is gone"
+    count = path.read_text().count(sound)
+    return None if count == 1 else f"STALE: its text occurs {count} times"
+
+
 def try_fault(tree: Path, file: str, tests: str, sound: str, faulty: str) -> tuple[str, str]:
     """The outcome, and the test that caught it."""
     path = tree / file
-    source, compiled = path.read_text(), Path(cache_from_source(str(path)))
-    if source.count(sound) != 1:
-        return f"STALE: its text occurs {source.count(sound)} times", ""
+    if stale := staleness(path, sound):
+        return stale, ""
+    source = path.read_text()
+    compiled = Path(cache_from_source(str(path)))
     try:
         path.write_text(source.replace(sound, faulty))
         compiled.unlink(missing_ok=True)  # Python would miss an edit of equal length within a second
@@ -209,21 +220,38 @@ def try_fault(tree: Path, file: str, tests: str, sound: str, faulty: str) -> tup
     finally:
         path.write_text(source)
         compiled.unlink(missing_ok=True)
-    return "caught" if test else "MISSED" if status == 0 else f"NO RESULT: exit status {status}", test
+    if test:
+        return "caught", test
+    return "MISSED" if status == 0 else f"NO RESULT: exit status {status}", ""
+
+
+def list_stale(faults: Sequence[tuple[str, ...]]) -> int:
+    """Print the entries that no longer fit the working tree, and return the exit status."""
+    count = 0
+    for file, _, description, sound, _ in faults:
+        if stale := staleness(ROOT / file, sound):
+            print(f"{file}: {description}: {stale}")
+            count += 1
+    print(f"{count} of {len(faults)} entries are stale.")
+    return int(count > 0)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*")
-    words = parser.parse_args().words or [""]
+    parser.add_argument("--stale", action="store_true")
+    arguments = parser.parse_args()
+    words = arguments.words or [""]
     chosen = [fault for fault in FAULTS if any(word in f"{fault[0]} {fault[2]}" for word in words)]
     if not chosen:
         parser.error(f"no fault's file or description holds any of {words}")
+    if arguments.stale:
+        return list_stale(chosen)
     for library in ("scipy.stats", "transformers.models.llama.modeling_llama"):
         import_module(library)
     with TemporaryDirectory() as folder:
         tree, catchers = Path(folder), []
-        archive = subprocess.check_output(["git", "archive", "HEAD"], cwd=Path(__file__).parents[1])
+        archive = subprocess.check_output(["git", "archive", "HEAD"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         print("| file | fault | outcome | test |\n| --- | --- | --- | --- |", flush=True)
         for file, tests, description, sound, faulty in chosen:
