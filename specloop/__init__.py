@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from specloop.audit import audit_verifier as audit_verifier
     from specloop.cli.engine import build_engine as build_engine
     from specloop.compare import load_results as load_results
-    from specloop.core.batch import TrainingBatch as TrainingBatch
     from specloop.core.best_first_tree import BestFirstTree as BestFirstTree
     from specloop.core.dynamic_tree import DynamicTree as DynamicTree
     from specloop.core.packed_prompts import PackedPrompts as PackedPrompts
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from specloop.drafters import DraftModel as DraftModel
     from specloop.drafters import FunctionDrafter as FunctionDrafter
     from specloop.drafters import TrainableDrafter as TrainableDrafter
+    from specloop.drafters.batch import TrainingBatch as TrainingBatch
     from specloop.drafters.dflash import DFlash as DFlash
     from specloop.drafters.dflash import DFlashHead as DFlashHead
     from specloop.drafters.dflash import Slot as Slot

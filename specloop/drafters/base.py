@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
-from specloop.core.batch import Statistics, TrainingBatch
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Constraint, StaticTree, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
+from specloop.drafters.batch import Statistics, TrainingBatch
 from specloop.drafters.overwriting import require_no_other_weights
 from specloop.drafters.own_files import keeping_provenance
 from specloop.drafters.provenance import Provenance

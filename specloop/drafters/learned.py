@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from specloop.compat.torch import version_of
-from specloop.core.batch import Statistics
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
@@ -22,6 +21,7 @@ from specloop.core.user_code import blamed_on, load_function
 from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.base import TrainableDrafter
+from specloop.drafters.batch import Statistics
 from specloop.drafters.checkpoints.files import require_replaceable
 from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.head import Head

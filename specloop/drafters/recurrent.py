@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from specloop.core.batch import TrainingBatch
 from specloop.core.masks import on_host
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.head import Attend, Head, KeysAndValues, Lower, TrainingAttention
 from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.picking import Level, Scores, draft_tree

@@ -1,13 +1,15 @@
 """The check that a drafter's files give back the drafter that was trained."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from specloop.core.batch import TrainingBatch, shifted
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.base import TrainableDrafter
+from specloop.drafters.batch import TrainingBatch, shifted
 from specloop.errors import SpecloopError
 from specloop.target import Target
 
@@ -15,26 +17,36 @@ _TOKENS = 16
 _TOLERANCE = 0.05  # an export rounds the weights to bf16
 
 
-@torch.no_grad()
-def probe(drafter: TrainableDrafter, target: Target) -> list[Tensor]:
-    """The logits that its loss distils on a fixed text, and the rest of that loss."""
-    tokens = (
-        torch.arange(min(_TOKENS, target.context_limit), device=target.device)[None] * 37 + 101
-    ) % target.vocab_size
-    dtype, seen = torch.promote_types(target.dtype, torch.float32), []
-    features = target.read(tokens[0], drafter.taps).features
-    features = tokens.new_zeros(*tokens.shape, 0, dtype=dtype) if features is None else features.to(dtype, copy=True)
+@dataclass(frozen=True, kw_only=True)
+class _RecordingBatch(TrainingBatch):
+    """Keeps the logits that a loss distils, and adds nothing to that loss."""
 
-    def distil(logits: Tensor, *_: object) -> Tensor:
-        seen.append(logits.double())
+    vocab_size: int
+    seen: list[Tensor]
+
+    def distil(self, logits: Tensor, **_which: object) -> Tensor:
+        self.seen.append(logits.double())
         return logits.new_zeros(())
 
-    def teach(predicted: Tensor, vocabulary: DraftVocabulary | None) -> Tensor:
-        return features.new_zeros(int(predicted.sum()), len(vocabulary) if vocabulary else target.vocab_size)
+    def target_logits(
+        self, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
+    ) -> Tensor:
+        count = int(self._drafted(depth, rows).sum())
+        return self.features.new_zeros(count, len(vocabulary) if vocabulary else self.vocab_size)
 
-    batch = TrainingBatch(tokens, features, shifted(tokens >= 0, -1), distil, teach)
+
+@torch.no_grad()
+def probe(drafter: TrainableDrafter, target: Target) -> list[Tensor]:
+    """The logits that the drafter's loss distils on a fixed text, and the rest of that loss."""
+    positions = torch.arange(min(_TOKENS, target.context_limit), device=target.device)[None]
+    tokens = (positions * 37 + 101) % target.vocab_size
+    features = target.read(tokens[0], drafter.taps).features
+    if features is None:
+        features = tokens.new_zeros(*tokens.shape, 0)
+    features = features.to(torch.promote_types(target.dtype, torch.float32), copy=True)
+    batch = _RecordingBatch(tokens, features, shifted(tokens >= 0, -1), vocab_size=target.vocab_size, seen=[])
     with seeded(0, target.device), blamed_on(f"the loss of drafter {drafter.name}"):
-        return [drafter.eval().loss(batch).double(), *seen]
+        return [drafter.eval().loss(batch).double(), *batch.seen]
 
 
 def require_same_after_reload(drafter: TrainableDrafter, target: Target, expected: list[Tensor]) -> None:

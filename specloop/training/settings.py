@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from specloop.core.user_code import load_function
 from specloop.data.prompt import check_chat_options
+from specloop.drafters.distillation import Loss
 from specloop.errors import SpecloopError, require_choice, require_int, require_number
 from specloop.training.optimizers import LinearSchedule, Muon
-
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)

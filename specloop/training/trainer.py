@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specloop.core.batch import TrainingBatch
 from specloop.core.ranks import Ranks
 from specloop.core.seeding import seeded
 from specloop.core.user_code import blamed_on
 from specloop.drafters import TrainableDrafter
+from specloop.drafters.batch import TrainingBatch
 from specloop.errors import SpecloopError
 from specloop.rollouts.text import Text
 from specloop.storage import digest
@@ -197,7 +197,7 @@ class Trainer:
 
     def _entry(self, step: int, losses: list[Tensor]) -> dict[str, float]:
         right, drafts = Counter[int](), Counter[int]()
-        for counts in self._ranks.each(self._teacher.take_counts):
+        for counts in self._ranks.each(self._teacher.distiller.take_counts):
             for depth, pair in counts.items():
                 right[depth], drafts[depth] = right[depth] + pair[0], drafts[depth] + pair[1]
         return {

@@ -10,7 +10,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from specloop import MTP, Chain, DFlash, DFlash2, DraftTree, DSpark, Eagle3, Level, Target
-from specloop.core.batch import TrainingBatch
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.dflash.head import fill_blocks
 from specloop.drafters.recurrent import unroll
 from tests.drafters.test_learned import as_dense
@@ -45,7 +45,7 @@ def unrolled_logits(drafter, tokens=TOKENS, features=None):
     if features is None:
         states = drafter.target.model(tokens[None], output_hidden_states=True).hidden_states
         features = torch.cat([states[tap] for tap in head.taps], dim=-1)
-    batch = TrainingBatch(tokens[None], features, tokens[None] > -1, None)
+    batch = TrainingBatch(tokens[None], features, tokens[None] > -1)
     if isinstance(drafter, DFlash):
         return block_logits(head, batch, torch.arange(len(tokens) - 1))
     return head.logits(torch.stack(list(unroll(head, batch, head.stages if head.stages > 1 else 4)), dim=2))[0]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from specloop import MTP, Chain, DFlash, DynamicTree, Eagle3, Engine, Sampling, Scores, SpecloopError, StaticTree
-from specloop.core.batch import TrainingBatch
 from specloop.drafters import picking
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.recurrent import unroll
 from tests.host_reads import guard_steps
 from tests.models import FAMILIES, random_prompts, reference, static, tiny_target, tokens_of
@@ -49,7 +49,7 @@ def training_logits(drafter, target, text, row, depth):
     """What training computes for that row and depth, from transformers' own hidden states."""
     tokens = torch.tensor([text])
     states = target.model(tokens, output_hidden_states=True).hidden_states
-    batch = TrainingBatch(tokens, torch.cat([states[tap] for tap in drafter.taps], -1), tokens > -1, None)
+    batch = TrainingBatch(tokens, torch.cat([states[tap] for tap in drafter.taps], -1), tokens > -1)
     if isinstance(drafter, DFlash):
         from tests.checkpoints.setting import block_logits
 

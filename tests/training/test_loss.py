@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from specloop import MTP, DFlash, Eagle3, Engine, Training
+from specloop import MTP, DFlash, Eagle3, Engine, SpecloopError, Training, TrainingBatch
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.recurrent import unroll
 from specloop.rollouts.text import Text
@@ -99,7 +99,25 @@ def test_accuracy_counts_a_token_outside_the_draft_vocabulary_as_wrong():
     batch.distil(perfect, depth=1, vocabulary=vocabulary)
     batch.distil(-perfect, depth=2, vocabulary=vocabulary)
     inside = int((tokens[3:] < VOCAB // 2).sum())
-    assert 0 < inside < 12 and teacher.take_counts() == {1: [inside, 12], 2: [0, 12]}
+    assert 0 < inside < 12 and teacher.distiller.take_counts() == {1: [inside, 12], 2: [0, 12]}
+
+
+def test_a_batch_is_built_from_its_three_public_fields():
+    tokens = torch.tensor([[5, 6, 7, 8]])
+    batch = TrainingBatch(tokens=tokens, features=torch.zeros(1, 4, 2), supervised=tokens > 6)
+    assert batch.select(batch.ahead(2), batch.rows(1)).tolist() == [7, 8]
+    with pytest.raises(SpecloopError, match="no target to distil from"):
+        batch.distil(torch.zeros(2, VOCAB), depth=1)
+    with pytest.raises(SpecloopError, match="no target to distil from"):
+        batch.target_logits(depth=1)
+
+
+def test_each_new_vocabulary_gets_its_own_logits():
+    batch = Teacher(tiny_target(), (), Training(), "torch").batch([text(4, 3)])
+    whole = batch.target_logits(depth=1)
+    for first in range(20):  # a freed vocabulary's id is soon used again
+        found = batch.target_logits(depth=1, vocabulary=DraftVocabulary.of(torch.arange(first, first + 5), VOCAB))
+        torch.testing.assert_close(found, whole[:, first : first + 5])
 
 
 def test_the_commonest_tokens_are_kept_and_ties_go_to_low_ids():

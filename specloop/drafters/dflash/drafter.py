@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import Qwen3Config
 
-from specloop.core.batch import TrainingBatch
 from specloop.core.masks import on_host, upload, upload_mask
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.checkpoints.layouts import LAYOUTS
 from specloop.drafters.dflash.checkpoint import load_dflash, save_dflash
 from specloop.drafters.dflash.head import DFlashHead, Slot, fill_blocks

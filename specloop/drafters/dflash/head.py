@@ -13,7 +13,7 @@ from transformers.models.qwen3.modeling_qwen3 import (
     apply_rotary_pos_emb,
 )
 
-from specloop.core.batch import TrainingBatch
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.head import Attend, Head, Lower, TrainingAttention, layer_windows
 from specloop.drafters.picking import Level, Scores
 from specloop.drafters.rotary import Rotary

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding
 
-from specloop.core.batch import TrainingBatch
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.dflash import DFlashHead, Slot
 from specloop.drafters.picking import Level, Scores
 from specloop.errors import SpecloopError, require_int, require_number

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from specloop.core.batch import TrainingBatch
+from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.dflash import DFlashHead, Slot
 from specloop.drafters.picking import Level, Scores
 from specloop.errors import require_choice, require_flag, require_int

@@ -1,6 +1,5 @@
 """What a trainable drafter learns from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from specloop.core.masks import on_host, select, upload_mask
 from specloop.core.vocabulary import DraftVocabulary
+from specloop.drafters.distillation import Answers
+from specloop.errors import SpecloopError
 
 
 class Statistics(NamedTuple):
@@ -29,6 +30,7 @@ class TrainingBatch:
     """A batch of training texts, padded on the right.
 
     Row t stands for a decoding step whose root is token t + 1, with the target's hidden states known up to t.
+    `distil` and `target_logits` need the target, so they work only on the batches that training makes.
 
     tokens      [B, T] int64; padding is 0.
     features    [B, T, taps * H]: the drafter's taps at each token; 0 at the last token and in the padding.
@@ -38,8 +40,7 @@ class TrainingBatch:
     tokens: Tensor
     features: Tensor
     supervised: Tensor
-    _distil: Callable[[Tensor, Tensor, int, DraftVocabulary | None], Tensor]
-    _teach: Callable[[Tensor, DraftVocabulary | None], Tensor] | None = None
+    _answers: Answers | None = None
 
     def ahead(self, steps: int) -> Tensor:
         """[B, T]: token t + `steps` at each row t."""
@@ -60,16 +61,22 @@ class TrainingBatch:
 
         `logits` are the drafts at `depth` of `rows`, in row-major order: by default `rows(depth)`, or a part of it.
         """
-        return self._distil(logits, self._predicted(depth, rows), depth, vocabulary)
+        answers = self._require_answers()
+        labels = answers.labels(self._drafted(depth, rows), vocabulary)
+        return answers.distiller.loss(logits, labels, depth)
 
     def target_logits(
         self, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
     ) -> Tensor:
-        """[R, V]: what `distil` holds those drafts to, at `train.temperature`. For a loss of the drafter's own."""
-        assert self._teach is not None
-        return self._teach(self._predicted(depth, rows), vocabulary)
+        """[R, V]: the target's logits for those rows, at `train.temperature`. For a loss of the drafter's own."""
+        return self._require_answers().labels(self._drafted(depth, rows), vocabulary).logits
 
-    def _predicted(self, depth: int, rows: Tensor | None) -> Tensor:
+    def _require_answers(self) -> Answers:
+        if self._answers is None:
+            raise SpecloopError("this TrainingBatch has no target to distil from; use one that train_drafter made")
+        return self._answers
+
+    def _drafted(self, depth: int, rows: Tensor | None) -> Tensor:
         """[B, T] bool, on the host: the tokens that these rows draft."""
         rows = shifted(on_host(self.supervised), 1 + depth) if rows is None else on_host(rows)
         return shifted(rows, -1 - depth)
