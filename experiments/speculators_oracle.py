@@ -96,9 +96,10 @@ def randomise(module: nn.Module, seed: str, frozen: bool = False) -> None:
 def export_ours() -> None:
     from specloop import DFlash2Head, DSparkHead, Target
     from specloop.core.vocabulary import DraftVocabulary
-    from specloop.drafters.dflash.checkpoint import save_dflash
+    from specloop.drafters.checkpoints.files import write
+    from specloop.drafters.dflash.checkpoint import export_dflash
     from specloop.drafters.dflash.head import DFlashHead
-    from specloop.drafters.eagle3.checkpoint import save_eagle3
+    from specloop.drafters.eagle3.checkpoint import export_eagle3
     from specloop.drafters.eagle3.head import Eagle3Head, Eagle3Variant
     from specloop.drafters.provenance import Provenance
 
@@ -124,9 +125,10 @@ def export_ours() -> None:
             vocabulary = DraftVocabulary.of(torch.tensor(case["kept"]), VOCAB) if "kept" in case else None
             randomise(head.set_tables(target, vocabulary=vocabulary), f"ours.{name}")
             for layout in ["specforge", "speculators"] if name == "classic" else ["speculators"]:
-                save = save_eagle3 if drafter == "eagle3" else save_dflash
+                export = export_eagle3 if drafter == "eagle3" else export_dflash
                 folder, provenance = Path("ours", f"{drafter}.{name}.{layout}"), Provenance().trained(target)
-                save(head, folder, target, provenance, layout=layout, dtype=torch.bfloat16, overwrite=True)
+                config, tensors = export(head, target, layout)
+                write(folder, config, tensors, provenance, dtype=torch.bfloat16, overwrite=True)
 
 
 def export_theirs() -> None:

@@ -22,7 +22,8 @@ from specloop.core.verdict import Verdict
 from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.base import TrainableDrafter
 from specloop.drafters.batch import Statistics
-from specloop.drafters.checkpoints.files import require_replaceable
+from specloop.drafters.checkpoints.files import Config, Files, Tensors, opened, require_replaceable, write
+from specloop.drafters.checkpoints.layouts import require_head
 from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.head import Head
 from specloop.drafters.picking import StopRule
@@ -132,7 +133,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             self.head_class = kind
         if context_limit not in (None, "target"):
             require_int("drafter.context_limit, unless it is target,", context_limit, 1)
-        self._context_limit, self._stop = context_limit, None if stop is None else load_function("drafter.stop", stop)
+        self._context_limit = context_limit
+        self._stop = None if stop is None else load_function("drafter.stop", stop)
         if stop is not None:
             self.capturable, self.remembers = False, None
         require_choice("drafter.load_format", load_format, ["auto", "dummy"])
@@ -142,7 +144,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             require_int("drafter.vocab_size", vocab_size, 1)
         self._checkpoint = None if checkpoint is None else os.path.expanduser(str(checkpoint))  # noqa: PTH111
         self._revision = None if revision is None else str(revision)
-        self._dummy, self._vocab_size, self._greedy, self._decay = load_format == "dummy", vocab_size, greedy, decay
+        self._dummy = load_format == "dummy"
+        self._vocab_size, self._greedy, self._decay = vocab_size, greedy, decay
         self._target: Target | None = None
         self._origin: str | None = None  # the checkpoint that the head was last read from
         self._random = False  # whether the head has learned nothing
@@ -157,7 +160,19 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def _fresh(self, target: Target) -> H: ...
 
     @abstractmethod
-    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> H: ...
+    def _from_files(self, files: Files, target: Target, *, dummy: bool) -> H: ...
+
+    @abstractmethod
+    def _to_files(self, head: H) -> tuple[Config, Tensors]: ...
+
+    def _read(
+        self, source: str, target: Target, overrides: Config, *, revision: str | None = None, dummy: bool = False
+    ) -> H:
+        if source == target.name:
+            revision = revision or target.revision
+        with opened(source, revision, f"a head for drafter={self.head_class.family}", overrides) as files:
+            require_head(files.config, self.head_class)
+            return self._from_files(files, target, dummy=dummy)
 
     def _source(self, target: Target) -> str | None:
         return self._checkpoint
@@ -176,14 +191,15 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def _build(self, target: Target) -> None:
         if (source := self._source(target)) is not None:
-            head = self._read(source, target, revision=self._revision, dummy=self._dummy)
+            head = self._read(source, target, self._overrides, revision=self._revision, dummy=self._dummy)
             wanted = self._vocab_size and min(self._vocab_size, target.vocab_size)
             self._require_as_stored("vocab_size", wanted, head.lm_head.out_features)
         else:
             vocabulary = DraftVocabulary.spread(self._draft_size(target), target.vocab_size)
             head = self._fresh(target).randomise().set_tables(target, vocabulary=vocabulary)
         self.head_class = type(head)  # a subclass may have built another
-        self._target, self._random = target, source is None or self._dummy
+        self._target = target
+        self._random = source is None or self._dummy
         self._adopt(head)
         self._origin = source
         self.needs_training = source is None and not self._dummy
@@ -194,7 +210,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self.head, self.taps, self._decoding = head, head.taps, None
         self._borrowed_at = self.target.weights_version, self.target.layout_version
         self.provenance, self.findings = head.provenance, head.provenance.findings(self.target)
-        own, targets = head.config.max_position_embeddings, min(self.target.context_limit, _MOST_POSITIONS)
+        own = head.config.max_position_embeddings
+        targets = min(self.target.context_limit, _MOST_POSITIONS)
         dynamic = head.config.rope_parameters["rope_type"] == "dynamic"
         asked = self._context_limit or (own if dynamic else max(own, targets))
         self.context_limit = targets if isinstance(asked, str) else asked
@@ -212,25 +229,23 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def read_as(self, reading: Reading) -> Iterator[None]:
         """Draft, within this block, with the head that the checkpoint gives under one of `other_readings`."""
         assert self._origin is not None
-        held = self._held_head, self._decoding, self._overrides, self._taps
+        head, decoding, taps = self._held_head, self._decoding, self._taps
+        overrides = self._overrides | dict(reading.overrides)
         try:
-            self._overrides, self._taps = self._overrides | dict(reading.overrides), reading.taps or self._taps
-            self._adopt(self._read(self._origin, self.target, revision=self._revision, dummy=False))
+            self._taps = reading.taps or taps
+            self._adopt(self._read(self._origin, self.target, overrides, revision=self._revision))
             self.compact()
             yield
         finally:
-            self._adopt(held[0])
-            self._decoding, self._overrides, self._taps = held[1:]
+            self._adopt(head)
+            self._decoding, self._taps = decoding, taps
 
     def _read_export(self, folder: str | Path) -> H:
-        """The overrides are for the checkpoint that it was made with. An export states all that they settled."""
-        overrides = self._overrides
-        if self._checkpoint is None or Path(folder).resolve() != Path(self._checkpoint).resolve():
-            self._overrides = {}
-        try:
-            return self._read(str(folder), self.target, revision=None, dummy=False)
-        finally:
-            self._overrides = overrides
+        """The overrides are for the drafter's own checkpoint. An export states all that they settled."""
+        return self._read(str(folder), self.target, self._overrides if self._is_checkpoint(folder) else {})
+
+    def _is_checkpoint(self, folder: str | Path) -> bool:
+        return self._checkpoint is not None and Path(self._checkpoint).resolve() == Path(folder).resolve()
 
     def _draft_size(self, target: Target) -> int:
         default = _CPU_VOCAB_SIZE if target.device.type == "cpu" else _GPU_VOCAB_SIZE
@@ -313,7 +328,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
                 child.unpack()
 
     def check_export(self, folder: Path) -> None:
-        if self._checkpoint is not None and Path(self._checkpoint).resolve() == folder.resolve():
+        if self._is_checkpoint(folder):
             raise SpecloopError(f"training would overwrite its own checkpoint, {folder}; use another run folder")
         require_replaceable(folder)
         if self._layout == "auto" and not self._held_head.is_changed():
@@ -327,6 +342,11 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
                 require_same_after_reload(self, self.target, expected)
             finally:
                 self.head = own
+
+    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
+        provenance = self.provenance.to_export(self.target)
+        config, tensors = self._to_files(self._held_head)
+        write(Path(folder), config, tensors, provenance, dtype=dtype, overwrite=overwrite)
 
     def load(self, folder: str | Path) -> None:
         self._adopt(self._read_export(folder))

@@ -75,15 +75,19 @@ def unroll(head: RecurrentHead, batch: TrainingBatch, passes: int, first: int = 
     states = head.fuse(batch.features)
     earlier: list[KeysAndValues] = []
     for index in range(passes):
-        stage, rows = (0, text[first:]) if reused and index else (index, text)
-        positions, related = rows + index + 1, rows[:, None] >= text
+        stage = 0 if reused else index
+        rows = text[first:] if reused and index else text
+        positions = rows + index + 1
+        related = rows[:, None] >= text
         key_positions = positions
         if reused:
-            related = torch.cat([related, *[rows[:, None] == rows] * index], dim=1)
+            same_row = rows[:, None] == rows
+            related = torch.cat([related, same_row.repeat(1, index)], dim=1)
             key_positions = torch.cat([text + 1, *(rows + later + 2 for later in range(index))])
         masks = [related & span.allows(positions[:, None], key_positions) for span in head.spans(stage)]
         attend = TrainingAttention(masks, earlier)
-        states = head(batch.ahead(index + 1)[:, -len(rows) :], states[:, -len(rows) :], positions[None], attend, stage)
+        tokens = batch.ahead(index + 1)[:, -len(rows) :]
+        states = head(tokens, states[:, -len(rows) :], positions[None], attend, stage)
         earlier = attend.seen if reused else []
         yield states[:, first - length :]
 

@@ -12,7 +12,7 @@ from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from specloop import MTP, Chain, Engine, SpecloopError, Target
-from specloop.drafters.mtp.checkpoint import has_mtp, load_mtp
+from specloop.drafters.mtp.checkpoint import has_mtp
 from tests.checkpoints.setting import DROP, config_of, edited, serve_as_hub, tensors_of
 from tests.drafters.test_learned import record_drafts
 from tests.models import random_prompts, reference, tiny_model, tiny_target
@@ -23,6 +23,13 @@ OPTIONS = {
     "deepseek_v3": dict(rope_parameters=YARN),
     "glm4_moe": dict(use_qk_norm=True, attention_bias=True, partial_rotary_factor=0.75),
 }
+
+
+def load_mtp(folder, target, **options):
+    drafter = MTP(checkpoint=folder, **options)
+    drafter.default_depth(target)  # reads the checkpoint
+    drafter.widen()
+    return drafter.head
 
 
 def write_checkpoint(family, folder):

@@ -66,7 +66,7 @@ def test_it_drafts_saves_and_trains_from_the_values_of_its_file(tmp_path, kind, 
     stored, target = exported(kind, model, tmp_path / "head", stored_as), Target(model, matmul=matmul)
     compact, wide = (Engine(target, drafter=kind(checkpoint=tmp_path / "head"), tree=Chain(depth=2)) for _ in range(2))
     wide.drafter.train().eval()
-    as_read = wide.drafter._read(str(tmp_path / "head"), target, revision=None, dummy=False).state_dict()
+    as_read = wide.drafter._read(str(tmp_path / "head"), target, {}).state_dict()
     expected = drafts(wide)
     assert drafts(compact) == expected
     compact.drafter.save(tmp_path / "again", dtype=stored_as)

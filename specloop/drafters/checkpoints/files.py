@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specloop.drafters.checkpoints.readings import require_known
-from specloop.drafters.overwriting import require_no_other_weights
+from specloop.drafters.overwriting import WEIGHTS, require_no_other_weights
 from specloop.drafters.provenance import Provenance
 from specloop.errors import SpecloopError
 from specloop.storage import check_seal, replacing, save_sealed
@@ -28,12 +28,9 @@ Tensors = dict[str, Tensor]
 FORMAT = 1
 MASK_EMBEDDING = "mask_embedding.pt"
 _TARGET_KEYS = ("target_model_name_or_path", "base_model_name_or_path")
-_CONFIG, _WEIGHTS, _INDEX, _PICKLE = (
-    "config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-)
+_CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_PICKLE = "pytorch_model.bin"
 
 
 class Files:
@@ -43,7 +40,7 @@ class Files:
     """
 
     def __init__(self, source: str, revision: str | None, overrides: Mapping[str, Any] | None = None) -> None:
-        self._source, self._revision, self._local = source, revision, Path(source).is_dir()
+        self.source, self._revision, self._local = source, revision, Path(source).is_dir()
         if Path(source).is_file():
             raise SpecloopError(f"it is a file; give the folder that holds {_CONFIG}")
         path = self.require(_CONFIG)
@@ -58,10 +55,10 @@ class Files:
     @cached_property
     def shards(self) -> dict[str, str]:
         """The safetensors file that holds each tensor. Empty if there are none."""
-        if path := self.find(_WEIGHTS):
+        if path := self.find(WEIGHTS):
             with _reading(path), safe_open(path, framework="pt") as file:
                 check_seal(path)
-                return dict.fromkeys(file.keys(), _WEIGHTS)
+                return dict.fromkeys(file.keys(), WEIGHTS)
         shards = section(_read_json(path), "weight_map") if (path := self.find(_INDEX)) else {}
         if strays := [shard for shard in shards.values() if not isinstance(shard, str) or Path(shard).name != shard]:
             raise SpecloopError(f"{_INDEX} names {strays[0]!r}, which is not a file beside it")
@@ -90,7 +87,7 @@ class Files:
     def _unpickled(self) -> Tensors:
         if (path := self.find(_PICKLE)) is None:
             where = "it has" if self._local else "the hub gave"
-            raise SpecloopError(f"{where} none of {_WEIGHTS}, {_INDEX} and {_PICKLE}")
+            raise SpecloopError(f"{where} none of {WEIGHTS}, {_INDEX} and {_PICKLE}")
         tensors = unpickle(path)
         if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
             raise SpecloopError(f"{_PICKLE} holds something other than named tensors")
@@ -98,9 +95,9 @@ class Files:
 
     def find(self, name: str) -> Path | None:
         if self._local:
-            return path if (path := Path(self._source, name)).is_file() else None
+            return path if (path := Path(self.source, name)).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self._source, name, revision=self._revision))
+            return Path(huggingface_hub.hf_hub_download(self.source, name, revision=self._revision))
         except EntryNotFoundError:
             return None
         except (OSError, ValueError) as error:
@@ -168,9 +165,9 @@ def write(
         scratch.mkdir()
         if MASK_EMBEDDING in stored:  # engines look for it in a file of its own
             torch.save(stored.pop(MASK_EMBEDDING), scratch / MASK_EMBEDDING)
-        save_sealed(save_file, stored, scratch / _WEIGHTS, {"format": "pt", **provenance.metadata()})
+        save_sealed(save_file, stored, scratch / WEIGHTS, {"format": "pt", **provenance.metadata()})
         if not overwrite:
-            require_no_other_weights(folder / _WEIGHTS, scratch / _WEIGHTS)
+            require_no_other_weights(folder / WEIGHTS, scratch / WEIGHTS)
         (scratch / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -192,7 +189,7 @@ def require_replaceable(folder: Path) -> None:
         raise SpecloopError(f"cannot write a checkpoint to {folder}: it is a file")
     names = {path.name for path in folder.iterdir()}
     if _CONFIG in names and "specloop" in _read_json(folder / _CONFIG):
-        names -= {_CONFIG, _WEIGHTS, MASK_EMBEDDING}
+        names -= {_CONFIG, WEIGHTS, MASK_EMBEDDING}
     if names:
         raise SpecloopError(f"{folder} holds {min(names)}, which specloop did not write; save to another folder")
 

@@ -93,11 +93,10 @@ def _what_else(config: Config) -> str:
         for kind in vars(import_module(module.name)).values() if module.ispkg else ():
             if isinstance(kind, type) and issubclass(kind, Head) and _describes(config, kind):
                 return f"it is a checkpoint of {kind.family}; use drafter={kind.family}"
-    if (
-        found := _unimplemented(config)
-        or _stated_drafter(config)
-        or ("dflash_config" in config and config.get("architectures"))
-    ):
+    found = _unimplemented(config) or _stated_drafter(config)
+    if not found and "dflash_config" in config:
+        found = config.get("architectures")
+    if found:
         return f"it is a checkpoint of {found}; specloop does not implement that"
     return "its config describes an ordinary model or an EAGLE-1 head, and no such drafter"
 
@@ -178,7 +177,6 @@ def _require_equal(what: str, stored: object, actual: int) -> None:
 
 def choose_layout(layout: str, obstacles: dict[str, dict[str, bool]]) -> str:
     """`obstacles` has, for each layout from the most widely loaded, what it cannot hold and whether the head has it."""
-    require_choice("layout", layout, LAYOUTS)
     reasons = []
     for name in obstacles if layout == "auto" else [layout]:
         if not (present := [what for what, found in obstacles[name].items() if found]):
@@ -198,17 +196,17 @@ def warn_of_unserved_taps(taps: Sequence[int], target: Target) -> None:
 
 def stamp(drafter: str, head: Head, target: Target) -> Config:
     """What no layout has a place for. Other readers ignore it."""
-    own = {"head": type(head).__name__} if head.is_changed() else {}
-    return {
-        "specloop": {
-            "format": FORMAT,
-            "drafter": drafter,
-            "taps": list(head.taps),
-            "target_layers": target.layer_count,
-            "own_tables": sorted({"embed_tokens", "lm_head"} - head.borrowed),
-        }
-        | own
-    } | ({"architectures": [own["head"]]} if own else {})  # or an engine would take it for the stock head
+    own = {
+        "format": FORMAT,
+        "drafter": drafter,
+        "taps": list(head.taps),
+        "target_layers": target.layer_count,
+        "own_tables": sorted({"embed_tokens", "lm_head"} - head.borrowed),
+    }
+    if not head.is_changed():
+        return {"specloop": own}
+    name = type(head).__name__
+    return {"specloop": own | {"head": name}, "architectures": [name]}  # or an engine takes it for the stock head
 
 
 def speculators_config(drafter: str, head: Head, target: Target, *, architecture: str, depth: int) -> Config:
@@ -228,8 +226,10 @@ def speculators_config(drafter: str, head: Head, target: Target, *, architecture
 def refuse_variants(keys: Config, known: Collection[str] | None = None) -> None:
     """With `known`, any other key that is switched on is taken for a variant too."""
     for key, value in keys.items():
-        unknown = known is not None and key not in known and bool(value)
-        if value not in (None, NEUTRAL[key]) if key in NEUTRAL and key not in (known or ()) else unknown:
+        if key in (known or ()):
+            continue
+        is_neutral = value in (None, NEUTRAL[key]) if key in NEUTRAL else known is None or not value
+        if not is_neutral:
             raise SpecloopError(f"its config has {key}={value!r}, a variant that specloop does not implement")
 
 

@@ -60,7 +60,9 @@ def filled(
     shapes = {name: tuple(slot.shape) for name, slot in slots.items()}
 
     own_tables = section(config, "specloop").get("own_tables") or ()
-    needs = {*needs, *(f"{table}.weight" for table in own_tables), *[LM_HEAD] * (size < target.vocab_size)}
+    needs = {*needs, *(f"{table}.weight" for table in own_tables)}
+    if size < target.vocab_size:
+        needs = {*needs, LM_HEAD}
     theirs = dict(zip((EMBEDDING, LM_HEAD), _target_tables(target), strict=True))
     for name, rows in [(EMBEDDING, target.vocab_size), (LM_HEAD, size)]:
         if name in needs or stored_name(name) in tensors or theirs[name].shape[1] != width:

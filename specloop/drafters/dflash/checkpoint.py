@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig, Qwen3Config
 
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import MASK_EMBEDDING, Config, Files, opened, section, unpickle, write
+from specloop.drafters.checkpoints.files import MASK_EMBEDDING, Config, Files, Tensors, section, unpickle
 from specloop.drafters.checkpoints.layouts import (
     NEUTRAL,
     building,
@@ -24,7 +24,6 @@ from specloop.drafters.checkpoints.layouts import (
 from specloop.drafters.checkpoints.readings import Reading, refuse_unstated
 from specloop.drafters.dflash.head import DFlashHead
 from specloop.drafters.head import layer_windows
-from specloop.drafters.provenance import Provenance
 from specloop.drafters.rotary import reordered
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop.target import Target
@@ -37,40 +36,31 @@ log = logging.getLogger(__name__)
 
 
 def load_dflash(
-    source: str,
-    target: Target,
-    *,
-    revision: str | None = None,
-    dummy: bool = False,
-    taps: Sequence[int] | None = None,
-    kind: type[DFlashHead] = DFlashHead,
-    overrides: Mapping[str, Any] | None = None,
+    files: Files, target: Target, kind: type[DFlashHead], *, taps: Sequence[int] | None, dummy: bool
 ) -> DFlashHead:
-    stock = next(each for each in kind.__mro__ if "family" in vars(each))
-    with opened(source, revision, f"a {stock.__name__.removesuffix('Head')} head", overrides) as files:
-        config, own = _settled(files), [*_BLOCK_KEYS, *kind.defaults, *kind.assumed]
-        layouts.require_head(config, kind)
-        nested = section(config, "dflash_config")
-        refuse_variants(nested, known=["target_layer_ids", "causal", *own])
-        keys = layouts.layer_keys(config, ["aux_hidden_state_layer_ids", "sliding_window_non_causal", *own])
-        keys, other_rotations = layouts.rotation_as_trained(config, keys)
-        keys = {key: keys[key] for key in keys.keys() - {_SCALE, *kind.defaults}}
-        layers = _as_qwen3(read_layers(keys, ["qwen3", "llama"]))
-        layouts.check_target(config, layers, target)
-        taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
-        sizes = layouts.checked_tap_sizes(config, layers, target, taps)
-        block = _block(config, layers, kind)
-        with building():
-            head = kind(layers, taps=taps, tap_sizes=sizes, draft_size=weights.draft_size(config, target), **block)
-        if dummy:
-            return weights.randomised(head, config, target)
-        other_scales = _other_scales(config, head, target)
-        tensors = reordered(files.tensors(), head.config, to_file=False)
-        if path := files.find(MASK_EMBEDDING):
-            tensors["mask_embedding"] = _mask_embedding(path, head.mask_token_id)
-            head.mask_embedding = torch.empty(layers.hidden_size)
-        readings = [*_other_blocks(files, head), *other_rotations, *other_scales]
-        return weights.filled(head, tensors, config, target).set_origin(files.provenance(), readings)
+    config = _settled(files)
+    own = [*_BLOCK_KEYS, *kind.defaults, *kind.assumed]
+    nested = section(config, "dflash_config")
+    refuse_variants(nested, known=["target_layer_ids", "causal", *own])
+    keys = layouts.layer_keys(config, ["aux_hidden_state_layer_ids", "sliding_window_non_causal", *own])
+    keys, other_rotations = layouts.rotation_as_trained(config, keys)
+    keys = {key: keys[key] for key in keys.keys() - {_SCALE, *kind.defaults}}
+    layers = _as_qwen3(read_layers(keys, ["qwen3", "llama"]))
+    layouts.check_target(config, layers, target)
+    taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
+    sizes = layouts.checked_tap_sizes(config, layers, target, taps)
+    block = _block(config, layers, kind)
+    with building():
+        head = kind(layers, taps=taps, tap_sizes=sizes, draft_size=weights.draft_size(config, target), **block)
+    if dummy:
+        return weights.randomised(head, config, target)
+    other_scales = _other_scales(config, head, target)
+    tensors = reordered(files.tensors(), head.config, to_file=False)
+    if path := files.find(MASK_EMBEDDING):
+        tensors["mask_embedding"] = _mask_embedding(path, head.mask_token_id)
+        head.mask_embedding = torch.empty(layers.hidden_size)
+    readings = [*_other_blocks(files, head), *other_rotations, *other_scales]
+    return weights.filled(head, tensors, config, target).set_origin(files.provenance(), readings)
 
 
 def _settled(files: Files) -> Config:
@@ -184,16 +174,7 @@ def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead]) -> dict[
     )
 
 
-def save_dflash(
-    head: DFlashHead,
-    folder: Path,
-    target: Target,
-    provenance: Provenance,
-    *,
-    layout: str,
-    dtype: torch.dtype,
-    overwrite: bool,
-) -> None:
+def export_dflash(head: DFlashHead, target: Target, layout: str) -> tuple[Config, Tensors]:
     windowed = any(layer_windows(head.config))
     obstacles = {
         "specforge": {
@@ -232,6 +213,4 @@ def save_dflash(
     config["target_hidden_size"] = head.tap_sizes[0]
     tensors = reordered(weights.exported(head), head.config, to_file=True)
     tensors = {MASK_EMBEDDING if name == "mask_embedding" else name: tensor for name, tensor in tensors.items()}
-    write(
-        folder, config | layouts.stamp(head.family, head, target), tensors, provenance, dtype=dtype, overwrite=overwrite
-    )
+    return config | layouts.stamp(head.family, head, target), tensors

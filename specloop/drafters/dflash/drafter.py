@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.drafters.batch import TrainingBatch
+from specloop.drafters.checkpoints.files import Config, Files, Tensors
 from specloop.drafters.checkpoints.layouts import LAYOUTS
-from specloop.drafters.dflash.checkpoint import load_dflash, save_dflash
+from specloop.drafters.dflash.checkpoint import export_dflash, load_dflash
 from specloop.drafters.dflash.head import DFlashHead, Slot, fill_blocks
 from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
 from specloop.drafters.learned import BUFFERS, HeadDrafter, Source
@@ -81,6 +81,7 @@ class DFlash(HeadDrafter[DFlashHead]):
     def _fresh(self, target: Target) -> DFlashHead:
         taps = default_taps(target) if self._taps is None else self._taps
         mask = getattr(target.tokenizer, "mask_token_id", None)
+        chosen = {key: value for key, value in self.head_options.items() if value is not None}
         return self.head_class(
             Qwen3Config(**layer_sizes(target, layers=self._layers or _LAYERS)),
             taps=taps,
@@ -89,29 +90,23 @@ class DFlash(HeadDrafter[DFlashHead]):
             mask_token_id=target.vocab_size - 1 if mask is None else mask,  # any rare token serves
             draft_size=self._draft_size(target),
             from_anchor=self.head_class.assumed.get("sample_from_anchor", False),
-            **self.fresh_options(target)
-            | {key: value for key, value in self.head_options.items() if value is not None},
+            **(self.fresh_options(target) | chosen),
         )
 
     def fresh_options(self, target: Target) -> dict[str, Any]:
         """A fresh head's `options`, where `head_options` leaves them unset and they differ from its `defaults`."""
         return {}
 
-    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> DFlashHead:
-        head = load_dflash(
-            source,
-            target,
-            revision=revision,
-            dummy=dummy,
-            taps=self._taps,
-            kind=self.head_class,
-            overrides=self._overrides,
-        )
+    def _from_files(self, files: Files, target: Target, *, dummy: bool) -> DFlashHead:
+        head = load_dflash(files, target, self.head_class, taps=self._taps, dummy=dummy)
         for key, value in self.head_options.items():
             self._require_as_stored(key, value, head.options[key])
         self._require_as_stored("layers", self._layers, len(head.layers))
         self._require_as_stored("block_size", self._block_size, head.block_size)
         return head
+
+    def _to_files(self, head: DFlashHead) -> tuple[Config, Tensors]:
+        return export_dflash(head, self.target, self._layout)
 
     def default_depth(self, target: Target) -> int:
         self._bind(target)
@@ -125,36 +120,32 @@ class DFlash(HeadDrafter[DFlashHead]):
                 f"{shape.depth}; lower it, or train with a larger drafter.block_size"
             )
 
-    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
-        provenance = self.provenance.to_export(self.target)
-        save_dflash(
-            self._held_head,
-            Path(folder),
-            self.target,
-            provenance,
-            layout=self._layout,
-            dtype=dtype,
-            overwrite=overwrite,
-        )
-
     def extra_repr(self) -> str:
         options = "".join(f", {key}={value}" for key, value in self.head_options.items())
         return f"{super().extra_repr()}, block_size={self._block_size}, anchors={self._anchors}{options}"
 
     def loss(self, batch: TrainingBatch) -> Tensor:
         self.widen()
-        head, usable, device = self.head, on_host(batch.rows(1)), batch.tokens.device
-        count = max(1, min(self._anchors, int(usable.sum(1).max())))
-        # Drawn for the usable rows alone, so that padding does not change the draw.
-        keys = torch.full(usable.shape, -1.0).masked_scatter(usable, torch.rand(int(usable.sum())))
-        anchors = keys.topk(count).indices.sort().values
-        rows, drawn = upload(anchors, device), torch.zeros_like(usable).scatter(1, anchors, True) & usable
-        states, slots = fill_blocks(head, batch, rows), []
-        for depth in range(1, head.depth + 1):
+        device = batch.tokens.device
+        usable = on_host(batch.rows(1))
+        anchors = self._draw_anchors(usable)
+        rows = upload(anchors, device)
+        states = fill_blocks(self.head, batch, rows)
+        drawn = torch.zeros_like(usable).scatter(1, anchors, True)
+        slots = []
+        for depth in range(1, self.head.depth + 1):
             drawn = drawn & on_host(batch.rows(depth))
-            previous, used = batch.ahead(depth).gather(1, rows), upload_mask(drawn.gather(1, anchors), device)
+            previous = batch.ahead(depth).gather(1, rows)
+            used = upload_mask(drawn.gather(1, anchors), device)
             slots.append(Slot(depth, states[:, :, depth - 1], previous, used, upload_mask(drawn, device)))
-        return torch.stack([self._decay**index * loss for index, loss in enumerate(head.losses(batch, slots))]).sum()
+        losses = [self._decay**index * loss for index, loss in enumerate(self.head.losses(batch, slots))]
+        return torch.stack(losses).sum()
+
+    def _draw_anchors(self, usable: Tensor) -> Tensor:
+        """[B, T] bool -> [B, A] random rows. Only usable rows take a random number, so padding changes no draw."""
+        count = max(1, min(self._anchors, int(usable.sum(1).max())))
+        keys = torch.full(usable.shape, -1.0).masked_scatter(usable, torch.rand(int(usable.sum())))
+        return keys.topk(count).indices.sort().values
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         super().allocate(sequences, shape)

@@ -115,17 +115,19 @@ class DFlash2Head(DFlashHead):
         """As speculators trains it: the target's token takes the weakest candidate's place if it is not among them."""
         for slot in slots:
             which: dict[str, Any] = dict(depth=slot.depth, rows=slot.rows, vocabulary=self.vocabulary)
-            logits = self.logits(states := batch.select(slot.states, slot.used))
-            wanted, (_, ids) = batch.target_logits(**which).argmax(1), self._candidates(logits)
+            states = batch.select(slot.states, slot.used)
+            logits = self.logits(states)
+            wanted = batch.target_logits(**which).argmax(1)
+            _, ids = self._candidates(logits)
             ids[:, -1] = torch.where((ids == wanted[:, None]).any(1), ids[:, -1], wanted)
             previous = batch.select(slot.previous, slot.used)
             selected = self.candidate_selector(states, previous[:, None], self._target_ids(ids))
-            scores, labels = logits.gather(1, ids) + selected[:, 0], (ids == wanted[:, None]).int().argmax(1)
+            scores = logits.gather(1, ids) + selected[:, 0]
+            labels = (ids == wanted[:, None]).int().argmax(1)
             yield batch.distil(logits, **which) + cross_entropy(scores, labels, reduction="sum")
 
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        values, ids = logits.detach().topk(min(self.options["selector_top_k"], logits.shape[-1]))
-        return values, ids
+        return logits.detach().topk(min(self.options["selector_top_k"], logits.shape[-1]))
 
     def _target_ids(self, ids: Tensor) -> Tensor:
         return self.vocabulary.ids[ids] if self.vocabulary else ids

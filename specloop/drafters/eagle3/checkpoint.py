@@ -1,13 +1,9 @@
 """Eagle3 heads in the original, SpecForge and speculators layouts. The first two differ only in their config."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
-import torch
+from collections.abc import Sequence
 
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import Config, Files, opened, section, write
+from specloop.drafters.checkpoints.files import Config, Files, Tensors, section
 from specloop.drafters.checkpoints.layouts import (
     building,
     flag,
@@ -20,7 +16,6 @@ from specloop.drafters.checkpoints.layouts import (
 from specloop.drafters.checkpoints.readings import Reading, refuse_unstated
 from specloop.drafters.eagle3.head import LAYER_KINDS, Eagle3Head, Eagle3Variant
 from specloop.drafters.head import default_taps, layer_windows
-from specloop.drafters.provenance import Provenance
 from specloop.drafters.rotary import reordered
 from specloop.errors import SpecloopError
 from specloop.target import Target
@@ -33,45 +28,37 @@ _SERVED_DEPTH = 3  # what an engine drafts unless it is told otherwise
 
 
 def load_eagle3(
-    source: str,
-    target: Target,
-    *,
-    revision: str | None = None,
-    dummy: bool = False,
-    taps: Sequence[int] | None = None,
-    kind: type[Eagle3Head] = Eagle3Head,
-    overrides: Mapping[str, Any] | None = None,
+    files: Files, target: Target, kind: type[Eagle3Head], *, taps: Sequence[int] | None, dummy: bool
 ) -> Eagle3Head:
-    with opened(source, revision, "an Eagle3 head", overrides) as files:
-        config = files.config
-        layouts.require_head(config, kind)
-        refuse_variants(
-            section(config, "eagle_config"), known=[_IDS, "layer_ids", "norm_before_fc", "return_hidden_post_norm"]
-        )
-        keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "norm_logits", "embed_requires_grad"])
-        keys, other_rotations = layouts.rotation_as_trained(config, keys, patches_mrope=True)
-        if config.get("architectures") == [_ARCHITECTURE]:  # a Llama layer, though model_type may be the target's
-            keys = keys | {"model_type": "llama"}
-        layers, variant = read_layers(keys, LAYER_KINDS), _variant(config)
-        layouts.check_target(config, layers, target)
-        other_taps = [] if taps is None else _other_taps(config, taps, target)
-        taps = _taps(config, target) if taps is None else taps
-        sizes = layouts.checked_tap_sizes(config, layers, target, taps)
-        with building():
-            head = kind(layers, taps=taps, tap_sizes=sizes, variant=variant)
-        if dummy:
-            return weights.randomised(head, config, target)
-        tensors = reordered(files.tensors(), head.config, to_file=False)
-        prefix = "model." if "model.fc.weight" in tensors else ""
-        first = "midlayer." if any("midlayer." in name for name in tensors) else "layers.0."
+    config = files.config
+    refuse_variants(
+        section(config, "eagle_config"), known=[_IDS, "layer_ids", "norm_before_fc", "return_hidden_post_norm"]
+    )
+    keys = layouts.layer_keys(config, [_IDS, *_NORMS, "norm_output", "norm_logits", "embed_requires_grad"])
+    keys, other_rotations = layouts.rotation_as_trained(config, keys, patches_mrope=True)
+    if config.get("architectures") == [_ARCHITECTURE]:  # a Llama layer, though model_type may be the target's
+        keys = keys | {"model_type": "llama"}
+    layers = read_layers(keys, LAYER_KINDS)
+    variant = _variant(config)
+    layouts.check_target(config, layers, target)
+    other_taps = [] if taps is None else _other_taps(config, taps, target)
+    taps = _taps(config, target) if taps is None else taps
+    sizes = layouts.checked_tap_sizes(config, layers, target, taps)
+    with building():
+        head = kind(layers, taps=taps, tap_sizes=sizes, variant=variant)
+    if dummy:
+        return weights.randomised(head, config, target)
+    tensors = reordered(files.tensors(), head.config, to_file=False)
+    prefix = "model." if "model.fc.weight" in tensors else ""
+    first = "midlayer." if any("midlayer." in name for name in tensors) else "layers.0."
 
-        def stored_name(name: str) -> str:
-            return name if name == weights.LM_HEAD else prefix + name.replace("layers.0.", first)
+    def stored_name(name: str) -> str:
+        return name if name == weights.LM_HEAD else prefix + name.replace("layers.0.", first)
 
-        # SpecForge and EAGLE train their lm_head, so the target's is no substitute.
-        needs = [weights.LM_HEAD] if config.get("draft_vocab_size") and not is_speculators(config) else []
-        head = weights.filled(head, tensors, config, target, stored_name=stored_name, needs=needs)
-        return head.set_origin(files.provenance(), [*_other_variants(files, variant), *other_rotations, *other_taps])
+    # SpecForge and EAGLE train their lm_head, so the target's is no substitute.
+    needs = [weights.LM_HEAD] if config.get("draft_vocab_size") and not is_speculators(config) else []
+    head = weights.filled(head, tensors, config, target, stored_name=stored_name, needs=needs)
+    return head.set_origin(files.provenance(), [*_other_variants(files, variant), *other_rotations, *other_taps])
 
 
 def _variant(config: Config) -> Eagle3Variant:
@@ -134,16 +121,7 @@ def _taps(config: Config, target: Target) -> Sequence[int]:
     return taps
 
 
-def save_eagle3(
-    head: Eagle3Head,
-    folder: Path,
-    target: Target,
-    provenance: Provenance,
-    *,
-    layout: str,
-    dtype: torch.dtype,
-    overwrite: bool,
-) -> None:
+def export_eagle3(head: Eagle3Head, target: Target, layout: str) -> tuple[Config, Tensors]:
     variant, layers = head.variant, head.config
     obstacles = {
         "specforge": {
@@ -175,7 +153,7 @@ def save_eagle3(
             config["transformer_layer_config"]["num_aux_hidden_states"] = len(head.taps)
     config |= {_IDS: list(head.taps), "target_hidden_size": head.tap_sizes[0]}
     config |= layouts.stamp("eagle3", head, target)
-    write(folder, config, reordered(tensors, layers, to_file=True), provenance, dtype=dtype, overwrite=overwrite)
+    return config, reordered(tensors, layers, to_file=True)
 
 
 def _specforge_config(head: Eagle3Head) -> Config:

@@ -1,14 +1,13 @@
 """Eagle3: one layer that reads a low, a middle and a high state of the target."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import LlamaConfig
 
+from specloop.drafters.checkpoints.files import Config, Files, Tensors
 from specloop.drafters.checkpoints.layouts import LAYOUTS
-from specloop.drafters.eagle3.checkpoint import load_eagle3, save_eagle3
+from specloop.drafters.eagle3.checkpoint import export_eagle3, load_eagle3
 from specloop.drafters.eagle3.head import Eagle3Head, Eagle3Variant
 from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
 from specloop.drafters.learned import Source
@@ -71,27 +70,10 @@ class Eagle3(RecurrentDrafter[Eagle3Head]):
             config.num_key_value_heads = config.num_attention_heads
         return self.head_class(config, taps=taps, tap_sizes=tap_sizes(target, taps), variant=Eagle3Variant())
 
-    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> Eagle3Head:
-        head = load_eagle3(
-            source,
-            target,
-            revision=revision,
-            dummy=dummy,
-            taps=self._taps,
-            kind=self.head_class,
-            overrides=self._overrides,
-        )
+    def _from_files(self, files: Files, target: Target, *, dummy: bool) -> Eagle3Head:
+        head = load_eagle3(files, target, self.head_class, taps=self._taps, dummy=dummy)
         self._require_as_stored("layers", self._layers, len(head.layers))
         return head
 
-    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
-        provenance = self.provenance.to_export(self.target)
-        save_eagle3(
-            self._held_head,
-            Path(folder),
-            self.target,
-            provenance,
-            layout=self._layout,
-            dtype=dtype,
-            overwrite=overwrite,
-        )
+    def _to_files(self, head: Eagle3Head) -> tuple[Config, Tensors]:
+        return export_eagle3(head, self.target, self._layout)

@@ -2,10 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -15,7 +13,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from specloop.compat.transformers import came_from_files, experts_implementation, set_experts_implementation
 from specloop.drafters.checkpoints import layouts, weights
-from specloop.drafters.checkpoints.files import Config, Files, Tensors, opened, section, write
+from specloop.drafters.checkpoints.files import Config, Files, Tensors, opened, section
 from specloop.drafters.checkpoints.layouts import building, read_layers, write_layers
 from specloop.drafters.mtp.head import BLOCK_KINDS, COUNT_KEYS, MTPHead, is_qwen
 from specloop.drafters.provenance import Provenance
@@ -53,46 +51,33 @@ def has_mtp(target: Target) -> bool:
         return found
 
 
-def load_mtp(
-    source: str,
-    target: Target,
-    *,
-    revision: str | None = None,
-    dummy: bool = False,
-    modules: int | None = None,
-    kind: type[MTPHead] = MTPHead,
-    overrides: Mapping[str, Any] | None = None,
-) -> MTPHead:
-    if source == target.name:
-        revision = revision or target.revision
-    with opened(source, revision, "MTP modules", overrides) as files:
-        config, first = files.config, target.layer_count
-        layouts.require_head(config, kind)
-        if layouts.is_speculators(config):
-            raise SpecloopError("it has the speculators layout; MTP reads DeepSeek's and Qwen's own")
-        layers, stored = _layers(section(config, "text_config") or config)
-        qwen = is_qwen(layers.model_type)
-        layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target)
-        layouts.checked_tap_sizes(config, layers, target, [first])
-        if (count := modules or stored) > stored:
-            raise SpecloopError(f"drafter.modules is {count}, and it has {stored}")
-        if target.dtype != torch.float64:  # the grouped matmuls have no float64 form
-            set_experts_implementation(layers, experts_implementation(target.held_model.config))
-        with building():
-            head = kind(layers, tap=first, modules=count)
-        if dummy:
-            return weights.randomised(head, config, target)
+def load_mtp(files: Files, target: Target, kind: type[MTPHead], *, modules: int | None, dummy: bool) -> MTPHead:
+    config, first = files.config, target.layer_count
+    if layouts.is_speculators(config):
+        raise SpecloopError("it has the speculators layout; MTP reads DeepSeek's and Qwen's own")
+    layers, stored = _layers(section(config, "text_config") or config)
+    qwen = is_qwen(layers.model_type)
+    layouts.check_target(config | {"num_target_layers": layers.num_hidden_layers}, layers, target)
+    layouts.checked_tap_sizes(config, layers, target, [first])
+    if (count := modules or stored) > stored:
+        raise SpecloopError(f"drafter.modules is {count}, and it has {stored}")
+    if target.dtype != torch.float64:  # the grouped matmuls have no float64 form
+        set_experts_implementation(layers, experts_implementation(target.held_model.config))
+    with building():
+        head = kind(layers, tap=first, modules=count)
+    if dummy:
+        return weights.randomised(head, config, target)
 
-        def wanted(name: str) -> bool:
-            module = _module_of(name, first)
-            return 0 <= module < count or module >= stored or (module < 0 and "specloop" in config)
+    def wanted(name: str) -> bool:
+        module = _module_of(name, first)
+        return 0 <= module < count or module >= stored or (module < 0 and "specloop" in config)
 
-        tensors = _without_repeated_tables(_dequantised(files.tensors(wanted), config), first, count)
-        stored_name = _qwen_name if qwen else partial(_stored_name, first=first)
-        head = weights.filled(head, _by_expert(tensors), config, target, stored_name=stored_name, split=_by_expert)
-        if any(_module_of(name, first) < 0 and ".layers." in name for name in files.shards):  # a whole model's files
-            return head.set_origin(files.provenance(wanted).named(source))
-        return head.set_origin(files.provenance())
+    tensors = _without_repeated_tables(_dequantised(files.tensors(wanted), config), first, count)
+    stored_name = _qwen_name if qwen else partial(_stored_name, first=first)
+    head = weights.filled(head, _by_expert(tensors), config, target, stored_name=stored_name, split=_by_expert)
+    if any(_module_of(name, first) < 0 and ".layers." in name for name in files.shards):  # a whole model's files
+        return head.set_origin(files.provenance(wanted).named(files.source))
+    return head.set_origin(files.provenance())
 
 
 def _layers(keys: Config) -> tuple[PreTrainedConfig, int]:
@@ -111,16 +96,14 @@ def _layers(keys: Config) -> tuple[PreTrainedConfig, int]:
     return layers, stored
 
 
-def save_mtp(
-    head: MTPHead, folder: Path, target: Target, provenance: Provenance, *, dtype: torch.dtype, overwrite: bool
-) -> None:
+def export_mtp(head: MTPHead, target: Target) -> tuple[Config, Tensors]:
     if is_qwen(head.config.model_type):
         config = {key: value for key, value in head.config.to_dict().items() if key[0] != "_"}
     else:
         config = write_layers(head.config) | dict.fromkeys(COUNT_KEYS, head.stages)
     config |= {"num_hidden_layers": target.layer_count, "draft_vocab_size": head.lm_head.out_features}
     config |= layouts.stamp("mtp", head, target)
-    write(folder, config, _by_expert(_as_stored(head, target)), provenance, dtype=dtype, overwrite=overwrite)
+    return config, _by_expert(_as_stored(head, target))
 
 
 def save_with_target(head: MTPHead, folder: Path, target: Target, provenance: Provenance) -> None:
@@ -134,11 +117,12 @@ def save_with_target(head: MTPHead, folder: Path, target: Target, provenance: Pr
         raise SpecloopError(f"the target's checkpoint cannot hold {reason}")
     if folder.exists():
         raise SpecloopError(f"{folder} exists; save to a new folder")
-    source = Path(
-        target.name if Path(target.name).is_dir() else snapshot_download(target.name, revision=target.revision)
-    )
+    source = Path(target.name)
+    if not source.is_dir():
+        source = Path(snapshot_download(target.name, revision=target.revision))
     fused = _as_stored(head, target)
-    trained, shards = fused | _by_expert(fused), Files(str(source), None).shards
+    trained = fused | _by_expert(fused)
+    shards = Files(str(source), None).shards
     if any(f"{name}_scale_inv" in shards for name in trained):
         raise SpecloopError("the target's modules are stored in FP8, which specloop reads and does not write")
     with replacing(folder) as scratch:
@@ -148,12 +132,10 @@ def save_with_target(head: MTPHead, folder: Path, target: Target, provenance: Pr
                 shutil.copyfile(file, scratch / file.name)
                 continue
             tensors = load_file(file)
-            tensors |= {
-                name: trained[name].detach().to(tensors[name], copy=True) for name in tensors.keys() & trained.keys()
-            }
-            save_file(
-                tensors, scratch / file.name, {"format": "pt", **Provenance(prompts=provenance.prompts).metadata()}
-            )
+            for name in tensors.keys() & trained.keys():
+                tensors[name] = trained[name].detach().to(tensors[name], copy=True)
+            metadata = Provenance(prompts=provenance.prompts).metadata()
+            save_file(tensors, scratch / file.name, {"format": "pt", **metadata})
 
 
 def _as_stored(head: MTPHead, target: Target) -> Tensors:
@@ -201,7 +183,8 @@ def _by_expert(tensors: Tensors) -> Tensors:
 def _without_repeated_tables(tensors: Tensors, first: int, count: int) -> Tensors:
     for table in _TABLES.values():
         for module in range(1, count):
-            if (repeat := tensors.pop(name := f"model.layers.{first + module}.{table}", None)) is None:
+            name = f"model.layers.{first + module}.{table}"
+            if (repeat := tensors.pop(name, None)) is None:
                 continue
             if not torch.equal(tensors.get(f"model.layers.{first}.{table}", torch.empty(0)), repeat):
                 raise SpecloopError(f"{name} is not a copy of the first module's; the modules must share one")

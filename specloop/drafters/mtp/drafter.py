@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import LlamaConfig
 
 from specloop.core.shapes import TreeShape
+from specloop.drafters.checkpoints.files import Config, Files, Tensors
 from specloop.drafters.head import layer_sizes
 from specloop.drafters.learned import Source
-from specloop.drafters.mtp.checkpoint import has_mtp, load_mtp, save_mtp, save_with_target
+from specloop.drafters.mtp.checkpoint import export_mtp, has_mtp, load_mtp, save_with_target
 from specloop.drafters.mtp.head import MTPHead
 from specloop.drafters.picking import StopRule
 from specloop.drafters.recurrent import RecurrentDrafter
@@ -71,16 +71,11 @@ class MTP(RecurrentDrafter[MTPHead]):
             config = LlamaConfig(**layer_sizes(target, layers=1))
         return self.head_class(config, tap=target.layer_count, modules=self._module_count or 1)
 
-    def _read(self, source: str, target: Target, *, revision: str | None, dummy: bool) -> MTPHead:
-        return load_mtp(
-            source,
-            target,
-            revision=revision,
-            dummy=dummy,
-            modules=self._module_count,
-            kind=self.head_class,
-            overrides=self._overrides,
-        )
+    def _from_files(self, files: Files, target: Target, *, dummy: bool) -> MTPHead:
+        return load_mtp(files, target, self.head_class, modules=self._module_count, dummy=dummy)
+
+    def _to_files(self, head: MTPHead) -> tuple[Config, Tensors]:
+        return export_mtp(head, self.target)
 
     def default_depth(self, target: Target) -> int | None:
         self._bind(target)
@@ -96,10 +91,6 @@ class MTP(RecurrentDrafter[MTPHead]):
                 f"{modules} MTP modules draft {modules} tokens, but tree.depth is {shape.depth}; "
                 "lower it, or reuse the first module with drafter.modules=1"
             )
-
-    def save(self, folder: str | Path, *, dtype: torch.dtype = torch.bfloat16, overwrite: bool = False) -> None:
-        provenance = self.provenance.to_export(self.target)
-        save_mtp(self._held_head, Path(folder), self.target, provenance, dtype=dtype, overwrite=overwrite)
 
     def save_with_target(self, folder: str | Path) -> None:
         """Write a copy of the target's checkpoint with these modules in place of its own, as engines read it."""
