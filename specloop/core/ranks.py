@@ -1,5 +1,6 @@
 """A group of ranks that fail together: a whole job, a target's copies, or the stages and shards of one copy."""
 
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -67,6 +68,11 @@ class Ranks:
 
     def first(self, work: Callable[..., T], *arguments: Any) -> T:
         return self.on_rank(0, work, *arguments)
+
+    def say(self, message: str) -> None:
+        """Print a line of progress, on rank 0 alone."""
+        if self.rank == 0:
+            print(message, file=sys.stderr, flush=True)
 
     def require_same(self, settings: Mapping[str, object]) -> None:
         """Values are compared by a checksum of their `repr`, so prompts need not travel."""

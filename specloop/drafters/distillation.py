@@ -131,12 +131,12 @@ class Distiller:
             )
         return losses
 
-    def take_counts(self) -> dict[int, list[int]]:
+    def take_counts(self) -> tuple[dict[int, int], Counter[int]]:
         """The right drafts and all drafts, by depth, since the last call."""
-        counts = {depth: [int(self._right[depth]), drafts] for depth, drafts in sorted(self._drafts.items())}
-        self._right.clear()
-        self._drafts.clear()
-        return counts
+        right = {depth: int(count) for depth, count in self._right.items()}
+        drafts = self._drafts
+        self._right, self._drafts = {}, Counter()
+        return right, drafts
 
     @torch.inference_mode()
     def _check_readout(self) -> None:

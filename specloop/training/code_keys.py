@@ -27,7 +27,9 @@ class CodeKeys:
     """
 
     def __init__(self, drafter: TrainableDrafter, training: Training, folder: Path, ranks: Ranks) -> None:
-        self._path, self._writes, self._trained = folder / _RECORD, ranks.rank == 0, False
+        self._path = folder / _RECORD
+        self._writes = ranks.rank == 0
+        self._trained = False
         layers = list(dict.fromkeys([drafter, *map(type, drafter.modules())]))
         self._code: list[object] = [*layers, training.loss_function]
         self._start = digests_by_place(self._code)

@@ -41,8 +41,10 @@ class Collator:
 
     def __init__(self, target: Target, taps: Sequence[int], dtype: torch.dtype) -> None:
         self._taps, self._last_tap = tuple(taps), target.layer_count
-        self._sizes, self._last_size = list(map(target.feature_size, taps)), target.feature_size(target.layer_count)
-        self._pinned, self._stored_dtype = target.device.type == "cuda", storage_dtype(target)
+        self._sizes = list(map(target.feature_size, taps))
+        self._last_size = target.feature_size(target.layer_count)
+        self._pinned = target.device.type == "cuda"
+        self._stored_dtype = storage_dtype(target)
         self._dtype = self._stored_dtype if self._pinned else dtype
 
     def __call__(self, texts: Sequence[Text]) -> HostBatch:
@@ -75,7 +77,8 @@ class Collator:
             _bytes_of(features)[known:] = 0
             for tap, columns in zip(self._taps, features.split(self._sizes, dim=1), strict=True):
                 _copy(text.mapped(tap), columns[:known])
-            last, before = _bytes_of(text.mapped(self._last_tap)), np.flatnonzero(answers) - 1
+            last = _bytes_of(text.mapped(self._last_tap))
+            before = np.flatnonzero(answers) - 1
             np.take(last, before, axis=0, out=_bytes_of(final), mode="clip")  # the default mode copies twice
         return batch
 

@@ -1,11 +1,9 @@
 """One call from prompts to a trained, exported drafter."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,11 +22,8 @@ from specloop.drafters.overwriting import earlier_export_kept
 from specloop.drafters.provenance import trained_on_prompts
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
-from specloop.engine.guards import require_same_weights
-from specloop.engine.request import Request
 from specloop.errors import SpecloopError
 from specloop.findings import Finding, as_records, messages
-from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.shards import roll_out, shard_requests, shard_texts
 from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text
@@ -40,8 +35,7 @@ from specloop.training.sources import Sources, count_overlap, evaluation_finding
 from specloop.training.state import STATE_FILE, TrainingState, identity, lock_folder, own_classes
 from specloop.training.teacher import Teacher
 from specloop.training.trainer import ACCEPTANCE, Trainer
-
-_REPLAY_BATCH_SIZE = 64
+from specloop.training.validation import Validator
 
 
 def train_drafter(
@@ -87,12 +81,13 @@ def train_on(
         ranks.own(drafter.widen)
     ranks.first(drafter.check_export, folder / "drafter")
     sources = ranks.own(gather, engine.target, prompts, data)
-    sources.findings += evaluation_findings(prompts, evaluation_prompts, data)
+    if evaluation_prompts:
+        sources.findings += evaluation_findings(prompts, evaluation_prompts, data)
     for note in messages(sources.findings):
-        _say(ranks, f"Warning: {note}")
+        ranks.say(f"Warning: {note}")
     # Said now, while there is time to stop. The evaluation finds it again, in the hashes that the drafter keeps.
     if evaluation_prompts and (shared := count_overlap(prompts, evaluation_prompts)):
-        _say(ranks, f"Warning: {trained_on_prompts(shared, len(evaluation_prompts)).message}")
+        ranks.say(f"Warning: {trained_on_prompts(shared, len(evaluation_prompts)).message}")
 
     with (
         lock_folder(folder, ranks),
@@ -129,49 +124,36 @@ def _train(
     ranks: Ranks,
     on_entry: Callable[[dict[str, float]], None],
 ) -> dict[str, Any]:
-    teacher, say = Teacher(engine.target, drafter.taps, training, engine.backend), partial(_say, ranks)
+    teacher = Teacher(engine.target, drafter.taps, training, engine.backend)
     held_out = shard_requests(sources.held_out, data.batch_size)
     shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
-    validator = ranks.own(_with_stored_tree, engine, drafter, folder / STATE_FILE)
-    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(validator.tree)}
+    replaying = ranks.own(_with_stored_tree, engine, drafter, folder / STATE_FILE)
+    recipe |= {"target": store.target_key, "train.data": digest([s.key for s in shards]), "tree": repr(replaying.tree)}
     ranks.require_same({**recipe, "the drafter's taps": teacher.taps, "the run folder": folder.resolve().name})
     started = time.perf_counter()
     rolled, cached = roll_out(
-        engine, shards, teacher.taps, store, say, batch_size=data.batch_size, features=data.features, ranks=ranks
+        engine, shards, teacher.taps, store, ranks.say, batch_size=data.batch_size, features=data.features, ranks=ranks
     )
     rollout_seconds = ranks.first(lambda: time.perf_counter() - started)
-    answers, texts = (list(chain.from_iterable(part)) for part in (rolled[: len(held_out)], rolled[len(held_out) :]))
+    answers = list(chain.from_iterable(rolled[: len(held_out)]))
+    texts = list(chain.from_iterable(rolled[len(held_out) :]))
     asked = [request for shard in held_out for request in shard.requests]
-    score = _validation(validator, list(zip(asked, answers, strict=True)), ranks)
-    culprit = f"the loss or the optimiser of drafter {drafter.name}"
-
-    def validate() -> float:
-        ranks.own(require_same_weights, engine.target, culprit)
-        return score()
-
+    validator = Validator(replaying, list(zip(asked, answers, strict=True)), ranks)
     with blamed_on(f"drafter {drafter.name}"):
         ranks.own(lambda: drafter.prepare(teacher.statistics(texts)))
 
-    def learn(fresh: bool) -> tuple[TrainingState, int, bool]:
-        """The optimiser's memory is free once this returns."""
-        trainer = Trainer(drafter, teacher, texts, training, validate, say, ranks, on_entry)
-        return trainer.run(folder / STATE_FILE, recipe, fresh=fresh), trainer.resumed_at, trainer.mixed
-
-    fresh, drafter.needs_training = drafter.needs_training, False  # validation decodes with it
+    fresh = drafter.needs_training
+    drafter.needs_training = False  # validation decodes with it
     try:
         with _layers_on_host(engine, drafter, texts, ranks):
-            state, resumed_at, mixed = learn(fresh)
-        ranks.own(require_same_weights, engine.target, culprit)
+            trainer = Trainer(drafter, teacher, validator, texts, training, ranks, on_entry)
+            state, resumed_at, precision = trainer.run(folder / STATE_FILE, recipe, fresh=fresh)
+            del trainer  # frees the optimiser's memory before the layers come back
+        validator.require_same_target()
     except BaseException:
         drafter.needs_training = fresh
         raise
-    trained = ranks.own(probe, drafter, engine.target)
-    with blamed_on(f"drafter {drafter.name}"):
-        drafter.record_training(engine.target, sources.prompt_hashes)
-        if kept := ranks.first(_export, drafter, folder / "drafter"):
-            say(f"The other weights that {folder / 'drafter'} held are now in {kept}.")
-        ranks.own(drafter.load, folder / "drafter")
-    ranks.own(_check_reloaded, drafter, engine.target, trained)
+    _export_and_reload(drafter, engine.target, sources.prompt_hashes, folder / "drafter", ranks)
     if resumed_at == state.step:
         message = f"No step was trained: {folder / STATE_FILE} holds a finished run, and its weights were used."
         sources.findings.append(Finding("reused_training", message))
@@ -184,7 +166,7 @@ def _train(
         "steps": state.step,
         "best_step": state.best["step"],
         ACCEPTANCE: state.best[ACCEPTANCE],
-        "precision": "bf16" if mixed else "full",
+        "precision": precision,
         "seconds": {"rollouts": rollout_seconds, "training": state.seconds},
         "history": state.history,
         "skipped_rows": sources.skipped_rows,
@@ -193,11 +175,20 @@ def _train(
     }
 
 
-def _export(drafter: TrainableDrafter, folder: Path) -> Path | None:
-    """Returns where the folder's earlier weights went, if it held others."""
+def _export_and_reload(drafter: TrainableDrafter, target: Target, hashes: set[str], folder: Path, ranks: Ranks) -> None:
+    trained = ranks.own(probe, drafter, target)
+    with blamed_on(f"drafter {drafter.name}"):
+        drafter.record_training(target, hashes)
+        ranks.first(_export, drafter, folder, ranks)
+        ranks.own(drafter.load, folder)
+    ranks.own(_check_reloaded, drafter, target, trained)
+
+
+def _export(drafter: TrainableDrafter, folder: Path, ranks: Ranks) -> None:
     with earlier_export_kept(folder) as kept:
         drafter.save(folder)
-    return kept if kept is not None and kept.exists() else None
+    if kept is not None and kept.exists():
+        ranks.say(f"The other weights that {folder} held are now in {kept}.")
 
 
 def _with_stored_tree(engine: Engine, drafter: TrainableDrafter, state: Path) -> Engine:
@@ -235,34 +226,9 @@ def _layers_on_host(engine: Engine, drafter: TrainableDrafter, texts: Sequence[T
     else:
         obstacle = target.offload.obstacle(processes=ranks.size)
     if obstacle is not None:
-        _say(ranks, f"Training: the target's layers stay on the GPU, because {obstacle}.")
+        ranks.say(f"Training: the target's layers stay on the GPU, because {obstacle}.")
         yield
         return
     with target.offload.on_host(keep=[*drafter.parameters(), *drafter.buffers()]) as size:
-        _say(ranks, f"Training: the target's layers, {size / 1e9:.2f} GB, are in host memory until training ends.")
+        ranks.say(f"Training: the target's layers, {size / 1e9:.2f} GB, are in host memory until training ends.")
         yield
-
-
-def _validation(engine: Engine, answers: Sequence[tuple[Request, Text]], ranks: Ranks) -> Callable[[], float]:
-    assert engine.drafter is not None
-    if all(text.supervised.sum() < 2 for _, text in answers):
-        raise SpecloopError("the target ends every held-out answer at its first token, so there is nothing to draft")
-    recordings = []
-    for request, text in answers[ranks.share(answers)]:
-        features = text.features(engine.target, engine.drafter.taps) or [torch.zeros(len(text) - 1, 0)]
-        recordings.append(Recording(request, text.tokens, torch.cat(features, dim=1)))
-
-    def emitted_per_step() -> list[int]:
-        outputs = replay(engine, recordings, batch_size=_REPLAY_BATCH_SIZE) if recordings else []
-        return [count for output in outputs for count in output.emitted_per_step]
-
-    def acceptance_length() -> float:
-        emitted = list(chain.from_iterable(ranks.each(emitted_per_step)))
-        return sum(emitted) / len(emitted)
-
-    return acceptance_length
-
-
-def _say(ranks: Ranks, message: str) -> None:
-    if ranks.rank == 0:
-        print(message, file=sys.stderr, flush=True)

@@ -78,7 +78,8 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
         sources.prompt_hashes |= prompt_hashes(conversation.prompt, row.prompt_ids)
         if data.answers == "given" and row.key not in held:
             texts = [Text(text.tokens[:longest], text.supervised[:longest]) for text in row.given]
-            sources.texts += (usable := [text for text in texts if text.supervised[2:].any()])
+            usable = [text for text in texts if text.supervised[2:].any()]
+            sources.texts += usable
             if not usable:
                 unusable[too_long if texts else unanswered].append(source)
             elif any(text.supervised[longest:].any() for text in row.given):
@@ -87,7 +88,8 @@ def gather(target: Target, prompts: Sequence[Any], data: TrainingData) -> Source
             unusable[too_long].append(source)
         else:
             room = min(conversation.prompt.max_new_tokens or data.max_new_tokens, longest - len(row.prompt_ids))
-            ids, stream = row.prompt_ids, streams.next(row.sampling.seed, row.prompt_ids)
+            ids = row.prompt_ids
+            stream = streams.next(row.sampling.seed, ids)
             request = Request(
                 id=source, category="all", prompt_ids=ids, limit=len(ids) + room, sampling=row.sampling, stream=stream
             )
@@ -131,17 +133,15 @@ def _as_text(example: Example) -> Text:
 
 def evaluation_findings(training: Sequence[Prompt], evaluation: Sequence[Prompt], data: TrainingData) -> list[Finding]:
     """How the training data biases the figures on the evaluation prompts."""
-    if not evaluation:
-        return []
-    findings = []
     trained = set(data.template_kwargs or ()).union(*(prompt.template_kwargs for prompt in training))
-    if untrained := sorted({key for prompt in evaluation for key in prompt.template_kwargs} - trained - {"tools"}):
-        message = (
-            f"The evaluation prompts set {', '.join(untrained)} and the training rows do not, so the drafter is "
-            "measured in another mode than it learned; train.data.template_kwargs sets that."
-        )
-        findings.append(Finding("untrained_mode", message))
-    return findings
+    untrained = sorted({key for prompt in evaluation for key in prompt.template_kwargs} - trained - {"tools"})
+    if not untrained:
+        return []
+    message = (
+        f"The evaluation prompts set {', '.join(untrained)} and the training rows do not, so the drafter is "
+        "measured in another mode than it learned; train.data.template_kwargs sets that."
+    )
+    return [Finding("untrained_mode", message)]
 
 
 def count_overlap(training: Sequence[Prompt], evaluation: Sequence[Prompt]) -> int:

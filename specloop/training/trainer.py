@@ -29,6 +29,7 @@ from specloop.training.saver import Saver
 from specloop.training.settings import Training
 from specloop.training.state import TrainingState
 from specloop.training.teacher import Teacher
+from specloop.training.validation import Validator
 
 ACCEPTANCE = "held_out_acceptance_length"
 _STEPS_PER_LOG = 10
@@ -49,45 +50,47 @@ class Trainer:
         self,
         drafter: TrainableDrafter,
         teacher: Teacher,
+        validator: Validator,
         texts: Sequence[Text],
         training: Training,
-        validate: Callable[[], float],
-        say: Callable[[str], None],
         ranks: Ranks,
         on_entry: Callable[[dict[str, float]], None],
     ) -> None:
-        self._drafter, self._teacher, self._training = drafter, teacher, training
-        self._validate, self._say, self._ranks = validate, say, ranks
-        self.resumed_at = 0
-        self._on_entry = on_entry
+        self._drafter, self._teacher, self._validator = drafter, teacher, validator
+        self._training, self._ranks, self._on_entry = training, ranks, on_entry
         self._parameters = [weight for weight in drafter.parameters() if weight.requires_grad]
         if not self._parameters:
             raise SpecloopError(f"drafter {drafter.name} has no parameters to train; create its layers in `attach`")
         self._device = self._parameters[0].device
         fast = self._parameters[0].dtype == torch.float32 and has_fast_bf16(self._device)
-        self.mixed = fast if training.precision == "auto" else training.precision == "bf16"
+        self._mixed = fast if training.precision == "auto" else training.precision == "bf16"
         with blamed_on("train.optimizer"):
             self._optimizer = training.optimizer(self._parameters)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._plan = [step for epoch in range(training.epochs) for step in plan_epoch(texts, training, epoch)]
         self._plan = self._plan[: training.max_steps]
 
-    def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> TrainingState:
-        """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure."""
+    def run(self, path: Path, recipe: dict[str, str], *, fresh: bool) -> tuple[TrainingState, int, str]:
+        """Train, or go on from the state at `path`. The drafter keeps its best weights, or its first on failure.
+
+        Returns the last state, the step that it resumed at, and the precision.
+        """
         recipe = self._recipe() | recipe
         self._ranks.require_same(recipe)
         self._align()
-        state, first = self._ranks.own(TrainingState.resume, path, recipe), self._weights()
+        state = self._ranks.own(TrainingState.resume, path, recipe)
+        first = self._weights()
         self._ranks.require_same({"the saved step": state.step})
-        self.resumed_at = state.step
+        resumed_at = state.step
         try:
             if state.step:
                 self._restore(state.weights)
                 self._optimizer.load_state_dict(state.optimizer)
                 state.weights, state.optimizer = {}, {}
-                self._say(f"Training: resuming at step {state.step} of {len(self._plan)}")
+                self._ranks.say(f"Training: resuming at step {state.step} of {len(self._plan)}")
             elif not fresh:  # training may only make a loaded head worse
-                state.best, state.best_weights = {"step": 0, ACCEPTANCE: self._validate()}, first
+                state.best = {"step": 0, ACCEPTANCE: self._validator.acceptance_length()}
+                state.best_weights = first
                 state.history.append(state.best)
                 self._on_entry(state.best)
             passes = (texts for step in range(state.step, len(self._plan)) for texts in self._passes(step))
@@ -101,7 +104,7 @@ class Trainer:
             self._restore(first)
             raise
         self._restore(state.best_weights)
-        return state
+        return state, resumed_at, "bf16" if self._mixed else "full"
 
     def _train(self, state: TrainingState, batches: Iterator[HostBatch], saver: Saver) -> None:
         steps = len(self._plan)
@@ -116,18 +119,20 @@ class Trainer:
                 continue
             self._require_finite(outcomes)
             self._ranks.first(saver.check)
-            entry, outcomes = self._entry(state.step, [outcome.loss for outcome in outcomes]), []
+            entry = self._entry(state.step, [outcome.loss for outcome in outcomes])
+            outcomes = []
             if state.step in validated:
                 self._align()
-                entry[ACCEPTANCE] = self._validate()
+                entry[ACCEPTANCE] = self._validator.acceptance_length()
                 if entry[ACCEPTANCE] > state.best.get(ACCEPTANCE, 0):
                     state.best, state.best_weights = entry, self._weights()
             state.history.append(entry)
             self._on_entry(entry)
             if (seconds := now() - saved) > _SECONDS_PER_SAVE or state.step in validated:
-                state.seconds, saved = state.seconds + seconds, saved + seconds
+                state.seconds += seconds
+                saved += seconds
                 self._ranks.first(self._save, state, saver)
-                self._say(_describe(entry, steps, state.seconds))
+                self._ranks.say(_describe(entry, steps, state.seconds))
         self._ranks.first(saver.wait)
 
     def _save(self, state: TrainingState, saver: Saver) -> None:
@@ -178,8 +183,10 @@ class Trainer:
 
     def _backward(self, step: int, batches: Iterator[HostBatch]) -> Tensor:
         """This rank's part of the step's loss, which is a mean over the answer tokens of all ranks."""
-        texts, total = self._plan[step], torch.zeros((), device=self._device)
-        tokens, skipped = sum(int(text.supervised.sum()) for text in texts), texts[: self._ranks.share(texts).start]
+        texts = self._plan[step]
+        tokens = sum(int(text.supervised.sum()) for text in texts)
+        skipped = texts[: self._ranks.share(texts).start]
+        total = torch.zeros((), device=self._device)
         with step_seeded(self._training.seed, step, skipped, self._device):
             for _ in self._passes(step):
                 total += self._pass(self._teacher.batch(next(batches)), tokens)
@@ -188,8 +195,8 @@ class Trainer:
     def _pass(self, batch: TrainingBatch, tokens: int) -> Tensor:
         with blamed_on(f"the loss of drafter {self._drafter.name}"):
             with (
-                torch.autocast(self._device.type, torch.bfloat16, enabled=self.mixed),
-                attending_by_matmuls(batch.tokens, mixed=self.mixed),
+                torch.autocast(self._device.type, torch.bfloat16, enabled=self._mixed),
+                attending_by_matmuls(batch.tokens, mixed=self._mixed),
             ):
                 loss = self._drafter.loss(batch) / tokens
             loss.backward()
@@ -197,14 +204,14 @@ class Trainer:
 
     def _entry(self, step: int, losses: list[Tensor]) -> dict[str, float]:
         right, drafts = Counter[int](), Counter[int]()
-        for counts in self._ranks.each(self._teacher.distiller.take_counts):
-            for depth, pair in counts.items():
-                right[depth], drafts[depth] = right[depth] + pair[0], drafts[depth] + pair[1]
+        for own_right, own_drafts in self._ranks.each(self._teacher.distiller.take_counts):
+            right.update(own_right)
+            drafts.update(own_drafts)
         return {
             "step": step,
             "loss": sum(self._ranks.each(torch.stack(losses).mean().item)),
             "learning_rate": self._optimizer.param_groups[0]["lr"],
-            **{f"accuracy_depth_{depth}": right[depth] / drafts[depth] for depth in sorted(+drafts)},
+            **{f"accuracy_depth_{depth}": right[depth] / count for depth, count in sorted(drafts.items()) if count},
         }
 
     def _weights(self) -> dict[str, Tensor]:
@@ -233,17 +240,18 @@ class Trainer:
 
 
 def _describe(entry: dict[str, float], steps: int, seconds: float) -> str:
-    accuracy = " ".join(f"{share:.0%}" for key, share in entry.items() if key.startswith("accuracy"))
-    return (
-        f"Training: step {entry['step']} of {steps}, {seconds:.0f} s, loss {entry['loss']:.3f}"
-        + (f", accuracy by depth {accuracy}" if accuracy else "")
-        + (f", held-out acceptance length {entry[ACCEPTANCE]:.3f}" if ACCEPTANCE in entry else "")
-    )
+    line = f"Training: step {entry['step']} of {steps}, {seconds:.0f} s, loss {entry['loss']:.3f}"
+    if accuracy := " ".join(f"{share:.0%}" for key, share in entry.items() if key.startswith("accuracy")):
+        line += f", accuracy by depth {accuracy}"
+    if ACCEPTANCE in entry:
+        line += f", held-out acceptance length {entry[ACCEPTANCE]:.3f}"
+    return line
 
 
 def plan_epoch(texts: Sequence[Text], training: Training, epoch: int) -> list[list[Text]]:
     """The texts of each optimiser step: shuffled, but with similar lengths together, so that little is padding."""
-    rng, size = random.Random(f"{training.seed} epoch {epoch}"), training.batch_size * training.accumulation
+    rng = random.Random(f"{training.seed} epoch {epoch}")
+    size = training.batch_size * training.accumulation
     order, steps = rng.sample(list(texts), len(texts)), []
     for first in range(0, len(order), size * _STEPS_SORTED_TOGETHER):
         pool = sorted(order[first : first + size * _STEPS_SORTED_TOGETHER], key=len)

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from examples.medusa import Medusa
 from specloop import MTP, Chain, DFlash, Eagle3, Engine, NGram, SpecloopError, Training, TrainingData, train_drafter
-from specloop.training import CosineSchedule, LinearSchedule, Muon, run, trainer
+from specloop.training import CosineSchedule, LinearSchedule, Muon, trainer
+from specloop.training.validation import Validator
 from tests.models import random_prompts, reference, tiny_target, tokens_of
 
 DRAFTERS = {"eagle3": Eagle3, "mtp": MTP, "mtp by depth": partial(MTP, modules=3), "dflash": DFlash}
@@ -85,16 +86,13 @@ def test_a_killed_run_resumes_to_the_same_result(train, tmp_path, monkeypatch, k
 def test_the_best_checkpoint_is_the_one_that_accepts_most_also_after_a_resume(train, tmp_path, monkeypatch):
     lengths, seen = iter([2.0, 2.4, None, 2.1]), []
 
-    def scripted(engine, answers, ranks):
-        def validate():
-            seen.append(engine.drafter.head.norm.weight.detach().clone())
-            if (length := next(lengths)) is None:
-                raise Killed
-            return length
+    def scripted(validator):
+        seen.append(validator._engine.drafter.head.norm.weight.detach().clone())
+        if (length := next(lengths)) is None:
+            raise Killed
+        return length
 
-        return validate
-
-    monkeypatch.setattr(run, "_validation", scripted)
+    monkeypatch.setattr(Validator, "acceptance_length", scripted)
     options = dict(epochs=3, optimizer=partial(Muon, lr=0.1), schedule=LinearSchedule(final=1.0))
     with pytest.raises(Killed):
         train(Eagle3(), **options)
@@ -248,7 +246,8 @@ def test_edited_code_or_a_replaced_checkpoint_is_another_run(train, tmp_path):
 
 def test_a_warm_start_that_only_gets_worse_keeps_its_first_weights(train, tmp_path, monkeypatch):
     first, _ = train(Eagle3())
-    monkeypatch.setattr(run, "_validation", lambda *given: iter([2.0, 1.5]).__next__)
+    lengths = iter([2.0, 1.5])
+    monkeypatch.setattr(Validator, "acceptance_length", lambda _: next(lengths))
     second, result = train(Eagle3(checkpoint=tmp_path / "run/drafter"), folder="warm")
     assert result["best_step"] == 0
     torch.testing.assert_close(first.drafter.head.tensors(), second.drafter.head.tensors(), rtol=0, atol=0)

@@ -99,7 +99,7 @@ def test_accuracy_counts_a_token_outside_the_draft_vocabulary_as_wrong():
     batch.distil(perfect, depth=1, vocabulary=vocabulary)
     batch.distil(-perfect, depth=2, vocabulary=vocabulary)
     inside = int((tokens[3:] < VOCAB // 2).sum())
-    assert 0 < inside < 12 and teacher.distiller.take_counts() == {1: [inside, 12], 2: [0, 12]}
+    assert 0 < inside < 12 and teacher.distiller.take_counts() == ({1: inside, 2: 0}, {1: 12, 2: 12})
 
 
 def test_a_batch_is_built_from_its_three_public_fields():
