@@ -62,9 +62,11 @@ class MTPHead(RecurrentHead):
         super().__init__(config, [tap])
         config, self.stages = self.config, modules
         name, layer, rotary = BLOCK_KINDS[config.model_type]
-        classes, norm = vars(import_module(f"transformers.models.{name}.modeling_{name}")), LlamaRMSNorm
+        classes = vars(import_module(f"transformers.models.{name}.modeling_{name}"))
+        norm = LlamaRMSNorm
         if is_qwen(config.model_type):
-            norm, config.layer_types = classes[f"{layer}RMSNorm"], ["full_attention"] * config.num_hidden_layers
+            norm = classes[f"{layer}RMSNorm"]
+            config.layer_types = ["full_attention"] * config.num_hidden_layers
             config.mlp_only_layers, config.decoder_sparse_step = [], 1
         config.first_k_dense_replace = 0  # in the routed families, these blocks always have experts
         set_experts_implementation(config, experts_implementation(config) or "eager")
@@ -75,8 +77,9 @@ class MTPHead(RecurrentHead):
         self._mark_stock_weights()
 
     def set_output_size(self, rms: Tensor) -> None:
+        weight = rms - 1 if is_qwen(self.config.model_type) else rms
         for module in self.layers:
-            module.get_parameter("post_norm.weight").copy_(rms - is_qwen(self.config.model_type) * 1.0)
+            module.get_parameter("post_norm.weight").copy_(weight)
 
     def spans(self, stage: int) -> list[AttentionSpan]:
         return [AttentionSpan(first=stage + 1)]
