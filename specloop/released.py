@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -131,6 +131,13 @@ def _packed_matmuls(layers: int, unpacked: int) -> Iterator[dict[str, int]]:
 # Rollouts
 
 
+def rollout_settings(sampling: Any) -> dict[str, Any]:
+    """The fields of a `Sampling` that name a rollout. One that the first release lacked counts only when it is set."""
+    values = asdict(sampling)
+    del values["logprobs"]  # it shapes no token
+    return {key: value for key, value in values.items() if key not in ("ignore_eos", "guide_after") or value}
+
+
 def rollout_keys(parts: Sequence[object], matmul: Mapping[str, int], length: int) -> Iterator[str]:
     """`digest(*parts, matmul)`, of `length` digits, for each `matmul` that a release without the native one had."""
     layers = sum(matmul.values())
@@ -149,6 +156,7 @@ _UNRECORDED_SETTINGS: dict[str, Any] = {
     "sampling.ignore_eos": False,
     "data.bad_rows": "refuse",
     "train.data.bad_rows": "refuse",
+    "engine.prefix_cache": False,
     "eval.metrics": [],
     "eval.unmixed": False,
     "eval.count_repeats": False,

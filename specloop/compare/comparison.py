@@ -32,7 +32,7 @@ _CONDITIONS = {
         "so speeds are not like for like",
     ),
     "another load": (
-        "engine.batch_size engine.max_num_tokens eval.arrival_rate eval.unmixed parallel.",
+        "engine.batch_size engine.max_num_tokens engine.prefix_cache eval.arrival_rate eval.unmixed parallel.",
         "so the baselines differ",
     ),
     "another policy": ("policy engine.max_concurrency", "and length counts the steps that drafted less or nothing"),

@@ -14,7 +14,8 @@ _SYMBOLS = {"speedup": r"$\times$", "acceptance_length": r"$\tau$"}
 
 
 def name_of(line: Line) -> str:
-    return printable(line.method) + f" [{line.flag}]" * bool(line.flag)
+    name = printable(line.method)
+    return f"{name} [{line.flag}]" if line.flag else name
 
 
 def as_text(pivot: Pivot) -> str:
@@ -49,7 +50,9 @@ def as_latex(pivot: Pivot) -> str:
     ]
     for group, members in groupby(pivot.lines, lambda line: line.group):
         title = rf"\multicolumn{{{width}}}{{@{{}}l}}{{\itshape {tables.latex_text(printable(group))}}} \\"
-        lines += [r"\midrule", *[title] * bool(group)]
+        lines.append(r"\midrule")
+        if group:
+            lines.append(title)
         for line in members:
             for place, figure in enumerate(pivot.figures):
                 name = "" if place else tables.latex_text(name_of(line))
@@ -77,15 +80,16 @@ def _latex(pivot: Pivot, line: Line, figure: str, column: str) -> str:
 
 
 def _cells(pivot: Pivot) -> Iterator[list[str]]:
-    grouped = any(line.group for line in pivot.lines)
-    yield [*["group"] * grouped, "method", "runs", "figure", *(printable(column) for column in pivot.columns)]
+    first_column = 0 if any(line.group for line in pivot.lines) else 1  # the group's is left out if it is empty
+    header = ["group", "method", "runs", "figure", *map(printable, pivot.columns)]
+    yield header[first_column:]
     for line in pivot.lines:
         for figure in pivot.figures:
             cells = [
                 printable(line.reason(figure, each)) or _plain(*line.cells[figure][each]) for each in pivot.columns
             ]
-            start = [*[printable(line.group)] * grouped, name_of(line), str(line.runs), tables.heading(figure)]
-            yield start + cells
+            start = [printable(line.group), name_of(line), str(line.runs), tables.heading(figure)]
+            yield start[first_column:] + cells
 
 
 def _plain(value: float | None, low: float | None, high: float | None) -> str:

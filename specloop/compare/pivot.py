@@ -125,7 +125,8 @@ def pivot(
 def _require_settings(flag: str, keys: Sequence[str], runs: Sequence[StoredRun]) -> None:
     settings = {key for run in runs for key in run.results.settings}
     if unknown := [key for key in keys if key not in settings]:
-        near = get_close_matches(unknown[0], [*settings, *_PARTS * (flag == "--columns")], cutoff=0.4)
+        choices = [*settings, *_PARTS] if flag == "--columns" else settings
+        near = get_close_matches(unknown[0], choices, cutoff=0.4)
         raise SpecloopError(f"{flag}: no run has a setting {unknown[0]!r}; the nearest are {', '.join(near) or 'none'}")
 
 
@@ -138,7 +139,9 @@ def _grouped(runs: Sequence[StoredRun], keys: Sequence[str]) -> dict[tuple[str, 
 
 
 def _text(value: Any) -> str:
-    return "none" if value is None else f"{value:.15g}" if isinstance(value, float) else printable(value)
+    if value is None:
+        return "none"
+    return f"{value:.15g}" if isinstance(value, float) else printable(value)
 
 
 def _methods(

@@ -45,7 +45,9 @@ def plot(comparison: Comparison) -> Figure:
         caption = "95% intervals. Grey: the reference. Hollow: no interval."
         if len(entries) < len(comparison.entries):
             caption += f" The best {len(entries)} of {len(comparison.entries)}."
-        figure.supxlabel(caption + " See the warnings." * bool(comparison.warnings), fontsize=8)
+        if comparison.warnings:
+            caption += " See the warnings."
+        figure.supxlabel(caption, fontsize=8)
     return figure
 
 

@@ -108,13 +108,17 @@ def warnings(comparison: Comparison | Pivot) -> list[str]:
 
 
 def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
-    labelled = any(entry.fidelity != "identical" for entry in comparison.entries)
-    rows = [["run", *map(printable, comparison.settings), *["fidelity"] * labelled]]
-    rows[0] += [heading(key) for key in comparison.columns]
+    shows_fidelity = any(entry.fidelity != "identical" for entry in comparison.entries)
+    header = ["run", *map(printable, comparison.settings)]
+    if shows_fidelity:
+        header.append("fidelity")
+    rows = [header + [heading(key) for key in comparison.columns]]
     for entry in comparison.entries:
-        settings = [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
-        figures = [_cell(entry, key) for key in comparison.columns]
-        rows.append([printable(entry.name, width), *settings, *[entry.fidelity] * labelled, *figures])
+        row = [printable(entry.name, width)]
+        row += [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
+        if shows_fidelity:
+            row.append(entry.fidelity)
+        rows.append(row + [_cell(entry, key) for key in comparison.columns])
     return with_column(rows, "flattered by", [entry.flattered for entry in comparison.entries])
 
 
@@ -129,7 +133,9 @@ def _cell(entry: Entry, key: str) -> str:
 def _figure(key: str, estimate: Estimate) -> str:
     if estimate.value is None:
         return "–"
-    form = FIGURES[key][1] if key in FIGURES else "{:+.3f}" if key.endswith("_difference") else "{:.3f}"
+    form = "{:+.3f}" if key.endswith("_difference") else "{:.3f}"
+    if key in FIGURES:
+        form = FIGURES[key][1]
     value, low, high = (number is not None and form.format(number).replace("-", "−") for number in estimate)
     if key not in _PAIRED:
         return f"{value} ({low}, {high})" if low and key != "tokens_per_second" else f"{value}"

@@ -10,7 +10,7 @@ import secrets
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -121,13 +121,6 @@ class Sampling:
     def penalises(self) -> bool:
         """Whether any penalty is on."""
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
-
-
-def cache_fields(sampling: Sampling) -> dict[str, Any]:
-    """What shapes the tokens. Stored rollouts are named by it, so a newer field counts only when it is set."""
-    fields = asdict(sampling)
-    del fields["logprobs"]
-    return {key: value for key, value in fields.items() if key not in ("ignore_eos", "guide_after") or value}
 
 
 def _within_limit(name: str, text: str) -> str:

@@ -108,7 +108,8 @@ def _headline(results: Results) -> Table:
 
 def _groups(title: str, groups: Mapping[str, Category]) -> Table:
     timed = any(row.speedup for row in groups.values())
-    table = _table(title, "", "turns", "length", "95% interval", "rate", *["speed-up", "95% interval"] * timed)
+    speed_headers = ["speed-up", "95% interval"] if timed else []
+    table = _table(title, "", "turns", "length", "95% interval", "rate", *speed_headers)
     for name, row in groups.items():
         speed = [_figure(row.speedup, "{:.2f}×"), _interval(row.intervals.get("speedup"), "{:.2f}")]
         table.add_row(
@@ -117,7 +118,7 @@ def _groups(title: str, groups: Mapping[str, Category]) -> Table:
             _figure(row.acceptance_length, "{:.2f}"),
             _interval(row.intervals.get("acceptance_length"), "{:.2f}"),
             _figure(row.acceptance_rate, "{:.1%}"),
-            *speed * timed,
+            *(speed if timed else []),
         )
     return table
 

@@ -173,7 +173,8 @@ class WandbLogger:
         options = self._options(results["config"], folder, name, group)
         reasons = against_speedup(findings_of(results))
         options["tags"] += [fidelity, *(reason.code for reason in reasons)]
-        options["name"] = f"[{fidelity}] " * (fidelity in ("lossy", "unproven")) + options["name"]
+        if fidelity in ("lossy", "unproven"):
+            options["name"] = f"[{fidelity}] {options['name']}"
         live = _live_state(folder, results["config"]) if mode == "online" else {}
         try:
             run = wandb.init(mode=mode, resume="allow" if live else None, **options)
@@ -279,8 +280,9 @@ def _run_settings(**given: Any) -> Any:
                 settings.update_from_dict({field: tuple(map(str, listed)) if key == "tags" else str(value)})
     except (ValueError, wandb.Error) as error:
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-        slash = source.lower().endswith("project") and "/" in str(value)
-        raise SpecloopError(f"{source}: {cause}{'; a team goes in logger.entity' * slash}") from error
+        if source.lower().endswith("project") and "/" in str(value):
+            cause = f"{cause}; a team goes in logger.entity"
+        raise SpecloopError(f"{source}: {cause}") from error
     return settings
 
 

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from specloop import released
-from specloop.core.sampling import cache_fields
 from specloop.engine import Engine, Output
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
@@ -45,7 +44,7 @@ class RolloutCache:
     def answers(self, plain: Engine, requests: Sequence[Request]) -> list[Output]:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
         self.require_current()
-        store, asked = self.store, [(r.prompt_ids, r.limit, cache_fields(r.sampling), r.stream) for r in requests]
+        store, asked = self.store, list(map(_asked, requests))
         backend, parts = plain.backend, (asked, self._vocabulary, plain.batch_size)
         # Version 0.1 stored the answers of the C kernels under "torch" too, so nothing new is written under its key.
         key = self._key((*parts, released.backend_name(backend)), store.answers)
@@ -81,6 +80,10 @@ class RolloutCache:
             return own
         earlier = released.rollout_keys(parts, self._target.matmul, len(own))
         return next((key for key in earlier if file(key).exists()), own)
+
+
+def _asked(request: Request) -> tuple[object, ...]:
+    return request.prompt_ids, request.limit, released.rollout_settings(request.sampling), request.stream
 
 
 def _stored(output: Output) -> dict[str, object]:

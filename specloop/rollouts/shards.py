@@ -13,7 +13,7 @@ from torch import Tensor
 
 from specloop.core.memory import free_memory
 from specloop.core.ranks import ALONE, Ranks
-from specloop.core.sampling import Sampling, cache_fields
+from specloop.core.sampling import Sampling
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, Chain, TreeShape
 from specloop.core.tree import DraftTree
@@ -22,6 +22,7 @@ from specloop.drafters import Drafter
 from specloop.engine import Engine
 from specloop.engine.request import Request
 from specloop.errors import SpecloopError
+from specloop.released import rollout_settings
 from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text, compute_features, storage_dtype
 from specloop.storage import digest
@@ -49,8 +50,8 @@ def _asked(request: Request) -> tuple[object, ...]:
     """A row's further settings count only where they are set, so that stored shards keep their names."""
     sampling = request.sampling
     asked = (request.prompt_ids, request.limit, float(sampling.temperature), request.stream)
-    fields = cache_fields(sampling)
-    is_plain = fields == cache_fields(Sampling(temperature=sampling.temperature, seed=sampling.seed))
+    fields = rollout_settings(sampling)
+    is_plain = fields == rollout_settings(Sampling(temperature=sampling.temperature, seed=sampling.seed))
     return asked if is_plain else (*asked, fields)
 
 

@@ -7,10 +7,10 @@ import pytest
 import regex
 
 from specloop import Chain, Engine, NGram, Sampling, Target
-from specloop.core.sampling import cache_fields
 from specloop.data import Prompt
 from specloop.evaluation.schedule import Schedule
 from specloop.guided import start_grammar
+from specloop.released import rollout_settings
 from tests.data.templates import CHANNELS, CUTTING, PLAIN, PREFILLING, THINKING, tokenizer_with, user
 from tests.models import tiny_model
 
@@ -44,7 +44,7 @@ def test_the_guide_waits_only_where_the_prompt_opens_reasoning():
         target.tokenizer.chat_template = template
         (request,) = Engine(target).make_requests([prompt], sampling=Sampling(json_schema=SCHEMA))
         assert request.sampling.guide_after == marker, template
-        assert ("guide_after" in cache_fields(request.sampling)) == bool(marker)
+        assert ("guide_after" in rollout_settings(request.sampling)) == bool(marker)
 
 
 @pytest.mark.parametrize("special", [False, True])
