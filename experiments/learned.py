@@ -75,7 +75,7 @@ def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.
     rows = []
     for name, engine in engines.items():
         assert engine.drafter is not None
-        engine.batch_size = BATCH_SIZE
+        engine = engine.variant(batch_size=BATCH_SIZE)
         recordings = [
             Recording(request, text.tokens, torch.cat(text.features(target, engine.drafter.taps), dim=1))
             for request, text in texts.values()

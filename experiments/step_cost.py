@@ -2,17 +2,16 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from experiments.common import MODELS, MODELS_HELP, interleaved_medians, print_table
-from specloop import Budget, Chain, Drafter, DraftTree, Match, Sampling, Sequences, Target
+from specloop import Budget, Chain, Drafter, DraftTree, Engine, Match, Sampling, Sequences, Target
+from specloop.engine.parts import Parts
 from specloop.engine.prefill import Prefill
 from specloop.engine.results import RowResult, StepResult
 from specloop.engine.step import Stepper
 from specloop.engine.stopwatch import Stopwatch
-from specloop_kernels import resolve_backend
 
 TEXT = "The committee met on Tuesday to go over the plans for the new bridge, and the engineer explained that "
 SETTINGS = {
@@ -36,15 +35,14 @@ def repeatable_step(
     target: Target, prompt: list[int], nodes: int, sampling: Sampling, accepted: int
 ) -> Callable[[], None]:
     """One step after the prompt, which accepts exactly `accepted` draft tokens and is then undone."""
-    limit, backend = len(prompt) + nodes + 2, resolve_backend("auto", target.device)
-    static = target.device.type != "cpu"
-    sequences = Sequences(slots=1, max_length=limit, eos_ids=(), device=target.device, backend=backend, static=static)
+    limit = len(prompt) + nodes + 2
     drafter = Fixed([0] * (nodes - 1), target.device)
-    parts: dict[str, Any] = dict(drafter=drafter if nodes > 1 else None, shape=Chain(max(nodes - 1, 1)))
-    stepper = Stepper(target, sequences, Stopwatch(target.device), verifier=Match(), **parts)
+    parts = Parts(drafter if nodes > 1 else None, Chain(max(nodes - 1, 1)), Match(), policy=None)
+    stepper = Stepper(target, parts, Engine(target).config, Stopwatch(target.device), slots=1, max_length=limit)
+    sequences = stepper.sequences
     stepper.state.kv.resize(limit)
     sequences.admit([0], [prompt], limits=[limit], samplings=[sampling], streams=[0])
-    sequences.longest = limit
+    sequences.bound_lengths(limit)
     stepper.step(sequences, None, [], Prefill.take({0: range(len(prompt))}, len(prompt)).chunks(sequences.tokens))
 
     def emit() -> list[int]:

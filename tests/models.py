@@ -2,12 +2,14 @@
 
 import random
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import specloop
+from specloop.core.sequences import Sequences
 from specloop.target import KVCache
 
 VOCAB = 61
@@ -163,10 +165,7 @@ def last_sibling_is_right(truth, position):
 
 def static(engine):
     """The GPU's mode on a CPU: padded shapes and no reads."""
-    engine.static = True
-    if engine.backend == "native":  # a check for host reads cannot see into a C kernel
-        engine.backend = "torch"
-    return engine
+    return engine.variant(static=True)
 
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.simulated_gpu)]
@@ -180,7 +179,7 @@ def device_for(mode):
 
 def in_mode(mode, engine):
     """For an engine whose target is on `device_for(mode)`."""
-    assert engine.graphs == (mode == "graphs")
+    assert engine.config.graphs == (mode == "graphs")
     return static(engine) if mode == "padded" else engine
 
 
@@ -198,7 +197,7 @@ def forbid_decoding(monkeypatch):
     run = specloop.Engine.run
 
     def replay_only(engine, requests):
-        assert engine.scorer is not None, "the target decoded"
+        assert engine.scorer is not engine.target, "the target decoded"
         return run(engine, requests)
 
     monkeypatch.setattr(specloop.Engine, "run", replay_only)
@@ -207,3 +206,10 @@ def forbid_decoding(monkeypatch):
 def quick_first(cases, count=1):
     """Parameters of which `make test` runs only the first `count`."""
     return [pytest.param(case, marks=[pytest.mark.slow] * (place >= count)) for place, case in enumerate(cases)]
+
+
+def bare_sequences(*, eos_ids=(), device="cpu", backend="torch", **options):
+    """With no target behind them."""
+    state = SimpleNamespace(pools=())
+    options |= dict(eos_ids=eos_ids, device=torch.device(device), backend=backend)
+    return Sequences(vocab_size=1000, new_state=lambda sequences: state, **options)

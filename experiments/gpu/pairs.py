@@ -182,7 +182,7 @@ def _run(engine: Engine, prompts: list[list[int]], answers: Sequence[int]) -> Ru
 
 def _token_limits(side: Side, prompts: list[list[int]], steps: int) -> list[int]:
     """Enough for each request to decode while the later prompts are read, and then for `steps` more."""
-    per_step = side.engine.max_num_tokens // 2  # the trees take less than the other half
+    per_step = side.engine.config.max_num_tokens // 2  # the trees take less than the other half
     unread, limits = sum(map(len, prompts)), []
     for prompt in prompts:
         unread -= len(prompt)

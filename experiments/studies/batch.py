@@ -42,7 +42,7 @@ def time_rounds(
     engines: Mapping[str, Engine], rounds: Sequence[Any], max_new_tokens: int, sampling: Sampling | None = None
 ) -> dict[str, list[Timed]]:
     for engine in engines.values():
-        engine.generate(["one, two, three, one,"] * engine.batch_size, max_new_tokens=4, sampling=sampling)
+        engine.generate(["one, two, three, one,"] * engine.config.batch_size, max_new_tokens=4, sampling=sampling)
     order, timed = list(engines), {name: list[Timed]() for name in engines}
     for number, prompts in enumerate(rounds, 1):
         say(f"round {number} of {len(rounds)}")

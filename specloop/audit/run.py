@@ -166,7 +166,8 @@ def audit_verifier(
     # Prefill gives the first token, and a step ends with the bonus token.
     length = length or min(max(DEFAULT_LENGTH, engine.tree.depth + 2), _MAX_LENGTH)
     rule = engine.verifier
-    engine.verifier = recorder = _DraftRecorder(rule, depth=length - 2)
+    recorder = _DraftRecorder(rule, depth=length - 2)
+    engine = engine.variant(verifier=recorder)
     outputs = _decode(engine, samples, length, sampling)
     tried = _require_evidence(outputs, engine)
 
@@ -225,7 +226,7 @@ def _audit_long_tail(
     samples = max(samples // _SAMPLES_PER_TAIL_SAMPLE, _MIN_TAIL_SAMPLES)
 
     def p_value_with(drafter: Drafter, tree: TreeShape) -> float:
-        settings: dict[str, Any] = {"max_num_tokens": _TAIL_NODES_PER_PASS, "backend": first.backend}
+        settings: dict[str, Any] = {"max_num_tokens": _TAIL_NODES_PER_PASS, "backend": first.config.backend}
         engine = Engine(target, drafter=drafter, tree=tree, verifier=verifier, **settings)
         outputs = _decode(engine, samples, length, sampling)
         _require_evidence(outputs, engine)
@@ -306,7 +307,8 @@ class _DraftRecorder(Verifier):
 def _decode(engine: Engine, samples: int, length: int, sampling: Sampling) -> list[Output]:
     """One full batch after another: refilling scattered slots would cut prefill into thousands of pieces."""
     requests = engine.make_requests([PROMPT] * samples, max_new_tokens=length, sampling=sampling)
-    size = engine.batch_size = engine.max_num_tokens // engine.tree.nodes
+    size = engine.config.max_num_tokens // engine.tree.nodes
+    engine = engine.variant(batch_size=size)
     return [
         output for start in range(0, samples, size) for output in engine.run(requests[start : start + size]).outputs
     ]

@@ -53,7 +53,7 @@ class EvaluationJob:
         engine.verifier.check_sampling(settings.sampling)
         # Bad rows go once, here, so that the rollout, the evaluation and the results all have the same prompts.
         settings.prompts = Schedule(
-            engine.target, settings.prompts, bad_rows=settings.bad_rows, limits=engine.length_limits, **asked
+            engine.target, settings.prompts, bad_rows=settings.bad_rows, limits=engine.config.length_limits, **asked
         ).prompts
         if settings.replay:
             require_replayable(engine)
@@ -109,10 +109,10 @@ class EvaluationJob:
         if self._parallel.copies.rank:
             return
         settings, engine = self._settings, self._engine
-        prompts = settings.prompts[: engine.batch_size]
+        prompts = settings.prompts[: engine.config.batch_size]
         schedule = Schedule(engine.target, prompts, max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         path = folder.path / "trace.json" if folder else None
-        write_trace(engine, traced(next(schedule.rounds(engine.batch_size)), 0), path)
+        write_trace(engine, traced(next(schedule.rounds(engine.config.batch_size)), 0), path)
 
     def _recorded(self, coming: Iterable[Round], folder: RunFolder, on_progress: _Progress | None) -> list[Round]:
         rounds, done, total = [], 0, sum(len(prompt.turns) for prompt in self._settings.prompts)

@@ -1,7 +1,7 @@
 """The committed text of every request in flight."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -50,19 +50,17 @@ class Sequences:
     tree            the trees that the target last scored, for `observe`. After a step without a draft, the roots alone.
     """
 
-    target_state: "ModelState"
-    vocab_size: int
-    tree: DraftTree
-
     def __init__(
         self,
         *,
         slots: int,
         max_length: int,
+        vocab_size: int,
         eos_ids: Sequence[int],
         device: torch.device,
         backend: str,
         static: bool,
+        new_state: Callable[["Sequences"], "ModelState"],
     ) -> None:
         def column(value: float, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.full((slots,), value, dtype=dtype, device=device)
@@ -78,7 +76,7 @@ class Sequences:
         )
         require_memory(slots * max_length * 8, device, what, remedy)
         self.max_length, self.first_row = max_length, 0
-        self.pools: list[StatePool] = []
+        self.vocab_size = vocab_size
         self.backend = backend
         self.static = static
         self.logged: dict[str, Tensor] = {}
@@ -100,6 +98,9 @@ class Sequences:
         self._eos_ids = torch.tensor(eos_ids, dtype=torch.int64, device=device)
         self._device_eos_ids = self._eos_ids.clone()  # those at which the device itself ends a request
         self._ignores_eos = False
+        self.tree = DraftTree.from_roots(column(EMPTY))
+        self.target_state = new_state(self)
+        self.pools: list[StatePool] = list(self.target_state.pools)
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
@@ -136,6 +137,18 @@ class Sequences:
     def assume(self, traits: Traits) -> None:
         """For the engine: run the ops of these traits, which cover those in use, until the batch next changes."""
         self.traits = traits
+
+    def add_pool(self, pool: "StatePool") -> None:
+        """From a drafter's `allocate`: each admitted request gets its room in this pool too."""
+        self.pools.append(pool)
+
+    def bound_lengths(self, longest: int) -> None:
+        """For the engine: no row is longer than this in the next step."""
+        self.longest = min(longest, self.max_length)
+
+    def begin_scoring(self, tree: DraftTree) -> None:
+        """For the engine: the target is about to score these trees."""
+        self.tree = tree
 
     @property
     def most_logprobs(self) -> int | None:

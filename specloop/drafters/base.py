@@ -166,6 +166,7 @@ class Drafter(ABC):
         return None
 
     def _tell_engine(self, hook: str) -> None:
+        """An owned engine may be any library's, and have only some of these methods."""
         if method := getattr(getattr(self, "engine", None), hook, None):
             method()
 
@@ -269,33 +270,29 @@ class WrappedDrafter(Drafter):
     def trained_prompts(self) -> frozenset[str]:
         return self.inner.trained_prompts
 
-    def call(self, hook: str, *arguments: object) -> Any:
-        """Every hook of a request passes through here."""
-        return getattr(self.inner, hook)(*arguments)
-
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
-        self.call("allocate", sequences, shape)
+        self.inner.allocate(sequences, shape)
 
     def start_request(self, sequences: Sequences, row: int) -> None:
-        self.call("start_request", sequences, row)
+        self.inner.start_request(sequences, row)
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
-        self.call("observe_prompt", sequences, rows, span, features)
+        self.inner.observe_prompt(sequences, rows, span, features)
 
     def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
-        self.call("observe_packed", sequences, prompts, features)
+        self.inner.observe_packed(sequences, prompts, features)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
-        self.call("catch_up", sequences, missed)
+        self.inner.catch_up(sequences, missed)
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        return self.call("propose", sequences, budget)
+        return self.inner.propose(sequences, budget)
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
-        self.call("observe", sequences, output, verdict)
+        self.inner.observe(sequences, output, verdict)
 
     def end_request(self, sequences: Sequences, row: int) -> None:
-        self.call("end_request", sequences, row)
+        self.inner.end_request(sequences, row)
 
     def forget_requests(self) -> None:
         self.inner.forget_requests()

@@ -78,6 +78,8 @@ class DraftModel(Drafter):
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         self._step = shape.depth + 1  # the most tokens that one step adds
         self._cache = self._model.new_state(sequences, margin=max(shape.scratch_nodes, self._step, _CATCH_UP_CHUNK))
+        for pool in self._cache.pools:
+            sequences.add_pool(pool)
         self._cached = torch.zeros_like(sequences.lengths)
 
     def start_request(self, sequences: Sequences, row: int) -> None:

@@ -382,7 +382,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             backend=target.runner.attention_backend(sequences.backend),
         )
         self._caches.append(cache)
-        sequences.pools.append(cache)
+        sequences.add_pool(cache)
         self._decoder.reserve(cache.positions + MAX_NODES)
 
     def start_request(self, sequences: Sequences, row: int) -> None:

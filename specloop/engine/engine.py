@@ -1,56 +1,41 @@
 """A target, a drafter, a tree shape and a verifier, put together: `add_request`, `step` and `abort`."""
 
-import copy
-import math
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
-from transformers import PreTrainedModel
 
-import specloop_kernels
-from specloop.core.memory import require_memory
 from specloop.core.sampling import Sampling
-from specloop.core.seeding import seeded
-from specloop.core.shapes import Chain, TreeShape
-from specloop.core.user_code import blamed_on, is_function
-from specloop.drafters import Drafter, FunctionDrafter
+from specloop.core.shapes import TreeShape
+from specloop.drafters import Drafter
 from specloop.drafters.function import ProposeFunction
-from specloop.engine.budget import KVBudget
-from specloop.engine.buffers import Buffers, forget_allocation
+from specloop.engine.config import EngineConfig, Switch
 from specloop.engine.guards import WeightsGuard
-from specloop.engine.launcher import Launcher
+from specloop.engine.parts import Parts, as_drafter, as_policy, as_tree, as_verifier
 from specloop.engine.policies import Policy
 from specloop.engine.prompts import Prompt, make_requests
 from specloop.engine.request import Delta, Output, Request, RequestState
-from specloop.engine.scheduler import Limits, Scheduler
+from specloop.engine.runner import OPEN_LENGTH, BatchRunner
+from specloop.engine.scheduler import Scheduler
 from specloop.engine.step import Scorer
-from specloop.engine.stopwatch import Stopwatch
 from specloop.engine.stream import Stream
 from specloop.engine.treatment import Treatment
-from specloop.engine.user_parts import user_parts
-from specloop.errors import SpecloopError, require_choice, require_instance, require_int
+from specloop.errors import SpecloopError, require_instance, require_int
 from specloop.findings import Finding, messages
 from specloop.target import Target
-from specloop.verifiers import FunctionVerifier, Match, Verifier
+from specloop.verifiers import Verifier
 from specloop.verifiers.function import VerifyFunction
 
-_OPEN_LENGTH = 4096  # what the buffers hold when nothing bounds the requests that may yet arrive
 _EVERY_KIND = (
     Sampling(temperature=1),
     Sampling(temperature=1, top_p=0.9),
     Sampling(logprobs=1),
     Sampling(regex="[0-9]{200}"),
 )
-
-# A part may serve several engines in turn. This holds the target that it was last attached to.
-_attached: Any = WeakIdKeyDictionary()
 
 
 class Run(NamedTuple):
@@ -83,15 +68,16 @@ class Engine:
     max_length       the most tokens, prompt and output together, of any request; by default the target's context.
     max_kv_tokens    the most that the lengths of the requests in flight sum to; by default, what memory holds.
     backend          "triton", "native" (C kernels) or "torch". "auto" is triton on a GPU, and native on a CPU.
+    static           whether shapes are padded and no value is read on the host; "auto" is so on a GPU.
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
+    scorer           what stands in for the target's forward pass, as in a replay.
+    beside           an engine whose memory budget this one shares. `variant` sets it.
 
-    `findings` say what ran without a graph or overlap, and what of the prompts or the model's generation_config was not
-    applied; `notes` are their messages. `startup_seconds` holds what no timing includes.
+    `config` holds the settings, and is frozen. `findings` say what ran without a graph or overlap, and what of the
+    prompts or the model's generation_config was not applied; `notes` are their messages. `startup_seconds` holds what
+    no timing includes.
     """
-
-    _next_index: int
-    _streamed: list[int]  # the last stream's requests
 
     def __init__(
         self,
@@ -107,50 +93,74 @@ class Engine:
         max_length: int | None = None,
         max_kv_tokens: int | None = None,
         backend: str = "auto",
-        graphs: bool | Literal["auto"] = "auto",
-        overlap: bool | Literal["auto"] = "auto",
+        static: Switch = "auto",
+        graphs: Switch = "auto",
+        overlap: Switch = "auto",
+        scorer: Scorer | None = None,
+        beside: "Engine | None" = None,
     ) -> None:
         require_instance("target", target, Target, "wrap a model as specloop.Target(model)")
-        require_int("engine.batch_size", batch_size, 1)
-        require_int("engine.max_num_tokens", max_num_tokens, 1)
-        self.max_concurrency, self.max_length, self.max_kv_tokens = max_concurrency, max_length, max_kv_tokens
-        for key, least in (("max_concurrency", 0), ("max_length", 2), ("max_kv_tokens", 2)):
-            if getattr(self, key) is not None:
-                require_int(f"engine.{key}", getattr(self, key), least)
-        require_choice("engine.backend", backend, ["auto", "triton", "native", "torch"])
-        if isinstance(drafter, PreTrainedModel | Target):
-            raise SpecloopError("a model drafts through a DraftModel: pass drafter=specloop.DraftModel(model)")
-        self.target, self.policy, self.batch_size, self.max_num_tokens = target, policy, batch_size, max_num_tokens
-        self.drafter: Drafter | None = _as_part(drafter, Drafter, FunctionDrafter)
-        self.verifier: Verifier = _as_part(Match() if verifier is None else verifier, Verifier, FunctionVerifier)
-        require_instance("verifier", self.verifier, Verifier, "use Match(), for example")
-        if self.drafter is not None:
-            require_instance("drafter", self.drafter, Drafter, "pass a function, or an instance such as NGram()")
-        started = time.perf_counter()
-        self.tree = self._default_tree() if tree is None else tree
-        loading_seconds = time.perf_counter() - started  # a head is read to learn its depth
-        require_instance("tree", self.tree, TreeShape, "use Chain(depth=...) or StaticTree(choices)")
-        if policy is not None:
-            require_instance("policy", policy, Policy, "use Adaptive(), for example")
-            with blamed_on(f"policy {type(policy).__name__}"):
-                policy.attach(self.tree)
-        try:
-            self.backend = specloop_kernels.resolve_backend(backend, target.device)
-        except (ImportError, RuntimeError, ValueError) as error:
-            raise SpecloopError(f"engine.backend: {error}") from error
-        self.static = target.device.type != "cpu"  # whether shapes are padded, and no value is read on the host
-        self.graphs, self.overlap = _switch("graphs", graphs, self.static), _switch("overlap", overlap, self.static)
-        if self.graphs and not self.static:
-            raise SpecloopError("engine.graphs needs a CUDA device, and the target is on a CPU; use auto")
-        self.scorer: Scorer | None = None  # what stands in for the target's forward pass
-        self._buffers = Buffers(KVBudget(target.device))
-        self._warm = self._asleep = self._closed = False
-        self._begin_empty()
-        self.startup_seconds["drafter"] += loading_seconds
-        with ExitStack() as on_error:
-            on_error.callback(self._tell_drafter, "close")
-            self._attach(again=True)
-            on_error.pop_all()
+        self.target = target
+        self.config = EngineConfig.resolve(
+            target.device,
+            batch_size=batch_size,
+            max_num_tokens=max_num_tokens,
+            max_concurrency=max_concurrency,
+            max_length=max_length,
+            max_kv_tokens=max_kv_tokens,
+            backend=backend,
+            static=static,
+            graphs=graphs,
+            overlap=overlap,
+        )
+        self.findings: list[Finding] = []
+        self.startup_seconds = {"drafter": 0.0, "graphs": 0.0}
+        drafter, verifier, policy = as_drafter(drafter), as_verifier(verifier), as_policy(policy)
+        with self._as_startup():  # a head is read to learn its depth
+            self._parts = Parts(drafter, as_tree(tree, drafter, target), verifier, policy)
+        shared = None if beside is None else beside._runner  # noqa: SLF001
+        self._runner: BatchRunner = BatchRunner(target, scorer or target, self._parts, self.config, shared)
+        self._scheduler: Scheduler | None = None
+        self._weights_guard = WeightsGuard(target)
+        self._unfinished: dict[int, RequestState] = {}
+        self._waiting: deque[RequestState] = deque()
+        self._streamed: list[int] = []  # the last stream's requests
+        self._next_index = 0
+        self._totals = Run([], {}, 0)
+        self._all_known = False  # whether no more requests will come until these have ended
+        self._warm = beside is not None and drafter is beside.drafter
+        self._asleep = self._closed = False
+        self._attach_parts(beside)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in EngineConfig.__dataclass_fields__:
+            raise SpecloopError(f"an engine's settings are frozen; use engine.variant({name}={value!r})")
+        super().__setattr__(name, value)
+
+    @property
+    def drafter(self) -> Drafter | None:
+        """None for plain decoding."""
+        return self._parts.drafter
+
+    @property
+    def tree(self) -> TreeShape:
+        """The largest shape that a step drafts."""
+        return self._parts.tree
+
+    @property
+    def verifier(self) -> Verifier:
+        """The rule that accepts draft tokens."""
+        return self._parts.verifier
+
+    @property
+    def policy(self) -> Policy | None:
+        """None if every step drafts the whole tree."""
+        return self._parts.policy
+
+    @property
+    def scorer(self) -> Scorer:
+        """The target, or what stands in for its forward pass."""
+        return self._runner.scorer
 
     def add_request(
         self,
@@ -170,19 +180,22 @@ class Engine:
         Requests with the same prompt, seed and `repeat` get the same noise. `trace` keeps each step's tree.
         """
         self._prepare()
-        index, request, arrived = self._next_index, prompt, None
-        if not isinstance(request, Request):
-            require_int("repeat", repeat, 0)
-            asked = [request], [max_new_tokens], [sampling or Sampling()], template_kwargs
-            (request,), findings = make_requests(self.target, *asked, first_index=index, first_repeat=repeat)
-            self._note(*findings)
-            request = replace(request, trace=trace)
-            arrived = 0.0 if self._stopwatch is None else self._stopwatch.now()
-        self._check(request)
-        state = RequestState(index, request, self.target, (self.scorer or self.target).eos_ids, arrived)
-        self._unfinished[index], self._next_index = state, index + 1
-        self._waiting.append(state)
-        return index
+        if isinstance(prompt, Request):
+            return self._queue([prompt])[0]
+        require_int("repeat", repeat, 0)
+        (request,), findings = make_requests(
+            self.target,
+            [prompt],
+            [max_new_tokens],
+            [sampling or Sampling()],
+            template_kwargs,
+            first_index=self._next_index,
+            first_repeat=repeat,
+        )
+        self._note(*findings)
+        stopwatch = self._runner.stopwatch
+        arrived = stopwatch.now() if stopwatch.running else 0.0
+        return self._queue([replace(request, trace=trace)], arrived)[0]
 
     @torch.inference_mode()
     def step(self) -> list[Delta]:
@@ -226,11 +239,6 @@ class Engine:
         if not self._unfinished:
             self._become_idle()
         return state.output
-
-    @property
-    def length_limits(self) -> dict[str, int]:
-        """The settings that bound one request's prompt and output together, by name."""
-        return {key: most for key in ("max_length", "max_kv_tokens") if (most := getattr(self, key)) is not None}
 
     @property
     def treatment(self) -> Treatment:
@@ -277,7 +285,7 @@ class Engine:
         requests = self.make_requests(
             prompts, max_new_tokens=max_new_tokens, sampling=sampling, template_kwargs=template_kwargs
         )
-        self._streamed = self._add_all(requests)
+        self._streamed = self._queue_all(requests)
         return Stream(self, self._streamed)
 
     def make_requests(
@@ -296,7 +304,7 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> Run:
         """Decode these requests to their ends, and time all of it but the start-up."""
-        states = [self._unfinished[index] for index in self._add_all(requests)]
+        states = [self._unfinished[index] for index in self._queue_all(requests)]
         self._totals = Run([], {}, 0)
         try:
             while self.has_unfinished_requests():
@@ -310,8 +318,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """Decode a few tokens now, so that the first real call finds its kernels compiled."""
-        most = min(self.max_length or _OPEN_LENGTH, self.max_kv_tokens or _OPEN_LENGTH) - 1
-        self.generate([[0]] * self.batch_size, max_new_tokens=min(self.tree.depth + 4, most))
+        self.generate([[0]] * self.config.batch_size, max_new_tokens=self._warm_up_length())
 
     def reserve(self) -> None:
         """For a server: do now all that would otherwise stall a request.
@@ -319,63 +326,70 @@ class Engine:
         On a GPU it sizes the KV pool once, for `batch_size` requests of `max_length` tokens or for what memory holds.
         It captures a bounded set of graphs that serves any mix of requests, and compiles their kernels.
         """
-        if self.max_length is None:
+        if self.config.max_length is None:
             raise SpecloopError("reserve sizes the buffers once, so it needs engine.max_length")
         self._require_idle("reserve")
-        self._reserved, self._whole_pool = self.static, True
-        self._buffers.free()
+        self._runner.reserve()
         self.warm_up()
-        if self._reserved:
+        if self.config.static:
             self._warm_up_eager_kernels()
 
     def variant(self, **changes: Any) -> Self:
-        """Another engine with the same parts and settings, but for these attributes. It has its own buffers.
+        """A new engine with this one's parts and settings, but for these arguments of the constructor.
 
         The two share one memory budget, which whichever of them runs may use in full.
         With the same tree, the parts that both have are not attached again, so a drafter keeps what it remembers.
         """
-        if unknown := [name for name in changes if name.startswith("_") or name not in vars(self)]:
-            raise SpecloopError(f"an engine has no setting {unknown[0]!r}")
-        if changes.get("drafter", self.drafter) is not None:
+        arguments = vars(self._parts) | asdict(self.config) | {"scorer": self.scorer}
+        if unknown := changes.keys() - arguments.keys():
+            raise SpecloopError(f"an engine has no setting {min(unknown)!r}")
+        arguments |= changes
+        if arguments["drafter"] is not None:  # it may stand in for this engine's, which must then be ready
             self._prepare()
-        twin = copy.copy(self)
-        vars(twin).update(changes)
-        twin._begin_variant(self.tree, self.policy)  # noqa: SLF001
-        return twin
+        return type(self)(self.target, **arguments, beside=self)
+
+    def check_requests(self, requests: Sequence[Request]) -> None:
+        """Refuse unless the engine can serve each of these. It is called before any request is queued."""
+        for request in requests:
+            self.verifier.check_sampling(request.sampling)
+            request.require_within(self.config.length_limits)
+            self._runner.require_room(request)
 
     def check_weights(self) -> None:
         """Refuse if a user's part has changed the target's weights. The engine checks a large target only at times."""
-        self._weights_guard.check(
-            user_parts(drafter=self.drafter, verifier=self.verifier, policy=self.policy, tree=self.tree)
-        )
+        self._weights_guard.check(self._parts.of_user)
 
     def release_graphs(self) -> None:
         """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
         self._require_idle("release_graphs or sleep")
-        self._buffers.free()
-        self._tell_drafter("release_graphs")
+        self._runner.free()
+        with self._parts.calling_drafter() as drafter:
+            drafter.release_graphs()
 
     def sleep(self) -> None:
         """Free every cache and graph, the drafter's too. The weights stay, and the next call wakes the engine."""
         if not self._asleep and not self._closed:
             self._require_idle("sleep")
             self._asleep = True
-            self._release_then("sleep")
+            self._release_then(lambda drafter: drafter.sleep())
 
     def wake(self) -> None:
         """Undo `sleep` now, and not at the next call."""
         if self._asleep and not self._closed:
-            self._tell_drafter("wake")
+            with self._parts.calling_drafter() as drafter:
+                drafter.wake()
             self._asleep = False
 
     def close(self) -> None:
         """End the engine, its requests and its drafter. The target stays usable, and a second call does nothing."""
-        if not self._closed:
-            self._closed = True
-            with ExitStack() as stack:
-                stack.callback(self._release_then, "close")
-                for index in list(self._unfinished):
-                    self.abort(index)
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            for index in list(self._unfinished):
+                self.abort(index)
+        finally:
+            self._release_then(lambda drafter: drafter.close())
 
     @property
     def notes(self) -> list[str]:
@@ -390,97 +404,71 @@ class Engine:
 
     # Before a request
 
-    def _default_tree(self) -> Chain:
-        if self.drafter is None:
-            return Chain()
-        with blamed_on(f"drafter {self.drafter.name}"), seeded(0, self.target.device), torch.inference_mode(False):
-            depth = self.drafter.default_depth(self.target)
-        return Chain() if depth is None else Chain(depth)
+    def _attach_parts(self, beside: "Engine | None") -> None:
+        new_tree = beside is None or self.tree is not beside.tree
+        if beside is None or new_tree or self.policy is not beside.policy:
+            self._parts.attach_policy()
+        try:
+            with self._as_startup():
+                self._parts.attach(self.target, again=new_tree)
+        except BaseException:
+            if beside is None:  # otherwise the other engine still needs the drafter
+                with self._parts.calling_drafter() as drafter:
+                    drafter.close()
+            raise
 
-    def _begin_empty(self) -> None:
-        self.findings: list[Finding] = []
-        self.startup_seconds = {"drafter": 0.0, "graphs": 0.0}
-        self._unfinished: dict[int, RequestState] = {}
-        self._waiting: deque[RequestState] = deque()
-        self._next_index, self._totals = 0, Run([], {}, 0)
-        self._all_known = False  # whether no more requests will come until these have ended
-        self._reserved = False  # whether new buffers get their whole pool and all their graphs at once
-        self._whole_pool = False  # whether they get the pool, on a CPU too: growth would copy it under running requests
-        self._streamed = []
-        self._weights_guard = WeightsGuard(self.target)
-        self._stopwatch: Stopwatch | None = None  # it runs while there are requests
-        self._scheduler: Scheduler | None = None
-
-    def _begin_variant(self, tree: TreeShape, policy: Policy | None) -> None:
-        """With the original's tree and policy."""
-        self._begin_empty()
-        self._buffers = Buffers(self._buffers.budget, like=self._buffers)
-        if self.policy is not None and self.policy is not policy:
-            self.policy.attach(self.tree)
-        self._attach(again=self.tree is not tree)
+    def _warm_up_length(self) -> int:
+        longest = min([OPEN_LENGTH, *self.config.length_limits.values()])
+        return min(self.tree.depth + 4, longest - 1)
 
     def _warm_up_eager_kernels(self) -> None:
         """A grammar, or a part that no graph holds, launches kernels of its own. Only real requests reach them."""
         findings = list(self.findings)
-        length = min([self.tree.depth + 4, *(most - 1 for most in self.length_limits.values())])
         for sampling in _EVERY_KIND:
             try:
                 self.verifier.check_sampling(sampling)
-                requests = self.make_requests([[0]], max_new_tokens=length, sampling=sampling)
+                requests = self.make_requests([[0]], max_new_tokens=self._warm_up_length(), sampling=sampling)
             except SpecloopError:  # no client's request of this kind will be taken either
                 continue
             self.run(requests)
         self.findings = findings
-        self._tell_drafter("forget_requests")
-        if self.policy is not None:
-            self.policy.attach(self.tree)
+        with self._parts.calling_drafter() as drafter:
+            drafter.forget_requests()
+        self._parts.attach_policy()
 
     def _prepare(self) -> None:
         if self._closed:
             raise SpecloopError("this engine is closed; build a new one")
         self._close_stream()
-        if not self._unfinished:
-            self.wake()
-            self._attach(again=False)
-            if self.drafter is not None and not self._warm:
-                with self._as_startup():
-                    self._tell_drafter("warm_up")
-                self._warm = True
+        if self._unfinished:
+            return
+        self.wake()
+        self._parts.attach(self.target)
+        if not self._warm:
+            with self._as_startup(), self._parts.calling_drafter() as drafter:
+                drafter.warm_up()
+            self._warm = True
 
-    def _attach(self, *, again: bool) -> None:
-        """A part may have served another target since, as in an audit. Seeded, so that new layers repeat."""
-        for role, part in (("verifier", self.verifier), ("drafter", self.drafter)):
-            if part is not None and (again or part not in _attached or _attached[part]() is not self.target):
-                with (
-                    self._as_startup() if part is self.drafter else nullcontext(),
-                    blamed_on(f"{role} {part.name}"),
-                    seeded(0, self.target.device),
-                    torch.inference_mode(False),
-                ):
-                    part.attach(self.target, self.tree)
-                _attached[part] = weakref.ref(self.target)
+    def _queue(self, requests: Sequence[Request], arrived: float | None = None) -> list[int]:
+        """Queue all or none, in order of arrival. Returns their indices, in the order given."""
+        self.check_requests(requests)
+        order = sorted(range(len(requests)), key=lambda place: requests[place].arrival or 0)
+        states = {
+            place: RequestState(index, requests[place], self.target, self.scorer.eos_ids, arrived)
+            for index, place in enumerate(order, self._next_index)
+        }
+        self._next_index += len(states)
+        self._waiting += states.values()
+        self._unfinished |= {state.index: state for state in states.values()}
+        return [states[place].index for place in range(len(requests))]
 
-    def _check(self, request: Request) -> None:
-        self.verifier.check_sampling(request.sampling)
-        request.require_within(self.length_limits)
-        self._require_memory(request.limit * self.target.kv_bytes_per_token, f"the KV cache of {request.described}")
-
-    def _require_memory(self, size: int, what: str) -> None:
-        held = self._buffers.budget.reclaimable(self._buffers)
-        require_memory(size, self.target.device, what, "lower max_new_tokens", held=held)
-
-    def _add_all(self, requests: Sequence[Request]) -> list[int]:
-        """All or none, in order of arrival, with buffers of just their size."""
+    def _queue_all(self, requests: Sequence[Request]) -> list[int]:
+        """No other request will come before these end, so the buffers can be just their size."""
         self._require_idle("generate, stream or run")
         self._prepare()
-        indices = {}
-        with ExitStack() as on_error:
-            on_error.callback(self._abandon)
-            for place in sorted(range(len(requests)), key=lambda place: requests[place].arrival or 0):
-                indices[place] = self.add_request(requests[place])
-            on_error.pop_all()
+        indices = self._queue(requests)
         self._all_known = bool(requests)
-        return [indices[place] for place in range(len(requests))]
+        return indices
 
     def _require_idle(self, call: str) -> None:
         self._close_stream()
@@ -494,153 +482,81 @@ class Engine:
         while self._streamed:
             self.abort(self._streamed.pop(0))
 
-    # Before a step
-
     def _ready_scheduler(self) -> Scheduler:
         """A drafter sizes its buffers in `allocate`. So a request that outgrows them waits until none is in flight."""
-        scheduler, buffers = self._scheduler, self._buffers
-        if scheduler is not None and (scheduler.running or buffers.serve(self, 1, self._waiting[0].request.limit)):
-            if self.drafter is not None and not buffers.have_drafter:
-                raise SpecloopError(f"drafter {self.drafter.name} was taken by another engine during this call")
-            return scheduler
-        del scheduler
+        if self._scheduler is not None and self._scheduler.can_go_on():
+            self._runner.require_drafter()
+            return self._scheduler
         self._retire_scheduler()
-        stopwatch = self._stopwatch = self._stopwatch or Stopwatch(self.target.device)
-        slots, length = self.batch_size, max(state.request.limit for state in self._waiting)
-        if self._all_known and not self._reserved:
-            slots = min(slots, len(self._waiting))
-        else:
-            length = self.max_length or max(_OPEN_LENGTH, 1 << (length - 1).bit_length())
-        is_new = not buffers.serve(self, slots, min(length, self.target.context_limit))
-        if is_new:
-            with stopwatch.paused() if self.graphs else nullcontext():
-                buffers.make(self, slots, length, stopwatch, in_advance=self._reserved)
-        launcher = buffers.launcher
-        assert launcher is not None
-        launcher.stepper.stopwatch = stopwatch
-        parts = {"drafter": self.drafter, "verifier": self.verifier}
-        on_host = [f"The {role} {part.name}" for role, part in parts.items() if part is not None and part.on_host]
-        if self.overlap:
-            for name in on_host:
-                self._note(Finding("part_on_host", f"{name} runs on the host, so steps did not overlap."))
-        kv_budget = buffers.take_up()
-        kv_tokens = self.max_kv_tokens or self._kv_tokens_in(kv_budget, launcher)
-        if self._whole_pool and is_new:
-            buffers.resize_pools(slots * length, kv_tokens)
-        if self._reserved:
-            if is_new and self.graphs:
-                launcher.capture_all(self._shapes())
-            kv_tokens = launcher.pool_tokens
-        may_grow = self.max_kv_tokens is None and not self._reserved
-        self._scheduler = Scheduler(
-            launcher,
-            self._waiting,
-            Limits(self.batch_size, self.max_concurrency, kv_tokens, by_memory=may_grow, kv_budget=kv_budget),
-            clock=self._clock(stopwatch),
-            resize_pools=buffers.resize_pools,
-            overlap=self.overlap and not on_host,
-        )
+        self._runner.begin([state.request for state in self._waiting], all_known=self._all_known)
+        self._scheduler = Scheduler(self._runner, self._waiting)
         return self._scheduler
-
-    def _shapes(self) -> list[TreeShape | None]:
-        """What a step may draft."""
-        if self.drafter is None:
-            return [None]
-        shapes: list[TreeShape | None] = [self.tree] if self.policy is None else self.policy.choices(self.tree)
-        may_pass_limit = (self.drafter.context_limit or math.inf) < (self.max_length or math.inf)
-        if None not in shapes and (self.max_concurrency is not None or may_pass_limit):
-            shapes.append(None)
-        return shapes
-
-    def _kv_tokens_in(self, room: int, launcher: Launcher) -> int:
-        stepper = launcher.stepper
-        trees = len(stepper.sequences) * max(stepper.shape.nodes, stepper.margin)
-        return max(room // max(launcher.token_bytes, 1) - trees, 0)
-
-    def _clock(self, stopwatch: Stopwatch) -> Callable[[], float]:
-        """The one by which requests arrive."""
-        return stopwatch.now
 
     # After the last request
 
     def _retire_scheduler(self) -> None:
         scheduler, self._scheduler = self._scheduler, None
-        if scheduler is not None:
-            before = self._totals
-            self._totals = before._replace(
-                steps=before.steps + scheduler.steps,
-                decode_tokens=before.decode_tokens + scheduler.decode_tokens,
-                treatment=before.treatment.followed_by(scheduler.treatment(overlap=self.overlap)),
-            )
-            self._note(*scheduler.launcher.findings(self.overlap))
+        if scheduler is None:
+            return
+        before = self._totals
+        self._totals = before._replace(
+            steps=before.steps + scheduler.steps,
+            decode_tokens=before.decode_tokens + scheduler.decode_tokens,
+            treatment=before.treatment.followed_by(scheduler.treatment()),
+        )
+        self._note(*scheduler.findings())
 
     def _finish(self) -> None:
         """The last request has ended. The guards run once the clock has stopped."""
-        assert self._scheduler is not None
-        stepper = self._scheduler.launcher.stepper
+        stepper = self._runner.launcher.stepper
         self._become_idle()
         try:
             stepper.guard.check_when_idle()
         except SpecloopError:
-            self._buffers.free()
+            self._runner.free()
             raise
         self._weights_guard.check_if_due(stepper.user_parts)
 
     def _become_idle(self) -> None:
         self._retire_scheduler()
-        stopwatch, self._stopwatch, self._all_known = self._stopwatch, None, False
-        if stopwatch is not None:
+        self._all_known = False
+        stopwatch = self._runner.stopwatch
+        if stopwatch.running:
             self._totals = self._totals._replace(seconds=stopwatch.stop())
             self.startup_seconds["graphs"] += stopwatch.paused_seconds
-        self._buffers.rest()
-        if not self.graphs and not self._reserved:
-            self._buffers.free()
+        self._runner.rest()
 
     @torch.inference_mode()
     def _abandon(self) -> None:
-        """After an error, when a step may be half done."""
+        """Cancel every request after an error, when a step may be half done."""
         for state in self._unfinished.values():
             state.cancel()
         self._unfinished.clear()
         self._waiting.clear()
-        started = self._stopwatch is not None
+        started = self._runner.stopwatch.running
         try:
             if self._scheduler is not None:
                 self._scheduler.release_finished()
         finally:
             self._become_idle()
             if started:
-                self._buffers.free()
+                self._runner.free()
 
-    def _release_then(self, hook: str) -> None:
+    def _release_then(self, hook: Callable[[Drafter], None]) -> None:
         try:
             self.release_graphs()
         finally:
-            if self.drafter is not None:
-                forget_allocation(self.drafter)
-            self._tell_drafter(hook)
+            self._runner.forget_drafter()
+            with self._parts.calling_drafter() as drafter:
+                hook(drafter)
             torch.cuda.empty_cache()  # nothing, where CUDA is not in use
 
     def _note(self, *findings: Finding) -> None:
         self.findings += [finding for finding in findings if finding not in self.findings]
 
-    def _tell_drafter(self, hook: str) -> None:
-        if self.drafter is not None:
-            with blamed_on(f"drafter {self.drafter.name}"):
-                getattr(self.drafter, hook)()
-
     @contextmanager
     def _as_startup(self) -> Iterator[None]:
+        """Times the drafter's loading."""
         started = time.perf_counter()
         yield
         self.startup_seconds["drafter"] += time.perf_counter() - started
-
-
-def _switch(name: str, value: object, on_gpu: bool) -> bool:
-    if value != "auto" and not isinstance(value, bool):
-        raise SpecloopError(f"engine.{name} must be auto, true or false; got {value!r}")
-    return on_gpu if value == "auto" else bool(value)
-
-
-def _as_part(part: Any, kind: type, wrap: Callable[[Any], Any]) -> Any:
-    return wrap(part) if is_function(part) and not isinstance(part, kind | type) else part

@@ -13,7 +13,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
 from specloop.core.traits import TIERS, Traits
 from specloop.core.tree import EMPTY
-from specloop.engine.graphs import CudaCapture, Graphs
+from specloop.engine.cuda_graphs import CudaCapture, Graphs
 from specloop.engine.policies import allots, prunes
 from specloop.engine.prefill import NO_PREFILL, Prefill, packed_block, padded_size, padded_sizes
 from specloop.engine.results import StepTables
@@ -139,9 +139,9 @@ class Launcher:
                 for blocks in self._idle_passes(layout):
                     self._forward_graph(blocks)
         if stepper.drafter is not None and stepper.drafter.capturable and None in shapes:
-            with _rehearsal(stepper):
-                for missed in range(1, (stepper.drafter.backlog or 1) + 1):
-                    stepper.tell_drafter("catch_up", sequences, missed)
+            with _rehearsal(stepper), stepper.parts.calling_drafter() as drafter:
+                for missed in range(1, (drafter.backlog or 1) + 1):
+                    drafter.catch_up(sequences, missed)
 
     def ready_drafter(self, shape: TreeShape | None) -> None:
         """Before each step with trees: a drafter that sat out catches up, if it is to draft or can hold no more."""
@@ -149,15 +149,16 @@ class Launcher:
         if stepper.drafter is None:
             return
         if self._missed and (shape is not None or self._missed == stepper.drafter.backlog):
-            with stepper.stopwatch.phase("draft"):
-                stepper.tell_drafter("catch_up", stepper.sequences, self._missed)
+            with stepper.stopwatch.phase("draft"), stepper.parts.calling_drafter() as drafter:
+                drafter.catch_up(stepper.sequences, self._missed)
             self._missed = 0
-        self._missed += shape is None
+        if shape is None:
+            self._missed += 1
 
     def findings(self, overlap: bool) -> Iterator[Finding]:
         """What ran outside a graph since the last call, and why; and whether the drafts are unproven."""
-        if self.stepper.provenance.finding is not None:
-            yield self.stepper.provenance.finding
+        if self.stepper.draft_origin.finding is not None:
+            yield self.stepper.draft_origin.finding
         guided, self._guided = self._guided, False
         if guided and (overlap or self.has_graphs):
             message = "A grammar runs on the host, so its steps did not overlap, and a graph held the target alone."
@@ -329,8 +330,7 @@ def _inputs_of(block: Block) -> list[Tensor]:
 
 
 def _uncapturable_parts(stepper: Stepper) -> list[str]:
-    parts = {"drafter": stepper.drafter, "verifier": stepper.verifier}
-    names = [f"{role} {part.name}" for role, part in parts.items() if part is not None and not part.capturable]
+    names = [name for name, part in stepper.parts.named.items() if not part.capturable]
     policy = stepper.policy
     if policy is not None and (allots(policy) or prunes(policy)) and not policy.capturable:
         names.append(f"policy {type(policy).__name__}")

@@ -2,35 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from heapq import nlargest
 from typing import NamedTuple
 
 from specloop.core.shapes import TreeShape
 from specloop.engine import validation
-from specloop.engine.launcher import Launcher
 from specloop.engine.policies import StepReport, choose_shape, concurrency_allows, report_step
 from specloop.engine.prefill import NO_PREFILL, Prefill
 from specloop.engine.request import RequestState
 from specloop.engine.results import RowResult, StepResult
+from specloop.engine.runner import BatchRunner
 from specloop.engine.stopwatch import profiled
 from specloop.engine.treatment import Treatment
+from specloop.findings import Finding
 
 # A pool that grows under running requests is copied, and graphs are captured again. So it grows by at least this much.
 _GROWTH = 1.5
-
-
-class Limits(NamedTuple):
-    """kv_tokens  the most that the running requests' lengths may sum to.
-    by_memory  whether that is all the memory there is, so that a pool which grows must fit beside its old self.
-    kv_budget  the bytes that the pools may take.
-    """
-
-    batch_size: int
-    max_concurrency: int | None
-    kv_tokens: int
-    by_memory: bool
-    kv_budget: int
 
 
 class _Launched(NamedTuple):
@@ -50,26 +38,15 @@ class Scheduler:
 
     With `overlap`, step n + 1 is launched before step n is read, so the host's view is one step old.
 
-    clock          seconds since the engine became busy, against which a request's `arrival` is read.
     steps          of the whole batch, but for those that only finished requests took part in.
     decode_tokens  emitted by the steps without prefill.
-    resize_pools   makes room for requests whose lengths sum to its first argument, and no more than its second.
     """
 
-    def __init__(
-        self,
-        launcher: Launcher,
-        waiting: deque[RequestState],
-        limits: Limits,
-        *,
-        clock: Callable[[], float],
-        resize_pools: Callable[[int, int], None],
-        overlap: bool,
-    ) -> None:
-        self.launcher, self._stepper = launcher, launcher.stepper
-        self._sequences, self._stopwatch = self._stepper.sequences, self._stepper.stopwatch
-        self._waiting, self._limits, self._clock, self._overlap = waiting, limits, clock, overlap
-        self._resize_pools = resize_pools
+    def __init__(self, runner: BatchRunner, waiting: deque[RequestState]) -> None:
+        self._runner, self._waiting = runner, waiting
+        self._parts, self._config, self._stopwatch = runner.parts, runner.config, runner.stopwatch
+        self._launcher, self._sequences = runner.launcher, runner.sequences
+        self._on_host = [name for name, part in runner.parts.named.items() if part.on_host]
         self.steps = self.decode_tokens = 0
         self._launches = self._eager_launches = self._peak_concurrency = 0
         self._waited_for_memory = False
@@ -85,33 +62,43 @@ class Scheduler:
         launched = self._launch()
         if not launched and not self._in_flight:
             self._await_arrival()
-        ahead = launched and self._overlap and not self._stepper.grammars
-        while len(self._in_flight) > ahead:
+        overlaps = self._config.overlap and not self._on_host and not self._launcher.stepper.grammars
+        left_unread = 1 if launched and overlaps else 0
+        while len(self._in_flight) > left_unread:
             updated += self._read(self._in_flight.popleft())
         self.release_finished()
         return updated
 
-    def treatment(self, *, overlap: bool) -> Treatment:
-        """`overlap` is the engine's setting, which a part on the host may have ruled out."""
+    def can_go_on(self) -> bool:
+        """Whether requests are running, or the buffers serve the next one."""
+        return bool(self.running) or self._runner.serves(1, self._waiting[0].request.limit)
+
+    def findings(self) -> Iterator[Finding]:
+        """What ran without overlap or outside a graph, and why."""
+        if self._config.overlap:
+            for name in self._on_host:
+                yield Finding("part_on_host", f"The {name} runs on the host, so steps did not overlap.")
+        yield from self._launcher.findings(self._config.overlap)
+
+    def treatment(self) -> Treatment:
         return Treatment(
             peak_concurrency=self._peak_concurrency,
             launches=self._launches,
             eager_launches=self._eager_launches,
-            graphs=self.launcher.has_graphs,
-            overlap=overlap,
-            kv_budget=self._limits.kv_budget,
-            kv_tokens=self._limits.kv_tokens,
+            graphs=self._config.graphs,
+            overlap=self._config.overlap,
+            kv_budget=self._runner.kv_budget,
+            kv_tokens=self._runner.kv_tokens,
             waited_for_memory=self._waited_for_memory,
-            capture_failure=self.launcher.failure,
+            capture_failure=self._launcher.failure,
         )
 
     def release_finished(self) -> None:
         ended = [row for row, state in self.running.items() if state.finished]
         for row in ended:
-            self._stepper.grammars.pop(row, None)
             self._unread.pop(row, None)
             del self.running[row]
-            self._stepper.tell_drafter("end_request", self._sequences, row)
+            self._runner.end_request(row)
         if ended:
             self._sequences.release(ended)
 
@@ -123,13 +110,15 @@ class Scheduler:
         free = (row for row in range(len(sequences)) if row not in self.running)
         tokens = sum(state.request.limit for state in self.running.values())
         now = self._clock() if waiting[-1].request.arrival else self._stopwatch.now()
-        admitted, failed, most = dict[int, RequestState](), [], self._most_tokens()
+        most = self._runner.most_tokens(under_requests=bool(self.running))
+        admitted: dict[int, RequestState] = {}
+        failed = []
         while waiting and (request := waiting[0].request).limit <= sequences.max_length:
-            if request.limit > self._limits.kv_tokens:
+            if request.limit > self._runner.kv_tokens:
                 failed.append(waiting.popleft())
                 failed[-1].fail(
                     f"its {request.limit} tokens do not fit in memory, which holds the target's and the drafter's KV "
-                    f"cache for {self._limits.kv_tokens}"
+                    f"cache for {self._runner.kv_tokens}"
                 )
             elif (request.arrival or 0) > now or (row := next(free, None)) is None:
                 break
@@ -137,38 +126,27 @@ class Scheduler:
                 self._waited_for_memory = True
                 break
             else:
-                admitted[row], tokens = waiting.popleft(), tokens + request.limit
+                admitted[row] = waiting.popleft()
+                tokens += request.limit
         if admitted:
             self._start(admitted, tokens, most, now)
         return failed
 
-    def _most_tokens(self) -> int:
-        held, kv_tokens = self.launcher.pool_tokens, self._limits.kv_tokens
-        if self._limits.by_memory and self.running:
-            return max(held, kv_tokens - held)
-        return kv_tokens
+    def _clock(self) -> float:
+        """The clock that arrival times are measured on. All ranks of a split target read the leader's."""
+        return self._runner.target.replica.decide("the clock", self._stopwatch.now)
 
     def _start(self, admitted: dict[int, RequestState], tokens: int, most: int, now: float) -> None:
-        if tokens > self.launcher.pool_tokens:
+        if tokens > self._launcher.pool_tokens:
             known = [*self.running.values(), *admitted.values(), *self._waiting]
             peak = sum(nlargest(len(self._sequences), (state.request.limit for state in known)))
-            self._resize_pools(max(peak, int(_GROWTH * self.launcher.pool_tokens)), most)
-        requests = [state.request for state in admitted.values()]
-        self._stepper.guard.check_before_admission()
-        self._sequences.admit(
-            list(admitted),
-            [request.prompt_ids for request in requests],
-            limits=[request.limit for request in requests],
-            samplings=[request.sampling for request in requests],
-            streams=[request.stream for request in requests],
-        )
-        self._stepper.guard.record()
+            self._runner.resize_pools(max(peak, int(_GROWTH * self._launcher.pool_tokens)), most)
+        self._runner.admit(admitted)
         for row, state in admitted.items():
             state.admit(now)
-            self.running[row], self._unread[row] = state, range(state.length)
-            if state.grammar:
-                self._stepper.grammars[row] = state.grammar
-            self._stepper.tell_drafter("start_request", self._sequences, row)
+            self.running[row] = state
+            self._unread[row] = range(state.length)
+            self._runner.start_request(row, state)
         self._peak_concurrency = max(self._peak_concurrency, len(self.running))
 
     def _await_arrival(self) -> None:
@@ -180,39 +158,41 @@ class Scheduler:
         decoding, shape, prefill = self._plan()
         if not decoding and not prefill.spans:
             return False
-        most = self._stepper.shape.depth + 1
+        most = self._parts.tree.depth + 1
         longest = max(state.length + state.in_flight * most for state in self.running.values())
-        self._sequences.longest = min(longest, self._sequences.max_length)
+        self._sequences.bound_lengths(longest)
         if decoding and not self._are_past_drafter(decoding):
-            self.launcher.ready_drafter(shape)
-        end_lap, replays = self._stopwatch.lap(), self.launcher.replays
+            self._launcher.ready_drafter(shape)
+        replays = self._launcher.replays
+        end_lap = self._stopwatch.lap()
         with profiled("step"):
-            tables = self.launcher.launch(shape, sorted(decoding), prefill)
+            tables = self._launcher.launch(shape, sorted(decoding), prefill)
         self._launches += 1
         self._trees_waited = not decoding
-        if self.launcher.replays == replays:
+        if self._launcher.replays == replays:
             self._eager_launches += 1
-        seconds, starting = end_lap(), self._mark_prefilled(prefill)
+        seconds = end_lap()
+        starting = self._mark_prefilled(prefill)
         for state in (*decoding.values(), *starting.values()):
             state.in_flight += 1
         result = StepResult(tables, self._sequences.tokens.device)
         passes = tuple((first, table.shape) for first, table in tables.decoded)
-        sizes = len(self._sequences), self.launcher.most_packed, shape.nodes if shape else 1
+        sizes = len(self._sequences), self._launcher.most_packed, shape.nodes if shape else 1
         shapes = sizes, passes, tuple(decoding), tuple(prefill.spans.items())
         self._in_flight.append(_Launched(result, decoding, starting, shape, bool(prefill.spans), shapes, seconds))
         return True
 
     def _plan(self) -> tuple[dict[int, RequestState], TreeShape | None, Prefill]:
         decoding = self._decoding()
-        shape = self._shape_for(decoding) if decoding and self._stepper.drafter is not None else None
+        shape = self._shape_for(decoding) if decoding and self._parts.drafter is not None else None
         if not self._unread:
             return decoding, shape, NO_PREFILL
-        room = self.launcher.room_beside(shape, sorted(decoding))
-        if not room and self.launcher.in_advance and self._trees_waited:
+        room = self._launcher.room_beside(shape, sorted(decoding))
+        if not room and self._launcher.in_advance and self._trees_waited:
             return decoding, shape, NO_PREFILL  # they take turns, so that a server's long prompt holds up no stream
         if not room:
-            decoding, shape, room = {}, None, self._stepper.max_num_tokens
-        return decoding, shape, Prefill.take(self._unread, room, self.launcher.most_packed or None)
+            decoding, shape, room = {}, None, self._config.max_num_tokens
+        return decoding, shape, Prefill.take(self._unread, room, self._launcher.most_packed or None)
 
     def _decoding(self) -> dict[int, RequestState]:
         """The requests that need a tree. With a step in flight, some may have ended unknown to the host."""
@@ -238,22 +218,22 @@ class Scheduler:
         return not any(RowResult(decoded[row]).active for row in decoding)
 
     def _shape_for(self, decoding: dict[int, RequestState]) -> TreeShape | None:
-        stepper, limits = self._stepper, self._limits
+        config, tree, policy = self._config, self._parts.tree, self._parts.policy
         if self._are_past_drafter(decoding):
             return None
-        if limits.max_concurrency is not None and not concurrency_allows(
-            limits.max_concurrency,
+        if config.max_concurrency is not None and not concurrency_allows(
+            config.max_concurrency,
             requests=len(self.running),
-            batch_size=limits.batch_size,
-            max_num_tokens=stepper.max_num_tokens,
-            nodes=stepper.shape.nodes,
+            batch_size=config.batch_size,
+            max_num_tokens=config.max_num_tokens,
+            nodes=tree.nodes,
         ):
             return None
-        return stepper.shape if stepper.policy is None else choose_shape(stepper.policy, len(decoding), stepper.shape)
+        return tree if policy is None else choose_shape(policy, len(decoding), tree)
 
     def _are_past_drafter(self, decoding: dict[int, RequestState]) -> bool:
         """With static shapes, their empty trees would cost as much as full ones."""
-        drafter = self._stepper.drafter
+        drafter = self._parts.drafter
         if not self._sequences.static or drafter is None or drafter.context_limit is None:
             return False
         return all(state.length + state.in_flight >= drafter.context_limit for state in decoding.values())
@@ -287,20 +267,20 @@ class Scheduler:
             emitted, accepted, proposed = map(sum, zip(*counts, strict=True))
             self.steps += 1
             self.decode_tokens += 0 if step.has_prefill else emitted
-            if (policy := self._stepper.policy) is not None:
+            if (policy := self._parts.policy) is not None:
                 seconds = None if step.has_prefill else step.seconds()
                 report_step(policy, StepReport(step.shape, len(counts), emitted, accepted, proposed, seconds))
         return [*decoding.values(), *starting.values()]
 
     def _record(self, row: int, state: RequestState, values: list[int], now: float) -> tuple[int, int, int]:
         """Returns the tokens emitted, accepted and proposed."""
-        stepper, result = self._stepper, RowResult(values, self._history)
+        result = RowResult(values, self._history)
+        drafter = self._parts.drafter
         self._emitted = hash((self._emitted, row, *result.emitted))
-        if result.flaw >= 0 and stepper.drafter is not None:
+        if result.flaw >= 0 and drafter is not None:
             raise validation.describe_flaw(
-                result.tokens, result.parents, row, result.flaw, stepper.vocab_size, stepper.drafter.name
+                result.tokens, result.parents, row, result.flaw, self._sequences.vocab_size, drafter.name
             )
         emitted = state.record(result, now)
-        if state.grammar:
-            stepper.grammars[row] = state.grammar
+        self._launcher.stepper.constrain(row, state.grammar)
         return emitted, min(result.accepted, emitted), result.proposed

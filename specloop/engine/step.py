@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,19 +15,19 @@ from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES
 from specloop.core.user_code import blamed_on
 from specloop.core.verdict import Verdict
-from specloop.drafters import Drafter
 from specloop.engine import validation
+from specloop.engine.config import EngineConfig
+from specloop.engine.draft_origin import DraftOrigin
 from specloop.engine.guards import SettingsGuard
-from specloop.engine.policies import Policy, allot, allots, prune, prunes, report_tree
+from specloop.engine.parts import Parts
+from specloop.engine.policies import allot, allots, prune, prunes, report_tree
 from specloop.engine.prefill import Prefill
-from specloop.engine.provenance import Provenance
 from specloop.engine.results import StepTables, raw_logprobs, tabulate, tabulate_logprobs
 from specloop.engine.stopwatch import Stopwatch
-from specloop.engine.user_parts import user_parts
 from specloop.engine.validation import CheckedDraft
 from specloop.guided import GrammarState, mask_logits
 from specloop.target import Block, ModelState, TargetOutput
-from specloop.verifiers import Match, Verifier
+from specloop.verifiers import Match
 
 Forward = Callable[[list[Block]], list[TargetOutput]]
 
@@ -46,6 +46,12 @@ class Scorer(Protocol):
     def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]: ...
 
 
+class _Pass(NamedTuple):
+    first_row: int
+    output: TargetOutput
+    kept: Verdict
+
+
 class Stepper:
     """The parts, bound to buffers. A step may be given the first rows of `sequences` alone.
 
@@ -54,35 +60,41 @@ class Stepper:
 
     def __init__(
         self,
-        target: Scorer,
-        sequences: Sequences,
+        scorer: Scorer,
+        parts: Parts,
+        config: EngineConfig,
         stopwatch: Stopwatch,
         *,
-        drafter: Drafter | None,
-        shape: TreeShape,
-        verifier: Verifier,
-        policy: Policy | None = None,
-        max_num_tokens: int = 1024,
+        slots: int,
+        max_length: int,
         pads_trees: bool = False,
     ) -> None:
+        drafter = parts.drafter
+        self.parts, self.stopwatch, self.max_num_tokens = parts, stopwatch, config.max_num_tokens
+        self.drafter, self.shape, self.verifier, self.policy = drafter, parts.tree, parts.verifier, parts.policy
+        self.vocab_size, self.reads_packed_prompts = scorer.vocab_size, scorer.reads_packed_prompts
         self._pads_trees = pads_trees
-        self.drafter, self.shape, self.verifier, self.policy = drafter, shape, verifier, policy
-        self.sequences, self.stopwatch, self.max_num_tokens = sequences, stopwatch, max_num_tokens
-        self.vocab_size = sequences.vocab_size = target.vocab_size
-        self.reads_packed_prompts = target.reads_packed_prompts
+        self.margin = self._most_nodes()
+        self.sequences = Sequences(
+            slots=slots,
+            max_length=max_length,
+            vocab_size=scorer.vocab_size,
+            eos_ids=scorer.eos_ids,
+            device=stopwatch.device,
+            backend=config.backend,
+            static=config.static,
+            new_state=partial(scorer.new_state, margin=self.margin),
+        )
+        self.state = self.sequences.target_state
+        self.forward: Forward = partial(scorer.forward, self.state, taps=() if drafter is None else drafter.taps)
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
-        margin = 1 if drafter is None else max(shape.nodes, shape.scratch_nodes * drafter.uses_target_state)
-        if pads_trees and drafter is not None and not drafter.capturable:
-            margin = max(margin, MAX_NODES)  # its trees may outgrow their shape, and a reserved pool cannot be widened
-        self.margin = margin
-        self.state = sequences.target_state = target.new_state(sequences, margin=margin)
-        self.forward: Forward = partial(target.forward, self.state, taps=() if drafter is None else drafter.taps)
-        self._undrafted = CheckedDraft.of_roots(sequences.lengths)
+        self._undrafted = CheckedDraft.of_roots(self.sequences.lengths)
         self._gives_logits = drafter is not None and drafter.reads_logits
-        self.user_parts = user_parts(drafter=drafter, verifier=verifier, policy=policy, tree=shape)
-        self.guard = SettingsGuard(sequences, self.user_parts)
-        self.provenance = Provenance(drafter, shape, verifier, policy)
-        self.tell_drafter("allocate", sequences, shape)
+        self.user_parts = parts.of_user
+        self.guard = SettingsGuard(self.sequences, self.user_parts)
+        self.draft_origin = DraftOrigin(parts)
+        with parts.calling_drafter() as hooks:
+            hooks.allocate(self.sequences, parts.tree)
 
     @property
     def logit_bytes(self) -> int:
@@ -112,10 +124,12 @@ class Stepper:
         with self.stopwatch.phase("draft"):
             drafts = self._propose(sequences, shape)
         self.guard.check(sequences)
-        sequences.tree = drafts.tree
-        tables, logprobs, observed, prefilled = [], [], [], list[TargetOutput]()
+        sequences.begin_scoring(drafts.tree)
+        tables, logprobs, passes = [], [], []
+        prefilled: list[TargetOutput] = []
         for start, stop, riders in self.passes(sequences, rows, drafts.tree.tokens.shape[1], chunks):
-            batch, draft = sequences.of_rows(start, stop), drafts.of_rows(start, stop)
+            batch = sequences.of_rows(start, stop)
+            draft = drafts.of_rows(start, stop)
             with self.stopwatch.phase("verify"):
                 trees = Block.after(batch, draft.tree.tokens, draft.starts, draft.depths, draft.visible)
                 output, *prefilled = forward([trees, *riders])
@@ -128,22 +142,32 @@ class Stepper:
                 if raw is not None:
                     logprobs.append((False, start, tabulate_logprobs(raw, kept, batch)))
             if self.drafter is not None:
-                observed.append((start, *self._for_drafter(output, batch is sequences), *kept))
+                passes.append(_Pass(start, self._for_drafter(output, batch is sequences), kept))
         if self.drafter is not None:
             with self.stopwatch.phase("draft"):
-                logits, features, path, emitted, count = _joined(observed, len(sequences))
-                self.tell_drafter("observe", sequences, TargetOutput(logits, features), Verdict(path, emitted, count))
-                if shape is not None and self.policy is not None and prunes(self.policy):
-                    report_tree(self.policy, sequences, Verdict(path, emitted, count))
+                self._observe(sequences, shape, *_joined(passes, len(sequences)))
         if chunks and not prefilled:
             prefilled = forward(list(chunks))
         first = self._start(chunks, prefilled, prefill)
         return StepTables(tables, first.started, dict(sequences.logged), [*logprobs, *first.logprobs])
 
-    def tell_drafter(self, hook: str, *arguments: object) -> None:
-        if self.drafter is not None:
-            with blamed_on(f"drafter {self.drafter.name}"):
-                getattr(self.drafter, hook)(*arguments)
+    def constrain(self, row: int, grammar: GrammarState | None) -> None:
+        """Mask the row's next steps by this state of its grammar, or not at all."""
+        if grammar:
+            self.grammars[row] = grammar
+        else:
+            self.grammars.pop(row, None)
+
+    def _most_nodes(self) -> int:
+        """The most entries that a step writes to the target's state, after a row's committed text."""
+        if self.drafter is None:
+            return 1
+        nodes = self.shape.nodes
+        if self.drafter.uses_target_state:
+            nodes = max(nodes, self.shape.scratch_nodes)
+        if self._pads_trees and not self.drafter.capturable:
+            nodes = max(nodes, MAX_NODES)  # its trees may outgrow their shape, and a reserved pool cannot be widened
+        return nodes
 
     def _propose(self, sequences: Sequences, shape: TreeShape | None) -> CheckedDraft:
         drafter = self.drafter
@@ -152,8 +176,10 @@ class Stepper:
         roots, starts, room = sequences.bounds(shape.depth, drafter.context_limit)
         # Pruning biases sampled children, so draft greedily: every verifier is exact on deterministic drafts.
         draw = "greedy" if shape.pruned and self.verifier.wants == "sampled" else self.verifier.wants
-        mask = partial(mask_logits, self.grammars, self.vocab_size) if self.grammars else None
-        asked = granted = Budget(shape, room, draw, mask and (drafter.guided_decoder or mask))
+        constrain = None
+        if self.grammars:
+            constrain = drafter.guided_decoder or partial(mask_logits, self.grammars, self.vocab_size)
+        asked = granted = Budget(shape, room, draw, constrain)
         if self.policy is not None and allots(self.policy):
             granted = allot(self.policy, sequences, asked)
             # A row that is granted nothing is still asked for a token, so that the drafter's cache keeps up with it.
@@ -166,7 +192,7 @@ class Stepper:
             tree = drafter.propose(sequences, asked)
         tree = validation.check_layout(tree, roots, self.vocab_size, drafter.name)
         if sequences.any_sampled:
-            self.provenance.inspect(tree, draws_so_far() - draws)
+            self.draft_origin.inspect(tree, draws_so_far() - draws)
         if self._pads_trees and tree.tokens.shape[1] != shape.nodes:
             doublings = ((tree.tokens.shape[1] - 1) // shape.nodes).bit_length()
             tree = tree.padded(min(shape.nodes << doublings, MAX_NODES))
@@ -216,6 +242,12 @@ class Stepper:
             return result
         return validation.check_verdict(result, tree, self.vocab_size, self.verifier.name, sequences.static)
 
+    def _observe(self, sequences: Sequences, shape: TreeShape | None, output: TargetOutput, verdict: Verdict) -> None:
+        with self.parts.calling_drafter() as drafter:
+            drafter.observe(sequences, output, verdict)
+        if shape is not None and self.policy is not None and prunes(self.policy):
+            report_tree(self.policy, sequences, verdict)
+
     def _for_drafter(self, output: TargetOutput, whole: bool) -> TargetOutput:
         """The logits of several passes are kept only if the drafter reads them."""
         return output if whole or self._gives_logits else TargetOutput(output.logits.new_empty(0), output.features)
@@ -226,7 +258,8 @@ class Stepper:
             return self._start_packed(chunks[0].packed, outputs[0], prefill)
         ends = []
         for chunk, output in zip(chunks, outputs, strict=True):
-            self.tell_drafter("observe_prompt", self.sequences, chunk.rows, chunk.span, output.features)
+            with self.parts.calling_drafter() as drafter:
+                drafter.observe_prompt(self.sequences, chunk.rows, chunk.span, output.features)
             if chunk.ends_prompt:
                 ends.append((chunk, output.logits))
         if not ends:
@@ -241,18 +274,17 @@ class Stepper:
 
     def _start_packed(self, prompts: PackedPrompts, output: TargetOutput, prefill: Prefill | None) -> StepTables:
         """`prefill` is the host's copy of the layout, which a step in a graph has no use for."""
-        sequences, drafter = self.sequences, self.drafter
-        if drafter is not None and drafter.observes_packed:
-            features = None if output.features is None else output.features[0]
-            self.tell_drafter("observe_packed", sequences, prompts, features)
-        elif drafter is not None:
-            assert prefill is not None
-            first = 0
-            for row, span in sorted(prefill.spans.items()):
-                features = None if output.features is None else output.features.narrow(1, first, len(span))
-                rows = slice(row, row + 1)
-                self.tell_drafter("observe_prompt", sequences, rows, slice(span.start, span.stop), features)
-                first += len(span)
+        sequences = self.sequences
+        with self.parts.calling_drafter() as drafter:
+            if drafter.observes_packed:
+                drafter.observe_packed(sequences, prompts, None if output.features is None else output.features[0])
+            else:
+                assert prefill is not None
+                first = 0
+                for row, span in sorted(prefill.spans.items()):
+                    features = None if output.features is None else output.features.narrow(1, first, len(span))
+                    drafter.observe_prompt(sequences, slice(row, row + 1), slice(span.start, span.stop), features)
+                    first += len(span)
         if prefill is not None and not prefill.ending:
             return StepTables([], [])
         ending = prompts.present & (prompts.stops == sequences.prompt_lengths)
@@ -269,17 +301,21 @@ class Stepper:
         return StepTables([], [(row, tabulate(draft, verdict, kept, batch))], logprobs=logprobs)
 
 
-def _joined(passes: Sequence[tuple[Any, ...]], rows: int) -> Sequence[Any]:
-    """Each pass's first row, logits, features and verdict -> those of the whole batch, idle where no pass was."""
-    starts, *columns = zip(*passes, strict=True)
-    if len(passes) == 1 and columns[-1][0].shape[0] == rows:
-        return passes[0][1:]
-    joined = []
-    for parts, fill in zip(columns, (0, 0, EMPTY, EMPTY, 0), strict=True):
-        whole = parts[0]
-        if whole is not None and whole.numel():
-            whole = whole.new_full((rows, *whole.shape[1:]), fill)
-            for start, part in zip(starts, parts, strict=True):
-                whole.narrow(0, start, part.shape[0]).copy_(part)
-        joined.append(whole)
-    return joined
+def _joined(passes: Sequence[_Pass], rows: int) -> tuple[TargetOutput, Verdict]:
+    """The output and the verdict of the whole batch. A row that no pass held is idle in both."""
+    first = passes[0]
+    if len(passes) == 1 and len(first.kept.count) == rows:
+        return first.output, first.kept
+
+    def join(pieces: Sequence[Any], idle: int) -> Any:
+        if pieces[0] is None or not pieces[0].numel():
+            return pieces[0]
+        whole = pieces[0].new_full((rows, *pieces[0].shape[1:]), idle)
+        for each, piece in zip(passes, pieces, strict=True):
+            whole.narrow(0, each.first_row, len(piece)).copy_(piece)
+        return whole
+
+    logits, features = zip(*(each.output for each in passes), strict=True)
+    paths, tokens, counts = zip(*(each.kept for each in passes), strict=True)
+    output = TargetOutput(join(logits, 0), join(features, 0))
+    return output, Verdict(join(paths, EMPTY), join(tokens, EMPTY), join(counts, 0))

@@ -22,13 +22,15 @@ class Stopwatch:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._events: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
-        self._phase: str | None = None
-        self._compiled = 0.0  # the compile time that is not this phase's to discount
+        self.device = device
+        self.running = False
+        self._reset()
+
+    def start(self) -> None:
+        self._reset()
         self._synchronise()
-        self._started, self.paused_seconds = time.perf_counter(), 0.0
+        self._started = time.perf_counter()
+        self.running = True
 
     def now(self) -> float:
         """Seconds since the start, without the pauses."""
@@ -85,10 +87,19 @@ class Stopwatch:
 
     def stop(self) -> dict[str, float]:
         """Seconds by phase, with the rest as "other". They sum to the wall time."""
+        self.running = False
         self._synchronise()
         total = self.now()
         self._collect()
         return {**self._seconds, "other": total - sum(self._seconds.values())}
+
+    def _reset(self) -> None:
+        self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._events: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._phase: str | None = None
+        self._compiled = 0.0  # the compile time that is not this phase's to discount
+        self._started = self.paused_seconds = 0.0
 
     def _pause_for(self, seconds: float, phase: str | None) -> None:
         self.paused_seconds += seconds

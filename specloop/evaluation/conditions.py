@@ -42,11 +42,11 @@ def environment(engine: Engine) -> dict[str, Any]:
         "cpu_count": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "dtype": str(target.dtype).removeprefix("torch."),
-        "backend": engine.backend,
+        "backend": engine.config.backend,
         "matmul": target.matmul,
         "execution": target.execution,
-        "graphs": engine.graphs,
-        "overlap": engine.overlap,
+        "graphs": engine.config.graphs,
+        "overlap": engine.config.overlap,
         "target": target.name,
         "target_commit": target.revision,
         **({"quantization": target.quantization} if target.quantization else {}),
@@ -80,14 +80,14 @@ def timing_findings(engine: Engine, rounds: Sequence[Round]) -> list[Finding]:
     """What qualifies the timings, and is not to be seen in the rounds alone."""
     timed = [round for round in rounds if round.speculative]
     found = []
-    if timed and engine.backend == "triton" and engine.target.device.type == "cpu":
+    if timed and engine.config.backend == "triton" and engine.target.device.type == "cpu":
         found.append(INTERPRETED)
     if unrecorded := sum(round.baseline.treatment == Treatment() for round in timed if round.baseline):
         message = f"An earlier release timed {unrecorded} of the rounds, and did not record how it treated each side."
         # With graphs that release kept the first side's KV pools, and left the second side what memory remained.
-        if engine.graphs:
+        if engine.config.graphs:
             message += " It could give one side less memory than the other: repeat the command to time them anew."
-        invalidates: Literal["speedup"] | None = "speedup" if engine.graphs else None
+        invalidates: Literal["speedup"] | None = "speedup" if engine.config.graphs else None
         found.append(Finding(code="unrecorded_treatment", message=message, invalidates=invalidates))
     return found
 
@@ -191,7 +191,7 @@ def _of_timing(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> Iterator[Fi
     if engine.drafter is None:
         message = "No drafter: the tree has no effect, and the speed-up shows this machine's timing noise."
         yield Finding("no_drafter", message)
-    elif engine.policy is not None or engine.max_concurrency is not None:
+    elif engine.policy is not None or engine.config.max_concurrency is not None:
         proposed = [count for turn in turns for count in turn.output.proposed_per_step]
         if undrafted := proposed.count(0):
             yield Finding("undrafted_steps", f"Under the policy, {undrafted} of {len(proposed)} steps had no draft.")

@@ -9,7 +9,7 @@ from specloop.core.ranks import ALONE, Ranks
 from specloop.core.sampling import Sampling
 from specloop.data import Prompt
 from specloop.engine import Engine, Request
-from specloop.engine.provenance import UNPROVEN_DRAFTS
+from specloop.engine.draft_origin import UNPROVEN_DRAFTS
 from specloop.errors import SpecloopError
 from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.lossless import Fidelity, LosslessCheck, fidelity_of
@@ -55,7 +55,7 @@ class LiveEvaluation:
             prompts,
             max_new_tokens=max_new_tokens,
             sampling=sampling,
-            limits=engine.length_limits,
+            limits=engine.config.length_limits,
             unmixed=unmixed,
             repeats_last=may_remember(engine.drafter) and not count_repeats,
         )
@@ -91,7 +91,7 @@ class LiveEvaluation:
         if finished:
             message = f"The first {len(finished)} rounds come from an earlier, interrupted run of this job."
             self.findings.append(Finding("resumed", message))
-        waves = self.schedule.waves(self.engine.batch_size, self.copies.size, whole=bool(self._arrival_rate))
+        waves = self.schedule.waves(self.engine.config.batch_size, self.copies.size, whole=bool(self._arrival_rate))
         done = 0
         for count, wave in enumerate(waves):
             # Each copy alternates its sides.
@@ -125,7 +125,7 @@ class LiveEvaluation:
 
     def _warm_up(self) -> None:
         for engine in [self.engine] if self._rollout else [self.engine, self.baseline]:
-            for requests in self.schedule.warm_ups(engine.batch_size):
+            for requests in self.schedule.warm_ups(engine.config.batch_size):
                 if engine.run(requests).steps:
                     break
         if self.engine.drafter is not None:

@@ -47,7 +47,7 @@ class Redecoder:
     """
 
     def __init__(self, engine: Engine, requests: Sequence[Request], outputs: Sequence[Output], kv_tokens: int) -> None:
-        self._engine, self._kv_tokens = engine, kv_tokens or engine.max_kv_tokens
+        self._engine, self._kv_tokens = engine, kv_tokens or engine.config.max_kv_tokens
         self._trees = timed_trees(requests, outputs)
         self._requests = [
             replace(request, arrival=None, trace=True)
@@ -56,12 +56,12 @@ class Redecoder:
         ]
         on_host = any(part is not None and part.on_host for part in (engine.drafter, engine.verifier))
         guided = all(request.sampling.guide is not None for request in requests)
-        self.overlaps = engine.overlap and not on_host and not guided
-        self.uses_graphs_or_overlap = engine.graphs or self.overlaps
+        self.overlaps = engine.config.overlap and not on_host and not guided
+        self.uses_graphs_or_overlap = engine.config.graphs or self.overlaps
         # A drafter on the host sets each step's width itself. On the device, only a policy can.
-        chosen = engine.policy is not None or engine.max_concurrency is not None
+        chosen = engine.policy is not None or engine.config.max_concurrency is not None
         fit = all(len(tree.tokens) <= engine.tree.nodes for tree in self._trees.values())
-        self._needs_policy = chosen and fit and engine.static and not on_host
+        self._needs_policy = chosen and fit and engine.config.static and not on_host
         self._widths: list[int] = []
 
     def witnessed(self) -> dict[int, Witnessed]:
@@ -69,18 +69,15 @@ class Redecoder:
         engine, target = self._engine, self._engine.target
         drafter = _NotingDrafts(self._trees, engine, digests=self.uses_graphs_or_overlap)
         verifier = _NotingVerifier(engine.verifier)
-        chooser = ChoiceWitness(engine.scorer or target, target)
-        inner = chooser if target.jumps else engine.scorer or target
+        chooser = ChoiceWitness(engine.scorer, target)
+        inner = chooser if target.jumps else engine.scorer
         # In a wider type, and without jumps, the logits themselves show a fault.
         scorer = OpWitness(inner, self._trees, twins=target.dtype.itemsize < 4 or target.jumps)
         policy = TimedWidths(drafter.next_width)
         outputs, self._widths = self._run(drafter, verifier, policy, scorer).outputs, policy.chosen
-        picks, logits, by_rank = verifier.picks, drafter.logits, [scorer.findings]
-        if (replica := getattr(target, "replica", None)) is not None:
-            # The leader alone holds the real verifier and sees the logits. Each rank sees its own ops.
-            picks, logits = replica.decide("the lossless check", lambda: (verifier.picks, drafter.logits))
-            with replica.collective():
-                by_rank = replica.ranks.each(lambda: scorer.findings)
+        # On a split target the leader alone holds the real verifier and sees the logits. Each rank sees its own ops.
+        picks, logits = target.replica.decide("the lossless check", lambda: (verifier.picks, drafter.logits))
+        by_rank = target.replica.each("the lossless check", lambda: scorer.findings)
         witnessed = {}
         for stream, output in self._by_stream(outputs).items():
             ops = OpFindings.joined([findings.get(stream, OpFindings()) for findings in by_rank])
@@ -92,7 +89,7 @@ class Redecoder:
     def plainly(self) -> dict[int, tuple[list[int], dict[int, Choices]]]:
         """The baseline's side: each request's new tokens by plain decoding, and the target's choices on the way."""
         engine = self._engine
-        chooser = ChoiceWitness(engine.scorer or engine.target, engine.target)
+        chooser = ChoiceWitness(engine.scorer, engine.target)
         outputs = self._by_stream(self._run(None, Match(), None, chooser).outputs)
         return {
             stream: (output.token_ids, chooser.choices(stream, output.prompt_ids + output.token_ids))
@@ -110,7 +107,7 @@ class Redecoder:
         run = self._run(drafter, _TimedVerifier(engine.verifier), policy, engine.scorer)
         return self._by_stream(run.outputs), run.treatment.eager_launches < run.treatment.launches
 
-    def _run(self, drafter: Drafter | None, verifier: Verifier, policy: Policy | None, scorer: Scorer | None) -> Run:
+    def _run(self, drafter: Drafter | None, verifier: Verifier, policy: Policy | None, scorer: Scorer) -> Run:
         player = self._engine.variant(
             drafter=drafter,
             verifier=verifier,

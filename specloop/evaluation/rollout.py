@@ -114,9 +114,9 @@ class Rollout:
             engine.drafter.forget_requests()
         if may_remember(engine.drafter):
             schedule = self._new_schedule(repeats_last=not count_repeats)
-            batch_size, waves = engine.batch_size, self._as_live(schedule, engine.batch_size)
+            batch_size, waves = engine.config.batch_size, self._as_live(schedule, engine.config.batch_size)
         else:
-            schedule, batch_size = self.schedule, min(self.plain.batch_size, _MOST_NODES // engine.tree.nodes)
+            schedule, batch_size = self.schedule, min(self.plain.config.batch_size, _MOST_NODES // engine.tree.nodes)
             width = self.copies.size
             waves = ([batch[copy::width] for copy in range(min(width, len(batch)))] for batch in self._by_length())
         for wave in waves:
@@ -184,7 +184,7 @@ class ReplayEvaluation:
     def __iter__(self) -> Iterator[Round]:
         engine, cache = self.engine, self._rollout.cache
         if engine.drafter is not None and may_remember(engine.drafter):
-            for requests in self.schedule.warm_ups(engine.batch_size):
+            for requests in self.schedule.warm_ups(engine.config.batch_size):
                 (answer,) = cache.answers(self._rollout.plain, requests[:1])
                 replay(engine, [cache.recording(requests[0], answer.token_ids, engine.drafter.taps)] * len(requests))
                 if answer.emitted_per_step:

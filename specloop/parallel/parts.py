@@ -20,6 +20,7 @@ from specloop.engine import policies, validation
 from specloop.engine.policies import Policy, StepReport
 from specloop.parallel.replica import Replica
 from specloop.rollouts.replay_guards import may_remember
+from specloop.target import Target
 from specloop.verifiers import Verifier
 
 
@@ -55,20 +56,24 @@ class Relay:
         return self._replica.decide(f"{self._role} {self.name}", report_or_work)
 
 
-def _answered(hook: str) -> Callable[..., None]:
+def _answered(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that calls the part's own `hook` on the leader, and gives every rank its error."""
+
     def call(relay: Relay, *arguments: object) -> None:
         def work() -> None:
-            getattr(relay.part, hook)(*arguments)
+            getattr(relay.part, hook.__name__)(*arguments)
 
         relay.decide(work)
 
     return call
 
 
-def _unanswered(hook: str) -> Callable[..., None]:
+def _unanswered(hook: Callable[..., Any]) -> Callable[..., None]:
+    """A method that calls the part's own `hook` on the leader, and tells no other rank."""
+
     def call(relay: Relay) -> None:
         if relay.part is not None:
-            getattr(relay.part, hook)()
+            getattr(relay.part, hook.__name__)()
 
     return call
 
@@ -78,23 +83,26 @@ class RelayedDrafter(Relay, Drafter):
     on_host = True
     trained_prompts: frozenset[str] = frozenset()
 
-    attach = _answered("attach")
-    warm_up = _answered("warm_up")
-    wake = _answered("wake")
-    allocate = _answered("allocate")
-    start_request = _answered("start_request")
-    observe_prompt = _answered("observe_prompt")
-    catch_up = _answered("catch_up")
-    forget_requests = _answered("forget_requests")
-    observe = _answered("observe")
-    release_graphs = _unanswered("release_graphs")
-    sleep = _unanswered("sleep")
-    close = _unanswered("close")
+    attach = _answered(Drafter.attach)
+    warm_up = _answered(Drafter.warm_up)
+    wake = _answered(Drafter.wake)
+    allocate = _answered(Drafter.allocate)
+    start_request = _answered(Drafter.start_request)
+    observe_prompt = _answered(Drafter.observe_prompt)
+    catch_up = _answered(Drafter.catch_up)
+    forget_requests = _answered(Drafter.forget_requests)
+    observe = _answered(Drafter.observe)
+    release_graphs = _unanswered(Drafter.release_graphs)
+    sleep = _unanswered(Drafter.sleep)
+    close = _unanswered(Drafter.close)
 
     def synchronise(self) -> None:
         super().synchronise()
         self.remembers = self.decide(lambda: may_remember(self.part))
         self.guided_decoder = getattr(self.part, "guided_decoder", None)
+
+    def default_depth(self, target: Target) -> int | None:
+        return self.decide(lambda: self.part.default_depth(target))
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         """The proposal's logits stay with the leader, which alone verifies. So it alone can validate them."""
@@ -125,8 +133,8 @@ class RelayedVerifier(Relay, Verifier):
     _role, _declared = "verifier", ("lossless", "identical", "wants")
     on_host = True
 
-    attach = _answered("attach")
-    check_sampling = _answered("check_sampling")
+    attach = _answered(Verifier.attach)
+    check_sampling = _answered(Verifier.check_sampling)
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         def work() -> list[Any]:
@@ -151,13 +159,18 @@ class _Outline(TreeShape):
 class RelayedPolicy(Policy):
     """A policy may go by a clock, so the leader's choice is every rank's."""
 
-    def __init__(self, part: Policy, shape: TreeShape, replica: Replica) -> None:
-        self.part, self.shape, self.timed, self._decide = part, shape, part.timed, partial(replica.decide, "the policy")
+    def __init__(self, part: Policy, replica: Replica) -> None:
+        self.part, self.timed = part, part.timed
+        self._decide = partial(replica.decide, "the policy")
 
     @staticmethod
-    def of(part: Policy, shape: TreeShape, replica: Replica) -> "RelayedPolicy":
+    def of(part: Policy, replica: Replica) -> "RelayedPolicy":
         allots, prunes = replica.decide("the policy", lambda: (policies.allots(part), policies.prunes(part)))
-        return (_PruningPolicy if prunes else _AllottingPolicy if allots else RelayedPolicy)(part, shape, replica)
+        if prunes:
+            return _PruningPolicy(part, replica)
+        if allots:
+            return _AllottingPolicy(part, replica)
+        return RelayedPolicy(part, replica)
 
     def attach(self, shape: TreeShape) -> None:
         self.shape = shape

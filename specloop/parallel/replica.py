@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import DeviceMesh
 
+from specloop.core.agreement import Agreement
 from specloop.core.ranks import Ranks, watch_for_lost_ranks
 from specloop.core.user_code import blamed_on
 from specloop.errors import SpecloopError
@@ -15,13 +16,15 @@ from specloop.errors import SpecloopError
 T = TypeVar("T")
 
 
-class Replica:
+class Replica(Agreement):
     """Its last rank leads: it alone has the logits, the drafter and the verifier. The others follow.
 
     mesh     (data, pipeline, tensor).
     ranks    the replica's ranks over gloo, for what the host decides.
     devices  the same ranks, for tensors on their devices.
     """
+
+    is_split = True
 
     def __init__(self, mesh: DeviceMesh, *, ranks: Ranks, devices: Ranks, timeout: float) -> None:
         self.ranks, self.shards = ranks, mesh["tensor"]
@@ -56,6 +59,10 @@ class Replica:
         """`Ranks.own`, with an error that names the culprit."""
         with self.collective():
             return self.ranks.own(_blamed, culprit, work)
+
+    def each(self, culprit: str, work: Callable[[], T]) -> list[T]:
+        with self.collective():
+            return self.ranks.each(_blamed, culprit, work)
 
     def require_same(self, **values: object) -> None:
         with self.collective():

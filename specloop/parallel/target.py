@@ -28,7 +28,8 @@ class SplitTarget(Target):
     _follows_model = False
 
     def __init__(self, model: PreTrainedModel, replica: Replica, layers: range, **options: Any) -> None:
-        self.replica, self.layers = replica, layers
+        self.replica: Replica = replica
+        self.layers = layers
         self._handover = stage.Handover(model, layers, replica) if replica.stage_count > 1 else None
         # A trace would not record the messages, and a packed copy would double the memory that splitting saves.
         super().__init__(model, matmul="torch", **options)

@@ -60,7 +60,7 @@ def _job(config: dict[str, Any]) -> None:
     # A researcher's own code changes under the same name.
     reusable = stored.exists() and not remeasure and _is_built_in(config["drafter"])
     costs = CostModel.load(stored) if reusable else None
-    if costs and not {engine.batch_size, *options["batch_sizes"]} <= set(costs.batch_sizes):
+    if costs and not {engine.config.batch_size, *options["batch_sizes"]} <= set(costs.batch_sizes):
         costs = None  # a step's time is not linear across a wide gap
     print("Replaying each tree, and timing steps unless their costs are stored", flush=True)
     result = plan(engine, rollout, costs=costs, **options)

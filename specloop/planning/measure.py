@@ -32,7 +32,7 @@ def conditions(engine: Engine, sampling: Sampling) -> dict[str, Any]:
     return {
         **environment(engine),
         "target_parameters": sum(weight.numel() for weight in engine.target.held_model.parameters()),
-        "max_num_tokens": engine.max_num_tokens,
+        "max_num_tokens": engine.config.max_num_tokens,
         "drafter": drafter_of(engine).name,
         "sampling": ", ".join(["sampled" if sampling.temperature else "greedy", *used]),
     }
@@ -72,7 +72,7 @@ def measure_costs(
     cells = [[_time_steps(engine, free, b, c, limit, counts, repeats) for c in contexts] for b in sizes]
     return CostModel(
         conditions=conditions(engine, sampling),
-        padded=engine.static,
+        padded=engine.config.static,
         capturable=drafter.capturable,
         dynamic=engine.tree.pruned,
         batch_sizes=sizes,
@@ -119,7 +119,9 @@ def _time_prompts(engine: Engine, sampling: Sampling, lengths: Sequence[int]) ->
         return sum(alone.run(requests).seconds.values()) - drafter.prefill_seconds, drafter.prefill_seconds
 
     # On a GPU a length's first prefill may compile kernels, so one timing of it is never enough.
-    samples = [[seconds(length) for _ in range(3 if length <= 256 or engine.static else 1)] for length in lengths]
+    samples = [
+        [seconds(length) for _ in range(3 if length <= 256 or engine.config.static else 1)] for length in lengths
+    ]
     return [list(map(median, zip(*each, strict=True))) for each in samples]
 
 
@@ -133,7 +135,7 @@ def _time_steps(
         shapes["dynamic"] = DynamicTree(nodes=shapes["wide"].nodes, depth=depth, top_k=2)
     widest = comb(depth, _WIDTH)
     widest.pruned = engine.tree.pruned
-    sizes = [(count, count) for count in counts] + [(_PADDED_NODES, 1)] * (not engine.static)
+    sizes = [(count, count) for count in counts] + [(_PADDED_NODES, 1)] * (not engine.config.static)
     stars = {nodes: Filler.shape_for(nodes) for nodes, _ in sizes}
     filling, drafting = Told(), Told()
 
@@ -151,7 +153,7 @@ def _time_steps(
         def start(name: str, kinds: int, **parts: Any) -> Callable[[], None]:
             """The timed steps lie evenly around `context`. A random child is accepted now and then."""
             steps = kinds * (1 + repeats)
-            room = 2 * (steps + 2 * rows * context // engine.max_num_tokens + _DEPTH)
+            room = 2 * (steps + 2 * rows * context // engine.config.max_num_tokens + _DEPTH)
             if room >= limit:
                 raise SpecloopError(f"a context of {limit} tokens is too short for {repeats} repeats; use fewer")
             length = min(max(context - steps // 2, 1), limit - room)

@@ -76,7 +76,7 @@ class Plan:
 def predict(engine: Engine, rollout: Rollout, costs: CostModel) -> Prediction:
     """Predict the engine's speed-up on the rollout's prompts, on the device where the costs were measured."""
     _require_fitting(costs, engine, rollout)
-    return price(costs, _replayed(engine, rollout), engine.tree, engine.batch_size)
+    return price(costs, _replayed(engine, rollout), engine.tree, engine.config.batch_size)
 
 
 def plan(
@@ -97,7 +97,7 @@ def plan(
     nodes         the budgets of the static trees, the root included.
     """
     check_options(engine, depth=depth, width=width, nodes=nodes, batch_sizes=batch_sizes, repeats=repeats)
-    budgets, sizes = sorted(set(nodes)), sorted({engine.batch_size, *batch_sizes})
+    budgets, sizes = sorted(set(nodes)), sorted({engine.config.batch_size, *batch_sizes})
     if costs is not None:
         _require_fitting(costs, engine, rollout)
     depth = deepest_chain(engine, depth)

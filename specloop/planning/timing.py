@@ -145,7 +145,7 @@ def _last_token(block: Block) -> Block:
 @contextmanager
 def stepping(engine: Engine, length: int, max_new_tokens: int, sampling: Sampling) -> Iterator[Callable[[], None]]:
     """Gives a function that takes one step with every slot decoding, after random prompts of this length."""
-    prompts = random_prompts(engine.target, engine.batch_size, length)
+    prompts = random_prompts(engine.target, engine.config.batch_size, length)
     with engine.stream(prompts, max_new_tokens=max_new_tokens, sampling=sampling) as stream:
 
         def step() -> None:

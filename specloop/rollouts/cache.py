@@ -45,7 +45,7 @@ class RolloutCache:
         """Plain decoding's outputs. The key holds what moves their rounding too, so that no job sees another's."""
         self.require_current()
         store, asked = self.store, list(map(_asked, requests))
-        backend, parts = plain.backend, (asked, self._vocabulary, plain.batch_size)
+        backend, parts = plain.config.backend, (asked, self._vocabulary, plain.config.batch_size)
         # Version 0.1 stored the answers of the C kernels under "torch" too, so nothing new is written under its key.
         key = self._key((*parts, released.backend_name(backend)), store.answers)
         if not store.has(store.answers(key)):

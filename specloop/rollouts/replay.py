@@ -53,7 +53,7 @@ def replay(engine: Engine, recordings: Sequence[Recording], *, batch_size: int |
         scorer=playback,
         verifier=playback,
         drafter=drafter,
-        batch_size=batch_size or engine.batch_size,
+        batch_size=batch_size or engine.config.batch_size,
         **dict.fromkeys(("policy", "max_concurrency", "max_kv_tokens")),
         **dict.fromkeys(("graphs", "overlap"), False),
     )

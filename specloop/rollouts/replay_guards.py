@@ -1,6 +1,7 @@
 """What replay may assume of an engine, and a watch on the drafters of which it knows nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from specloop.compat.torch import tree_leaves
 from specloop.core.sequences import Sequences
+from specloop.core.shapes import Budget
+from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
 from specloop.drafters.base import WrappedDrafter
@@ -23,7 +26,7 @@ _READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__in
 
 def require_whole(target: Target) -> None:
     """The ranks of a split target would each go by their own cache and their own watch, and fall out of step."""
-    if hasattr(target, "replica"):
+    if target.replica.is_split:
         raise SpecloopError("a split target cannot be rolled out or replayed; decode live, or load it whole")
 
 
@@ -75,14 +78,26 @@ class NanGuard(WrappedDrafter):
         if features is not None:
             kept = torch.zeros_like(verdict.path, dtype=torch.bool).scatter_(1, verdict.path.clamp(min=0), True)
             features = features.masked_fill(~kept[..., None], torch.nan)
-        self.call("observe", sequences, TargetOutput(logits, features), verdict)
+        with self._watching():
+            super().observe(sequences, TargetOutput(logits, features), verdict)
 
-    def call(self, hook: str, *arguments: object) -> Any:
-        if hook not in ("propose", "observe", "catch_up", "end_request"):
-            return super().call(hook, *arguments)
+    def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
+        with self._watching():
+            return super().propose(sequences, budget)
+
+    def catch_up(self, sequences: Sequences, missed: int) -> None:
+        with self._watching():
+            super().catch_up(sequences, missed)
+
+    def end_request(self, sequences: Sequences, row: int) -> None:
+        with self._watching():
+            super().end_request(sequences, row)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
         with _NanWatch() as watch:
             try:
-                return super().call(hook, *arguments)
+                yield
             finally:  # also if the NaN made it raise
                 if watch.culprit:
                     raise SpecloopError(

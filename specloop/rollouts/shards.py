@@ -155,8 +155,8 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
         drafter=capture,
         tree=Chain(depth=1),
         batch_size=batch_size,
-        max_num_tokens=engine.max_num_tokens,
-        backend=engine.backend,
+        max_num_tokens=engine.config.max_num_tokens,
+        backend=engine.config.backend,
     )
     outputs = recording.run(shard.requests).outputs
     for output in outputs:

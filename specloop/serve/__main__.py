@@ -54,12 +54,14 @@ def _serve(config: dict[str, Any], stack: ExitStack) -> None:
     from specloop.serve.worker import Worker
 
     disable_progress_bar()
-    engine = stack.enter_context(assemble(config, parts))
+    engine = assemble(config, parts)
+    if engine.config.max_length is None:
+        engine = engine.variant(max_length=default_length(engine.target, engine.config.batch_size))
+    stack.enter_context(engine)
     if engine.target.tokenizer is None:
         raise SpecloopError(f"the server needs a tokenizer, and {engine.target.name} has none")
     if getattr(engine.drafter, "needs_training", False):
         raise SpecloopError("the server trains nothing; set drafter.checkpoint to a training run's drafter/ folder")
-    engine.max_length = engine.max_length or default_length(engine.target, engine.batch_size)
     if engine.drafter is not None and not options["share_drafter_memory"]:
         engine.drafter.isolate_requests()
     worker = Worker(

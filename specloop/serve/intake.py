@@ -63,7 +63,7 @@ class Intake:
         check_chat_options("data.", system, template_kwargs)
         self._target, self._verifier = engine.target, engine.verifier
         self._system, self._template_kwargs = system, dict(template_kwargs or {})
-        self.context = min([self._target.context_limit, *engine.length_limits.values()])
+        self.context = min([self._target.context_limit, *engine.config.length_limits.values()])
         if self._target.exact_length:
             self.context = min(self.context, self._target.exact_length[0])
         own_limit = self._target.held_model.generation_config.max_new_tokens

@@ -136,7 +136,7 @@ class Worker:
 
     @property
     def _can_start(self) -> bool:
-        return bool(self._to_start) and len(self._running) < self.engine.batch_size
+        return bool(self._to_start) and len(self._running) < self.engine.config.batch_size
 
     def _fill_slots(self) -> None:
         while self._can_start:

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from specloop.compat.transformers import set_attention_implementation, set_experts_implementation
+from specloop.core.agreement import Agreement
 from specloop.core.sequences import Sequences
 from specloop.core.tree import DraftTree
 from specloop.data.template import end_of_turn_ids
@@ -96,6 +97,7 @@ class Target:
     _why_nan = "its own logits are NaN or allow no token; check its weights, or use a wider dtype"
     _owns_model = False  # whether nobody else holds its tensors
     _follows_model = True  # whether it watches the model for changes, and can be refreshed
+    replica = Agreement()
 
     def __init__(
         self,
@@ -300,7 +302,6 @@ class Target:
     def new_state(self, sequences: Sequences, *, margin: int) -> ModelState:
         """State that follows `sequences`: each request gets room for its own length and `margin` nodes after it."""
         state = self._new_state(len(sequences), sequences.max_length, margin, sequences.backend)
-        sequences.pools += state.pools
         self.runner.reserve(state.kv.positions)  # now, so that the KV budget is what the tables leave
         return state
 
@@ -374,7 +375,7 @@ class Target:
         """
         if unknown := [layer for layer in layers if type(layer) is not int or not 0 <= layer < self.layer_count]:
             raise SpecloopError(f"{self.name} has layers 0 to {self.layer_count - 1}, and no layer {unknown[0]!r}")
-        if hasattr(self, "replica"):
+        if self.replica.is_split:
             raise SpecloopError("a split target cannot run a subset of its layers; load it whole")
         for spec in self._specs:
             if (

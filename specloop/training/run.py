@@ -124,7 +124,7 @@ def _train(
     ranks: Ranks,
     on_entry: Callable[[dict[str, float]], None],
 ) -> dict[str, Any]:
-    teacher = Teacher(engine.target, drafter.taps, training, engine.backend)
+    teacher = Teacher(engine.target, drafter.taps, training, engine.config.backend)
     held_out = shard_requests(sources.held_out, data.batch_size)
     shards = held_out + shard_requests(sources.requests, data.batch_size) + shard_texts(sources.texts, data.batch_size)
     replaying = ranks.own(_with_stored_tree, engine, drafter, folder / STATE_FILE)
@@ -198,7 +198,7 @@ def _with_stored_tree(engine: Engine, drafter: TrainableDrafter, state: Path) ->
         return engine
     if TrainingState.stored_recipe(state).get("tree") != repr(earlier):
         return engine
-    return Engine(engine.target, drafter=drafter, tree=earlier, backend=engine.backend)
+    return Engine(engine.target, drafter=drafter, tree=earlier, backend=engine.config.backend)
 
 
 def _check_reloaded(drafter: TrainableDrafter, target: Target, trained: list[Tensor]) -> None:

@@ -124,7 +124,7 @@ def test_an_online_run_is_live_closed_while_timing_and_continued(run, wandb_runs
         return opened[-1][0]
 
     def timed(engine, requests):
-        if engine.scorer is None and any(request.trace for request in requests):
+        if engine.scorer is engine.target and any(request.trace for request in requests):
             assert opened and all(each._is_finished for each, *_ in opened)
             if not (tmp_path / "went on").exists() and any("progress/turns" in row for row in logged):
                 (tmp_path / "went on").touch()

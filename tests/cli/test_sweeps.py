@@ -26,7 +26,8 @@ def calls(monkeypatch):
         Engine,
         "run",
         lambda self, *args: (
-            seen.extend([] if self.scorer else ["draft" if self.drafter else "plain"]) or decode(self, *args)
+            seen.extend([] if self.scorer is not self.target else ["draft" if self.drafter else "plain"])
+            or decode(self, *args)
         ),
     )
     return seen
@@ -94,7 +95,12 @@ def test_build_engine(tmp_path):
     (tmp_path / "tree" / "mine.yaml").write_text(json.dumps({"_target_": "specloop.Chain", "depth": 7}))
     first = specloop.build_engine("target=tiny", "drafter.max_ngram=5", "engine.batch_size=3")
     second = specloop.build_engine("target=tiny", "tree=mine", config_dir=tmp_path)
-    assert (first.drafter.max_ngram, first.batch_size, second.drafter.max_ngram, second.tree.depth) == (5, 3, 3, 7)
+    assert (first.drafter.max_ngram, first.config.batch_size, second.drafter.max_ngram, second.tree.depth) == (
+        5,
+        3,
+        3,
+        7,
+    )
     assert first.target is second.target
     next(first.target.model.parameters()).detach().zero_()
     assert specloop.build_engine("target=tiny").target is not first.target

@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from specloop import Sampling, Sequences, Verdict
+from specloop import Sampling, Verdict
 from specloop_kernels import native
 from specloop_kernels.backend import HAS_TRITON
+from tests.models import bare_sequences
 
 EOS_IDS, NODES, FAILED = [5, 2], 4, -1
 
@@ -35,7 +36,7 @@ def test_it_equals_appending_token_by_token(backend):
     limits = [len(prompt) + rng.randint(1, 6) for prompt in prompts]
     offered = [[rng.randrange(FAILED, 9) for _ in range(rng.randint(0, NODES))] for _ in rows]
     paths, counts = [list(range(len(tokens))) for tokens in offered], torch.tensor(list(map(len, offered)))
-    sequences = Sequences(
+    sequences = bare_sequences(
         slots=len(rows),
         max_length=11,
         eos_ids=EOS_IDS,

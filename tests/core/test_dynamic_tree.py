@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from specloop import Chain, DraftModel, DynamicTree, Engine, NGram, Sampling, SpecloopError, draft_tree
-from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget
-from tests.models import perturbed, random_prompts, reference, tiny_target, tokens_of
+from tests.models import bare_sequences, perturbed, random_prompts, reference, tiny_target, tokens_of
 
 CASES = Path(__file__).parents[3] / "shared/cases/dynamic_tree.json"
 
@@ -21,7 +20,7 @@ def paths(tokens, parents):
 
 
 def grown(table, root, shape, *, static=False, backend="torch"):
-    sequences = Sequences(slots=2, max_length=9, eos_ids=[], device=torch.device("cpu"), backend=backend, static=static)
+    sequences = bare_sequences(slots=2, max_length=9, backend=backend, static=static)
     sequences.admit([1], [[root]], limits=[9], samplings=[Sampling()], streams=[0])
     sequences.active[1] = True
     logits = torch.tensor(table).log()

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from specloop import Budget, Chain, NGram, Sampling, Sequences, SpecloopError, StaticTree
+from specloop import Budget, Chain, NGram, Sampling, SpecloopError, StaticTree
+from tests.models import bare_sequences
 
 
 def propose(drafter, shape, history):
-    sequences = Sequences(slots=1, max_length=64, eos_ids=[], device=torch.device("cpu"), backend="torch", static=True)
+    sequences = bare_sequences(slots=1, max_length=64, static=True)
     sequences.admit([0], [history], limits=[64], samplings=[Sampling()], streams=[0])
     sequences.active[0] = True
     return drafter.propose(sequences, Budget(shape, torch.tensor([shape.depth]))).tokens[0].tolist()

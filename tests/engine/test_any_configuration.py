@@ -175,7 +175,7 @@ def check_configuration(monkeypatch, seed, backend):
         assert (output.token_ids, output.text, output.finish_reason) == expected
         check_counts(output, engine)
     steps = [len(output.emitted_per_step) for output in run.outputs]
-    assert max(steps) <= run.steps <= sum(steps) <= run.steps * engine.batch_size
+    assert max(steps) <= run.steps <= sum(steps) <= run.steps * engine.config.batch_size
     assert run.decode_tokens <= sum(sum(output.emitted_per_step) for output in run.outputs)
     if not gates:  # then the drafts do not depend on the schedule either, and a drafter's slips show in them
         assert run.outputs == Engine(target, **parts).run(requests).outputs

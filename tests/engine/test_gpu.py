@@ -5,7 +5,7 @@ import torch
 
 import specloop
 from specloop import Engine, Sampling
-from specloop.engine.graphs import CudaCapture, Graphs
+from specloop.engine.cuda_graphs import CudaCapture, Graphs
 from specloop.evaluation.divergence import find_divergence
 from tests.host_reads import guard_steps, no_synchronisation
 from tests.hybrids import HYBRIDS, tiny_hybrid
@@ -40,7 +40,7 @@ def as_loaded(model):
 def test_greedy_equals_generate(family):
     model = tiny_model(family).cuda()
     engine = engine_on_gpu(model)
-    assert engine.backend == "triton"
+    assert engine.config.backend == "triton"
     assert tokens_of(engine.generate(PROMPTS, max_new_tokens=20)) == [reference(model, p, 20) for p in PROMPTS]
 
 

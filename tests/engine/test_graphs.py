@@ -8,7 +8,7 @@ import torch
 
 import specloop
 from specloop import Chain, DynamicTree, Engine, NGram, Sampling, SpecloopError, StaticTree, Target
-from specloop.engine.graphs import CudaCapture, Graphs
+from specloop.engine.cuda_graphs import CudaCapture, Graphs
 from specloop.engine.step import Stepper
 from specloop_kernels.backend import HAS_TRITON
 from tests.engine.parts import DRAFTERS, Scripted, prompts, target
@@ -95,7 +95,7 @@ def test_changed_weights_or_another_engine_make_the_graphs_stale():
 def test_sleep_frees_the_caches():
     engine = Engine(target("cuda"), drafter=DRAFTERS["eagle3"]())
     before = engine.generate(prompts([5]), max_new_tokens=5)
-    held = [weakref.ref(engine._buffers.launcher.stepper.state.kv), weakref.ref(engine.drafter._caches[0])]
+    held = [weakref.ref(engine._runner.launcher.stepper.state.kv), weakref.ref(engine.drafter._caches[0])]
     engine.sleep()
     assert [reference() for reference in held] == [None, None]
     assert engine.generate(prompts([5]), max_new_tokens=5) == before
@@ -190,7 +190,7 @@ def test_a_failed_capture_closes_its_pool_and_is_not_reused(monkeypatch, left_op
     cuda, bindings = mock.MagicMock(), mock.Mock()
     cuda.graph_pool_handle.side_effect = ["first", "second"]
     bindings._cuda_endAllocateToPool.side_effect = None if left_open else RuntimeError("not recording")
-    for module in ("specloop.engine.graphs", "specloop.compat.torch"):
+    for module in ("specloop.engine.cuda_graphs", "specloop.compat.torch"):
         monkeypatch.setattr(f"{module}.torch", mock.Mock(cuda=cuda, _C=bindings))
     recorder = CudaCapture(torch.device("cpu"))
     with pytest.raises(RuntimeError, match="invalidated"):

@@ -7,10 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specloop import Chain, Eagle3, Engine, Sampling, Target
-from specloop.engine.stopwatch import Stopwatch
 from specloop_kernels import runtime
 from specloop_kernels.backend import HAS_TRITON
-from tests.models import static, tiny_model
+from tests.models import tiny_model
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 
@@ -36,8 +35,9 @@ class DeviceOps(TorchDispatchMode):
 
 @torch.no_grad()  # inference mode would show composite ops, such as `contiguous`, in place of the copies that they make
 def ops_of_a_step(target, rows, **parts):
-    engine = static(Engine(target, backend="triton", **parts))
-    launcher = engine._buffers.make(engine, rows, 32, Stopwatch(target.device))
+    engine = Engine(target, backend="triton", static=True, **parts)
+    engine._runner._allocate(rows, 32)
+    launcher = engine._runner.launcher
     launcher.resize_pools(rows * 32)
     stepper, sequences = launcher.stepper, launcher.stepper.sequences
     sequences.admit(range(rows), [[1]] * rows, limits=[32] * rows, samplings=[Sampling()] * rows, streams=range(rows))

@@ -8,11 +8,10 @@ import torch
 import specloop
 from specloop import Engine, Sampling
 from specloop.core.packed_prompts import PackedPrompts
-from specloop.core.sequences import Sequences
 from specloop.engine.prefill import Prefill, padded_size, padded_sizes
 from specloop_kernels.attention.prefill import prefill_attention
 from tests.hybrids import tiny_hybrid
-from tests.models import perturbed, random_prompts, reference, tiny_model, tokens_of
+from tests.models import bare_sequences, perturbed, random_prompts, reference, tiny_model, tokens_of
 
 PROMPTS = random_prompts([1, 30, 5, 17, 3, 2, 9])
 LENGTHS = [6, 3, 9, 5, 1, 7, 4]
@@ -38,7 +37,7 @@ class Recorder(specloop.Drafter):
 @pytest.mark.parametrize("seed", range(20))
 def test_packed_prompts_hold_each_chunk_in_row_order(seed):
     rng = random.Random(seed)
-    sequences = Sequences(slots=5, max_length=20, eos_ids=[], device=torch.device("cpu"), backend="torch", static=True)
+    sequences = bare_sequences(slots=5, max_length=20, static=True)
     sequences.tokens.random_(0, 50, generator=torch.Generator().manual_seed(seed))
     unread = {row: range(rng.randrange(5), rng.randrange(6, 20)) for row in rng.sample(range(5), rng.randrange(6))}
     prefill = Prefill.take(unread, rng.randrange(1, 30))

@@ -20,7 +20,7 @@ from specloop import (
 )
 from specloop.engine.policies import concurrency_allows
 from tests.engine.parts import DRAFTERS, Scripted, drafts_by_position, prompts, target
-from tests.models import static, tokens_of
+from tests.models import tokens_of
 
 SAMPLED = Sampling(temperature=1.5, seed=2)
 CASES = Path(__file__).parents[3] / "shared" / "cases" / "gate.json"
@@ -34,7 +34,7 @@ def test_a_drafter_resumes_with_the_drafts_of_a_fresh_prompt_pass(name, mode):
     policy = Scripted([3, 3, *[0] * 70, 3, 0, 3, *[0] * 99])
     engine = Engine(target(), drafter=drafter, tree=tree, policy=policy, batch_size=2, max_num_tokens=12)
     if mode != "trimmed":
-        static(engine).overlap = True
+        engine = engine.variant(static=True, overlap=True)
     outputs = engine.generate(prompts([3, 60]), max_new_tokens=96, trace=True)
     fresh, compared = Engine(target(), drafter=drafter, tree=tree), 0
     for output in outputs:

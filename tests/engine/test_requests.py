@@ -88,7 +88,7 @@ class Watching(NGram):
 
 
 def test_a_request_that_outgrows_the_buffers_waits_until_none_is_in_flight(monkeypatch):
-    monkeypatch.setattr("specloop.engine.engine._OPEN_LENGTH", 16)
+    monkeypatch.setattr("specloop.engine.runner.OPEN_LENGTH", 16)
     engine, (short, long) = Engine(target(), drafter=Watching(), batch_size=2), prompts([4, 40])
     engine.add_request(short, max_new_tokens=8)
     engine.step()

@@ -62,7 +62,7 @@ def bill(engine, monkeypatch):
         patch.setattr(model, "forward", charged)
 
     def scored(block):
-        return (block.tokens >= 0) | engine.static
+        return (block.tokens >= 0) | engine.config.static
 
     def target_pass(blocks):
         total = torch.tensor(PASS, dtype=torch.float64)
@@ -86,7 +86,7 @@ def bill(engine, monkeypatch):
         charging(engine.target, target_pass)
         if isinstance(engine.drafter, DraftModel):
             charging(engine.drafter._model, draft_pass)
-        size = 1 if engine.batch_size == 1 else 4 * engine.batch_size
+        size = 1 if engine.config.batch_size == 1 else 4 * engine.config.batch_size
         prompts = (PROMPTS * 2)[: max(size, len(PROMPTS))]
         for start in range(0, len(prompts), size):
             engine.generate(prompts[start : start + size], max_new_tokens=NEW_TOKENS)

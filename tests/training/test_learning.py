@@ -48,7 +48,7 @@ def test_acceptance_length_rises_on_unseen_prompts(train, kind, loss):
         precision="full",
         optimizer=partial(Muon, lr=0.02),
     )
-    engine.batch_size = 12
+    engine = engine.variant(batch_size=12)
     assert acceptance_length(engine, unseen) > before + (0.1 if kind == "user" else 0.3)
     assert tokens_of(engine.generate(unseen[:1], max_new_tokens=16)) == [reference(target.model, unseen[0], 16)]
     first, last = result["history"][0], result["history"][-1]

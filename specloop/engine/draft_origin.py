@@ -1,20 +1,19 @@
 """Whether a rule that divides by q can trust it. The rule's proof holds only for true samples of q."""
 
-from specloop.core.shapes import TreeShape
 from specloop.core.tree import DraftTree
-from specloop.drafters import Drafter
-from specloop.engine.policies import Policy, prunes
+from specloop.engine.parts import Parts
+from specloop.engine.policies import prunes
 from specloop.engine.user_parts import runs_user_code
 from specloop.findings import Finding
-from specloop.verifiers import Verifier
 
 UNPROVEN_DRAFTS = "unproven_drafts"
 
 
-class Provenance:
+class DraftOrigin:
     """finding  says whose code the drafts' distribution rests on, once a step has had such drafts."""
 
-    def __init__(self, drafter: Drafter | None, shape: TreeShape, verifier: Verifier, policy: Policy | None) -> None:
+    def __init__(self, parts: Parts) -> None:
+        drafter, shape, verifier, policy = parts.drafter, parts.tree, parts.verifier, parts.policy
         self.finding: Finding | None = None
         self._verifier = verifier
         self._matters = bool(verifier.lossless) and not verifier.identical
