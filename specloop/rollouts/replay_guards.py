@@ -36,8 +36,8 @@ def require_replayable(engine: Engine) -> None:
             f"replay needs verifier=match or greedy: under {engine.verifier.name} the output depends on the drafter, "
             "so no one rollout stands for it; use eval.mode=live"
         )
-    for name in ("policy", "max_concurrency"):
-        if getattr(engine, name) is not None:
+    for name, value in (("policy", engine.policy), ("max_concurrency", engine.config.max_concurrency)):
+        if value is not None:
             raise SpecloopError(
                 f"replay cannot reproduce an engine's {name}: it drafts by time or load, and a replay has neither; "
                 "leave it unset, or use eval.mode=live"

@@ -47,11 +47,11 @@ def test_the_context_bucket_allows_for_all_that_the_step_in_flight_may_add():
     assert output.emitted_per_step == [9, 9, 9]
 
 
-def test_a_part_that_is_replaced_between_calls_takes_effect():
+def test_a_variant_replays_no_graph_of_the_engine_that_it_came_from():
     eager, engine = Engine(tiny_target(), drafter=NGram()), Engine(tiny_target(device="cuda"), drafter=NGram())
     prompts, outputs = [PROMPTS[1] * 3], []
     for each in (eager, engine):
         before = each.generate(prompts, max_new_tokens=8)
-        each.verifier = Relaxed(top_k=tiny_target().vocab_size, delta=1.0)
-        outputs.append(each.generate(prompts, max_new_tokens=8))
+        relaxed = each.variant(verifier=Relaxed(top_k=tiny_target().vocab_size, delta=1.0))
+        outputs.append(relaxed.generate(prompts, max_new_tokens=8))
     assert before != outputs[0] == outputs[1]
