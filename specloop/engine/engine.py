@@ -121,7 +121,7 @@ class Engine:
         shared = None if beside is None else beside._runner  # noqa: SLF001
         self._runner: BatchRunner = BatchRunner(target, scorer or target, self._parts, self.config, shared)
         self._scheduler: Scheduler | None = None
-        self._weights_guard = WeightsGuard(target)
+        self._weights_guard = WeightsGuard(target, self._parts)
         self._unfinished: dict[int, RequestState] = {}
         self._waiting: deque[RequestState] = deque()
         self._streamed: list[int] = []  # the last stream's requests
@@ -206,8 +206,8 @@ class Engine:
         if not self._unfinished:
             return []
         try:
+            self._weights_guard.before_step()
             deltas = [state.delta() for state in dict.fromkeys(self._ready_scheduler().step())]
-            self._weights_guard.count_step()
         except BaseException:
             self._abandon()
             raise
@@ -307,8 +307,9 @@ class Engine:
         states = [self._unfinished[index] for index in self._queue_all(requests)]
         self._totals = Run([], {}, 0)
         try:
-            while self.has_unfinished_requests():
-                self.step()
+            with self._weights_guard.uninterrupted():
+                while self.has_unfinished_requests():
+                    self.step()
         except KeyboardInterrupt:  # between two steps
             self._abandon()
             raise
@@ -356,8 +357,14 @@ class Engine:
             self._runner.require_room(request)
 
     def check_weights(self) -> None:
-        """Refuse if a user's part has changed the target's weights. The engine checks a large target only at times."""
-        self._weights_guard.check(self._parts.of_user)
+        """Hash the target's weights now, and refuse if they have changed. The engine does that only at times."""
+        self._weights_guard.hash_weights()
+
+    def refresh_weights(self) -> None:
+        """Follow the changed weights of the model, and drop cached prefixes. Drafters keep what they have learned."""
+        self._require_idle("refresh_weights")
+        self.target.refresh_weights()
+        self._follow_weights()
 
     def release_graphs(self) -> None:
         """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
@@ -444,10 +451,17 @@ class Engine:
             return
         self.wake()
         self._parts.attach(self.target)
+        self._follow_weights()
         if not self._warm:
             with self._as_startup(), self._parts.calling_drafter() as drafter:
                 drafter.warm_up()
             self._warm = True
+
+    def _follow_weights(self) -> None:
+        """Refuse stale weights, and catch up with a refresh, which may have come through another engine."""
+        self._weights_guard.begin_call()
+        with self._parts.calling_drafter() as drafter:
+            drafter.follow_weights()
 
     def _queue(self, requests: Sequence[Request], arrived: float | None = None) -> list[int]:
         """Queue all or none, in order of arrival. Returns their indices, in the order given."""
@@ -515,7 +529,7 @@ class Engine:
         except SpecloopError:
             self._runner.free()
             raise
-        self._weights_guard.check_if_due(stepper.user_parts)
+        self._weights_guard.end_call()
 
     def _become_idle(self) -> None:
         self._retire_scheduler()

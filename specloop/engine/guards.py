@@ -1,10 +1,11 @@
-"""Refusing a user's part that changes a request's settings or the target's weights.
+"""Refusing to decode after a user's code has changed a request's settings or the target's weights.
 
 Plain decoding would change with them, so no comparison of outputs could show it.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from torch import Tensor
 from specloop.compat.torch import version_of
 from specloop.core.sampling import Sampling
 from specloop.core.sequences import Sequences
+from specloop.engine.parts import Parts
 from specloop.errors import SpecloopError
 from specloop.target import Target
+from specloop.target.fingerprint import stale_weights
 from specloop.target.packed import PackedWeight
 
 # Hashing the weights costs about as much as a dozen steps, so a large target's are not hashed after every call.
@@ -96,23 +99,69 @@ class SettingsGuard:
 
 
 class WeightsGuard:
-    """Hashes the target's weights after a user's part has run, off the clock."""
+    """Keeps an engine from decoding with stale weights.
 
-    def __init__(self, target: Target) -> None:
+    The target's quick checks run around every call, and between the steps that the caller drives. A hash of all its
+    weights runs at times, off the clock. A model that only specloop's own code holds is not checked.
+    """
+
+    def __init__(self, target: Target, parts: Parts) -> None:
         self._target = target
-        self._unchecked_steps = _STEPS_PER_HASH
+        self._parts = parts
+        self._weights_version = target.weights_version
+        self._unhashed_steps = 0
+        self._has_hashed = False
+        self._is_uninterrupted = False
 
-    def count_step(self) -> None:
-        self._unchecked_steps += 1
+    def begin_call(self) -> bool:
+        """Refuse a stale target. Returns whether it was refreshed since the last call, which outdates cached KV."""
+        if self._target.is_stale():
+            raise stale_weights(self._target.name)
+        was_refreshed = self._weights_version != self._target.weights_version
+        self._weights_version = self._target.weights_version
+        return was_refreshed
 
-    def check_if_due(self, culprits: Sequence[str]) -> None:
-        if culprits and (self._unchecked_steps >= _STEPS_PER_HASH or self._is_small()):
-            self.check(culprits)
+    @contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """The caller's code does not run between these steps, so only the last one is followed by a check."""
+        self._is_uninterrupted = True
+        try:
+            yield
+        finally:
+            self._is_uninterrupted = False
 
-    def check(self, culprits: Sequence[str]) -> None:
-        if culprits and self._unchecked_steps:
-            require_same_weights(self._target, " or ".join(culprits))
-            self._unchecked_steps = 0
+    def before_step(self) -> None:
+        """Nothing is read from a GPU."""
+        self._unhashed_steps += 1
+        if not self._is_uninterrupted:
+            self._require_current(glance=True)
+
+    def end_call(self) -> None:
+        self._require_current(glance=self._is_uninterrupted)
+        is_due = self._unhashed_steps >= _STEPS_PER_HASH
+        if is_due or (self._culprits and (not self._has_hashed or self._is_small())):
+            self.hash_weights()
+
+    def hash_weights(self) -> None:
+        if self._target.is_shared or (self._culprits and self._unhashed_steps):
+            require_same_weights(self._target, self._culprits)
+            self._unhashed_steps = 0
+            self._has_hashed = True
+
+    @property
+    def _culprits(self) -> str:
+        """The user's parts, which a refusal names. Empty if there are none."""
+        return " or ".join(self._parts.of_user)
+
+    def _require_current(self, *, glance: bool) -> None:
+        target = self._target
+        if target.weights_version != self._weights_version:
+            raise SpecloopError(
+                f"the weights of {target.name} were refreshed while this engine had requests in flight; "
+                "finish or abort every engine's requests before engine.refresh_weights()"
+            )
+        if target.is_stale(glance=glance):
+            raise stale_weights(target.name, self._culprits)
 
     def _is_small(self) -> bool:
         writable = (weight for weight in self._target.held_model.parameters() if not isinstance(weight, PackedWeight))
@@ -122,8 +171,4 @@ class WeightsGuard:
 def require_same_weights(target: Target, culprit: str) -> None:
     """Layers that training keeps in host memory are not fetched for this: it checks them once they are back."""
     if not target.offload.is_away and target.edited:
-        raise SpecloopError(
-            f"the weights of {target.name} changed after its Target was made, perhaps by {culprit}. A part may only "
-            "read them: clone a tensor before you change or train it. If you meant to change the model, make a new "
-            "Target of it"
-        )
+        raise stale_weights(target.name, culprit)

@@ -50,7 +50,7 @@ class BatchRunner:
         self.budget: KVBudget = KVBudget(target.device) if beside is None else beside.budget
         self.budget.join(self)
         self._launcher: Launcher | None = None
-        self._drafter_revision: object = None
+        self._made_at_revision: object = None
         self.sizes: tuple[int, int] = (0, 0)  # the slots and length of the last buffers
         self._first_sizes: tuple[int, int] = (0, 0) if beside is None else beside.sizes
         self._reserves = False
@@ -77,11 +77,11 @@ class BatchRunner:
         self.free()
 
     def serves(self, slots: int, length: int) -> bool:
-        """Whether the buffers are large enough and current. The drafter may have been trained since."""
+        """Whether the buffers are large enough and current. The target or the drafter may have changed since."""
         if self._launcher is None or not self._holds_drafter():
             return False
         fits = slots <= len(self.sequences) and length <= self.sequences.max_length
-        return fits and self._drafter_revision == self._revision()
+        return fits and self._made_at_revision == self._revision()
 
     def require_drafter(self) -> None:
         if self.parts.drafter is not None and not self._holds_drafter():
@@ -216,7 +216,7 @@ class BatchRunner:
         if drafter is not None:
             _allocated[_innermost(drafter)] = weakref.ref(stepper.sequences)
         self._launcher = Launcher(stepper, graphs=config.graphs, in_advance=self.in_advance)
-        self._drafter_revision = self._revision()
+        self._made_at_revision = self._revision()
 
     def _holds_drafter(self) -> bool:
         """Whether the drafter's buffers are still the ones that it made for this runner."""
@@ -226,7 +226,8 @@ class BatchRunner:
         return made_for is not None and made_for() is self.sequences
 
     def _revision(self) -> object:
-        return None if self.parts.drafter is None else self.parts.drafter.weights_revision()
+        drafter = self.parts.drafter
+        return self.target.layout_version, None if drafter is None else drafter.weights_revision()
 
     def _tokens_in_budget(self) -> int:
         stepper = self.launcher.stepper

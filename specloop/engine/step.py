@@ -90,8 +90,7 @@ class Stepper:
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         self._undrafted = CheckedDraft.of_roots(self.sequences.lengths)
         self._gives_logits = drafter is not None and drafter.reads_logits
-        self.user_parts = parts.of_user
-        self.guard = SettingsGuard(self.sequences, self.user_parts)
+        self.guard = SettingsGuard(self.sequences, parts.of_user)
         self.draft_origin = DraftOrigin(parts)
         with parts.calling_drafter() as hooks:
             hooks.allocate(self.sequences, parts.tree)

@@ -56,7 +56,7 @@ class Snapshot:
 
         self._glance = _Sample([tensor for tensor in self._tensors if tensor.is_cpu], _row_start)
         self._cross = _Sample(self._tensors, _row_and_column)
-        self._stepped = False
+        self._written = False
         self._discarded = False
         _hook_optimizers()
         _snapshots.add(self)
@@ -65,10 +65,14 @@ class Snapshot:
         """From now on the model counts as rearranged, even if it is put back as it was."""
         self._discarded = True
 
+    def note_write(self) -> None:
+        """The values have changed, though no check here may show it."""
+        self._written = True
+
     def note_step(self, optimizer: Optimizer) -> None:
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if not self._stepped:
-            self._stepped = any(id(weight) in self._weight_ids and weight.grad is not None for weight in weights)
+        if any(id(weight) in self._weight_ids and weight.grad is not None for weight in weights):
+            self.note_write()
 
     def is_rearranged(self) -> bool:
         """Whether more than the values of the model's tensors has changed."""
@@ -81,7 +85,7 @@ class Snapshot:
 
     def differs_at_a_glance(self) -> bool:
         """The check between two steps. It reads nothing from a GPU."""
-        if self._stepped or self.is_rearranged():
+        if self._written or self.is_rearranged():
             return True
         return self._current_versions() != self._versions or self._glance.differs()
 

@@ -1,5 +1,6 @@
 """The model whose output must be kept."""
 
+import copy
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -253,6 +254,23 @@ class Target:
         self._weights_at_start = self._writable_weights()
         self._take_snapshot()
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A target with weights of its own: a refresh of either one leaves the other alone."""
+        self.offload.restore()
+        twin = copy.copy(self)
+        twin._adopt(copy.deepcopy(with_unpacked_weights(self.held_model), memo))  # noqa: SLF001
+        return twin
+
+    def _adopt(self, model: PreTrainedModel) -> None:
+        """Make a shallow copy of a target independent of the original."""
+        vars(self).pop("model", None)
+        self.held_model = model
+        self._tables = {}
+        self._subsets = WeakSet()
+        self._build(owns=False)
+        self._weights_at_start = self._writable_weights()
+        self._take_snapshot()
+
     def _take_snapshot(self) -> None:
         if self._follows_model:
             self._snapshot = Snapshot(self.held_model)
@@ -410,7 +428,12 @@ class Target:
     def edited(self) -> bool:
         """As `is_stale`, but it reads every weight, which costs as much as a dozen steps."""
         self.offload.restore()
-        return self.is_stale() or self._writable_weights() != self._weights_at_start
+        if self.is_stale():
+            return True
+        edited = self._writable_weights() != self._weights_at_start
+        if edited and self._snapshot is not None:
+            self._snapshot.note_write()
+        return edited
 
     def _writable_weights(self) -> str:
         tensors = self.held_model.state_dict(keep_vars=True)

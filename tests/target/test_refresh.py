@@ -1,5 +1,7 @@
 """A target follows its model's weights at a refresh. transformers' own forward pass is the oracle."""
 
+import copy
+
 import pytest
 import torch
 
@@ -70,6 +72,15 @@ def test_a_loaded_target_follows_from_16_bits_to_32(tmp_path):
     target.refresh_weights()
     assert_follows(target, target.model)
     assert target.layout_version == 0
+
+
+def test_a_deep_copy_keeps_the_old_weights():
+    model = tiny_model(dtype=torch.float32, num_hidden_layers=1)
+    target = Target(model)
+    reference, old_model = copy.deepcopy(target), copy.deepcopy(model)
+    shake(model)
+    target.refresh_weights()
+    assert_follows(reference, old_model)
 
 
 def test_new_rotary_frequencies_are_followed():
