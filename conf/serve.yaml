@@ -13,6 +13,7 @@ serve:
   max_memory: 1000000000  # the bytes that they and their answers may hold; then more get status 429
   max_bytes: 1000000  # of one request
   share_drafter_memory: false  # true lets a drafter that remembers use one client's text for another
+  share_prefix_cache: false  # true shares cached prefixes among requests without a cache_salt
   record: null  # a .jsonl file that gets each prompt, for data.path
 
 engine:

@@ -73,10 +73,13 @@ def main() -> None:
     }
     if options.eagle3:
         drafters["Eagle3"] = (lambda: Eagle3(checkpoint=options.eagle3), dynamic, [*options.sizes, 8])
-    engines = {"plain": Engine(target)}
+    engines = {"plain": Engine(target, prefix_cache=False)}
     for name, (drafter, tree, sizes) in drafters.items():
-        engines[name] = Engine(target, drafter=drafter(), tree=tree, policy=Adaptive())
-        engines |= {f"{name} {n}": Engine(target, drafter=drafter(), tree=tree.within(nodes=n)) for n in sizes}
+        engines[name] = Engine(target, drafter=drafter(), tree=tree, policy=Adaptive(), prefix_cache=False)
+        engines |= {
+            f"{name} {n}": Engine(target, drafter=drafter(), tree=tree.within(nodes=n), prefix_cache=False)
+            for n in sizes
+        }
     for engine in engines.values():
         engine.warm_up()
         if engine.policy:

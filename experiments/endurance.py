@@ -29,7 +29,14 @@ def main() -> None:
 
     def engine() -> Engine:
         policy = Adaptive() if options.adaptive else None
-        return Engine(target, drafter=NGram(), tree=Chain(depth=2), policy=policy, batch_size=options.batch_size)
+        return Engine(
+            target,
+            drafter=NGram(),
+            tree=Chain(depth=2),
+            policy=policy,
+            batch_size=options.batch_size,
+            prefix_cache=False,
+        )
 
     def control() -> float:
         started = now()

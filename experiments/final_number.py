@@ -33,7 +33,7 @@ def lm_eval_score(name: str, reference: str, text: str) -> bool:
 
 
 def generate(problems: Sequence[Prompt], options: argparse.Namespace) -> None:
-    engine = Engine(Target.from_pretrained(options.target, dtype="bfloat16"), batch_size=48)
+    engine = Engine(Target.from_pretrained(options.target, dtype="bfloat16"), batch_size=48, prefix_cache=False)
     outputs = engine.generate(problems[: options.limit], max_new_tokens=options.max_new_tokens)
     rows = [{"index": i, "text": each.text, "finish_reason": each.finish_reason} for i, each in enumerate(outputs)]
     options.answers.write_text("".join(json.dumps(row) + "\n" for row in rows))

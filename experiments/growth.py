@@ -43,6 +43,7 @@ WORK: dict[str, tuple[tuple[int, ...], Callable[[Path, int], list[str]]]] = {
 def cost(overrides: list[str], folder: Path) -> tuple[float, float]:
     """CPU seconds and peak megabytes."""
     common = ["target=tiny", "logger=none", f"cache_dir={folder}/cache", f"hydra.run.dir={folder}/run"]
+    common.append("engine.prefix_cache=false")
     command = [sys.executable, "-m", "specloop.train_eval", *common, *overrides]
     with (folder / "log").open("w+") as log:
         job = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, "OMP_NUM_THREADS": "1"})

@@ -59,7 +59,10 @@ def is_valid(text: str, schema: dict[str, Any]) -> bool:
 
 def main() -> None:
     target = specloop.Target.from_pretrained(MODELS["135M"])
-    engines = [specloop.Engine(target, drafter=drafter, batch_size=16) for drafter in (specloop.NGram(), None)]
+    engines = [
+        specloop.Engine(target, drafter=drafter, batch_size=16, prefix_cache=False)
+        for drafter in (specloop.NGram(), None)
+    ]
     cases = [(text.format(topic), schema) for text, schema, topics in TASKS for topic in topics.split(", ")]
     chats = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text, _ in cases]
 

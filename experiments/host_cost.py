@@ -56,7 +56,9 @@ def main() -> None:
     target = Target(AutoModelForCausalLM.from_config(config).cuda())
     rows = []
     for name, drafter in (("plain", None), ("Eagle3, depth 4", Eagle3(load_format="dummy"))):
-        with Engine(target, drafter=drafter, tree=Chain(depth=4), batch_size=BATCH, max_length=512) as engine:
+        with Engine(
+            target, drafter=drafter, tree=Chain(depth=4), batch_size=BATCH, max_length=512, prefix_cache=False
+        ) as engine:
             found = host_milliseconds(engine, requests)
         rows.append([name, *(f"{median(found[has_prefill]):.2f}" for has_prefill in (True, False))])
     print_table("The host's median ms for a step", target.device, ["drafter", "with a prefill", "without"], rows)

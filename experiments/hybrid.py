@@ -48,7 +48,9 @@ def main() -> None:
 
     def step(nodes: int, context: int) -> Callable[[], object]:
         drafter = Fixed([0] * (nodes - 1), target.device) if nodes > 1 else None
-        engine = Engine(target, drafter=drafter, tree=Chain(max(nodes - 1, 1)), max_length=context + 200)
+        engine = Engine(
+            target, drafter=drafter, tree=Chain(max(nodes - 1, 1)), max_length=context + 200, prefix_cache=False
+        )
         engine.add_request(list(range(context)), max_new_tokens=200)
         engine.step(), engine.step()
         return engine.step

@@ -66,7 +66,9 @@ def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.
 
     def answer(requests: list[Request]) -> list[list[int]]:
         shards = shard_requests(requests, BATCH_SIZE)
-        rolled, _ = roll_out(Engine(target), shards, sorted(taps), store, say, batch_size=BATCH_SIZE)
+        rolled, _ = roll_out(
+            Engine(target, prefix_cache=False), shards, sorted(taps), store, say, batch_size=BATCH_SIZE
+        )
         for shard, group in zip(shards, rolled, strict=True):
             texts.update({each.stream: (each, text) for each, text in zip(shard.requests, group, strict=True)})
         return [texts[each.stream][1].tokens[len(each.prompt_ids) :].tolist() for each in requests]
@@ -90,7 +92,7 @@ def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.
 
 def speed(target: Target, engines: Mapping[str, Engine], options: argparse.Namespace) -> None:
     prompts = spec_bench(options.data, SETS, limit=options.limit)
-    engines = {PLAIN: Engine(target), **engines}
+    engines = {PLAIN: Engine(target, prefix_cache=False), **engines}
     for engine in engines.values():
         engine.generate([WARM_UP], max_new_tokens=12)
     methods = {name: partial(by_specloop, engine) for name, engine in engines.items()}
@@ -149,7 +151,7 @@ def main() -> None:
         kind, _, folder = head.partition("=")
         drafter = DRAFTERS[kind](checkpoint=folder)
         for tree in [parse_tree(own_tree)] if own_tree else trees:
-            engines[f"{head}, {tree!r}"] = Engine(target, drafter=drafter, tree=tree)
+            engines[f"{head}, {tree!r}"] = Engine(target, drafter=drafter, tree=tree, prefix_cache=False)
     {"acceptance": acceptance, "speed": speed}[options.measure](target, engines, options)
 
 

@@ -58,7 +58,9 @@ def prefill(options: argparse.Namespace) -> None:
         for length in options.lengths:
             prompt = torch.randint(target.vocab_size, (length,), generator=generator).tolist()
             for matmul, each in targets.items():
-                jobs[f"{matmul} {length}"] = partial(Engine(each).generate, [prompt], max_new_tokens=1)
+                jobs[f"{matmul} {length}"] = partial(
+                    Engine(each, prefix_cache=False).generate, [prompt], max_new_tokens=1
+                )
         times = interleaved_medians(jobs, options.repeats)
         print_table(
             f"Milliseconds to the first token of {target.name}, by prompt length; medians of {options.repeats}",

@@ -84,7 +84,9 @@ def lowering_for_a_gpu() -> Iterator[None]:
 
 def checked(target: Target, prompts: Sequence[list[int]], tokens: int, batch_size: int, backend: str) -> Results:
     """As one round, so that every output is checked."""
-    engine = Engine(target, drafter=TokenRecycling(), tree=StaticTree(), batch_size=batch_size, backend=backend)
+    engine = Engine(
+        target, drafter=TokenRecycling(), tree=StaticTree(), batch_size=batch_size, backend=backend, prefix_cache=False
+    )
     engine = engine.variant(static=True)
     requests = engine.make_requests(prompts, max_new_tokens=tokens, trace=True)
     outputs, baselines = (each.run(requests).outputs for each in (engine, engine.variant(drafter=None)))

@@ -73,7 +73,7 @@ def main() -> None:
         return
 
     whole, sizes = measured(lambda: Target.from_pretrained(name, device=device, matmul="torch"), device)
-    theirs = decoded(Engine(whole, drafter=NGram(), batch_size=2), args.max_new_tokens)
+    theirs = decoded(Engine(whole, drafter=NGram(), batch_size=2, prefix_cache=False), args.max_new_tokens)
     rows = {**{f"stage {stage}": row for stage, row in enumerate(figures)}, "one process": sizes}
     print_table(
         f"{name} in {whole.dtype}, in MB",

@@ -45,7 +45,7 @@ def main() -> None:
     for name, drafter in chosen.items():
         say(f"measuring the costs of {name}")
         tree = StaticTree() if drafter.needs_static_tree else DynamicTree(nodes=8, depth=4, top_k=4)
-        engine = Engine(target, drafter=drafter, tree=tree)
+        engine = Engine(target, drafter=drafter, tree=tree, prefix_cache=False)
         nodes = 8
         costs[name] = measure_costs(engine, nodes=nodes, context=context, repeats=options.repeats)
         if costs[name].noisy:
@@ -55,12 +55,17 @@ def main() -> None:
     for size, trees in TREES.items():
         say(f"batch size {size}")
         settings = [(name, tree) for name in chosen for tree in trees if costs[name].dynamic or not tree.pruned]
-        engines = {f"{n}, {label(t)}": Engine(target, drafter=chosen[n], tree=t, batch_size=size) for n, t in settings}
+        engines = {
+            f"{n}, {label(t)}": Engine(target, drafter=chosen[n], tree=t, batch_size=size, prefix_cache=False)
+            for n, t in settings
+        }
         # The rounds of a live evaluation, which a prediction assumes.
         count = 1 if size == 1 else 4 * size
         asked = list(islice(cycle(prompts), max(len(prompts), count)))
         rounds = [asked[start : start + count] for start in range(0, len(asked), count)] * options.rounds
-        timed = time_rounds({"plain": Engine(target, batch_size=size), **engines}, rounds, options.max_new_tokens)
+        timed = time_rounds(
+            {"plain": Engine(target, batch_size=size, prefix_cache=False), **engines}, rounds, options.max_new_tokens
+        )
         for (name, _), (setting, engine) in zip(settings, engines.items(), strict=True):
             predicted = predict(engine, rollout, costs[name]).predicted_speedup
             found = figures(timed[setting], timed["plain"])

@@ -91,6 +91,7 @@ def decode(
             tree=Chain(options.depth),
             verifier=RULES.get(rule),
             batch_size=batch_size,
+            prefix_cache=False,
         )
         sampling = Sampling(temperature=temperature, seed=options.seed)
         outputs[temperature, rule] = engine.generate(prompts, max_new_tokens=options.max_new_tokens, sampling=sampling)

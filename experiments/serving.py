@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     overrides, limit = [f"target={options.target}", "engine.batch_size=16", "tree.depth=2"], options.max_new_tokens
-    engine = build_engine(*overrides)
+    engine = build_engine(*overrides, "engine.prefix_cache=false")  # the server's clients share none either
     prompts = first_turns(engine.target, load_prompts(None, limit=CLIENTS))
     expected = [output.text for output in engine.generate(prompts, max_new_tokens=limit)]
     command = [sys.executable, "-m", "specloop.serve", *overrides, "serve.port=0"]

@@ -38,7 +38,9 @@ def repeatable_step(
     limit = len(prompt) + nodes + 2
     drafter = Fixed([0] * (nodes - 1), target.device)
     parts = Parts(drafter if nodes > 1 else None, Chain(max(nodes - 1, 1)), Match(), policy=None)
-    stepper = Stepper(target, parts, Engine(target).config, Stopwatch(target.device), slots=1, max_length=limit)
+    stepper = Stepper(
+        target, parts, Engine(target, prefix_cache=False).config, Stopwatch(target.device), slots=1, max_length=limit
+    )
     sequences = stepper.sequences
     stepper.state.kv.resize(limit)
     sequences.admit([0], [prompt], limits=[limit], samplings=[sampling], streams=[0])

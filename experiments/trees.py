@@ -77,9 +77,9 @@ def main() -> None:
     random.Random(0).shuffle(prompts)
     target = Target.from_pretrained(MODELS.get(options.target, options.target))
     drafter = DRAFTERS[kind](checkpoint=source) if kind in DRAFTERS else DraftModel(MODELS.get(source, source))
-    engines = {name: Engine(target, drafter=drafter, tree=tree) for name, tree in trees.items()}
+    engines = {name: Engine(target, drafter=drafter, tree=tree, prefix_cache=False) for name, tree in trees.items()}
     engines[repr(preset)].generate([WARM_UP], max_new_tokens=8)
-    requests = Engine(target).make_requests(
+    requests = Engine(target, prefix_cache=False).make_requests(
         first_turns(target, prompts), max_new_tokens=options.max_new_tokens, sampling=Sampling()
     )
 

@@ -31,7 +31,7 @@ def main() -> None:
     lengths = [options.long] + [options.short] * options.requests
     long, *short = prompts = [rng.choices(range(target.vocab_size), k=length) for length in lengths]
     drafter = Weighing()
-    engine = Engine(target, drafter=drafter, batch_size=len(prompts))
+    engine = Engine(target, drafter=drafter, batch_size=len(prompts), prefix_cache=False)
     groups = {"short": short, "long": [long], "together": prompts}
     jobs = {name: partial(engine.generate, group, max_new_tokens=options.new) for name, group in groups.items()}
     times = interleaved_medians(jobs, options.repeats)

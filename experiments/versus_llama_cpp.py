@@ -84,14 +84,18 @@ def step_by_step(target: Target, name: str, theirs: LlamaCpp, text: list[int]) -
 
 
 def engines_for(model: str, target: Target, options: argparse.Namespace) -> dict[str, Engine]:
-    engines = {PLAIN: Engine(target)}
+    engines = {PLAIN: Engine(target, prefix_cache=False)}
     if model not in options.without_ngram:
-        engines[NGRAM] = Engine(target, drafter=NGram(), tree=preset_tree())
+        engines[NGRAM] = Engine(target, drafter=NGram(), tree=preset_tree(), prefix_cache=False)
     if head := dict(options.eagle3).get(model):
-        engines["`eagle3`"] = Engine(target, drafter=Eagle3(checkpoint=head), tree=preset_tree(HEAD_PRESET))
+        engines["`eagle3`"] = Engine(
+            target, drafter=Eagle3(checkpoint=head), tree=preset_tree(HEAD_PRESET), prefix_cache=False
+        )
     if small := dict(options.draft_model).get(model):
         drafter = DraftModel(MODELS.get(small, small))
-        engines["`draft_model`"] = Engine(target, drafter=drafter, tree=preset_tree(DRAFT_MODEL_PRESET))
+        engines["`draft_model`"] = Engine(
+            target, drafter=drafter, tree=preset_tree(DRAFT_MODEL_PRESET), prefix_cache=False
+        )
     for engine in engines.values():
         engine.generate([WARM_UP], max_new_tokens=8)
     return engines

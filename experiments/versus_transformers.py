@@ -71,10 +71,10 @@ def decode_all(target: Target, requests: Sequence[Request], drafter: NGram, dept
         LOOKUP: partial(
             by_transformers, target.model, prompt_lookup_num_tokens=depth, max_matching_ngram_size=drafter.max_ngram
         ),
-        PLAIN: partial(by_specloop, Engine(target)),
-        NGRAM: partial(by_specloop, Engine(target, drafter=drafter, tree=Chain(depth))),
+        PLAIN: partial(by_specloop, Engine(target, prefix_cache=False)),
+        NGRAM: partial(by_specloop, Engine(target, drafter=drafter, tree=Chain(depth), prefix_cache=False)),
     }
-    (warm_up,) = Engine(target).make_requests([WARM_UP], max_new_tokens=8)
+    (warm_up,) = Engine(target, prefix_cache=False).make_requests([WARM_UP], max_new_tokens=8)
     for method in methods.values():
         method(warm_up)
     return in_turns(methods, requests, target.name)
@@ -123,7 +123,7 @@ def main() -> None:
     prompts = load_prompts(options.data, limit=options.limit, seed=options.seed)
     for model in options.models:
         target = Target.from_pretrained(MODELS.get(model, model), dtype="float32", compile=options.compile)
-        requests = Engine(target).make_requests(
+        requests = Engine(target, prefix_cache=False).make_requests(
             first_turns(target, prompts), max_new_tokens=options.max_new_tokens, sampling=Sampling()
         )
         title = (

@@ -360,3 +360,18 @@ def test_a_failed_write_leaves_nothing_and_recording_goes_on(tmp_path, monkeypat
         record.add([{"prompt": "lost"}] * 3)
     record.add([{"prompt": "next"}])
     assert [prompt.turns[0] for prompt in load_prompts(path)] == ["first", "next"] and "No space" in caplog.text
+
+
+def test_clients_share_cached_prefixes_only_under_one_salt(target):
+    prompt = list(range(10, 40))
+    with serving(specloop.Engine(target, batch_size=2)) as (client, worker):
+        bodies = [{}, {}, {"n": 2}, {"n": 2}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a", "n": 2}]
+        usages = [complete(client, prompt=prompt, **body).json()["usage"] for body in bodies]
+        assert complete(client, cache_salt="").status_code == 400
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 0, 0, 0, 0, 29]
+    choices = worker.engine.run(worker.intake.requests(Completion(prompt=prompt, n=2, max_tokens=1))).outputs
+    assert [choice.cached_tokens for choice in choices] == [0, 29]
+
+    sharing = Intake(worker.engine, share_prefix_cache=True)
+    runs = [worker.engine.run(sharing.requests(Completion(prompt=prompt, max_tokens=1))) for _ in range(2)]
+    assert [run.outputs[0].cached_tokens for run in runs] == [0, 29]

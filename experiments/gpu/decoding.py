@@ -96,7 +96,10 @@ def measure_compiled(bench: Bench) -> Findings:
 
 def _against_usual_target(bench: Bench, target: Target, lengths: list[int]) -> float:
     """A plain step of `target` ÷ one of the bench's own."""
-    with Engine(bench.target, batch_size=len(lengths)) as usual, Engine(target, batch_size=len(lengths)) as other:
+    with (
+        Engine(bench.target, batch_size=len(lengths), prefix_cache=False) as usual,
+        Engine(target, batch_size=len(lengths), prefix_cache=False) as other,
+    ):
         sides = Side(usual, 1), Side(other, 1)
         for side in sides:
             step_seconds(side, bench.prompts(lengths), bench.size.steps)  # compiles and captures

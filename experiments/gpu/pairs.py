@@ -46,7 +46,9 @@ def engine_pair(bench: Bench, target: Target, **options: Any) -> Iterator[tuple[
     drafter = Eagle3(load_format="dummy", context_limit="target")
     verifier = SyntheticAcceptance(bench.accepted)
     with (
-        Engine(target, drafter=drafter, tree=Chain(depth=DEPTH), verifier=verifier, **options) as engine,
+        Engine(
+            target, drafter=drafter, tree=Chain(depth=DEPTH), verifier=verifier, prefix_cache=False, **options
+        ) as engine,
         engine.variant(drafter=None, verifier=Match()) as plain,
     ):
         yield Side(plain, 1), Side(engine, bench.accepted + 1)

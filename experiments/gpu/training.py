@@ -47,7 +47,10 @@ def measure_training(bench: Bench) -> Findings:
         features="disk",
     )
     training = Training(epochs=1, batch_size=size.texts_per_step, optimizer=optimizer)
-    with Engine(target, drafter=Eagle3()) as engine, TemporaryDirectory(dir=bench.scratch) as folder:
+    with (
+        Engine(target, drafter=Eagle3(), prefix_cache=False) as engine,
+        TemporaryDirectory(dir=bench.scratch) as folder,
+    ):
         result = train_drafter(engine, folder=f"{folder}/run", data=data, training=training, cache_dir=folder)
     if len(marks) != steps or result["texts"] != steps * size.texts_per_step:
         raise RuntimeError(f"{steps} whole steps were planned, but {len(marks)} ran, on {result['texts']} texts")

@@ -97,10 +97,10 @@ def main() -> None:
     results = []
     for size in options.batch_sizes:
         say(f"batch size {size}")
-        engines = {"plain": Engine(target, batch_size=size)}
+        engines = {"plain": Engine(target, batch_size=size, prefix_cache=False)}
         for name, drafter in chosen.items():
             tree = Chain(depth=3) if drafter.needs_static_tree else CPU_TREE
-            engines[name] = Engine(target, drafter=drafter, tree=tree, batch_size=size)
+            engines[name] = Engine(target, drafter=drafter, tree=tree, batch_size=size, prefix_cache=False)
         # Whole passes over the prompts, so that every batch size decodes the same mix.
         whole = math.lcm(len(prompts), size)
         asked = prompts * (math.ceil(options.rounds * size / whole) * whole // len(prompts))

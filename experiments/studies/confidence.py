@@ -27,7 +27,7 @@ def main() -> None:
         parts: dict[str, dict[str, Any]] = {"plain": {}}
         parts["confidence"] = dict(drafter=drafters(options)[kind], tree=tree, policy=Confidence())
         parts |= {f"{n} nodes": dict(drafter=drafters(options)[kind], tree=tree.within(nodes=n)) for n in SIZES}
-        engines = {name: Engine(target, batch_size=size, **each) for name, each in parts.items()}
+        engines = {name: Engine(target, batch_size=size, prefix_cache=False, **each) for name, each in parts.items()}
         rounds = [prompts[start : start + size] for start in range(0, len(prompts), size)][: max(20 // size, 8)]
         timed = time_rounds(engines, rounds, options.max_new_tokens)
         speeds = {name: figures(each, timed["plain"])["speedup"] for name, each in timed.items()}

@@ -62,8 +62,11 @@ def main() -> None:
     )
     options = parser.parse_args()
     chosen, target, prompts = drafters(options), load_target(options), prompts_of(options, list(TASKS))
-    engines = {name: Engine(target, drafter=drafter, tree=shape_for(name)) for name, drafter in chosen.items()}
-    engines["plain"] = Engine(target)
+    engines = {
+        name: Engine(target, drafter=drafter, tree=shape_for(name), prefix_cache=False)
+        for name, drafter in chosen.items()
+    }
+    engines["plain"] = Engine(target, prefix_cache=False)
     for engine in engines.values():
         engine.warm_up()
     for drafter in chosen.values():
@@ -95,7 +98,9 @@ def main() -> None:
         asked = spec_bench(options.data, LEARNED_TASKS, limit=options.replayed)
         rollout, rows = Rollout(target, asked, max_new_tokens=128, cache_dir=options.cache_dir), []
         for name in heads:
-            scores = rollout.score(Engine(target, drafter=chosen[name], tree=BestFirstTree(nodes=16, depth=5)))
+            scores = rollout.score(
+                Engine(target, drafter=chosen[name], tree=BestFirstTree(nodes=16, depth=5), prefix_cache=False)
+            )
             found = (scores["by_task"][task] for task in LEARNED_TASKS)
             rows.append(
                 [name, *(with_interval(f["acceptance_length"], f["intervals"]["acceptance_length"]) for f in found)]

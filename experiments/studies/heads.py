@@ -41,7 +41,9 @@ def main() -> None:
     options = parser.parse_args()
     target, data, rows = load_target(options), TrainingData(limit=options.limit), []
     for kind in options.kinds:
-        trial, engine = (Engine(target, drafter=HEADS[kind](), tree=preset_tree(HEAD_PRESET)) for _ in range(2))
+        trial, engine = (
+            Engine(target, drafter=HEADS[kind](), tree=preset_tree(HEAD_PRESET), prefix_cache=False) for _ in range(2)
+        )
         steps = max(round(60 * options.minutes / seconds_per_step(trial, data)), 1)
         epochs = math.ceil(steps * Training().batch_size / (options.limit - min(data.held_out, options.limit // 5)))
         training = Training(epochs=epochs, max_steps=steps)

@@ -97,10 +97,12 @@ def main() -> None:
     problems = load_prompts(options.data, limit=options.limit)
     metrics, target = load_metrics("final_number", problems), load_target(options)
     draft, size = Target.from_pretrained(MODELS.get(options.draft, options.draft)), options.batch_size
-    engines = {"plain": Engine(target, batch_size=size)}
+    engines = {"plain": Engine(target, batch_size=size, prefix_cache=False)}
     for name, (rule, _) in RULES.items():
         drafter = DraftModel(draft)  # each its own, or every turn would capture its graphs again
-        engines[name] = Engine(target, drafter=drafter, tree=Chain(options.depth), verifier=rule, batch_size=size)
+        engines[name] = Engine(
+            target, drafter=drafter, tree=Chain(options.depth), verifier=rule, batch_size=size, prefix_cache=False
+        )
     prompts = first_turns(target, problems)
     rounds = [prompts[start : start + 2 * size] for start in range(0, len(prompts), 2 * size)]
     timed = time_rounds(engines, rounds, options.max_new_tokens, Sampling(temperature=options.temperature))

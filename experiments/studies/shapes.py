@@ -44,10 +44,13 @@ def main() -> None:
         dynamic = [DynamicTree(nodes=nodes, depth=min(options.depth, nodes - 1), top_k=3) for nodes in options.nodes]
         *others, own = [Chain(depth=1)] if drafter.needs_static_tree else dynamic
         sizes = dict(depth=options.depth, nodes=options.nodes, repeats=options.repeats)
-        found = plan(Engine(target, drafter=drafter, tree=own), rollout, batch_sizes=[1], **sizes)
+        found = plan(Engine(target, drafter=drafter, tree=own, prefix_cache=False), rollout, batch_sizes=[1], **sizes)
         if found.costs.noisy:
             print(f"The timings for {name} scattered widely: the machine is not quiet.")
-        more = [predict(Engine(target, drafter=drafter, tree=tree), rollout, found.costs) for tree in others]
+        more = [
+            predict(Engine(target, drafter=drafter, tree=tree, prefix_cache=False), rollout, found.costs)
+            for tree in others
+        ]
         for each in sorted(found.predictions + more, key=lambda each: (type(each.tree).__name__, each.tree.nodes)):
             about = {
                 "drafter": name,

@@ -162,6 +162,7 @@ def audit_verifier(
         policy=policy,
         max_num_tokens=_NODES_PER_PASS,
         backend=backend,
+        prefix_cache=False,
     )
     # Prefill gives the first token, and a step ends with the bonus token.
     length = length or min(max(DEFAULT_LENGTH, engine.tree.depth + 2), _MAX_LENGTH)
@@ -227,7 +228,7 @@ def _audit_long_tail(
 
     def p_value_with(drafter: Drafter, tree: TreeShape) -> float:
         settings: dict[str, Any] = {"max_num_tokens": _TAIL_NODES_PER_PASS, "backend": first.config.backend}
-        engine = Engine(target, drafter=drafter, tree=tree, verifier=verifier, **settings)
+        engine = Engine(target, drafter=drafter, tree=tree, verifier=verifier, prefix_cache=False, **settings)
         outputs = _decode(engine, samples, length, sampling)
         _require_evidence(outputs, engine)
         return long_tail_p_value(torch.tensor([output.token_ids for output in outputs]), sampling)

@@ -20,7 +20,7 @@ from specloop.drafters.provenance import Provenance
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
 from specloop.storage import check_format, replacing, save_sealed
-from specloop.target import Target, TargetOutput
+from specloop.target import KVCache, Target, TargetOutput
 
 _WEIGHTS_FORMAT = "1"
 _DECLARED = (
@@ -122,6 +122,16 @@ class Drafter(ABC):
     def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
         """`observe_prompt` on a GPU, for all of a step's chunks at once; `features` is [T, taps * H]."""
 
+    def prompt_pools(self) -> Sequence[KVCache]:
+        """The drafter's KV caches, if they are all that a prompt leaves in it. The prefix cache then stores them.
+
+        By default there are none, and a cached prefix is shown to `observe_prompt` like any other.
+        """
+        return ()
+
+    def skip_prompt(self, sequences: Sequences, row: int, length: int, features: Tensor | None) -> None:
+        """`prompt_pools` now hold the row's first `length` tokens; `features` [taps * H] are the last token's."""
+
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         """A policy left `propose` out of the last `missed` steps, though not `observe`."""
 
@@ -187,6 +197,12 @@ class Drafter(ABC):
                 "use tree=chain or tree=static"
             )
         return shape
+
+
+def overrides_prompt_hooks(drafter: Drafter, parent: type[Drafter]) -> bool:
+    """Whether the drafter does anything with a prompt that `parent` does not."""
+    kind = type(drafter)
+    return kind.observe_prompt is not parent.observe_prompt or kind.observe_packed is not parent.observe_packed
 
 
 def refusal_to_isolate(drafter: Drafter) -> SpecloopError:

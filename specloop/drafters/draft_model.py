@@ -1,6 +1,7 @@
 """Classic speculation: a smaller model that shares the target's tokenizer."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,10 +12,10 @@ from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
-from specloop.drafters.base import Drafter
+from specloop.drafters.base import Drafter, overrides_prompt_hooks
 from specloop.drafters.picking import Level, draft_tree
 from specloop.errors import SpecloopError, require_flag
-from specloop.target import Block, Target
+from specloop.target import Block, KVCache, Target
 from specloop.target.quantization import Quantization
 
 _CATCH_UP_CHUNK = 64
@@ -95,6 +96,14 @@ class DraftModel(Drafter):
         torch.where(prompts.present, prompts.stops, self._cached, out=self._cached)
         block = Block.of_packed(prompts.below(self.context_limit))
         self._model.forward(self._cache, [replace(block, tokens=self._known(block.tokens), scored=block.tokens[:, :0])])
+
+    def prompt_pools(self) -> Sequence[KVCache]:
+        if self._cache.recurrent or overrides_prompt_hooks(self, DraftModel):
+            return ()
+        return [self._cache.kv]
+
+    def skip_prompt(self, sequences: Sequences, row: int, length: int, features: Tensor | None) -> None:
+        self._cached[row : row + 1].fill_(length)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         for _ in range(0, min(missed + self._step, sequences.longest), _CATCH_UP_CHUNK):

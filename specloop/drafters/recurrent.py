@@ -1,7 +1,7 @@
 """Decoding with, and training, a head that drafts one depth at a time."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,12 +13,13 @@ from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, DraftTree
+from specloop.drafters.base import overrides_prompt_hooks
 from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.head import Attend, Head, KeysAndValues, Lower, TrainingAttention
 from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.picking import Level, Scores, draft_tree
 from specloop.errors import require_int
-from specloop.target import AttentionSpan, Block, CachedAttention, FlatBlock, KVSpec
+from specloop.target import AttentionSpan, Block, CachedAttention, FlatBlock, KVCache, KVSpec
 from specloop.target.survey import ShapeRecorder
 
 _PASSES = 3
@@ -157,6 +158,17 @@ class RecurrentDrafter(HeadDrafter[R]):
             if stage + 1 < self._decoder.stages:
                 states = prompts.previous(outputs, stored)
             stored.copy_(torch.where(prompts.present[:, None], outputs[prompts.last], stored))
+
+    def prompt_pools(self) -> Sequence[KVCache]:
+        # A later stage also needs the earlier stage's output at the last token, which no cache holds.
+        if self._decoder.stages > 1 or overrides_prompt_hooks(self, RecurrentDrafter):
+            return ()
+        return self._caches
+
+    def skip_prompt(self, sequences: Sequences, row: int, length: int, features: Tensor | None) -> None:
+        assert features is not None
+        self._cached[row : row + 1].fill_(length)
+        self._backlog.entry(slice(row, row + 1), length - 1).copy_(features)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         self._read_backlog(sequences, self._within_limit(sequences), self._backlog.step + missed, root=False)

@@ -6,15 +6,20 @@ from weakref import WeakSet
 import torch
 
 from specloop.core.memory import free_memory
+from specloop.engine.prefix_store import PrefixStore
 
 _KV_SHARE = 0.9  # of the free memory; the rest is for activations and graphs
 # A shared budget keeps its size until it is past this share of the memory, or under that share of a fresh measurement.
 _MOST_KV_SHARE, _LEAST_OF_FRESH = 0.97, 0.8
 _IDLE_SHARE = 0.5  # of the budget, which idle engines may keep, so that they need not capture their graphs again
+_PREFIX_SHARE = 0.2  # of the budget, for each prefix cache
+_MOST_HOST_PREFIX_BYTES = 2**32  # other programs share a host's memory
 
 
 class Holder(Protocol):
     """One engine's buffers."""
+
+    prefixes: PrefixStore
 
     @property
     def busy(self) -> bool: ...
@@ -29,6 +34,7 @@ class KVBudget:
     """Whichever engine runs may use the whole budget: the idle ones give up their pools when it needs the room.
 
     While several engines share it, its size stays as it is, so that both sides of a comparison get the same bytes.
+    The prefix caches hold only what the pools leave.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -54,20 +60,47 @@ class KVBudget:
         return shared
 
     def reclaimable(self, holder: Holder) -> int:
-        """The bytes of its own pools, and of those that it may evict."""
-        return sum(each.pool_bytes for each in self._holders if each is holder or not each.busy)
+        """The bytes of its own pools, of those that it may evict, and of the prefix caches."""
+        pools = sum(each.pool_bytes for each in self._holders if each is holder or not each.busy)
+        return pools + self._cached_bytes()
+
+    def prefix_capacity(self, holder: Holder, size: int, most: int | None) -> int:
+        """The bytes that this holder's prefix cache may hold now, of a budget of `size`. `most` is the user's limit."""
+        if most is None:
+            most = int(_PREFIX_SHARE * size)
+            if self._device.type == "cpu":
+                most = min(most, _MOST_HOST_PREFIX_BYTES)
+        others = self._cached_bytes() - holder.prefixes.nbytes
+        return max(min(most, size - self._pool_bytes() - others), 0)
 
     def make_room(self, holder: Holder, size: int) -> None:
         """This holder's pools are about to take `size` bytes."""
         others = sum(each.pool_bytes for each in self._holders if each is not holder)
         if self._size is not None and others + size > _IDLE_SHARE * self._size:
             self._evict_idle(holder)
+        if self._size is not None:
+            self._shrink_prefix_caches(
+                self._size - self._pool_bytes() - size
+            )  # the old pools last while they are copied
 
     def rest(self, holder: Holder) -> None:
         """This holder's engine is idle. What follows, such as the lossless check, may need memory outside any pool."""
         shared = self._size is not None and len(self._holders) > 1
         if shared and holder.pool_bytes > _IDLE_SHARE * (self._size or 0):
             holder.evict()
+
+    def _pool_bytes(self) -> int:
+        return sum(each.pool_bytes for each in self._holders)
+
+    def _cached_bytes(self) -> int:
+        return sum(each.prefixes.nbytes for each in self._holders)
+
+    def _shrink_prefix_caches(self, room: int) -> None:
+        """Each gets an even share, so that neither side of a comparison is favoured."""
+        if self._cached_bytes() > max(room, 0):
+            stores = [each.prefixes for each in self._holders if each.prefixes.nbytes]
+            for store in stores:
+                store.shrink(room // len(stores))
 
     def _available(self, holder: Holder) -> int:
         return free_memory(self._device) + self.reclaimable(holder)

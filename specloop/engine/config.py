@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import torch
 
-from specloop.errors import SpecloopError, require_choice, require_int
+from specloop.errors import SpecloopError, require_choice, require_flag, require_int
 from specloop_kernels import resolve_backend
 
 Switch = bool | Literal["auto"]
@@ -20,6 +20,8 @@ class EngineConfig:
     max_concurrency: int | None
     max_length: int | None
     max_kv_tokens: int | None
+    prefix_cache: bool
+    prefix_cache_bytes: int | None
     backend: str
     static: bool
     graphs: bool
@@ -30,6 +32,9 @@ class EngineConfig:
         require_int("engine.max_num_tokens", self.max_num_tokens, 1)
         if self.max_concurrency is not None:
             require_int("engine.max_concurrency", self.max_concurrency, 0)
+        require_flag("engine.prefix_cache", self.prefix_cache)
+        if self.prefix_cache_bytes is not None:
+            require_int("engine.prefix_cache_bytes", self.prefix_cache_bytes, 0)
         for name, limit in self.length_limits.items():
             require_int(f"engine.{name}", limit, 2)
 

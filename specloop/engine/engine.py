@@ -67,6 +67,8 @@ class Engine:
     max_concurrency  with more requests than this in flight, nothing is drafted.
     max_length       the most tokens, prompt and output together, of any request; by default the target's context.
     max_kv_tokens    the most that the lengths of the requests in flight sum to; by default, what memory holds.
+    prefix_cache     whether a request reuses what earlier ones computed for the same beginning.
+    prefix_cache_bytes  the most that the prefix cache holds; by default a fifth of the KV budget, on a CPU up to 4 GiB.
     backend          "triton", "native" (C kernels) or "torch". "auto" is triton on a GPU, and native on a CPU.
     static           whether shapes are padded and no value is read on the host; "auto" is so on a GPU.
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
@@ -92,6 +94,8 @@ class Engine:
         max_concurrency: int | None = None,
         max_length: int | None = None,
         max_kv_tokens: int | None = None,
+        prefix_cache: bool = True,
+        prefix_cache_bytes: int | None = None,
         backend: str = "auto",
         static: Switch = "auto",
         graphs: Switch = "auto",
@@ -108,6 +112,8 @@ class Engine:
             max_concurrency=max_concurrency,
             max_length=max_length,
             max_kv_tokens=max_kv_tokens,
+            prefix_cache=prefix_cache,
+            prefix_cache_bytes=prefix_cache_bytes,
             backend=backend,
             static=static,
             graphs=graphs,
@@ -366,9 +372,14 @@ class Engine:
         self.target.refresh_weights()
         self._follow_weights()
 
+    def clear_prefix_cache(self) -> None:
+        """Drop every cached prefix, so that the next requests are prefilled in full."""
+        self._runner.clear_prefix_cache()
+
     def release_graphs(self) -> None:
         """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
         self._require_idle("release_graphs or sleep")
+        self.clear_prefix_cache()
         self._runner.free()
         with self._parts.calling_drafter() as drafter:
             drafter.release_graphs()
@@ -547,6 +558,7 @@ class Engine:
             state.cancel()
         self._unfinished.clear()
         self._waiting.clear()
+        self.clear_prefix_cache()
         started = self._runner.stopwatch.running
         try:
             if self._scheduler is not None:

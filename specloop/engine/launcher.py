@@ -56,10 +56,7 @@ class Launcher:
     def __init__(self, stepper: Stepper, *, graphs: bool = False, in_advance: bool = False) -> None:
         self.stepper, self.has_graphs, self.in_advance = stepper, graphs, graphs and in_advance
         self.pool_tokens = self.replays = 0
-        sequences = stepper.sequences
-        self.most_packed = 0
-        if sequences.static and stepper.reads_packed_prompts:
-            self.most_packed = min(pool.most_packed for pool in sequences.pools)
+        self.most_packed = stepper.most_packed
         rehearsal = partial(_rehearsal, stepper)  # no method: a cycle would hold the pools until a collection
         self._graphs = {_Kind(*kind): Graphs(rehearsal) for kind in product((True, False), repeat=2)}
         self._uncapturable = _uncapturable_parts(stepper)

@@ -26,6 +26,7 @@ class Request:
     arrival: float | None = None  # seconds into the call; None is whenever a slot is free
     trace: bool = False
     drew_seed: bool = False
+    cache_salt: str | None = ""  # it shares cached prefixes with requests of the same salt; with None, with no request
     compiled: CompiledGrammar | None = field(default=None, compare=False, repr=False)  # keeps its guide ready
 
     @property
@@ -50,6 +51,7 @@ class Output:
     accepted_per_step  draft tokens among them.
     proposed_per_step  draft tokens that the target scored.
     tried_per_step     depths at which a draft token was on trial: the accepted ones, and the next if one was rejected.
+    cached_tokens      the prompt tokens that came from the prefix cache, and were not prefilled.
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
     logged             what the drafter gave `Sequences.log`, by name and step; None for a step without a finite value.
@@ -78,6 +80,7 @@ class Output:
     trees: list[dict[str, list[int]]] | None = field(default=None, repr=False)
     time_to_first_token: float | None = field(default=None, compare=False)
     time_per_token: float | None = field(default=None, compare=False)
+    cached_tokens: int = field(default=0, compare=False)
     logged: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
     logprobs: list[float] | None = field(default=None, repr=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
@@ -118,6 +121,8 @@ class RequestState:
         self.finished = False
         self.in_flight = 0  # its steps that are launched and not yet read
         self.grammar: GrammarState | None = None
+        self._committed = 0  # the new tokens that the device has committed, in the steps that were read
+        self._ended_on_device = False
         self._arrived, self._first_token_at = request.arrival if arrived is None else arrived, 0.0
         self._traced: list[tuple[RowResult, int]] = []
         self._sent, tokenizer = 0, target.tokenizer
@@ -132,6 +137,17 @@ class RequestState:
         """Each step in flight gives at least one token, so the length limit can be foreseen. An EOS cannot."""
         return not self.finished and self.length + self.in_flight < self.request.limit
 
+    @property
+    def is_level_with_device(self) -> bool:
+        """Whether the device has committed just the output's tokens. It may run past a stop string or an abort."""
+        may_be_ahead = self.in_flight > 0 and not self._ended_on_device
+        return not may_be_ahead and self._committed == len(self.output.token_ids)
+
+    @property
+    def is_dead_end(self) -> bool:
+        """Whether the request failed because its guide allows no next token."""
+        return bool(self.output.error and self.grammar and self.grammar.error)
+
     def admit(self, now: float) -> None:
         self._arrived = now if self._arrived is None else self._arrived
         self.grammar = start_grammar(self._target, self.request.sampling)
@@ -139,6 +155,8 @@ class RequestState:
     def record(self, result: RowResult, now: float) -> int:
         """Take one verdict, and count the tokens kept. Those after a stop string go, and their share of the counts."""
         self.in_flight -= 1
+        self._committed += result.count
+        self._ended_on_device = not result.active
         output = self.output
         before = len(output.token_ids)
         stopped, forbidden = False, None
@@ -206,8 +224,7 @@ class RequestState:
                 output.text, self._text = self._text.taken, None
         if not self.finished:
             return Delta(index=self.index, token_ids=token_ids, text=text, output=None)
-        is_dead_end = bool(output.error and self.grammar and self.grammar.error)
-        return Delta(index=self.index, token_ids=token_ids, text=text, output=output, is_dead_end=is_dead_end)
+        return Delta(index=self.index, token_ids=token_ids, text=text, output=output, is_dead_end=self.is_dead_end)
 
     def write_trees(self) -> None:
         """Apart from `record`, so that a timed run can leave it until its clock has stopped."""

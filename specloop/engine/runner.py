@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,11 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from specloop.core.memory import require_memory
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import TreeShape
-from specloop.drafters.base import Drafter, WrappedDrafter
+from specloop.drafters.base import Drafter, WrappedDrafter, overrides_prompt_hooks
 from specloop.engine.budget import KVBudget
 from specloop.engine.config import EngineConfig
 from specloop.engine.launcher import Launcher
 from specloop.engine.parts import Parts
+from specloop.engine.prefill import Prefill
+from specloop.engine.prefix_cache import PrefixCache
+from specloop.engine.prefix_store import PrefixStore
 from specloop.engine.request import Request, RequestState
 from specloop.engine.step import Scorer, Stepper
 from specloop.engine.stopwatch import Stopwatch
@@ -38,6 +41,7 @@ class BatchRunner:
     busy       whether requests are using the buffers.
     kv_budget  the bytes that the pools may take.
     kv_tokens  the most that the lengths of the running requests may sum to.
+    prefixes   the prefix cache's contents, which outlive the buffers.
     """
 
     def __init__(
@@ -47,6 +51,10 @@ class BatchRunner:
         self.stopwatch = Stopwatch(target.device)
         self.busy = False
         self.kv_budget = self.kv_tokens = 0
+        self.prefixes = PrefixStore()
+        # A stand-in, as in a replay or on a split target, must be given every token.
+        self._caches_prefixes = config.prefix_cache and scorer is target
+        self._prefix_cache: PrefixCache | None = None  # while the buffers are busy
         self.budget: KVBudget = KVBudget(target.device) if beside is None else beside.budget
         self.budget.join(self)
         self._launcher: Launcher | None = None
@@ -111,10 +119,15 @@ class BatchRunner:
             self.launcher.capture_all(self._shapes())
         if self.in_advance:
             self.kv_tokens = self.launcher.pool_tokens
+        if self._caches_prefixes:
+            self._prefix_cache = PrefixCache(
+                self.prefixes, self.launcher.stepper, self._prefix_capacity, self.target.weights_version
+            )
 
     def rest(self) -> None:
         """The last request has ended."""
         self.busy = False
+        self._prefix_cache = None
         if not self.config.graphs and not self.in_advance:
             self.free()
         elif self._launcher is not None and not self._launcher.in_advance:
@@ -122,6 +135,7 @@ class BatchRunner:
 
     def free(self) -> None:
         self._launcher = None
+        self._prefix_cache = None
 
     def forget_drafter(self) -> None:
         """The drafter has given up its buffers."""
@@ -165,6 +179,22 @@ class BatchRunner:
             self._launcher.resize_pools(0)
         self.free()
 
+    # The prefix cache
+
+    def passes(self, planned: Prefill, *, with_trees: bool) -> Iterable[Prefill]:
+        """The prefill of each launch of a step. The first launch also holds any trees."""
+        if self._prefix_cache is None or not planned.spans:
+            return [planned]
+        return self._prefix_cache.passes(planned, with_trees=with_trees)
+
+    def clear_prefix_cache(self) -> None:
+        self.prefixes.clear()
+        if self._prefix_cache is not None:
+            self._prefix_cache.stop_storing()
+
+    def _prefix_capacity(self) -> int:
+        return self.budget.prefix_capacity(self, self.kv_budget, self.config.prefix_cache_bytes)
+
     # A request's row
 
     def admit(self, states: Mapping[int, RequestState]) -> None:
@@ -183,11 +213,15 @@ class BatchRunner:
 
     def start_request(self, row: int, state: RequestState) -> None:
         self.launcher.stepper.constrain(row, state.grammar)
+        if self._prefix_cache is not None:
+            self._prefix_cache.start(row, state)
         with self.parts.calling_drafter() as drafter:
             drafter.start_request(self.sequences, row)
 
     def end_request(self, row: int) -> None:
         self.launcher.stepper.constrain(row, None)
+        if self._prefix_cache is not None:
+            self._prefix_cache.end(row)
         with self.parts.calling_drafter() as drafter:
             drafter.end_request(self.sequences, row)
 
@@ -212,11 +246,19 @@ class BatchRunner:
             slots=slots,
             max_length=min(length, self.target.context_limit),
             pads_trees=self.in_advance,
+            tap_width=self._tap_width(),
         )
         if drafter is not None:
             _allocated[_innermost(drafter)] = weakref.ref(stepper.sequences)
         self._launcher = Launcher(stepper, graphs=config.graphs, in_advance=self.in_advance)
         self._made_at_revision = self._revision()
+
+    def _tap_width(self) -> int:
+        """The channels that the prefix cache keeps of each token, to show the drafter again."""
+        drafter = self.parts.drafter
+        if not self._caches_prefixes or drafter is None or not overrides_prompt_hooks(drafter, Drafter):
+            return 0
+        return sum(map(self.target.feature_size, drafter.taps))
 
     def _holds_drafter(self) -> bool:
         """Whether the drafter's buffers are still the ones that it made for this runner."""

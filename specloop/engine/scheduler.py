@@ -54,7 +54,7 @@ class Scheduler:
         self._trees_waited = False  # whether the last step was prefill alone
         self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
-        self._in_flight: deque[_Launched] = deque()
+        self._in_flight: deque[list[_Launched]] = deque()  # by step; the prefix cache gives one any number of launches
 
     def step(self) -> list[RequestState]:
         """Returns the requests that it added to or ended."""
@@ -65,7 +65,8 @@ class Scheduler:
         overlaps = self._config.overlap and not self._on_host and not self._launcher.stepper.grammars
         left_unread = 1 if launched and overlaps else 0
         while len(self._in_flight) > left_unread:
-            updated += self._read(self._in_flight.popleft())
+            for launch in self._in_flight.popleft():
+                updated += self._read(launch)
         self.release_finished()
         return updated
 
@@ -163,24 +164,32 @@ class Scheduler:
         self._sequences.bound_lengths(longest)
         if decoding and not self._are_past_drafter(decoding):
             self._launcher.ready_drafter(shape)
+        self._trees_waited = not decoding
+        self._mark_prefilled(prefill)
+        launches = []
+        for part in self._runner.passes(prefill, with_trees=bool(decoding)):
+            launches.append(self._launch_pass(decoding, shape, part))
+            decoding, shape = {}, None
+        self._in_flight.append(launches)
+        return True
+
+    def _launch_pass(self, decoding: dict[int, RequestState], shape: TreeShape | None, prefill: Prefill) -> _Launched:
         replays = self._launcher.replays
         end_lap = self._stopwatch.lap()
         with profiled("step"):
             tables = self._launcher.launch(shape, sorted(decoding), prefill)
         self._launches += 1
-        self._trees_waited = not decoding
         if self._launcher.replays == replays:
             self._eager_launches += 1
         seconds = end_lap()
-        starting = self._mark_prefilled(prefill)
+        starting = {row: self.running[row] for row in prefill.spans if row in prefill.ending}
         for state in (*decoding.values(), *starting.values()):
             state.in_flight += 1
         result = StepResult(tables, self._sequences.tokens.device)
         passes = tuple((first, table.shape) for first, table in tables.decoded)
         sizes = len(self._sequences), self._launcher.most_packed, shape.nodes if shape else 1
         shapes = sizes, passes, tuple(decoding), tuple(prefill.spans.items())
-        self._in_flight.append(_Launched(result, decoding, starting, shape, bool(prefill.spans), shapes, seconds))
-        return True
+        return _Launched(result, decoding, starting, shape, bool(prefill.spans), shapes, seconds)
 
     def _plan(self) -> tuple[dict[int, RequestState], TreeShape | None, Prefill]:
         decoding = self._decoding()
@@ -208,7 +217,9 @@ class Scheduler:
 
     def _have_all_ended(self, decoding: dict[int, RequestState]) -> bool:
         """Plain decoding foresees its last step. Speculation cannot, so it waits for a step that may be the last."""
-        step = self._in_flight[-1]
+        if not self._in_flight[-1]:
+            return False
+        step = self._in_flight[-1][0]
         most = 1 if step.shape is None else step.shape.depth + 1
         if any(step.decoding.get(row) is not state for row, state in decoding.items()):
             return False
@@ -238,15 +249,11 @@ class Scheduler:
             return False
         return all(state.length + state.in_flight >= drafter.context_limit for state in decoding.values())
 
-    def _mark_prefilled(self, prefill: Prefill) -> dict[int, RequestState]:
-        """Returns the requests whose prompts it completes."""
-        completed = {}
+    def _mark_prefilled(self, prefill: Prefill) -> None:
         for row, span in prefill.spans.items():
             self._unread[row] = range(span.stop, self._unread[row].stop)
             if row in prefill.ending:
                 del self._unread[row]
-                completed[row] = self.running[row]
-        return completed
 
     def _read(self, step: _Launched) -> list[RequestState]:
         with profiled("read"):

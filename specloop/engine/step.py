@@ -21,9 +21,10 @@ from specloop.engine.draft_origin import DraftOrigin
 from specloop.engine.guards import SettingsGuard
 from specloop.engine.parts import Parts
 from specloop.engine.policies import allot, allots, prune, prunes, report_tree
-from specloop.engine.prefill import Prefill
+from specloop.engine.prefill import Prefill, padded_size
 from specloop.engine.results import StepTables, raw_logprobs, tabulate, tabulate_logprobs
 from specloop.engine.stopwatch import Stopwatch
+from specloop.engine.tap_pool import TapPool
 from specloop.engine.validation import CheckedDraft
 from specloop.guided import GrammarState, mask_logits
 from specloop.target import Block, ModelState, TargetOutput
@@ -56,6 +57,7 @@ class Stepper:
     """The parts, bound to buffers. A step may be given the first rows of `sequences` alone.
 
     pads_trees  whether every tree is padded to its shape's nodes, or to a doubling of them, so that few graphs serve.
+    tap_width   the channels of the drafter's taps, if `taps` is to keep them for the prefix cache.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Stepper:
         slots: int,
         max_length: int,
         pads_trees: bool = False,
+        tap_width: int = 0,
     ) -> None:
         drafter = parts.drafter
         self.parts, self.stopwatch, self.max_num_tokens = parts, stopwatch, config.max_num_tokens
@@ -86,6 +89,11 @@ class Stepper:
             new_state=partial(scorer.new_state, margin=self.margin),
         )
         self.state = self.sequences.target_state
+        self.eos_ids = scorer.eos_ids
+        self.taps: TapPool | None = None
+        if tap_width:
+            self.taps = TapPool(self.sequences, width=tap_width, dtype=self.state.kv.store.dtype)
+            self.sequences.pools.append(self.taps)
         self.forward: Forward = partial(scorer.forward, self.state, taps=() if drafter is None else drafter.taps)
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         self._undrafted = CheckedDraft.of_roots(self.sequences.lengths)
@@ -94,6 +102,13 @@ class Stepper:
         self.draft_origin = DraftOrigin(parts)
         with parts.calling_drafter() as hooks:
             hooks.allocate(self.sequences, parts.tree)
+
+    @property
+    def most_packed(self) -> int:
+        """How many rows' prompts a step can pack; 0 if prefill goes chunk by chunk, outside any graph."""
+        if self.sequences.static and self.reads_packed_prompts:
+            return min(pool.most_packed for pool in self.sequences.pools)
+        return 0
 
     @property
     def logit_bytes(self) -> int:
@@ -137,6 +152,8 @@ class Stepper:
             with self.stopwatch.phase("commit"):
                 kept = batch.commit(verdict)
                 self.state.keep_path(draft.starts, kept, batch.backend, start)
+                if self.taps is not None and output.features is not None:
+                    self.taps.add_path(draft.starts, kept, output.features, start)
                 tables.append((start, tabulate(draft, verdict, kept, batch)))
                 if raw is not None:
                     logprobs.append((False, start, tabulate_logprobs(raw, kept, batch)))
@@ -156,6 +173,26 @@ class Stepper:
             self.grammars[row] = grammar
         else:
             self.grammars.pop(row, None)
+
+    def replay_prompt(self, row: int, span: range) -> None:
+        """Show the drafter a cached chunk of a prompt, by the hook that a computed chunk would take."""
+        sequences = self.sequences
+        features = None if self.taps is None else self.taps.features(row, span)
+        with self.parts.calling_drafter() as drafter:
+            if not (self.most_packed and drafter.observes_packed):
+                drafter.observe_prompt(sequences, slice(row, row + 1), slice(span.start, span.stop), features)
+                return
+            size = padded_size(len(span), 0, self.max_num_tokens)
+            prompts = PackedPrompts.of(sequences, Prefill({row: span}, frozenset()).upload(sequences), size)
+            if features is not None:
+                features = torch.nn.functional.pad(features[0], (0, 0, 0, size - len(span)))
+            drafter.observe_packed(sequences, prompts, features)
+
+    def skip_prompt(self, row: int, length: int) -> None:
+        """The drafter's own KV of the row's first `length` tokens has been restored."""
+        features = None if self.taps is None else self.taps.features(row, range(length - 1, length))[0, 0]
+        with self.parts.calling_drafter() as drafter:
+            drafter.skip_prompt(self.sequences, row, length, features)
 
     def _most_nodes(self) -> int:
         """The most entries that a step writes to the target's state, after a row's committed text."""
@@ -257,6 +294,8 @@ class Stepper:
             return self._start_packed(chunks[0].packed, outputs[0], prefill)
         ends = []
         for chunk, output in zip(chunks, outputs, strict=True):
+            if self.taps is not None and output.features is not None:
+                self.taps.add_chunk(chunk.rows, chunk.span, output.features)
             with self.parts.calling_drafter() as drafter:
                 drafter.observe_prompt(self.sequences, chunk.rows, chunk.span, output.features)
             if chunk.ends_prompt:
@@ -274,6 +313,8 @@ class Stepper:
     def _start_packed(self, prompts: PackedPrompts, output: TargetOutput, prefill: Prefill | None) -> StepTables:
         """`prefill` is the host's copy of the layout, which a step in a graph has no use for."""
         sequences = self.sequences
+        if self.taps is not None and output.features is not None:
+            self.taps.add_packed(prompts, output.features[0])
         with self.parts.calling_drafter() as drafter:
             if drafter.observes_packed:
                 drafter.observe_packed(sequences, prompts, None if output.features is None else output.features[0])

@@ -201,6 +201,7 @@ def write_trace(engine: Engine, requests: Sequence[Request], path: Path | None) 
     """A profiler's trace, apart from the timed rounds. A rank that writes nothing has no path, and only decodes."""
     requests = [replace(each, limit=min(each.limit, len(each.prompt_ids) + _PROFILED_TOKENS)) for each in requests]
     devices = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (engine.target.device.type == "cuda")]
+    engine.clear_prefix_cache()  # it holds these very prompts
     with profile(activities=devices) as profiler:
         engine.run(requests)
     if path is not None:

@@ -41,7 +41,7 @@ def diagnose(engine: Engine, asked: Sequence[tuple[Request, Turn]]) -> None:
 def _draft_again(engine: Engine, listener: "_Listener", asked: Sequence[tuple[Request, Turn]]) -> None:
     """By replay where that gives the timed steps, since it is much cheaper."""
     require_whole(engine.target)
-    again = engine.variant(drafter=listener, graphs=False, overlap=False)
+    again = engine.variant(drafter=listener, graphs=False, overlap=False, prefix_cache=False)
     asked = [(replace(request, trace=False), turn) for request, turn in asked if any(turn.output.tried_per_step)]
     try:
         require_replayable(engine)

@@ -76,7 +76,7 @@ def _emitted_per_step(engine: Engine, head: HeadDrafter, answers: Sequence[Outpu
             id=answer.id, category="all", prompt_ids=prompt, limit=limit, sampling=Sampling(), stream=stream
         )
         recordings.append(Recording.read(engine.target, request, tokens, head.taps))
-    alone = Engine(engine.target, drafter=head, tree=Chain(depth), backend=engine.config.backend)
+    alone = Engine(engine.target, drafter=head, tree=Chain(depth), backend=engine.config.backend, prefix_cache=False)
     outputs = replay(alone, recordings, batch_size=len(recordings))
     return [count for output in outputs for count in output.emitted_per_step]
 

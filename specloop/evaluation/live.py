@@ -128,6 +128,7 @@ class LiveEvaluation:
             for requests in self.schedule.warm_ups(engine.config.batch_size):
                 if engine.run(requests).steps:
                     break
+            engine.clear_prefix_cache()
         if self.engine.drafter is not None:
             self.engine.drafter.forget_requests()
         if self.engine.policy is not None:

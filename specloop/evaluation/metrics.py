@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from specloop.engine.engine import Run
+from specloop.engine import Output, Run
 from specloop.evaluation.diagnosis import diagnosis_figures
 from specloop.evaluation.fairness import Side, compare_treatment
 from specloop.evaluation.findings import against_speedup, of_loops, without_speedups
@@ -74,6 +74,7 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
             **unchecked,
             **_speeds(rounds),
             **latencies,
+            **_cached_fractions(rounds),
             **scores,
             "mean_batch_size": ratio(counts.steps, batch_steps),
         },
@@ -376,11 +377,25 @@ def _timed(round: Round) -> Iterator[tuple[str, Run]]:
     return ((side, run) for side in _PREFIXES if (run := getattr(round, side)) is not None)
 
 
+def _cached_fractions(rounds: Sequence[Round]) -> dict[str, float | None]:
+    """The share of each side's prompt tokens that came from its prefix cache; None for a side that was not timed."""
+    fractions = {}
+    for side, prefix in _PREFIXES.items():
+        outputs = _timed_outputs(rounds, side)
+        cached = sum(output.cached_tokens for output in outputs)
+        fractions[f"{prefix}cached_fraction"] = ratio(cached, sum(len(output.prompt_ids) for output in outputs))
+    return fractions
+
+
+def _timed_outputs(rounds: Sequence[Round], side: str) -> list[Output]:
+    return [output for round in rounds if (run := getattr(round, side)) for output in run.outputs]
+
+
 def _latencies(rounds: Sequence[Round]) -> tuple[dict[str, float | None], dict[str, list[float] | None]]:
     """TTFT and TPOT over requests, and their intervals; None for a side that was not timed."""
     figures, intervals = {}, {}
     for side, prefix in _PREFIXES.items():
-        outputs = [output for round in rounds if (run := getattr(round, side)) for output in run.outputs]
+        outputs = _timed_outputs(rounds, side)
         for name in ("time_to_first_token", "time_per_token"):
             times = [time for output in outputs if (time := getattr(output, name)) is not None]
             for label, percent in (("median", 50), ("p99", 99)):

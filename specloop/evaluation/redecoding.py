@@ -115,6 +115,7 @@ class Redecoder:
             policy=policy if self._needs_policy else None,
             max_concurrency=None,
             max_kv_tokens=self._kv_tokens,
+            prefix_cache=False,
         )
         try:
             return player.run(self._requests)

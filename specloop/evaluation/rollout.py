@@ -60,7 +60,7 @@ class Rollout:
             raise SpecloopError(
                 "a rollout keeps no logits, so sampling.logprobs needs a live run with a timed baseline"
             )
-        self.plain = Engine(target, batch_size=batch_size)
+        self.plain = Engine(target, batch_size=batch_size, prefix_cache=False)
         self._new_schedule = partial(
             Schedule,
             target,

@@ -86,6 +86,11 @@ def _headline(results: Results) -> Table:
         rows = [(key, label.replace("/s", "/s per copy"), form) for key, label, form in rows]
     if results.replayed:
         rows = rows[:2]
+    if results.metrics.get("cached_fraction") or results.metrics.get("baseline_cached_fraction"):
+        rows += [
+            ("cached_fraction", "Prompt tokens cached", "{:.1%}"),
+            ("baseline_cached_fraction", "Prompt tokens cached, plain", "{:.1%}"),
+        ]
     if results.fidelity != "identical":
         rows += [
             ("log_likelihood", "Log-likelihood per token", "{:.3f}"),

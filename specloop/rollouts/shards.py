@@ -157,6 +157,7 @@ def _answer(engine: Engine, shard: Shard, taps: Sequence[int], batch_size: int, 
         batch_size=batch_size,
         max_num_tokens=engine.config.max_num_tokens,
         backend=engine.config.backend,
+        prefix_cache=False,
     )
     outputs = recording.run(shard.requests).outputs
     for output in outputs:

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from specloop.target import Target
 
 _COUNTS = ("max_requests", "max_bytes", "max_memory")
-_KEYS = ("host", "port", "name", "api_key", "record", "share_drafter_memory", "max_new_tokens", *_COUNTS)
+_FLAGS = ("share_drafter_memory", "share_prefix_cache")
+_KEYS = ("host", "port", "name", "api_key", "record", "max_new_tokens", *_FLAGS, *_COUNTS)
 _USUAL_LENGTH, _LONGEST = 2**13, 2**17  # of the context, unless engine.max_length is set
 _GRACE_SECONDS = 5
 # Each torch op lets go of the interpreter's lock. While another thread computes, it takes this long to get it back.
@@ -72,6 +73,7 @@ def _serve(config: dict[str, Any], stack: ExitStack) -> None:
         max_new_tokens=options["max_new_tokens"],
         system=config["data"].get("system"),
         template_kwargs=config["data"].get("template_kwargs"),
+        share_prefix_cache=options["share_prefix_cache"],
     )
     engine.reserve()
     warm_up_scoring(engine.target, worker.intake.context)
@@ -93,7 +95,8 @@ def _check(config: dict[str, Any]) -> None:
         require_int("serve.max_new_tokens", options["max_new_tokens"], 1)
     require_int("serve.port", options["port"], 0)
     require_number("serve.port", options["port"], 0, 65535, "at most 65535")
-    require_flag("serve.share_drafter_memory", options["share_drafter_memory"])
+    for key in _FLAGS:
+        require_flag(f"serve.{key}", options[key])
     if config["data"].get("chat") is not None:
         raise SpecloopError("the server does not apply data.chat: a request's route says whether it is a chat")
 

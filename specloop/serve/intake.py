@@ -1,6 +1,7 @@
 """From a request's body to the engine's requests: defaults, templates, tokens and grammars. Any thread may call it."""
 
 import logging
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -49,6 +50,7 @@ class Intake:
 
     sampling        fields of `Sampling`, which take the place of the model's own.
     max_new_tokens  by default the model's own, or else the rest of the context.
+    share_prefix_cache  whether all bodies without a `cache_salt` share their cached prefixes.
     """
 
     def __init__(
@@ -59,10 +61,12 @@ class Intake:
         max_new_tokens: int | None = None,
         system: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        share_prefix_cache: bool = False,
     ) -> None:
         check_chat_options("data.", system, template_kwargs)
         self._target, self._verifier = engine.target, engine.verifier
         self._system, self._template_kwargs = system, dict(template_kwargs or {})
+        self._shares_prefix_cache = share_prefix_cache
         self.context = min([self._target.context_limit, *engine.config.length_limits.values()])
         if self._target.exact_length:
             self.context = min(self.context, self._target.exact_length[0])
@@ -137,7 +141,16 @@ class Intake:
         if (count := _logprob_count(body, requests)) > MAX_LOGPROBS:
             message = f"it asks for up to {count} logprobs, and the limit is {MAX_LOGPROBS}; lower max_tokens"
             raise Refusal(400, message, param="logprobs")
-        return requests
+        salt = self._cache_salt(body, choices=len(requests))
+        return [replace(request, cache_salt=salt) for request in requests]
+
+    def _cache_salt(self, body: Body, *, choices: int) -> str | None:
+        """A cache hit shows in `usage` and in the TTFT, so a client could guess another's prompt token by token."""
+        if body.cache_salt is not None:
+            return body.cache_salt
+        if self._shares_prefix_cache:
+            return ""
+        return secrets.token_hex() if choices > 1 else None
 
     def _length_limit(self, length: int, asked: int | None) -> int:
         least = 1 if asked is None else asked

@@ -27,6 +27,7 @@ class Job:
         for name in _GROWING:
             if (values := getattr(output, name)) is not None:
                 values += getattr(source, name)[len(values) :]
+        output.cached_tokens = source.cached_tokens
         if delta.output is None:
             return replace(delta, index=choice)
         output.text, output.finish_reason = source.text, source.finish_reason

@@ -11,6 +11,7 @@ MAX_DEPTH = 100
 MAX_MESSAGES = 50_000
 MAX_TOOLS = 256
 MAX_VARIABLES = 64  # of chat_template_kwargs; also the length of each name
+MAX_SALT = 256  # characters
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 2000  # of all the stop strings, which each step searches for
 MAX_LOGPROBS = 1_000_000  # in one reply
@@ -83,6 +84,7 @@ class Body(BaseModel):
     response_format: _Format | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=MAX_SALT)] | None = None
 
     @field_validator("stop", mode="before")
     @classmethod

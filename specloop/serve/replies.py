@@ -108,7 +108,8 @@ class Reply:
         rejected = sum(sum(output.proposed_per_step) for output in outputs) - accepted
         details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
         counts = self._token_counts(sum(len(output.token_ids) for output in outputs))
-        return counts | {"completion_tokens_details": details}
+        cached = sum(output.cached_tokens for output in outputs[:: self._body.repeats])  # a prompt counts once
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}, "completion_tokens_details": details}
 
     def _token_counts(self, new: int) -> dict[str, Any]:
         prompt = sum(len(output.prompt_ids) for output in self._outputs[:: self._body.n or 1])

@@ -187,6 +187,11 @@ class KVCache(StatePool):
         for start, stop in holes[1:]:
             self._holes.append((self._holes.pop()[0] if self._holes[-1][1] == start else start, stop))
 
+    def row_entries(self, row: int) -> Tensor:
+        """A view of an open row's run, [layers, KV heads, positions, key size + value size]."""
+        run = self.runs[row]
+        return self.store.narrow(2, run.start, len(run))
+
     def keep_path(self, starts: Tensor, verdict: Verdict, backend: str, first_row: int = 0) -> None:
         rows, nodes = verdict.path.shape
         if nodes > 1:

@@ -72,6 +72,10 @@ class ModelState:
         """What serves the layers of one forward pass. The lossless check's state wraps both, to see each call."""
         return attention, recurrence
 
+    def recurrent_states(self, row: int) -> list[Tensor]:
+        """Views of one row's state in each recurrent pool, [layers, ...]."""
+        return [pool.states[:, row] for pool in dict.fromkeys(layer.pool for layer in self.recurrent)]
+
     def mark(self) -> Callable[[], None]:
         """A function that returns every row to its text of now. KV needs nothing, since later text overwrites it."""
         saved = [(pool, pool.states.clone()) for pool in {layer.pool for layer in self.recurrent}]

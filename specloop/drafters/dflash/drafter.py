@@ -13,6 +13,7 @@ from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
+from specloop.drafters.base import overrides_prompt_hooks
 from specloop.drafters.batch import TrainingBatch
 from specloop.drafters.checkpoints.files import Config, Files, Tensors
 from specloop.drafters.checkpoints.layouts import LAYOUTS
@@ -22,7 +23,7 @@ from specloop.drafters.head import default_taps, layer_sizes, tap_sizes
 from specloop.drafters.learned import BUFFERS, HeadDrafter, Source
 from specloop.drafters.picking import Level, Scores, StopRule, draft_tree
 from specloop.errors import SpecloopError, require_choice, require_int
-from specloop.target import Block, CachedAttention, FlatBlock, KVSpec, Target
+from specloop.target import Block, CachedAttention, FlatBlock, KVCache, KVSpec, Target
 
 _LAYERS, _BLOCK_SIZE = 2, 6
 
@@ -169,6 +170,12 @@ class DFlash(HeadDrafter[DFlashHead]):
         for layer, (keys, values) in zip(cache.calls, self._decoder.context(features[:, None], positions), strict=True):
             layer.write(prompts.rows, entries, keys, values)
         torch.where(prompts.present, prompts.stops, self._cached, out=self._cached)
+
+    def prompt_pools(self) -> Sequence[KVCache]:
+        return () if overrides_prompt_hooks(self, DFlash) else self._caches
+
+    def skip_prompt(self, sequences: Sequences, row: int, length: int, features: Tensor | None) -> None:
+        self._cached[row : row + 1].fill_(length)
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
         self._read_backlog(sequences, self._within_limit(sequences), self._backlog.step + missed)
