@@ -92,11 +92,14 @@ class NativeMatmul:
     def update(self) -> bool:
         """Read the biases and the panels' addresses again. As an update of `Derived`, it always succeeds."""
         self.matrices = [(panels, None if bias is None else bias.detach().float()) for panels, bias in self._sources]
-        self._program = program = Program()
-        program.finish(program.multiply(program.input(1, self.matrices[0][0].inputs), self.matrices))
+        self._program: Program | None = None  # made on first use: it would keep replaced panels in memory
         return True
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._program is None:
+            program = Program()
+            inputs = program.input(1, self.matrices[0][0].inputs)
+            self._program = program.finish(program.multiply(inputs, self.matrices))
         (y,) = self._program(x.reshape(-1, 1, x.shape[-1]))
         return y.view(*x.shape[:-1], y.shape[2]).to(x.dtype)
 

@@ -113,10 +113,13 @@ class Runner:
             self._matmuls = replace(self._matmuls, derived=_new_derived(model))
             self._lower(owns=False)
 
-    def update(self) -> bool:
-        """Follow new values of the model's tensors, in place. False if only a new runner can follow them."""
+    def drop_programs(self) -> None:
+        """Call it before the weights are repacked, so that panels which widen free their old memory at once."""
         if self._lowered is not None:
             self._lowered.drop_programs()
+
+    def update(self) -> bool:
+        """Follow new values of the model's tensors, in place. False if only a new runner can follow them."""
         return self._matmuls.derived.update()
 
     @property

@@ -278,8 +278,11 @@ class Target:
     def _update_in_place(self) -> bool:
         if unknown_code(self.held_model) != self.unknown_code:  # a hook has come or gone
             return False
+        runners = [self.runner] + [subset.runner for subset in self._subsets]
+        for runner in runners:
+            runner.drop_programs()
         repack_weights(self._model, self.held_model)
-        return self.runner.update() and all(subset.runner.update() for subset in self._subsets)
+        return all(runner.update() for runner in runners)
 
     def _require_same_interface(self) -> None:
         """Engines and drafters were built for the target's device and vocabulary."""

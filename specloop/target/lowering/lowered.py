@@ -46,7 +46,7 @@ class Lowered:
             table.reserve(positions)
 
     def drop_programs(self) -> None:
-        """Call it after the weights have changed: native programs hold copies of the small ones."""
+        """Native programs hold the panels' addresses and copies of the small weights. The next pass makes new ones."""
         if self._native:
             self._functions.clear()
 
