@@ -116,6 +116,24 @@ def answered_otherwise(samplings: Iterable[Any], files: Iterable[Path]) -> bool:
     return any(file.name == "adapter_config.json" for file in files)
 
 
+def unrecorded_treatment(rounds: int, *, graphs: bool) -> Finding:
+    """The finding for resumed rounds whose journal does not say how each side was treated."""
+    message = f"An earlier release timed {rounds} of the rounds, and did not record how it treated each side."
+    if not graphs:
+        return Finding("unrecorded_treatment", message)
+    # With graphs that release kept the first side's KV pools, and left the second side what memory remained.
+    message += " It could give one side less memory than the other: repeat the command to time them anew."
+    return Finding("unrecorded_treatment", message, invalidates="speedup")
+
+
+def usable_rounds(rounds: Sequence[Any], is_put_last: Callable[[tuple[int, int]], bool]) -> int:
+    """How many of a journal's rounds still stand: those before the first repeat that a release decoded in place."""
+    for number, round in enumerate(rounds):
+        if any(is_put_last((turn.prompt_index, turn.number)) and not turn.repeat for turn in round.turns):
+            return number
+    return len(rounds)
+
+
 def backend_name(backend: str) -> str:
     """Version 0.1 called the C kernels "torch" too."""
     return "torch" if backend == "native" else backend
@@ -147,6 +165,18 @@ def rollout_keys(parts: Sequence[object], matmul: Mapping[str, int], length: int
         whole = start.copy()
         whole.update(f", {encode(earlier)}]".encode())
         yield whole.hexdigest()[:length]
+
+
+# Heads
+
+# Of a block drafter's default chain. A training that began with that chain goes on validating with it.
+BLOCK_DRAFTER_DEPTH = 4
+
+
+def eagle3_norms_logits(config: Mapping[str, Any]) -> bool:
+    """The default of `norm_logits`. specloop's earlier exports lack that key, and said false in `norm_output`."""
+    is_own_layout = "specloop" in config and "speculators_model_type" not in config
+    return not (is_own_layout and config.get("norm_output") is False)
 
 
 # Results

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -22,6 +22,7 @@ from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Round, Turn
 from specloop.findings import Finding
+from specloop.released import unrecorded_treatment
 from specloop.rollouts.replay_guards import may_remember
 from specloop.storage import digest, replacing
 from specloop.version import __version__
@@ -83,12 +84,7 @@ def timing_findings(engine: Engine, rounds: Sequence[Round]) -> list[Finding]:
     if timed and engine.config.backend == "triton" and engine.target.device.type == "cpu":
         found.append(INTERPRETED)
     if unrecorded := sum(round.baseline.treatment == Treatment() for round in timed if round.baseline):
-        message = f"An earlier release timed {unrecorded} of the rounds, and did not record how it treated each side."
-        # With graphs that release kept the first side's KV pools, and left the second side what memory remained.
-        if engine.config.graphs:
-            message += " It could give one side less memory than the other: repeat the command to time them anew."
-        invalidates: Literal["speedup"] | None = "speedup" if engine.config.graphs else None
-        found.append(Finding(code="unrecorded_treatment", message=message, invalidates=invalidates))
+        found.append(unrecorded_treatment(unrecorded, graphs=engine.config.graphs))
     return found
 
 

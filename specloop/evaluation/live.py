@@ -16,6 +16,7 @@ from specloop.evaluation.lossless import Fidelity, LosslessCheck, fidelity_of
 from specloop.evaluation.rounds import Journal, Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, arriving, one_each, traced
 from specloop.findings import Finding
+from specloop.released import usable_rounds
 from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.replay_guards import may_remember, require_whole
 from specloop.verifiers import Match
@@ -86,7 +87,7 @@ class LiveEvaluation:
         """The journal's rounds are not decoded again, and each new one is added to it."""
         self._warm_up()
         if journal:
-            journal.keep(self._usable(journal.finished))
+            journal.keep(usable_rounds(journal.finished, self.schedule.is_put_last))
         finished = journal.finished if journal else []
         if finished:
             message = f"The first {len(finished)} rounds come from an earlier, interrupted run of this job."
@@ -105,15 +106,6 @@ class LiveEvaluation:
                     self.schedule.answer(question, turn.baseline)
                     self.traced += [(question.request, turn)] * (turn.output.trees is not None)
                 yield round
-
-    def _usable(self, finished: Sequence[Round]) -> int:
-        """An earlier release decoded the repeats in place, so from its first on the rounds are others."""
-        for number, round in enumerate(finished):
-            if any(
-                self.schedule.is_put_last((turn.prompt_index, turn.number)) and not turn.repeat for turn in round.turns
-            ):
-                return number
-        return len(finished)
 
     def _round(self, journal: Journal | None, task: tuple[int, list[Question]], *, baseline_first: bool) -> Round:
         number, questions = task

@@ -24,6 +24,7 @@ from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.findings import Finding, as_records, messages
+from specloop.released import BLOCK_DRAFTER_DEPTH
 from specloop.rollouts.shards import roll_out, shard_requests, shard_texts
 from specloop.rollouts.store import Store
 from specloop.rollouts.text import Text
@@ -192,8 +193,8 @@ def _export(drafter: TrainableDrafter, folder: Path, ranks: Ranks) -> None:
 
 
 def _with_stored_tree(engine: Engine, drafter: TrainableDrafter, state: Path) -> Engine:
-    """A block drafter's default tree was once a chain of 4. A run that began with that goes on validating with it."""
-    depth, earlier = drafter.default_depth(engine.target), Chain(depth=4)
+    """The engine to validate with: one with an earlier release's default tree, if the run began with that tree."""
+    depth, earlier = drafter.default_depth(engine.target), Chain(BLOCK_DRAFTER_DEPTH)
     if depth is None or depth <= earlier.depth or repr(engine.tree) != repr(Chain(depth)):
         return engine
     if TrainingState.stored_recipe(state).get("tree") != repr(earlier):

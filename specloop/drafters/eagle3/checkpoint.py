@@ -18,6 +18,7 @@ from specloop.drafters.eagle3.head import LAYER_KINDS, Eagle3Head, Eagle3Variant
 from specloop.drafters.head import default_taps, layer_windows
 from specloop.drafters.rotary import reordered
 from specloop.errors import SpecloopError
+from specloop.released import eagle3_norms_logits
 from specloop.target import Target
 
 _ARCHITECTURE = "LlamaForCausalLMEagle3"
@@ -69,10 +70,9 @@ def _variant(config: Config) -> Eagle3Variant:
     if is_speculators(config) and config.get("norm_before_residual") is None:
         refuse_unstated("norm_before_residual", "vLLM assumes true, and speculators false")
     norm_output = flag(config, "norm_output")
-    # specloop's earlier exports lack norm_logits, and gave norm_output=false the meaning that SpecForge then had.
-    skipped = not is_foreign(config) and not is_speculators(config) and config.get("norm_output") is False
+    norm_logits = flag(config, "norm_logits", eagle3_norms_logits(config))
     norm_states = flag(nested, "return_hidden_post_norm", norm_output)
-    return Eagle3Variant(**norms, norm_states=norm_states, norm_logits=flag(config, "norm_logits", not skipped))
+    return Eagle3Variant(**norms, norm_states=norm_states, norm_logits=norm_logits)
 
 
 def _other_variants(files: Files, variant: Eagle3Variant) -> list[Reading]:
