@@ -121,7 +121,8 @@ def test_the_journal_keeps_the_treatment(tmp_path):
 def test_a_released_journals_rounds_give_a_speedup_only_without_graphs(tmp_path, graphs):
     path = Path(shutil.copy(Path(__file__).parent / "fixtures/format_1/rounds.journal", tmp_path))
     rounds = [*Journal(path, "946ac653b4991c95813e5270").finished, treated_round(2)]
-    engine = SimpleNamespace(graphs=graphs, backend="torch", target=SimpleNamespace(device=torch.device("cpu")))
+    config = SimpleNamespace(graphs=graphs, backend="torch")
+    engine = SimpleNamespace(config=config, target=SimpleNamespace(device=torch.device("cpu")))
     results = summarise(rounds, conditions.timing_findings(engine, rounds))
     (finding,) = results["findings"]
     assert finding["code"] == "unrecorded_treatment" and "timed 2 of the rounds" in finding["message"]
