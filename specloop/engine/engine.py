@@ -369,6 +369,7 @@ class Engine:
     def refresh_weights(self) -> None:
         """Follow the changed weights of the model, and drop cached prefixes. Drafters keep what they have learned."""
         self._require_idle("refresh_weights")
+        self.clear_prefix_cache()
         self.target.refresh_weights()
         self._follow_weights()
 

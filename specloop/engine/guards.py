@@ -113,13 +113,11 @@ class WeightsGuard:
         self._has_hashed = False
         self._is_uninterrupted = False
 
-    def begin_call(self) -> bool:
-        """Refuse a stale target. Returns whether it was refreshed since the last call, which outdates cached KV."""
+    def begin_call(self) -> None:
+        """Refuse a stale target. No request is in flight, so a refresh since the last call does no harm."""
         if self._target.is_stale():
             raise stale_weights(self._target.name)
-        was_refreshed = self._weights_version != self._target.weights_version
         self._weights_version = self._target.weights_version
-        return was_refreshed
 
     @contextmanager
     def uninterrupted(self) -> Iterator[None]:

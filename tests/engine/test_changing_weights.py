@@ -216,6 +216,20 @@ def test_graphs_survive_new_values_but_not_new_tensors(simulated_gpu):
     assert_refused_until_refreshed(engine, model)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.simulated_gpu)])
+def test_a_refresh_drops_the_cached_prefixes_of_every_engine(device):
+    model = small_model().to(device)
+    target = Target(model)
+    engines = Engine(target), Engine(target)
+    for engine in engines:
+        decode(engine)
+        assert decode(engine)[0].cached_tokens
+    shake(model)
+    engines[0].refresh_weights()
+    for engine in engines:
+        assert not assert_on_policy(engine, model)[0].cached_tokens
+
+
 def test_a_rollout_is_filed_under_the_weights_that_gave_it(tmp_path):
     model = small_model()
     target = Target(model)
