@@ -165,8 +165,8 @@ class TestStopStrings:
 def test_nan_logits_fail_their_own_request_and_spare_the_slots_next(truth):
     model = tiny_model()
     poison = max(set(range(VOCAB)) - set(truth + PROMPT))
-    target = specloop.Target(model)
     model.model.embed_tokens.weight.data[poison] = torch.nan
+    target = specloop.Target(model)
     engine = Engine(target, drafter=specloop.DraftModel(target), batch_size=2)
     failed, beside, after = static(engine).generate([[poison] * 20, PROMPT, PROMPT], max_new_tokens=10)
     assert (failed.finish_reason, failed.token_ids) == ("error", [])
