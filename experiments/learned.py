@@ -76,8 +76,8 @@ def acceptance(target: Target, engines: Mapping[str, Engine], options: argparse.
     converse(target, prompts, options.max_new_tokens, answer)
     rows = []
     for name, engine in engines.items():
-        assert engine.drafter is not None
         engine = engine.variant(batch_size=BATCH_SIZE)
+        assert engine.drafter is not None
         recordings = [
             Recording(request, text.tokens, torch.cat(text.features(target, engine.drafter.taps), dim=1))
             for request, text in texts.values()

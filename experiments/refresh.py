@@ -57,7 +57,10 @@ def main() -> None:
     header = ["optimiser step", "refresh, ms", "next one-token call, ms", "the call after, ms", "logprob error"]
     print_table(f"Refreshing {target.name}", target.device, header, rows)
 
-    checks = {"start of a call": target.is_stale, "between steps": partial(target.is_stale, glance=True)}
+    checks: dict[str, Callable[[], bool]] = {
+        "start of a call": target.is_stale,
+        "between steps": partial(target.is_stale, glance=True),
+    }
     medians = {name: median(milliseconds(check) for _ in range(_CHECKS)) for name, check in checks.items()}
     print_table("Checks", target.device, ["when", "ms"], [[name, f"{time:.2f}"] for name, time in medians.items()])
 

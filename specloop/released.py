@@ -94,7 +94,10 @@ def sampling_text(sampling: Any) -> str:
 
 def environments(now: dict[str, Any], dequantising: str | None) -> Iterator[dict[str, Any]]:
     """What an earlier release may have recorded for the job whose environment is `now`."""
-    then = now | {"versions": now["versions"] | {"specloop": _VERSION}, "backend": backend_name(now["backend"])}
+    then: dict[str, Any] = now | {
+        "versions": now["versions"] | {"specloop": _VERSION},
+        "backend": backend_name(now["backend"]),
+    }
     yield then
     if then["execution"].startswith("fused"):
         layers = sum(then["matmul"].values())

@@ -347,7 +347,7 @@ class Engine:
         The two share one memory budget, which whichever of them runs may use in full.
         With the same tree, the parts that both have are not attached again, so a drafter keeps what it remembers.
         """
-        arguments = vars(self._parts) | asdict(self.config) | {"scorer": self.scorer}
+        arguments: dict[str, Any] = vars(self._parts) | asdict(self.config) | {"scorer": self.scorer}
         if unknown := changes.keys() - arguments.keys():
             raise SpecloopError(f"an engine has no setting {min(unknown)!r}")
         arguments |= changes

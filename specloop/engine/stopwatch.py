@@ -26,6 +26,14 @@ class Stopwatch:
         self.running = False
         self._reset()
 
+    def _reset(self) -> None:
+        self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._events: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._phase: str | None = None
+        self._compiled = 0.0  # the compile time that is not this phase's to discount
+        self._started = self.paused_seconds = 0.0
+
     def start(self) -> None:
         self._reset()
         self._synchronise()
@@ -92,14 +100,6 @@ class Stopwatch:
         total = self.now()
         self._collect()
         return {**self._seconds, "other": total - sum(self._seconds.values())}
-
-    def _reset(self) -> None:
-        self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._events: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
-        self._phase: str | None = None
-        self._compiled = 0.0  # the compile time that is not this phase's to discount
-        self._started = self.paused_seconds = 0.0
 
     def _pause_for(self, seconds: float, phase: str | None) -> None:
         self.paused_seconds += seconds
