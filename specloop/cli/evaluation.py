@@ -112,7 +112,8 @@ class EvaluationJob:
         prompts = settings.prompts[: engine.config.batch_size]
         schedule = Schedule(engine.target, prompts, max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
         path = folder.path / "trace.json" if folder else None
-        write_trace(engine, traced(next(schedule.rounds(engine.config.batch_size)), 0), path)
+        (questions,) = next(schedule.waves(engine.config.batch_size, 1))
+        write_trace(engine, traced(questions, 0), path)
 
     def _recorded(self, coming: Iterable[Round], folder: RunFolder, on_progress: _Progress | None) -> list[Round]:
         rounds, done, total = [], 0, sum(len(prompt.turns) for prompt in self._settings.prompts)

@@ -87,10 +87,6 @@ class Merged(Drafter):
         for part in self.parts:
             part.allocate(sequences, _shape_for(part, shape))
 
-    def follow_weights(self) -> None:
-        for part in self.parts:
-            part.follow_weights()
-
     def weights_revision(self) -> object:
         return [part.weights_revision() for part in self.parts]
 
@@ -129,6 +125,7 @@ class Merged(Drafter):
             return [None, None]
         return [own if own.shape[-1] else None for own in features.split(self._widths, dim=-1)]
 
+    follow_weights = _to_both("follow_weights")
     warm_up, start_request, catch_up = map(_to_both, ("warm_up", "start_request", "catch_up"))
     end_request, forget_requests, release_graphs = map(_to_both, ("end_request", "forget_requests", "release_graphs"))
     sleep, wake, close = map(_to_both, ("sleep", "wake", "close"))

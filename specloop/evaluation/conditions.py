@@ -196,7 +196,9 @@ def _of_timing(evaluation: LiveEvaluation, turns: Sequence[Turn]) -> Iterator[Fi
 def write_trace(engine: Engine, requests: Sequence[Request], path: Path | None) -> None:
     """A profiler's trace, apart from the timed rounds. A rank that writes nothing has no path, and only decodes."""
     requests = [replace(each, limit=min(each.limit, len(each.prompt_ids) + _PROFILED_TOKENS)) for each in requests]
-    devices = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (engine.target.device.type == "cuda")]
+    devices = [ProfilerActivity.CPU]
+    if engine.target.device.type == "cuda":
+        devices.append(ProfilerActivity.CUDA)
     engine.clear_prefix_cache()  # it holds these very prompts
     with profile(activities=devices) as profiler:
         engine.run(requests)

@@ -1,6 +1,7 @@
 """What a drafter's checkpoint means for a run's figures: prompts that it has seen, and keys that it leaves in doubt."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from specloop.core.sampling import Sampling
 from specloop.core.shapes import Chain
@@ -56,10 +57,10 @@ def _try_readings(engine: Engine, head: HeadDrafter, answers: Sequence[Output]) 
         if depth not in as_loaded:
             as_loaded[depth] = _emitted_per_step(engine, head, answers, depth)
         own = as_loaded[depth]
-        if len(own) - len(other) >= _FEWER_STEPS and _mean(other) - 1 >= _FACTOR * (_mean(own) - 1):
+        if len(own) - len(other) >= _FEWER_STEPS and fmean(other) - 1 >= _FACTOR * (fmean(own) - 1):
             message = (
                 f"The head's checkpoint seems to be misread, so its acceptance is understated. With {reading} its "
-                f"acceptance length is {_mean(other):.2f}, against {_mean(own):.2f} as loaded, in a replay of "
+                f"acceptance length is {fmean(other):.2f}, against {fmean(own):.2f} as loaded, in a replay of "
                 f"{len(answers)} of the target's answers with a chain of {depth}."
             )
             findings.append(Finding("misread_head", message))
@@ -79,7 +80,3 @@ def _emitted_per_step(engine: Engine, head: HeadDrafter, answers: Sequence[Outpu
     alone = Engine(engine.target, drafter=head, tree=Chain(depth), backend=engine.config.backend, prefix_cache=False)
     outputs = replay(alone, recordings, batch_size=len(recordings))
     return [count for output in outputs for count in output.emitted_per_step]
-
-
-def _mean(counts: Sequence[int]) -> float:
-    return sum(counts) / len(counts)

@@ -99,12 +99,11 @@ class Schedule:
             settings.append(Finding("row_settings", message))
         return [*self._bad.findings(), *self._unasked, *count_remarks(self._conversations), *settings]
 
-    def rounds(self, batch_size: int, *, whole: bool = False) -> Iterator[list[Question]]:
-        """The caller answers a round's questions, in order, before it takes the next. `whole` takes all that wait."""
-        return (wave[0] for wave in self.waves(batch_size, 1, whole=whole))
-
     def waves(self, batch_size: int, width: int, *, whole: bool = False) -> Iterator[list[list[Question]]]:
-        """The same rounds, up to `width` at a time. One that an open answer might add to waits for the next wave."""
+        """Rounds, up to `width` at a time. The caller answers a wave's questions, in order, before it takes the next.
+
+        A round that an open answer might add to waits for the next wave. With `whole`, a round takes all that wait.
+        """
         size = len(self.prompts) if whole else 1 if batch_size == 1 else REQUESTS_PER_SLOT * batch_size
         while self._waiting or self._last:
             wave: list[list[Question]] = []

@@ -21,8 +21,6 @@ from specloop.evaluation.results import Answers
 from specloop.evaluation.rounds import Turn
 from specloop.findings import Finding
 
-Metric = Callable[[Prompt, str], float]
-
 # The names that the results, and the columns of `load_results`, already have.
 _TAKEN = re.compile(
     r"baseline_|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch|(speedup|run|folder|mode|"
@@ -40,9 +38,6 @@ class BuiltIn:
     same: Callable[[str, str], bool | None] = eq
     read_cut: Callable[[str], str | None] | None = None  # for a text that reached its length limit
 
-    def __call__(self, prompt: Prompt, text: str) -> float:
-        return float(bool(self.judge(prompt, text)))
-
     def judge(self, prompt: Prompt, text: str, *, cut: bool = False) -> bool | None:
         """Whether the answer is right, or None if it could not be read."""
         answer = self.read_cut(text) if cut and self.read_cut else self.read(text)
@@ -55,6 +50,8 @@ class BuiltIn:
         """The row's accepted answers that can be read."""
         return list(filter(None, map(self.read, [prompt.reference or "", *prompt.other_references])))
 
+
+Metric = BuiltIn | Callable[[Prompt, str], float]
 
 BUILT_IN = {
     "final_number": BuiltIn(read_final, same_value, read_cut=partial(read_final, cut=True)),
@@ -122,7 +119,7 @@ def _is_cut(output: Output) -> bool:
     return output.finish_reason == "length"
 
 
-def _score(name: str, metric: Metric, prompt: Prompt, text: str) -> float:
+def _score(name: str, metric: Callable[[Prompt, str], float], prompt: Prompt, text: str) -> float:
     with blamed_on(f"metric {name}, on prompt {prompt.id},"):
         value = metric(prompt, text)
     if not isinstance(number := getattr(value, "item", lambda: value)(), Real) or not math.isfinite(number):

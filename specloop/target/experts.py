@@ -39,7 +39,7 @@ class ExpertsSwitch:
         self.slowdown = ""
         self._choices: list[tuple[Any, str]] = []
         layers: list[Any] = [each for each in module.modules() if is_routed(each)]
-        if not layers or not _is_gpu(layers[0]) or any(map(is_quantized, layers)):
+        if not layers or not next(layers[0].parameters()).is_cuda or any(map(is_quantized, layers)):
             return
         usual, weight = experts_implementation(layers[0].config), layers[0].down_proj
         if usual in ("auto", "grouped_mm") and _has_native_grouped_mm(weight):
@@ -71,10 +71,6 @@ class ExpertsSwitch:
         finally:
             for config, name in usual:
                 set_experts_implementation(config, name)
-
-
-def _is_gpu(layer: Any) -> bool:
-    return next(layer.parameters()).is_cuda
 
 
 def _has_native_grouped_mm(weight: Tensor) -> bool:

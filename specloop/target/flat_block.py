@@ -80,17 +80,8 @@ class FlatBlock:
         """[t]: each token's row of the block."""
         return self.cells // self.block.tokens.shape[1]
 
-    @property
-    def node_depths(self) -> Tensor:
-        """The attended rectangle's `depths`, as `pooled_tree_attention` takes them."""
-        return self._tree_masks()[0]
-
-    @property
-    def ancestors(self) -> Tensor:
-        """Its `ancestors`."""
-        return self._tree_masks()[1]
-
-    def _tree_masks(self) -> list[Tensor]:
+    def tree_masks(self) -> list[Tensor]:
+        """The attended rectangle's `depths` and `ancestors`, as `pooled_tree_attention` takes them."""
         if not self._masks:
             block, rows, new, nodes = self.block, self.live_rows, self.width, self.block.first_node + self.width
             tree = block.depths[rows, :nodes], block.visible[rows, :new, :nodes]

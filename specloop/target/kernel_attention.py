@@ -61,12 +61,8 @@ class _Trees:
     def __init__(self, cache: KVCache, flat: FlatBlock) -> None:
         block, rows, new = flat.block, flat.live_rows, flat.width
         self._flat, self._shape = flat, (rows.stop - rows.start, new)
-        self._indices = (
-            cache.offsets[flat.slots],
-            block.starts[rows].contiguous(),
-            flat.node_depths,
-            flat.ancestors,
-        )
+        depths, ancestors = flat.tree_masks()
+        self._indices = cache.offsets[flat.slots], block.starts[rows].contiguous(), depths, ancestors
 
     def __call__(
         self, inputs: list[Tensor], pool: Tensor, out: Tensor, span: AttentionSpan, options: dict[str, Any]

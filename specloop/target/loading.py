@@ -261,9 +261,12 @@ def resolve_device(name: str | torch.device) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = str(name).partition(":")
     require_choice("device", kind, ["auto", "cpu", "cuda"])
-    if kind == "cuda" and index not in [*map(str, range(torch.cuda.device_count())), *[""] * torch.cuda.is_available()]:
-        raise SpecloopError(f"device {name} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device(name if kind == "cuda" else "cpu")
+    if kind != "cuda":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if not torch.cuda.is_available() or index not in ["", *map(str, range(count))]:
+        raise SpecloopError(f"device {name} was asked for, but torch sees {count} CUDA devices")
+    return torch.device(name)
 
 
 def _first_line(error: Exception) -> str:

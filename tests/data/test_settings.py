@@ -64,7 +64,7 @@ def test_generate_and_replay_decode_each_row_with_its_settings(write, tmp_path):
 def test_a_rows_stop_string_cuts_the_history_of_its_next_turn():
     row = {"turns": ["Hi", "Why?"], "regex": "one;two", "stop": ";"}
     schedule = Schedule(target(), [row], max_new_tokens=9, sampling=Sampling())
-    rounds = schedule.rounds(1)
+    rounds = (wave[0] for wave in schedule.waves(1, 1))
     (question,) = next(rounds)
     schedule.answer(question, Engine(target()).run([question.request]).outputs[0])
     assert "assistant\none<|end|>" in target().tokenizer.decode(next(rounds)[0].request.prompt_ids)

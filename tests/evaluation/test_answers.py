@@ -19,7 +19,7 @@ def judge(name, reference, text, **options):
 def misjudged(name, reference, right, wrong):
     prompt = Prompt(0, "all", ("?",), reference=reference)
     metric = load_metrics(name, [prompt])[name]
-    return [text for text in right + wrong if metric(prompt, text) != (text in right)]
+    return [text for text in right + wrong if bool(metric.judge(prompt, text)) != (text in right)]
 
 
 HEADINGS = "#### 1. **Eggs**\n16 - 7 = 9\n#### 2. **Money**\nShe makes $18."
@@ -282,7 +282,7 @@ def test_any_accepted_answer_is_right(tmp_path, row, accepted):
     (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
     (prompt,) = load_prompts(path)
     metric = load_metrics("exact_match", [prompt])["exact_match"]
-    assert [text for text in ("one", "two", "three", "1") if metric(prompt, text)] == accepted
+    assert [text for text in ("one", "two", "three", "1") if metric.judge(prompt, text)] == accepted
 
 
 def test_a_cut_answer_counts_only_if_it_was_stated():

@@ -28,7 +28,8 @@ from specloop.evaluation.tasks import load_metrics
 def test_built_in_metrics(name, reference, right, wrong):
     prompt = Prompt(0, "all", ("?",), reference=reference)
     metric = load_metrics([name], [prompt])[name]
-    assert {text: metric(prompt, text) for text in right + wrong} == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+    scores = {text: bool(metric.judge(prompt, text)) for text in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
 
 
 def test_references_are_read_and_a_missing_one_is_refused(tmp_path):

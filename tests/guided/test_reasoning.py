@@ -76,7 +76,7 @@ def test_reasoning_is_free_and_the_next_turn_holds_the_answer(template):
     target = target_for(template, tokens=["</think>"])
     sampling = Sampling(json_schema=SCHEMA, temperature=50.0, seed=1)
     schedule = Schedule(target, [Prompt(0, "all", ("Hi", "Why?"))], max_new_tokens=1500, sampling=sampling)
-    rounds = schedule.rounds(1)
+    rounds = (wave[0] for wave in schedule.waves(1, 1))
     (question,) = next(rounds)
     (plain,) = Engine(target).run([question.request]).outputs
     (drafted,) = Engine(target, drafter=NGram(), tree=Chain(3)).run([question.request]).outputs
