@@ -85,7 +85,8 @@ def test_each_part_keeps_its_own_context_limit():
 
 def test_every_hook_is_forwarded():
     hooks = [name for name, value in vars(specloop.Drafter).items() if callable(value) and not name.startswith("_")]
-    assert set(hooks) <= set(vars(Merged))
+    # Merged offers the prefix cache no pools, so both drafters are shown a cached prefix by `observe_prompt`.
+    assert set(hooks) - set(vars(Merged)) == {"prompt_pools", "skip_prompt"}
     calls, parts = [], (NGram(), NGram())
     for part in parts:
         part.end_request = lambda sequences, row, part=part: calls.append(part)
