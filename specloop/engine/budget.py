@@ -64,13 +64,13 @@ class KVBudget:
         pools = sum(each.pool_bytes for each in self._holders if each is holder or not each.busy)
         return pools + self._cached_bytes()
 
-    def prefix_capacity(self, holder: Holder, size: int, most: int | None) -> int:
-        """The bytes that this holder's prefix cache may hold now, of a budget of `size`. `most` is the user's limit."""
+    def prefix_capacity(self, store: PrefixStore, size: int, most: int | None) -> int:
+        """The bytes that this prefix cache may hold now, of a budget of `size`. `most` is the user's limit."""
         if most is None:
             most = int(_PREFIX_SHARE * size)
             if self._device.type == "cpu":
                 most = min(most, _MOST_HOST_PREFIX_BYTES)
-        others = self._cached_bytes() - holder.prefixes.nbytes
+        others = self._cached_bytes() - store.nbytes
         return max(min(most, size - self._pool_bytes() - others), 0)
 
     def make_room(self, holder: Holder, size: int) -> None:

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -120,8 +121,10 @@ class BatchRunner:
         if self.in_advance:
             self.kv_tokens = self.launcher.pool_tokens
         if self._caches_prefixes:
+            # Not a method of this runner: that cycle would keep a dropped engine's pools.
+            capacity = partial(self.budget.prefix_capacity, self.prefixes, self.kv_budget, config.prefix_cache_bytes)
             self._prefix_cache = PrefixCache(
-                self.prefixes, self.launcher.stepper, self._prefix_capacity, self.target.weights_version
+                self.prefixes, self.launcher.stepper, capacity, self.target.weights_version
             )
 
     def rest(self) -> None:
@@ -191,9 +194,6 @@ class BatchRunner:
         self.prefixes.clear()
         if self._prefix_cache is not None:
             self._prefix_cache.stop_storing()
-
-    def _prefix_capacity(self) -> int:
-        return self.budget.prefix_capacity(self, self.kv_budget, self.config.prefix_cache_bytes)
 
     # A request's row
 

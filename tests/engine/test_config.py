@@ -1,6 +1,8 @@
 """An engine's settings are checked once and stay as they were; a variant goes through the same checks."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
 
@@ -44,3 +46,16 @@ def test_no_setting_or_part_can_be_assigned():
         engine.config.batch_size = 4
     with pytest.raises(AttributeError):
         engine.drafter = NGram()
+
+
+def test_an_engine_dropped_in_mid_request_frees_its_buffers_at_once():
+    engine = Engine(tiny_target(), drafter=NGram())
+    gc.disable()
+    try:
+        engine.add_request([1, 2, 3])
+        engine.step()
+        sequences = weakref.ref(engine._runner.sequences)
+        del engine
+        assert sequences() is None
+    finally:
+        gc.enable()
