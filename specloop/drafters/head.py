@@ -3,6 +3,7 @@
 import copy
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -178,9 +179,24 @@ class Head(nn.Module, ABC):
         return super().train(mode)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        """A compact head is widened first."""
+        """Tables that it shares with the target keep their values."""
+        with self.loading():
+            return super().load_state_dict(*arguments, **options)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Widen the head, and put stand-ins in place of the shared tables: a write to those would change the target."""
         self.widen()
-        return super().load_state_dict(*arguments, **options)
+        shared = self._frozen_borrowed_tables()
+        if self.vocabulary is not None:
+            shared.pop("lm_head", None)  # its rows are a copy
+        for name, weight in shared.items():
+            self.get_submodule(name).weight = nn.Parameter(torch.empty_like(weight), requires_grad=False)
+        try:
+            yield
+        finally:
+            for name, weight in shared.items():
+                self.get_submodule(name).weight = weight
 
     def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
         """A compact head gives the values that it had before, in the type that they had."""

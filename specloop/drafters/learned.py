@@ -3,7 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -320,7 +320,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
         self.widen()
-        return super().load_state_dict(*arguments, **options)
+        with nullcontext() if self._target is None else self._held_head.loading():
+            return super().load_state_dict(*arguments, **options)
 
     def _unpack(self) -> None:
         for child in self.children():

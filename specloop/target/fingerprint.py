@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,6 +57,18 @@ def unknown_code(model: nn.Module) -> str | None:
         if not _is_known(module.forward):
             return f"the forward method of {name or 'the model'}, a {type(module).__name__}"
     return None if all(map(_is_known, global_forward_hooks())) else "a global forward hook"
+
+
+def user_hooks(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, object]]:
+    """A user's forward hooks and patched `forward` methods, each with its module. A library's are left out."""
+    found = []
+    for module in modules:
+        hooks = list(forward_hooks(module))
+        if "forward" in vars(module):
+            hooks.append(module.forward)
+        if hooks:
+            found += [(module, hook) for hook in hooks if not _is_known(hook)]
+    return found
 
 
 def _is_known(function: Any) -> bool:

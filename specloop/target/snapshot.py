@@ -3,6 +3,7 @@
 | a change by                                              | shows in                                    |
 | a new module, parameter or buffer; `p.data = `; `.to()`  | identities and addresses                    |
 | peft's `disable_adapter`, `set_adapter`, `merge_adapter` | the adapters' switches                      |
+| a forward hook or a patched `forward`                    | the list of them, at each call              |
 | a write in place, such as `load_state_dict`              | version counters                            |
 | a fused optimiser, which moves no version counter        | torch's hook on every optimiser's step      |
 | a write through `.data` or NumPy                         | a sample of the values                      |
@@ -24,11 +25,13 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from specloop.compat.torch import buffer_table, child_table, parameter_table, version_of
 from specloop.target.adapters import adapter_switches
-from specloop.target.fingerprint import plain_tensors
+from specloop.target.fingerprint import plain_tensors, user_hooks
 from specloop.target.packed import PackedWeight
 from specloop.target.survey import has_changing_rope
 
 _GLANCE = 16  # values of each tensor
+# A trainer switches these at every round, and decoding reads none of them.
+_TRAINING_SWITCHES = {"training", "gradient_checkpointing", "use_cache"}
 
 _snapshots: WeakSet["Snapshot"] = WeakSet()
 
@@ -37,7 +40,9 @@ class Snapshot:
     """A model as it was when a target last read it."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
+        self._modules = modules = list(model.modules())
+        self._hooks = user_hooks(modules)
+        self._attributes = self._current_attributes()
         tables = [child_table(module) for module in modules]
         tables += [parameter_table(module) for module in modules]
         tables += [buffer_table(module) for module in modules if not has_changing_rope(module)]
@@ -74,7 +79,13 @@ class Snapshot:
         if any(id(weight) in self._weight_ids and weight.grad is not None for weight in weights):
             self.note_write()
 
-    def is_rearranged(self) -> bool:
+    def allows_update_in_place(self) -> bool:
+        """Whether new values in its tensors are all that a refresh must follow. A user's hook may read any state."""
+        if self._is_rearranged() or self._hooks or user_hooks(self._modules):
+            return False
+        return self._current_attributes() == self._attributes
+
+    def _is_rearranged(self) -> bool:
         """Whether more than the values of the model's tensors has changed."""
         if self._discarded:
             return True
@@ -85,13 +96,18 @@ class Snapshot:
 
     def differs_at_a_glance(self) -> bool:
         """The check between two steps. It reads nothing from a GPU."""
-        if self._written or self.is_rearranged():
+        if self._written or self._is_rearranged():
             return True
         return self._current_versions() != self._versions or self._glance.differs()
 
     def differs(self) -> bool:
-        """Also compares one row and one column of each matrix, so an edit of any whole row or column shows."""
-        return self.differs_at_a_glance() or self._cross.differs()
+        """Also compares the hooks, and one row and one column of each matrix: an edit of any row or column shows."""
+        return self.differs_at_a_glance() or user_hooks(self._modules) != self._hooks or self._cross.differs()
+
+    def _current_attributes(self) -> list[dict[str, object]]:
+        """The numbers, flags and names in each module and config, such as an attention's `scaling`."""
+        configs = {id(module.config): module.config for module in self._modules if "config" in vars(module)}
+        return [_scalars(holder) for holder in chain(self._modules, configs.values())]
 
     def _current_members(self) -> Iterable[object]:
         return chain.from_iterable(map(dict.values, self._tables))
@@ -122,6 +138,12 @@ class _Sample:
 
     def _current_bits(self) -> list[Tensor]:
         return [torch.cat(views).view(torch.uint8) for views in self._groups]
+
+
+def _scalars(holder: object) -> dict[str, object]:
+    attributes = getattr(holder, "__dict__", {})
+    names = [name for name in attributes if not name.startswith("_") and name not in _TRAINING_SWITCHES]
+    return {name: attributes[name] for name in names if isinstance(attributes[name], int | float | str)}
 
 
 def _line(tensor: Tensor, axis: int) -> Tensor:

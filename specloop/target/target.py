@@ -241,7 +241,7 @@ class Target:
         if self._snapshot is None and not self.edited:
             self.weights_version += 1
             return
-        in_place = self._snapshot is not None and not self._snapshot.is_rearranged()
+        in_place = self._snapshot is not None and self._snapshot.allows_update_in_place()
         self._snapshot = self._snapshot or Snapshot(self.held_model)
         self._snapshot.discard()  # if the refresh fails, the target goes on refusing
         self.weights_version += 1

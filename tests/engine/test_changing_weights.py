@@ -1,5 +1,6 @@
 """An engine refuses stale weights, and follows the model after a refresh. transformers is the oracle."""
 
+import copy
 import re
 from functools import partial
 
@@ -72,6 +73,10 @@ def copy_into_data(model):
         weight.data.copy_(new)
 
 
+def scale_mlp(model, factor):
+    return model.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, output: factor * output)
+
+
 ROUTES = {
     "fused": stepping(fused=True),
     "foreach": stepping(foreach=True),
@@ -82,6 +87,8 @@ ROUTES = {
     "assign": lambda model: model.load_state_dict(small_model(seed=1).state_dict(), assign=True),
     "parameter": lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight)),
     "module": lambda model: setattr(model.model.layers[0], "mlp", small_model(seed=1).model.layers[0].mlp),
+    "hook": lambda model: scale_mlp(model, 30),
+    "patch": lambda model: setattr(model.model.layers[0].mlp, "forward", lambda states: 30 * states),
     "dtype": lambda model: model.to(torch.float64),
 }
 
@@ -93,6 +100,34 @@ def test_every_route_is_noticed_and_followed(route):
     decode(engine)
     ROUTES[route](model)
     assert_refused_until_refreshed(engine, model)
+
+
+def test_one_hook_in_place_of_another():
+    model = small_model()
+    handle = scale_mlp(model, 30)
+    engine = Engine(Target(model))
+    handle.remove()
+    scale_mlp(model, -30)
+    assert_refused_until_refreshed(engine, model)
+
+
+def test_a_refresh_follows_a_modules_numbers():
+    model = small_model()
+    engine = Engine(Target(model))
+    model.model.layers[0].self_attn.scaling *= 20
+    engine.refresh_weights()
+    assert_on_policy(engine, model)
+
+
+def test_a_trainers_switches_and_transformers_own_hooks_are_no_change():
+    model = small_model()
+    engine = Engine(Target(model))
+    model.enable_input_require_grads()
+    model.config.use_cache = False
+    model.train()(torch.tensor(PROMPTS[:1]), output_hidden_states=True)
+    decode(engine)
+    engine.refresh_weights()
+    assert engine.target.layout_version == 0
 
 
 def test_one_value_written_through_data_is_found_by_the_hash():
@@ -191,6 +226,21 @@ def test_a_head_keeps_its_own_weights_and_borrows_the_new_tables(device, route):
     engine.refresh_weights()
     assert drafts(engine) == drafts(with_head(model))
     assert drafts(engine) != before or route == "dtype"
+
+
+@pytest.mark.parametrize("part", ["drafter", "head"])
+def test_loading_a_heads_old_state_leaves_the_target_alone(part):
+    model = small_model()
+    drafter = specloop.Eagle3(load_format="dummy", taps=[0, 1])
+    engine = Engine(Target(model), drafter=drafter)
+    module = drafter if part == "drafter" else drafter.head
+    old_state = copy.deepcopy(module.state_dict())
+    shake(model)
+    engine.refresh_weights()
+    trained, expected = copy.deepcopy(model), drafts(engine)
+    module.load_state_dict(old_state)
+    assert_on_policy(engine, trained)
+    assert drafts(engine) == expected
 
 
 def test_suffix_remembers_earlier_rollouts():
