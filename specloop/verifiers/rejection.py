@@ -19,7 +19,7 @@ class _RatioRule(Verifier):
     """
 
     lossless = capturable = True
-    _kernel: str
+    _rule: str
 
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
         backend, proposal = sequences.backend, tree.proposal
@@ -28,13 +28,14 @@ class _RatioRule(Verifier):
         if proposal is not None:
             proposal.require_samples(self.name)
         return Verdict(
-            *getattr(specloop_kernels, self._kernel)(
+            *specloop_kernels.verify_rejection(
                 logits,
                 tree.tokens,
                 tree.parents,
                 sequences.params,
                 sequences.lengths[:, None] + depths,
                 sequences.steps,
+                rule=self._rule,
                 thresholds=sequences.thresholds(logits),
                 draft_logits=proposal.over_target(*logits.shape[1:]) if proposal else None,
                 replacement=bool(proposal and proposal.replacement),
@@ -49,20 +50,20 @@ class _RatioRule(Verifier):
 class Rejection(_RatioRule):
     """Speculative sampling (Leviathan et al., Chen et al.); on a tree, siblings are tried against the residual."""
 
-    _kernel = "verify_rejection"
+    _rule = "rejection"
 
 
 class Traversal(_RatioRule):
     """Traversal verification (Weng et al.): whole paths are tried from the leaves up. On a chain it is block."""
 
-    _kernel = "verify_traversal"
+    _rule = "traversal"
 
 
 class BlockVerification(_RatioRule):
     """Block verification (Sun et al.): a chain is judged as a whole, and on average accepts no less than rejection."""
 
     lossless = capturable = True
-    _kernel = "verify_block"
+    _rule = "block"
 
     def attach(self, target: Target, shape: TreeShape) -> None:
         if shape.width > 1:

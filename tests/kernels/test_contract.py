@@ -88,6 +88,7 @@ ERRORS = {
         *MATCH, ONE, draft_logits=torch.zeros(1, 6, 2).mT
     ),
     "uniforms must be torch.float32": lambda: kernels.verify_rejection(*MATCH, ONE, uniforms=TREE),
+    "unknown rule": lambda: kernels.verify_rejection(*MATCH, ONE, rule="blocks"),
     "width must be at least 0": lambda: kernels.verify_traversal(*MATCH, ONE, width=-1),
     "epsilon must be between 0 and 1": lambda: kernels.verify_typical(*MATCH, epsilon=2, delta=0.3),
     "delta must be between 0 and 1": lambda: kernels.verify_relaxed(*MATCH, top_k=1, delta=float("nan")),

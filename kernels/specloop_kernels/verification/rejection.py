@@ -14,6 +14,8 @@ That is traversal. Block visits first children only. Rejection rounds a child's 
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ from ..sampling.params import SamplingParams, check_params
 from .search_torch import search_torch
 from .search_triton import search_triton
 
+RULES = ("rejection", "block", "traversal")
+
 
 def verify_rejection(
     logits: Tensor,
@@ -33,6 +37,7 @@ def verify_rejection(
     positions: Tensor,
     steps: Tensor,
     *,
+    rule: str = "rejection",
     thresholds: Tensor | None = None,
     draft_logits: Tensor | None = None,
     replacement: bool = False,
@@ -48,6 +53,7 @@ def verify_rejection(
 
     positions     [B, N], the absolute position of the token chosen after each node
     steps         [B], a number that the request has not used before: with the stream and position it keys the noise
+    rule          "rejection", or "block" or "traversal": see `verify_block` and `verify_traversal`
     thresholds    [B, N] from `truncation_threshold`. None truncates nothing, whatever the filters in `params`
     draft_logits  [B, N, V]: row n is log q, plus any constant, of node n's children. None is a one-hot q, which
                   suits any tree. A child with q = 0 is skipped
@@ -57,75 +63,8 @@ def verify_rejection(
 
     A request with temperature 0 gets the verdict of `verify_greedy`.
     """
-    options = thresholds, draft_logits, replacement, depth, width, uniforms, backend
-    return _verify("rejection", logits, tokens, parents, params, positions, steps, *options)
-
-
-def verify_block(
-    logits: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    params: SamplingParams,
-    positions: Tensor,
-    steps: Tensor,
-    *,
-    thresholds: Tensor | None = None,
-    draft_logits: Tensor | None = None,
-    replacement: bool = False,
-    depth: int | None = None,
-    width: int | None = None,
-    uniforms: Tensor | None = None,
-    backend: str = "auto",
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Block verification (Sun et al., 2024), with the arguments of `verify_rejection`.
-
-    A chain is judged as a whole, and on average no less of it is accepted. Of a tree that branches, a sampled request
-    tries only the chain of first children.
-    """
-    options = thresholds, draft_logits, replacement, depth, width, uniforms, backend
-    return _verify("block", logits, tokens, parents, params, positions, steps, *options)
-
-
-def verify_traversal(
-    logits: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    params: SamplingParams,
-    positions: Tensor,
-    steps: Tensor,
-    *,
-    thresholds: Tensor | None = None,
-    draft_logits: Tensor | None = None,
-    replacement: bool = False,
-    depth: int | None = None,
-    width: int | None = None,
-    uniforms: Tensor | None = None,
-    backend: str = "auto",
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Traversal verification (Weng et al., 2025), with the arguments of `verify_rejection`.
-
-    Whole paths are tried from the leaves up. On a chain it is `verify_block`.
-    """
-    options = thresholds, draft_logits, replacement, depth, width, uniforms, backend
-    return _verify("traversal", logits, tokens, parents, params, positions, steps, *options)
-
-
-def _verify(
-    rule: str,
-    logits: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    params: SamplingParams,
-    positions: Tensor,
-    steps: Tensor,
-    thresholds: Tensor | None,
-    draft_logits: Tensor | None,
-    replacement: bool,
-    depth: int | None,
-    width: int | None,
-    uniforms: Tensor | None,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+    if rule not in RULES:
+        raise ValueError(f"unknown rule {rule!r}: choose one of {', '.join(RULES)}")
     check_choice(logits, params, positions, thresholds)
     check_params(params, logits)
     check_tree(tokens, parents, logits)
@@ -145,3 +84,20 @@ def _verify(
     if depth is not None and width is not None:
         most = min(most, sum(width**level for level in range(1, min(depth, most) + 1)))
     return search_torch(*args, most)
+
+
+def verify_block(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Block verification (Sun et al., 2024), with the arguments of `verify_rejection`.
+
+    A chain is judged as a whole, and on average no less of it is accepted. Of a tree that branches, a sampled request
+    tries only the chain of first children.
+    """
+    return verify_rejection(*arguments, rule="block", **options)
+
+
+def verify_traversal(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Traversal verification (Weng et al., 2025), with the arguments of `verify_rejection`.
+
+    Whole paths are tried from the leaves up. On a chain it is `verify_block`.
+    """
+    return verify_rejection(*arguments, rule="traversal", **options)
