@@ -63,7 +63,13 @@ def row_max(logits: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> tuple[t
 
 
 @jit
+def first_max(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest score and its lowest index."""
+    return tl.max(scores, 0, return_indices=True, return_indices_tie_break_left=True)
+
+
+@jit
 def keep_best(best: tl.tensor, winner: tl.tensor, scores: tl.tensor, first: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A running argmax after one more block, which starts at token `first`. A tie stays with the lower token."""
-    top, offset = tl.max(scores, 0, return_indices=True, return_indices_tie_break_left=True)
+    top, offset = first_max(scores)
     return tl.maximum(best, top), tl.where(top > best, first + offset, winner)

@@ -18,7 +18,7 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from specloop.core.user_code import FRAMEWORK, imported_files, is_installed, module_files, user_path
+from specloop.core.user_code import FRAMEWORK, imported_files, is_installed, is_kernel, module_files, user_path
 
 _CONSTANTS = (type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, PurePath, re.Pattern)
 _MOST_PLACES = 1000  # of one container; a larger one is a single place
@@ -255,7 +255,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _wrapped(value: object) -> object:
     """The function inside a decorator, a Triton kernel or a `cached_property`."""
-    if type(value).__module__.startswith("triton."):
+    if is_kernel(value):
         return getattr(value, "fn", None)
     if isinstance(value, functools.cached_property):
         return value.func

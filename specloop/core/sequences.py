@@ -70,10 +70,8 @@ class Sequences:
             with torch.inference_mode(False) if static else nullcontext():
                 return column(value, dtype)
 
-        what, remedy = (
-            f"the text of {slots} requests of {max_length} tokens",
-            "lower engine.batch_size or max_new_tokens",
-        )
+        what = f"the text of {slots} requests of {max_length} tokens"
+        remedy = "lower engine.batch_size or max_new_tokens"
         require_memory(slots * max_length * 8, device, what, remedy)
         self.max_length, self.first_row = max_length, 0
         self.vocab_size = vocab_size

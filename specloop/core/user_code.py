@@ -49,7 +49,11 @@ def load_function(key: str, function: str | Callable[..., Any]) -> Callable[...,
 
 def is_function(value: object) -> bool:
     """A Triton kernel counts. One inside `triton.autotune` is not callable."""
-    return callable(value) or type(value).__module__.startswith("triton.")
+    return callable(value) or is_kernel(value)
+
+
+def is_kernel(value: object) -> bool:
+    return type(value).__module__.startswith("triton.")
 
 
 def function_name(function: Callable[..., Any]) -> str:

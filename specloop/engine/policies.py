@@ -201,11 +201,9 @@ class Adaptive(Policy):
             return
         kept = 1 - 1 / self.memory
         for shape, record in zip(self._shapes, self._records_at(report.batch_size), strict=True):
-            record.steps, record.tokens, record.seconds = (
-                record.steps * kept,
-                record.tokens * kept,
-                record.seconds * kept,
-            )
+            record.steps *= kept
+            record.tokens *= kept
+            record.seconds *= kept
             if shape is report.shape:
                 mean = record.seconds / record.steps if record.seconds else report.seconds
                 if record.tries == 1:  # the first may have been the stall
@@ -216,10 +214,15 @@ class Adaptive(Policy):
                 record.seconds += min(report.seconds, _STALL * mean)
 
     def _records_at(self, batch_size: int) -> list[_Record]:
-        bucket = (batch_size - 1).bit_length()
+        bucket = batch_bucket(batch_size)
         if bucket not in self._records:
             self._records[bucket] = [_Record() for _ in self._shapes]
         return self._records[bucket]
+
+
+def batch_bucket(batch_size: int) -> int:
+    """The exponent of the power of two that the batch size rounds up to."""
+    return (batch_size - 1).bit_length()
 
 
 def concurrency_allows(

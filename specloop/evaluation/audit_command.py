@@ -5,9 +5,9 @@ import shlex
 from typing import Any
 
 from specloop.core.shapes import Chain, StaticTree
+from specloop.core.user_code import is_kernel
 from specloop.engine import Engine
 from specloop.verifiers import BlockVerification, Rejection, Traversal
-from specloop.verifiers.function import is_kernel
 
 _BUILT_IN: dict[type, str] = {
     Rejection: "verifier=rejection",

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
-from specloop.core.user_code import function_name, load_function
+from specloop.core.user_code import function_name, is_kernel, load_function
 from specloop.core.verdict import Verdict
 from specloop.errors import SpecloopError
 from specloop.verifiers.base import Verifier
@@ -169,10 +169,6 @@ def draft_probabilities(tree: DraftTree, sequences: Sequences, vocab_size: int, 
 
 def _one_hot(tokens: Tensor, vocab_size: int, dtype: torch.dtype) -> Tensor:
     return (tokens[..., None] == torch.arange(vocab_size, device=tokens.device)).to(dtype)
-
-
-def is_kernel(function: object) -> bool:
-    return type(function).__module__.startswith("triton.")
 
 
 def check_kernel(kernel: Any) -> None:

@@ -47,11 +47,38 @@ def prefill_attention(
     check("offsets", offsets, "B", device=pool.device)
     check("starts", starts, offsets.shape, device=pool.device)
     check("bounds", bounds, (len(offsets) + 1,), device=pool.device)
-    span, scoring = checked_span(window, chunk, first, causal=True), checked_scoring(queries, scale, softcap, sinks)
-    prefill = _prefill_torch if resolve_backend(backend, pool.device) != "triton" else _prefill_triton
+    span = checked_span(window, chunk, first, causal=True)
+    scoring = checked_scoring(queries, scale, softcap, sinks)
+    backend = resolve_backend(backend, pool.device)
     out = output_for(queries, values, out)
-    if len(offsets) and len(queries):
-        prefill(queries, keys, values, pool, offsets, starts, bounds, span, scoring, out)
+    if len(offsets) == 0 or len(queries) == 0:
+        return out
+    if backend != "triton":
+        _prefill_torch(queries, keys, values, pool, offsets, starts, bounds, span, scoring, out)
+        return out
+
+    (tokens, heads, key_size), (_, groups, value_size) = queries.shape, values.shape
+    tiles = plan_prefill(queries, pool)
+    launch(
+        _prefill_kernel,
+        (groups * (tokens * heads // groups // tiles.rows + len(offsets)),),
+        *(item for tensor in (queries, keys, values, pool) for item in (tensor, tensor.stride()[:2])),
+        *map(contiguous, (offsets, starts, bounds, scoring.sinks)),
+        out,
+        pool.shape[1],
+        tokens,
+        len(offsets),
+        KV_HEADS=groups,
+        GROUP=heads // groups,
+        KEY_SIZE=key_size,
+        VALUE_SIZE=value_size,
+        WINDOW=span.window,
+        CHUNK=span.chunk,
+        FIRST=span.first,
+        SCALE=scoring.scale,
+        SOFTCAP=scoring.softcap,
+        **tiles.constants,
+    )
     return out
 
 
@@ -82,42 +109,6 @@ def _prefill_torch(
         own = (live & (request == index))[:, None]
         attended = attend_visible(queries[None], pool[None], (visible & own)[None], scoring)[0]
         out.copy_(attended.where(own[..., None], out))
-
-
-def _prefill_triton(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pool: Tensor,
-    offsets: Tensor,
-    starts: Tensor,
-    bounds: Tensor,
-    span: Span,
-    scoring: Scoring,
-    out: Tensor,
-) -> None:
-    (tokens, heads, key_size), (_, groups, value_size) = queries.shape, values.shape
-    tiles = plan_prefill(queries, pool)
-    launch(
-        _prefill_kernel,
-        (groups * (tokens * heads // groups // tiles.rows + len(offsets)),),
-        *(item for tensor in (queries, keys, values, pool) for item in (tensor, tensor.stride()[:2])),
-        *map(contiguous, (offsets, starts, bounds, scoring.sinks)),
-        out,
-        pool.shape[1],
-        tokens,
-        len(offsets),
-        KV_HEADS=groups,
-        GROUP=heads // groups,
-        KEY_SIZE=key_size,
-        VALUE_SIZE=value_size,
-        WINDOW=span.window,
-        CHUNK=span.chunk,
-        FIRST=span.first,
-        SCALE=scoring.scale,
-        SOFTCAP=scoring.softcap,
-        **tiles.constants,
-    )
 
 
 @jit

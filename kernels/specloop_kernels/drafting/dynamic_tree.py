@@ -10,7 +10,7 @@ from .. import native
 from ..ancestry import DOUBLINGS, node_block
 from ..backend import resolve_backend
 from ..checks import check, check_nodes
-from ..logits import load_logits
+from ..logits import first_max, load_logits
 from ..runtime import block_size, jit, launch, next_power_of_2, tl
 from ..sampling.truncation import search_cutoff
 
@@ -250,9 +250,7 @@ def _grow_kernel(
     chosen = lane < 0
     rank = 0
     while rank < expanded:
-        best, winner = tl.max(
-            tl.where(chosen | old, float("-inf"), score), 0, return_indices=True, return_indices_tie_break_left=True
-        )
+        best, winner = first_max(tl.where(chosen | old, float("-inf"), score))
         hopeful = (best > float("-inf")) & (best >= expand_floor) & (tl.sum((score >= best).to(tl.int32), 0) < nodes)
         chosen |= lane == tl.where(hopeful, winner, -1)
         rank += 1

@@ -10,7 +10,7 @@ from .. import native
 from ..ancestry import node_block
 from ..backend import resolve_backend
 from ..checks import check, check_logits, check_nodes
-from ..logits import compute_dtype, is_finite, load_logits, locate_row, nan_to_inf
+from ..logits import compute_dtype, first_max, is_finite, load_logits, locate_row, nan_to_inf
 from ..runtime import block_size, cdiv, contiguous, jit, launch, next_power_of_2, tl, unit_stride
 from ..sampling.choose import max_torch
 from ..sampling.noise import gumbel_noise
@@ -154,7 +154,7 @@ def _top_of_slice_kernel(
         tl.store(totals + slot, tl.sum(tl.exp(x - tl.where(is_finite(top), top, 0)), 0))
     rank = 0
     while rank < width:
-        best, offset = tl.max(x, 0, return_indices=True, return_indices_tie_break_left=True)
+        best, offset = first_max(x)
         tl.store(tops + slot * width + rank, best)
         tl.store(top_ids + slot * width + rank, first + offset)
         x = tl.where(lane == offset, float("-inf"), x)
@@ -191,7 +191,7 @@ def _merge_tops_kernel(
     rank = 0
     while rank < width:
         heads = tl.load(tops + cursor, mask=part < slices, other=float("-inf"))
-        best, winner = tl.max(heads, 0, return_indices=True, return_indices_tie_break_left=True)
+        best, winner = first_max(heads)
         found = valid & is_finite(best)
         token = tl.load(top_ids + tl.sum(tl.where(part == winner, cursor, 0), 0), mask=found, other=-1).to(tl.int64)
         if ids is not None:

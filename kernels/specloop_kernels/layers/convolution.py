@@ -135,9 +135,8 @@ def _commit(states: Tensor, inputs: Tensor, path: Tensor | None, count: Tensor, 
         return
     if way == "torch":
         rows = torch.arange(batch, device=states.device)[:, None]
-        source = count[:, None].clamp(0, nodes) + torch.arange(
-            held, device=states.device
-        )  # in the state, then the path
+        places = torch.arange(held, device=states.device)
+        source = count[:, None].clamp(0, nodes) + places  # in the state, then the path
         step = (source - held).clamp(min=0)
         new = inputs[:, rows, step if path is None else path.gather(1, step).clamp(min=0)]
         states.copy_(new.where((source >= held)[..., None], states[:, rows, source.clamp(max=held - 1)]))
@@ -210,9 +209,8 @@ def _convolution_kernel(
                 if (node >= 0) & (node < first):
                     tap = tl.load(inputs + node * C, mask=inside)
                 node = tl.minimum(tl.max(tl.where(seen & (order < node), order, -1), axis=0).to(tl.int64), node - 1)
-            total += tap * tl.load(weight + (W - 1 - back) * tap_stride + channel * channel_stride, inside).to(
-                tl.float32
-            )
+            factor = tl.load(weight + (W - 1 - back) * tap_stride + channel * channel_stride, inside)
+            total += tap * factor.to(tl.float32)
         if SILU:
             total = total / (1 + tl.exp(-total))
     tl.store(output + token * C + channel, total.to(output.dtype.element_ty), mask=inside)

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from .. import native
 from ..backend import state_backend
 from ..checks import FLOATS, STATE_FLOATS, check, check_path, check_rows, check_visible
+from ..logits import is_finite
 from ..runtime import block_size, cdiv, constant, jit, launch, next_power_of_2, tl, token_rows
 
 _L2_EPS = 1e-6
@@ -304,16 +305,11 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _is_finite(x: tl.tensor) -> tl.tensor:
-    return tl.abs(x) < float("inf")
-
-
-@jit
 def _mix(weights: tl.tensor, seen: tl.tensor, x: tl.tensor) -> tl.tensor:
     """weights @ x, in which a row of x that is not finite reaches only those that see it."""
-    bad = tl.max(tl.where(_is_finite(x), 0, 1), axis=1)
+    bad = tl.max(tl.where(is_finite(x), 0, 1), axis=1)
     poisoned = tl.max(tl.where(seen, bad[None, :], 0), axis=1)
-    mixed = _dot(tl.where(seen, weights, 0.0), tl.where(_is_finite(x), x, 0.0))
+    mixed = _dot(tl.where(seen, weights, 0.0), tl.where(is_finite(x), x, 0.0))
     return tl.where(poisoned[:, None] > 0, float("nan"), mixed)
 
 
@@ -328,7 +324,7 @@ def _decays_after(seen: tl.tensor, decays: tl.tensor) -> tuple[tl.tensor, tl.ten
 def _inverse(lower: tl.tensor) -> tl.tensor:
     """Of I + the strictly lower part of `lower`, from its diagonal blocks up. A power series would cancel."""
     row, column = tl.arange(0, _TILE)[:, None], tl.arange(0, _TILE)[None, :]
-    lower = tl.where((row > column) & _is_finite(lower), lower, 0.0)
+    lower = tl.where((row > column) & is_finite(lower), lower, 0.0)
     inverse = tl.where(row == column, 1.0, 0.0) - tl.where((row ^ column) == 1, lower, 0.0)
     for level in tl.static_range(1, 4):
         inverse -= _dot(inverse, _dot(tl.where((row ^ column) >> level == 1, lower, 0.0), inverse))
@@ -403,14 +399,8 @@ def _scan_kernel(
             first = node_count - new_nodes + begin
             node, sights = first + order, extent + token * node_count
             live = tl.load(sights + (order * node_count + node), mask=inside, other=0) != 0
-            seen = (
-                tl.load(
-                    sights + (order[:, None] * node_count + node[None, :]),
-                    mask=live[:, None] & inside[None, :],
-                    other=0,
-                )
-                != 0
-            )
+            pairs = order[:, None] * node_count + node[None, :]
+            seen = tl.load(sights + pairs, mask=live[:, None] & inside[None, :], other=0) != 0
         own_queries, own_keys = queries + token * query_stride + group * DK, keys + token * key_stride + group * DK
 
         result, predicted = tl.zeros((_TILE, BV), tl.float32), tl.zeros((_TILE, BV), tl.float32)
@@ -418,10 +408,8 @@ def _scan_kernel(
         query_scale, key_scale = tl.zeros((_TILE,), tl.float32), tl.zeros((_TILE,), tl.float32)
         for part in range(0, DK, _TILE):
             row = part + order
-            query, key = (
-                _load_tile(own_queries, query_stride, live, row, DK),
-                _load_tile(own_keys, key_stride, live, row, DK),
-            )
+            query = _load_tile(own_queries, query_stride, live, row, DK)
+            key = _load_tile(own_keys, key_stride, live, row, DK)
             state = _load_tile(states + part * DV, DV, row < DK, column, DV)
             result += _dot(query, state)
             weights += _dot(query, tl.trans(key))
@@ -434,9 +422,8 @@ def _scan_kernel(
         query_scale = SCALE * (tl.rsqrt(query_scale + _EPS) if NORMALISE else query_scale + 1)
         key_scale = tl.rsqrt(key_scale + _EPS) if NORMALISE else key_scale + 1
 
-        decay = tl.load(decays + token * decay_stride + head + order * decay_stride, mask=live, other=0.0).to(
-            tl.float32
-        )
+        decay = tl.load(decays + token * decay_stride + head + order * decay_stride, mask=live, other=0.0)
+        decay = decay.to(tl.float32)
         after, since = _decays_after(seen, decay)
         of_terms = tl.exp(after) * key_scale[None, :]
         weights, overlaps = weights * of_terms, overlaps * of_terms
@@ -447,14 +434,8 @@ def _scan_kernel(
             while stop < first:  # the earlier tiles, oldest first: each decays all that came before it
                 old = stop + order
                 exists = old < first
-                sees = (
-                    tl.load(
-                        sights + (order[:, None] * node_count + old[None, :]),
-                        mask=live[:, None] & exists[None, :],
-                        other=0,
-                    )
-                    != 0
-                )
+                old_pairs = order[:, None] * node_count + old[None, :]
+                sees = tl.load(sights + old_pairs, mask=live[:, None] & exists[None, :], other=0) != 0
                 by_query, by_key = tl.zeros((_TILE, _TILE), tl.float32), tl.zeros((_TILE, _TILE), tl.float32)
                 for part in range(0, DK, _TILE):
                     row = part + order

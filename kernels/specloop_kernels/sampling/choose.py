@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backend import resolve_backend
 from ..checks import check, check_logits
-from ..logits import compute_dtype, divide, is_finite, load_logits, locate_row, nan_to_inf
+from ..logits import compute_dtype, divide, first_max, is_finite, load_logits, locate_row, nan_to_inf
 from ..runtime import block_size, cdiv, contiguous, jit, launch, next_power_of_2, tl
 from .noise import MAX_GUMBEL, gumbel, gumbel_ceiling, noise_torch, token_words
 from .params import MIN_TEMPERATURE, SamplingParams, check_params, floor_temperature
@@ -166,21 +166,16 @@ def _split_argmax_kernel(
         if wanted:
             x = nan_to_inf(load_logits(logits, first + tl.arange(0, BLOCK), vocab))
             if temperatures is None:
-                best, offset = _argmax(x)
+                best, offset = first_max(x)
             elif temperature > 0:
                 scale = floor_temperature(temperature).to(x.dtype)
                 best, offset = _sample_slice(x, scale, floor, stream, position, first, leader, BLOCK)
             else:
-                best, offset = _argmax(x)
+                best, offset = first_max(x)
         tl.store(scores + row * slices + part, best)
         tl.store(ids + row * slices + part, first + offset)
         leader = tl.maximum(leader, best)
         part += 1
-
-
-@jit
-def _argmax(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.max(scores, 0, return_indices=True, return_indices_tie_break_left=True)
 
 
 @jit
@@ -205,7 +200,7 @@ def _sample_slice(
         scores = tl.where(x < floor, float("-inf"), divide(x, scale))
         # The logarithms cost more than Philox does, so bound the noise again, now for each token.
         if tl.max(scores + gumbel_ceiling(words), 0) > leader:
-            best, offset = _argmax(scores + gumbel(words))
+            best, offset = first_max(scores + gumbel(words))
     return best, offset
 
 

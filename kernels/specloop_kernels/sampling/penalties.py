@@ -43,8 +43,23 @@ def apply_penalties(
         check(name, field, (batch,), device=device)
     for name, field in (("repetition", repetition), ("presence", presence), ("frequency", frequency)):
         check(name, field, (batch,), torch.float64, device)
-    run = _penalties_torch if resolve_backend(backend, device) != "triton" else _penalties_triton
-    return run(logits, history, lengths, prompt_lengths, tokens, parents, repetition, presence, frequency)
+    penalties = repetition, presence, frequency
+    if resolve_backend(backend, device) != "triton":
+        return _penalties_torch(logits, history, lengths, prompt_lengths, tokens, parents, *penalties)
+
+    _, nodes, vocab = logits.shape
+    capacity = history.shape[1]
+    counts = logits.new_zeros((batch, 2, vocab), dtype=torch.int32)  # in the prompt, and in the output
+    block = block_size(logits.device, capacity, gpu=512)
+    text = (history, history.stride(0), capacity, lengths.contiguous(), prompt_lengths.contiguous())
+    launch(_count_kernel, (batch, cdiv(capacity, block)), *text, counts, vocab, BLOCK=block)
+
+    penalised = logits.new_empty(logits.shape, dtype=compute_dtype(logits))
+    block = block_size(logits.device, vocab, gpu=1024)
+    small = (tensor.contiguous() for tensor in (tokens, parents, *penalties))
+    args = (logits, *logits.stride()[:2], nodes, vocab, penalised, counts, *small)
+    launch(_penalise_kernel, (batch * nodes, cdiv(vocab, block)), *args, BLOCK=block)
+    return penalised
 
 
 def _penalties_torch(
@@ -76,30 +91,6 @@ def _penalties_torch(
     scores = torch.where(scores < 0, scores * repetition, scores / repetition).where(seen, scores)
     scores.sub_(output.mul_(frequency)).sub_(present.mul_(presence))
     return scores.masked_fill_(((tokens < 0) | (tokens[:, :1] < 0))[:, :, None], 0)
-
-
-def _penalties_triton(
-    logits: Tensor,
-    history: Tensor,
-    lengths: Tensor,
-    prompt_lengths: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    *penalties: Tensor,
-) -> Tensor:
-    batch, nodes, vocab = logits.shape
-    capacity = history.shape[1]
-    counts = logits.new_zeros((batch, 2, vocab), dtype=torch.int32)  # in the prompt, and in the output
-    block = block_size(logits.device, capacity, gpu=512)
-    text = (history, history.stride(0), capacity, lengths.contiguous(), prompt_lengths.contiguous())
-    launch(_count_kernel, (batch, cdiv(capacity, block)), *text, counts, vocab, BLOCK=block)
-
-    penalised = logits.new_empty(logits.shape, dtype=compute_dtype(logits))
-    block = block_size(logits.device, vocab, gpu=1024)
-    small = (tensor.contiguous() for tensor in (tokens, parents, *penalties))
-    args = (logits, *logits.stride()[:2], nodes, vocab, penalised, counts, *small)
-    launch(_penalise_kernel, (batch * nodes, cdiv(vocab, block)), *args, BLOCK=block)
-    return penalised
 
 
 @jit

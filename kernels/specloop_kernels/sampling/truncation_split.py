@@ -126,10 +126,8 @@ def _search_pass_kernel(
         if search_pass == 0:
             tl.store(maxima + part, top)
         if searching:
-            key, shift = (
-                _to_key(tl.load(logits + token, mask=token < vocab)),
-                BITS * (DIGITS - 1 - search_pass % DIGITS),
-            )
+            key = _to_key(tl.load(logits + token, mask=token < vocab))
+            shift = BITS * (DIGITS - 1 - search_pass % DIGITS)
             weight = tl.where(counting, 1.0, tl.where(x > float("-inf"), tl.exp((x - top) / scale), 0.0))
             member = (token < vocab) & (x >= cutoff) & (((key ^ prefix) & (-BINS << shift)) == 0)
             digits = tl.where(member, (key >> shift) & (BINS - 1), -1)

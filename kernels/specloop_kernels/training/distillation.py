@@ -21,6 +21,7 @@ from ..backend import resolve_backend
 from ..checks import FLOATS, check, check_unit_stride
 from ..logits import compute_dtype, load_logits
 from ..runtime import block_size, cdiv, jit, launch, tl
+from ..sampling.choose import max_torch
 
 KINDS = ("soft_ce", "lk_log", "lk_hybrid")
 # Logits that the torch reference takes at once, so that on a CPU its workspace stays in cache.
@@ -141,8 +142,8 @@ def _chunk_torch(
     (x, y), (q, p) = logits, weights
     x.copy_(draft)
     y.copy_(target)
-    best, choice = _max_torch(logits)
-    logits -= best.clamp_(min=torch.finfo(best.dtype).min)
+    best, choice = max_torch(logits)
+    logits -= best[..., None].clamp_(min=torch.finfo(best.dtype).min)
     # On a CPU exp2 is several times faster than exp, which is slower still where it underflows.
     totals = torch.mul(logits, math.log2(math.e), out=weights).exp2_().sum(2, keepdim=True)
     q_total, p_total = totals[0], totals[1].clamp(min=1)
@@ -167,15 +168,7 @@ def _chunk_torch(
         if kind != "lk_log":
             q.addcmul_(p, pull / p_total, value=-1)
         gradient.copy_(q)
-    return loss, alpha, choice[0] == choice[1]
-
-
-def _max_torch(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x.max(2, keepdim=True)`. On a CPU only `amax` is vectorised, so it first finds the block that wins."""
-    width = math.gcd(x.shape[2], 128)
-    blocks = x.unflatten(2, (x.shape[2] // width, width))
-    best, block = blocks.amax(3).max(2, keepdim=True)
-    return best, block * width + blocks.gather(2, block[..., None].expand(-1, -1, -1, width)).argmax(3)
+    return loss, alpha, (choice[0] == choice[1])[:, None]
 
 
 class _FusedLoss(torch.autograd.Function):

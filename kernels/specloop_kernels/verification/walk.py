@@ -8,6 +8,7 @@ from torch import Tensor
 from ..ancestry import DOUBLINGS, node_block, tree_mask_torch
 from ..backend import resolve_backend
 from ..checks import check, check_tree
+from ..logits import first_max
 from ..runtime import jit, launch, tl
 
 
@@ -111,9 +112,7 @@ def walk(
         if (1 << level) < NODES:
             depth += tl.gather(depth, jump, 0)
             jump = tl.gather(jump, jump, 0)
-    length, last = tl.max(
-        tl.where(depth < NODES, depth + 1, 0), 0, return_indices=True, return_indices_tie_break_left=True
-    )
+    length, last = first_max(tl.where(depth < NODES, depth + 1, 0))
 
     # Entry k of the path lies length - 1 - k steps above the last node: climb them bit by bit.
     steps = tl.maximum(length - 1 - node, 0)
