@@ -199,10 +199,10 @@ class Drafter(ABC):
         return shape
 
 
-def overrides_prompt_hooks(drafter: Drafter, parent: type[Drafter]) -> bool:
+def overrides_prompt_hooks(drafter: Drafter, parent: type) -> bool:
     """Whether the drafter does anything with a prompt that `parent` does not."""
-    kind = type(drafter)
-    return kind.observe_prompt is not parent.observe_prompt or kind.observe_packed is not parent.observe_packed
+    hooks = ("observe_prompt", "observe_packed")
+    return any(getattr(type(drafter), hook) is not getattr(parent, hook) for hook in hooks)
 
 
 def refusal_to_isolate(drafter: Drafter) -> SpecloopError:
