@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specloop.drafters.base import Drafter, overrides_prompt_hooks
 from specloop.engine.prefill import Prefill
-from specloop.engine.prefix_store import PrefixStore, Tokens, shared_length
+from specloop.engine.prefix_store import Prefix, PrefixStore, Tokens, shared_length
 from specloop.engine.request import RequestState
 from specloop.engine.step import Stepper
 
@@ -50,11 +50,10 @@ class PrefixCache:
     The scheduler plans each step as it would without a cache, so requests meet in the same steps, and a policy or a
     drafter that remembers sees the same order of events. `passes` then leaves out the work that is already done.
 
-    capacity         gives the bytes that the store may hold now.
-    weights_version  the target's. Another engine may have refreshed it since the store was filled.
+    capacity  gives the bytes that the store may hold now.
     """
 
-    def __init__(self, store: PrefixStore, stepper: Stepper, capacity: Callable[[], int], weights_version: int) -> None:
+    def __init__(self, store: PrefixStore, stepper: Stepper, capacity: Callable[[], int]) -> None:
         self._store, self._stepper, self._capacity = store, stepper, capacity
         self._prompts: dict[int, _Prompt] = {}
         self._is_hybrid = bool(stepper.state.recurrent)
@@ -63,9 +62,13 @@ class PrefixCache:
         self._replays = drafter is not None and overrides_prompt_hooks(drafter, Drafter)
         # Such a drafter may learn from one request's prompt what it drafts for another.
         self._keeps_order = drafter is not None and self._replays and drafter.remembers is not False
-        taps = None if drafter is None or stepper.taps is None else tuple(drafter.taps)
+
+    def drop_stale(self, weights_version: int) -> None:
+        """Empty the store if other weights filled it. Another engine may have refreshed the target's since."""
+        drafter = self._stepper.drafter
+        taps = None if drafter is None or self._stepper.taps is None else tuple(drafter.taps)
         revision = drafter.weights_revision() if drafter is not None and self._drafter_pools else None
-        store.clear_unless_made_by((weights_version, taps, revision))
+        self._store.clear_unless_made_by((weights_version, taps, revision))
 
     def start(self, row: int, state: RequestState) -> None:
         """A request has taken this row."""
@@ -99,7 +102,7 @@ class PrefixCache:
             if not state.is_dead_end:  # a NaN reaches the earlier tokens of its chunk, which are stored already
                 self._store.clear()
             return
-        if self._is_hybrid and not state.is_level_with_device:
+        if not state.request.caches_answer or (self._is_hybrid and not state.is_level_with_device):
             return
         # The last token has not been through the target.
         text = np.array(output.prompt_ids + output.token_ids[:-1], dtype=np.int64)
@@ -161,7 +164,7 @@ class PrefixCache:
         prompt.cached, prompt.leader = 0, None
         if prompt.salt is None or len(prompt.tokens) < LEAST_TOKENS:
             return
-        prefix = self._store.find(("target", prompt.salt), prompt.tokens[:-1])
+        prefix = self._find(prompt)
         length = prefix.snapshot_length if self._is_hybrid else prefix.length
         if length >= LEAST_TOKENS:
             prompt.cached = prompt.computed = prompt.state.output.cached_tokens = length
@@ -169,11 +172,16 @@ class PrefixCache:
                 prefix.copy_to(self._target_entries(row), length)
                 for state, saved in zip(self._stepper.state.recurrent_states(row), prefix.snapshot, strict=True):
                     state.copy_(saved)
-                self._restore_drafter(row, prompt)
+                if self._drafter_pools:
+                    self._restore_drafter(row, prompt)
         if self._is_hybrid:
             prompt.save_points.update(self._snapshot_points(prompt, prefix.length))
         else:
             prompt.save_points.add(len(prompt.tokens))
+
+    def _find(self, prompt: _Prompt) -> Prefix:
+        prompt.state.output.cache_revision = self._store.revision
+        return self._store.find(("target", prompt.salt), prompt.tokens[:-1])
 
     def _restore_drafter(self, row: int, prompt: _Prompt) -> None:
         prefix = self._store.find(("drafter", prompt.salt), prompt.tokens[: prompt.cached])
@@ -224,3 +232,23 @@ class PrefixCache:
     def _target_entries(self, row: int) -> list[Tensor]:
         pools = self._stepper.state.kv, self._stepper.taps
         return [pool.row_entries(row) for pool in pools if pool is not None]
+
+
+class PastPrefixCache(PrefixCache):
+    """Gives each request the hit that it had in an earlier run, by `Request.cache_revision`, and changes no store.
+
+    A rerun then has that run's forward passes, and its cached KV bit for bit.
+    """
+
+    def __init__(self, store: PrefixStore, stepper: Stepper) -> None:
+        super().__init__(store, stepper, lambda: 0)
+
+    def end(self, row: int) -> None:
+        del self._prompts[row]
+
+    def _find(self, prompt: _Prompt) -> Prefix:
+        revision = prompt.state.request.cache_revision or 0
+        return self._store.find_as_of(("target", prompt.salt), prompt.tokens[:-1], revision)
+
+    def _advance(self, row: int, span: range) -> None:
+        self._prompts[row].computed = span.stop

@@ -16,11 +16,16 @@ _Branches = dict[tuple[Hashable, int], "_Segment"]  # by namespace and first tok
 
 @dataclass(eq=False)
 class _Segment:
-    """A run of tokens. `entries` has each pool's [..., tokens, channels], and `snapshot` the state after the last."""
+    """A run of tokens. `entries` has each pool's [..., tokens, channels], and `snapshot` the state after the last.
+
+    `revision` and `snapshot_revision` are the store's revisions that added the two.
+    """
 
     tokens: Tokens
     entries: list[Tensor]
+    revision: int
     snapshot: list[Tensor] = field(default_factory=list)
+    snapshot_revision: int = 0
     children: _Branches = field(default_factory=dict)
 
     @property
@@ -38,7 +43,7 @@ class Prefix:
     snapshot_length  the last position in it that has a snapshot of recurrent state, or 0.
     """
 
-    def __init__(self, segments: Sequence[_Segment], length: int) -> None:
+    def __init__(self, segments: Sequence[_Segment], length: int, revision: int) -> None:
         self._segments = segments
         self.length = length
         self.snapshot_length = 0
@@ -46,17 +51,17 @@ class Prefix:
         stop = 0
         for segment in segments:
             stop += len(segment.tokens)
-            if segment.snapshot and stop <= length:
+            if segment.snapshot and stop <= length and segment.snapshot_revision <= revision:
                 self.snapshot_length, self.snapshot = stop, segment.snapshot
 
     def copy_to(self, entries: Sequence[Tensor], length: int) -> None:
-        """Fill the first `length` positions of each pool's [..., positions, channels]."""
+        """Fill the first `length` positions of the first pools' [..., positions, channels]."""
         start = 0
         for segment in self._segments:
             count = min(len(segment.tokens), length - start)
             if count <= 0:
                 return
-            for destination, source in zip(entries, segment.entries, strict=True):
+            for destination, source in zip(entries, segment.entries[: len(entries)], strict=True):
                 destination.narrow(-2, start, count).copy_(source.narrow(-2, 0, count))
             start += count
 
@@ -64,11 +69,13 @@ class Prefix:
 class PrefixStore:
     """Texts with a common beginning share its memory. Texts of different namespaces share nothing.
 
-    nbytes  the memory that the store holds.
+    nbytes    the memory that the store holds.
+    revision  the count of texts that have been added.
     """
 
     def __init__(self) -> None:
         self.nbytes = 0
+        self.revision = 0
         self._roots: _Branches = {}
         # Each segment's place in the tree, least recently used first. A parent follows its children.
         self._places: OrderedDict[_Segment, tuple[_Branches, Hashable]] = OrderedDict()
@@ -81,7 +88,17 @@ class PrefixStore:
             path.append(segment)
             length += shared
         self._touch(path)
-        return Prefix(path, length)
+        return Prefix(path, length, self.revision)
+
+    def find_as_of(self, namespace: Hashable, tokens: Tokens, revision: int) -> Prefix:
+        """What `find` gave at an earlier revision, less what has been evicted since. It does not count as a use."""
+        path, length = [], 0
+        for segment, shared in self._walk(namespace, tokens):
+            if segment.revision > revision:
+                break
+            path.append(segment)
+            length += shared
+        return Prefix(path, length, revision)
 
     def add(
         self,
@@ -96,6 +113,7 @@ class PrefixStore:
 
         `entries` has each pool's [..., positions, channels]. `snapshot` is the recurrent state after the last token.
         """
+        self.revision += 1
         path, length = [], 0
         for segment, shared in list(self._walk(namespace, tokens)):
             path.append(segment if shared == len(segment.tokens) else self._split(segment, shared))
@@ -105,15 +123,17 @@ class PrefixStore:
         token_bytes = tokens.itemsize + _nbytes([each.narrow(-2, 0, 1) for each in entries])
         while (count := min(len(tokens) - length, _SEGMENT_TOKENS, spare // token_bytes)) > 0:
             self.shrink(capacity - count * token_bytes)
-            segment = _Segment(tokens[length : length + count].copy(), _copied(entries, length, length + count))
+            stop = length + count
+            segment = _Segment(tokens[length:stop].copy(), _copied(entries, length, stop), self.revision)
             self._link(segment, path[-1].children if path else self._roots, namespace)
             path.append(segment)
             self.nbytes += segment.nbytes
             spare -= segment.nbytes
-            length += count
+            length = stop
         if snapshot and length == len(tokens) and not path[-1].snapshot and _nbytes(snapshot) <= spare:
             self.shrink(capacity - _nbytes(snapshot))
             path[-1].snapshot = [state.clone() for state in snapshot]
+            path[-1].snapshot_revision = self.revision
             self.nbytes += _nbytes(snapshot)
         self._touch(path)
 
@@ -149,7 +169,7 @@ class PrefixStore:
     def _split(self, segment: _Segment, count: int) -> _Segment:
         """Give the segment's first `count` tokens to a new parent. Both get copies: a view would free no memory."""
         branches, namespace = self._places[segment]
-        parent = _Segment(*segment.copy_of(0, count))
+        parent = _Segment(*segment.copy_of(0, count), segment.revision)
         segment.tokens, segment.entries = segment.copy_of(count, len(segment.tokens))
         self._link(parent, branches, namespace)
         self._link(segment, parent.children, namespace)

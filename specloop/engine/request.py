@@ -27,6 +27,8 @@ class Request:
     trace: bool = False
     drew_seed: bool = False
     cache_salt: str | None = ""  # it shares cached prefixes with requests of the same salt; with None, with no request
+    caches_answer: bool = True  # if not, only its prompt goes into the prefix cache
+    cache_revision: int | None = None  # an earlier output's: a variant without a cache then repeats that output's hit
     compiled: CompiledGrammar | None = field(default=None, compare=False, repr=False)  # keeps its guide ready
 
     @property
@@ -52,6 +54,7 @@ class Output:
     proposed_per_step  draft tokens that the target scored.
     tried_per_step     depths at which a draft token was on trial: the accepted ones, and the next if one was rejected.
     cached_tokens      the prompt tokens that came from the prefix cache, and were not prefilled.
+    cache_revision     the prefix cache's revision at the look-up, from which the lossless check repeats the hit.
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
     logged             what the drafter gave `Sequences.log`, by name and step; None for a step without a finite value.
@@ -81,6 +84,7 @@ class Output:
     time_to_first_token: float | None = field(default=None, compare=False)
     time_per_token: float | None = field(default=None, compare=False)
     cached_tokens: int = field(default=0, compare=False)
+    cache_revision: int | None = field(default=None, compare=False, repr=False)
     logged: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
     logprobs: list[float] | None = field(default=None, repr=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)

@@ -18,7 +18,7 @@ from specloop.engine.config import EngineConfig
 from specloop.engine.launcher import Launcher
 from specloop.engine.parts import Parts
 from specloop.engine.prefill import Prefill
-from specloop.engine.prefix_cache import PrefixCache
+from specloop.engine.prefix_cache import PastPrefixCache, PrefixCache
 from specloop.engine.prefix_store import PrefixStore
 from specloop.engine.request import Request, RequestState
 from specloop.engine.step import Scorer, Stepper
@@ -52,7 +52,8 @@ class BatchRunner:
         self.stopwatch = Stopwatch(target.device)
         self.busy = False
         self.kv_budget = self.kv_tokens = 0
-        self.prefixes = PrefixStore()
+        self.prefixes: PrefixStore = PrefixStore()
+        self._prefixes_beside = None if beside is None else weakref.ref(beside.prefixes)
         # A stand-in, as in a replay or on a split target, must be given every token.
         self._caches_prefixes = config.prefix_cache and scorer is target
         self._prefix_cache: PrefixCache | None = None  # while the buffers are busy
@@ -120,12 +121,7 @@ class BatchRunner:
             self.launcher.capture_all(self._shapes())
         if self.in_advance:
             self.kv_tokens = self.launcher.pool_tokens
-        if self._caches_prefixes:
-            # Not a method of this runner: that cycle would keep a dropped engine's pools.
-            capacity = partial(self.budget.prefix_capacity, self.prefixes, self.kv_budget, config.prefix_cache_bytes)
-            self._prefix_cache = PrefixCache(
-                self.prefixes, self.launcher.stepper, capacity, self.target.weights_version
-            )
+        self._prefix_cache = self._prefix_cache_for(requests)
 
     def rest(self) -> None:
         """The last request has ended."""
@@ -194,6 +190,20 @@ class BatchRunner:
         self.prefixes.clear()
         if self._prefix_cache is not None:
             self._prefix_cache.stop_storing()
+
+    def _prefix_cache_for(self, requests: Sequence[Request]) -> PrefixCache | None:
+        stepper = self.launcher.stepper
+        if self._caches_prefixes:
+            # Not a method of this runner: that cycle would keep a dropped engine's pools.
+            most = self.config.prefix_cache_bytes
+            capacity = partial(self.budget.prefix_capacity, self.prefixes, self.kv_budget, most)
+            cache = PrefixCache(self.prefixes, stepper, capacity)
+            cache.drop_stale(self.target.weights_version)
+            return cache
+        earlier = None if self._prefixes_beside is None else self._prefixes_beside()
+        if earlier is not None and any(request.cache_revision is not None for request in requests):
+            return PastPrefixCache(earlier, stepper)
+        return None
 
     # A request's row
 

@@ -130,6 +130,9 @@ class LiveEvaluation:
         work = [(self.engine, traced(questions, len(self.schedule.prompts) if self._check else self._trace))]
         if not self._rollout:
             work.insert(0 if baseline_first else 1, (self.baseline, traced(questions, 0)))
+        if self.fidelity != "identical":
+            # A later turn holds plain decoding's answer, which only the baseline would find in its cache.
+            work = [(engine, [replace(each, caches_answer=False) for each in requests]) for engine, requests in work]
         if self._arrival_rate:
             work = [
                 (engine, arriving(requests, self._arrival_rate, self.schedule.sampling.seed))

@@ -114,18 +114,23 @@ class LosslessCheck:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._target = engine, engine.target
         self._rounding: float | None = None
+        self._has_checked_a_hit = False
 
     def __call__(
         self, requests: Sequence[Request], outputs: Sequence[Output], baselines: Sequence[Output], *, kv_tokens: int = 0
     ) -> list[tuple[Check | None, Divergence | None]]:
         """The outputs must have their trees. `kv_tokens` is the room that the timed run had, if it is known.
 
-        One that equals its baseline is held to a plain pass in the first round alone.
+        One that equals its baseline is held to a plain pass only in the first round, and in the first with a hit in the
+        prefix cache: the baseline has a cache too, so it would share a fault of the cache.
         """
+        has_hit = any(output.cached_tokens and output.emitted_per_step for output in outputs)
+        checks_all = self._rounding is None or (has_hit and not self._has_checked_a_hit)
+        self._has_checked_a_hit |= has_hit
         wanted = {
             request.stream
             for request, ours, plain in zip(requests, outputs, baselines, strict=True)
-            if ours.token_ids and (ours.token_ids != plain.token_ids or self._rounding is None)
+            if ours.token_ids and (ours.token_ids != plain.token_ids or checks_all)
         }
         redecoder = Redecoder(self._engine, requests, outputs, kv_tokens) if wanted else None
         checks = self._check_round(redecoder, requests, outputs, wanted) if redecoder else {}

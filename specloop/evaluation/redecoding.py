@@ -49,8 +49,9 @@ class Redecoder:
     def __init__(self, engine: Engine, requests: Sequence[Request], outputs: Sequence[Output], kv_tokens: int) -> None:
         self._engine, self._kv_tokens = engine, kv_tokens or engine.config.max_kv_tokens
         self._trees = timed_trees(requests, outputs)
+        repeats_hits = not engine.target.jumps  # the routes of a cached prefix could not be watched
         self._requests = [
-            replace(request, arrival=None, trace=True)
+            replace(request, arrival=None, trace=True, cache_revision=output.cache_revision if repeats_hits else None)
             for request, output in zip(requests, outputs, strict=True)
             if output.token_ids
         ]

@@ -42,7 +42,7 @@ def gaps(check: Check) -> list[str]:
     if coarse and check.unrepeated_turns:
         found.append(
             f"Not shown: the timed steps of {_count(check.unrepeated_turns, 'output')} that the rerun did not repeat, "
-            "as when arrivals shaped the batch. Only the logits' tolerance bounds their tokens."
+            "as when arrivals or the prefix cache shaped the batch. Only the logits' tolerance bounds their tokens."
         )
     if check.unseen_flip_turns:
         found.append(

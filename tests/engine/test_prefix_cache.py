@@ -11,6 +11,7 @@ from specloop import DraftModel, Eagle3, Engine, NGram, Sampling, SpecloopError
 from specloop.data import Prompt
 from specloop.engine import budget
 from specloop.engine.cuda_graphs import Graphs
+from specloop.engine.prefix_store import Prefix
 from specloop.evaluation.live import LiveEvaluation
 from specloop.evaluation.metrics import summarise
 from tests.engine.parts import Scripted
@@ -291,6 +292,31 @@ def test_each_side_of_a_comparison_has_its_own_cache_and_starts_empty():
     results = summarise(rounds)
     assert results["metrics"]["cached_fraction"] == results["metrics"]["baseline_cached_fraction"] == 80 / 123
     assert results["metrics"]["identical_fraction"] == 1 and not results["check"]["faults"]
+
+
+def test_the_lossless_check_finds_a_fault_of_the_cache_that_both_sides_share(monkeypatch):
+    copy_to = Prefix.copy_to
+
+    def spoiling(self, entries, length):
+        copy_to(self, entries, length)
+        entries[0].mul_(1.01)
+
+    monkeypatch.setattr(Prefix, "copy_to", spoiling)
+    engine = Engine(TARGETS["attention"](), drafter=NGram())
+    prompts = [Prompt(last, "all", ("",), input_ids=(*SYSTEM, last)) for last in range(3)]
+    results = summarise(list(LiveEvaluation(engine, prompts, max_new_tokens=4, sampling=Sampling())))
+    assert results["metrics"]["identical_fraction"] == 1
+    assert [(fault["id"], fault["part"]) for fault in results["check"]["faults"]] == [(1, "target")]
+
+
+def test_both_sides_hit_alike_when_later_turns_hold_an_answer_that_only_the_baseline_gave():
+    target = specloop.Target.from_pretrained("tiny")
+    engine = Engine(target, drafter=DraftModel(perturbed(target.model)), verifier=specloop.Rejection())
+    rows = [{"turns": ["Which of the planets is the largest?", "And why?"]}]
+    sampling = Sampling(temperature=1, seed=0, regex="[a-z]{12}")
+    first, second = (round.turns[0] for round in LiveEvaluation(engine, rows, max_new_tokens=16, sampling=sampling))
+    assert first.output.token_ids != first.baseline.token_ids
+    assert second.output.cached_tokens == second.baseline.cached_tokens == len(first.output.prompt_ids)
 
 
 @pytest.mark.parametrize("setting", [{"prefix_cache": "yes"}, {"prefix_cache_bytes": -1}])

@@ -56,3 +56,16 @@ def test_the_least_recently_used_text_goes_first():
         store.find("", np.array(texts[0]))
         store.add("", np.array(text), [entries_of(text)], capacity=20 * TOKEN_BYTES)
     assert [store.find("", np.array(text)).length for text in texts] == [10, 0, 10]
+
+
+def test_an_earlier_revision_shows_nothing_that_was_added_or_rewritten_later():
+    store, tokens, entries = PrefixStore(), np.arange(30), [torch.zeros(30, 1)]
+    store.add("", tokens[:20], entries, capacity=10**6)
+    earlier = store.revision
+    for length in (10, 30):
+        store.add("", tokens[:length], entries, [torch.ones(1)], capacity=10**6)
+    prefix = store.find_as_of("", tokens, earlier)
+    assert (prefix.length, prefix.snapshot_length) == (20, 0)
+    store.shrink(0)
+    store.add("", tokens, entries, capacity=10**6)
+    assert store.find_as_of("", tokens, earlier).length == 0
