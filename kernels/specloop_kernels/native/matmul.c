@@ -1,20 +1,21 @@
-// fp32 matmuls over packed bf16, fp16 or fp32 weights.
+// Matmuls over packed weights: in fp32 over bf16, fp16 or fp32, and by integer_matmul.c's tiles over integer blocks.
 //
 // A panel holds PANEL outputs: for each input in turn, their weights. In bf16, outputs i and i + LANES share a word,
 // so that a shift and a mask widen them. Each output is one chain of FMAs over the inputs in order, in any tile.
 #include "program.h"
 
 enum {
-  PANEL = 2 * LANES,
-  TILE_ROWS = REGISTERS == 32 ? 12 : 6,  // two accumulators each, beside the weights and a broadcast input
-  BLOCK_FLOATS = 1 << 17,                // of the rows that pass over the weights together, to stay in L2
-  LEAST_BLOCK = 4 * TILE_ROWS,           // enough rows to hide reading the weights again
-  PREFETCH_BYTES = 4096,
+  BLOCK_FLOATS = 1 << 17,       // of the rows that pass over the weights together, to stay in L2
+  LEAST_BLOCK = 4 * TILE_ROWS,  // enough rows to hide reading the weights again
 };
 
 int64_t panel_width(void) { return PANEL; }
 
 INLINE int64_t item_size(int64_t type) { return type == FLOAT32 ? 4 : 2; }
+
+int64_t panel_bytes(int64_t type, int64_t inputs) {
+  return is_integer(type) ? block_panel_bytes(type, inputs) : PANEL * inputs * item_size(type);
+}
 
 INLINE int64_t place_in_panel(int64_t output, int64_t type) {
   return type == BFLOAT16 ? output % LANES * 2 + output / LANES : output;
@@ -60,6 +61,10 @@ int64_t unpack_rows(const void *panels, int64_t type, int64_t outputs, int64_t i
     if (ids[i] < 0 || ids[i] >= outputs) return OUT_OF_BOUNDS;
 #pragma omp parallel for num_threads(threads) if (count > 32)
   for (int64_t i = 0; i < count; i++) {
+    if (is_integer(type)) {
+      unpack_block_row(panels, type, inputs, ids[i], rows + i * inputs);
+      continue;
+    }
     int64_t first = ids[i] / PANEL * PANEL * inputs + place_in_panel(ids[i] % PANEL, type);
     for (int64_t k = 0; k < inputs; k++) rows[i * inputs + k] = widen(panels, first + k * PANEL, type);
   }
@@ -154,35 +159,61 @@ static void finish(const Worker *worker, const Op *op, Panel panel, Panel up, in
     }
 }
 
+// A token's inputs are laid out once for the op's float matrices, and once for its integer ones.
+typedef struct { int64_t floats, blocks; } RowSize;
+
 INLINE int64_t padded_inputs(const Op *op) { return CDIV(op->x.size, LANES) * LANES; }
 
+static RowSize row_size(const Op *op) {
+  RowSize size = {0, 0};
+  for (int64_t i = 0; i < op->matrix_count; i++)
+    if (is_integer(op->matrices[i].type))
+      size.blocks = CDIV(op->x.size, 32);
+    else
+      size.floats = padded_inputs(op);
+  return size;
+}
+
+INLINE int64_t row_floats(RowSize size) { return size.floats + size.blocks * ROUNDED_FLOATS; }
+
 static int64_t block_rows(const Op *op, int64_t rows) {
-  int64_t most = MAX(LEAST_BLOCK, BLOCK_FLOATS / padded_inputs(op));
+  int64_t most = MAX(LEAST_BLOCK, BLOCK_FLOATS / row_floats(row_size(op)));
   return MIN(rows, CDIV(CDIV(rows, CDIV(rows, most)), TILE_ROWS) * TILE_ROWS);
 }
 
-int64_t matmul_scratch(const Op *op, int64_t rows) { return (block_rows(op, rows) + 1) * padded_inputs(op); }
+int64_t matmul_scratch(const Op *op, int64_t rows) {
+  return padded_inputs(op) + block_rows(op, rows) * row_floats(row_size(op));
+}
 
 // Each thread lays out the rows for itself: that costs less than a barrier and reading another core's cache.
-static void lay_out_tile(const Worker *worker, const Op *op, int64_t first_row, int64_t rows, float *tile) {
+static void lay_out_tile(const Worker *worker, const Op *op, int64_t first_row, int64_t rows, float *tile,
+                         Rounded *rounded) {
   int64_t inputs = op->x.size;
+  RowSize size = row_size(op);
   for (int64_t m = 0; m < rows; m++) {
     const float *x = address(worker, &op->x, first_row + m, 0);
     if (op->norm.size) normalise_row(&op->norm, 0, x, worker->scratch), x = worker->scratch;
-    for (int64_t k = 0; k < inputs; k += LANES) *(floats *)(tile + k * rows + m * LANES) = load(x + k, inputs - k);
+    for (int64_t k = 0; k < size.floats; k += LANES) *(floats *)(tile + k * rows + m * LANES) = load(x + k, inputs - k);
+    if (size.blocks) round_activations(x, inputs, rounded + m, rows);
   }
+}
+
+INLINE const char *weights_of(Panel panel, int64_t inputs) {
+  return panel.matrix->panels + panel.output / PANEL * panel_bytes(panel.matrix->type, inputs);
 }
 
 static void multiply_block(const Worker *worker, const Op *op, int64_t first_row, int64_t rows, int64_t begin,
                            int64_t end) {
-  int64_t inputs = op->x.size, padded = padded_inputs(op), tiles = CDIV(rows, TILE_ROWS);
-  float *x = worker->scratch + padded;
+  int64_t inputs = op->x.size, tiles = CDIV(rows, TILE_ROWS);
+  RowSize size = row_size(op);
+  float *x = worker->scratch + padded_inputs(op);
+  Rounded *rounded = (Rounded *)(x + rows * size.floats);
   for (int64_t tile = 0; tile < tiles; tile++) {
     int64_t top = rows * tile / tiles, bottom = rows * (tile + 1) / tiles;
-    lay_out_tile(worker, op, first_row + top, bottom - top, x + top * padded);
+    lay_out_tile(worker, op, first_row + top, bottom - top, x + top * size.floats, rounded + top * size.blocks);
   }
   // Few rows leave registers for two panels, which keeps more FMAs and more reads in flight.
-  int64_t roomy = 2 * rows <= TILE_ROWS, second_run = (end - begin) / 2;
+  int64_t roomy = 2 * rows <= TILE_ROWS && !size.blocks, second_run = (end - begin) / 2;
   for (int64_t index = begin; index < (roomy && !op->gated ? end - second_run : end); index++) {
     Panel panel[2] = {find_panel(op, index), find_panel(op, index)};
     int64_t count = 1;
@@ -190,18 +221,22 @@ static void multiply_block(const Worker *worker, const Op *op, int64_t first_row
       panel[count++].matrix++;
     else if (roomy && index - begin < second_run)
       panel[count++] = find_panel(op, end - second_run + index - begin);
-    const char *weights[3] = {0};
-    for (int p = 0; p < 2; p++)
-      weights[p] = panel[p].matrix->panels + panel[p].output * inputs * item_size(panel[p].matrix->type);
+    const char *weights[3] = {weights_of(panel[0], inputs), weights_of(panel[1], inputs)};
     int64_t together = roomy && panel[0].matrix->type == panel[1].matrix->type ? count : 1;
     for (int64_t tile = 0; tile < tiles; tile++) {
       int64_t top = rows * tile / tiles, height = rows * (tile + 1) / tiles - top;
       floats sums[4 * TILE_ROWS];
       for (int64_t p = 0; p < count; p += together) {
+        int64_t type = panel[p].matrix->type;
+        floats *own = sums + 2 * TILE_ROWS * p;
+        if (is_integer(type)) {
+          multiply_integers(type, height, weights[p], rounded + top * size.blocks, inputs, tile, tiles, own);
+          continue;
+        }
         // Several tiles read a panel from the cache, and between them they fetch the next.
-        int64_t type = panel[p].matrix->type, step = PANEL * item_size(type), pace = CDIV(step, tiles);
+        int64_t step = PANEL * item_size(type), pace = CDIV(step, tiles);
         int64_t ahead = tiles == 1 ? PREFETCH_BYTES : inputs * step + inputs * step * tile / tiles;
-        multiply(type, height, together, weights + p, x + top * padded, inputs, ahead, pace, sums + 2 * TILE_ROWS * p);
+        multiply(type, height, together, weights + p, x + top * size.floats, inputs, ahead, pace, own);
       }
       for (int64_t p = 0; p < (op->gated ? 1 : count); p++)
         finish(worker, op, panel[p], panel[1], first_row + top, height, sums + 2 * TILE_ROWS * p);

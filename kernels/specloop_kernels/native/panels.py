@@ -5,24 +5,45 @@ from torch import Tensor
 
 from ..checks import check
 from ..runtime import cdiv
+from .blocks import BLOCK_TYPES, TYPES, Blocks
 from .library import call
-
-TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of vectors.h
 
 
 class Panels:
-    """A copy of `weight` [outputs, inputs], in the narrowest of `TYPES` that holds it exactly."""
+    """A copy of `weight` [outputs, inputs]: a tensor in the narrowest of `TYPES` that holds it exactly, or `Blocks`."""
 
-    def __init__(self, weight: Tensor) -> None:
-        check("weight", weight, "NK", TYPES, torch.device("cpu"))
-        if not weight.numel():
+    def __init__(self, weight: Tensor | Blocks) -> None:
+        if not isinstance(weight, Blocks):
+            check("weight", weight, "NK", TYPES, torch.device("cpu"))
+        if 0 in weight.shape:
             raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
         self.outputs, self.inputs = weight.shape
-        self.data = weight.new_empty(0)
+        self.data = torch.empty(0, device="cpu")
         self.repack(weight)
 
-    def repack(self, weight: Tensor) -> None:
+    @property
+    def block_type(self) -> str | None:
+        """One of `BLOCK_TYPES`, or None if the weights are floats."""
+        return None if self.type < len(TYPES) else list(BLOCK_TYPES)[self.type - len(TYPES)]
+
+    def repack(self, weight: Tensor | Blocks) -> None:
         """Take new values. If they need another type the data moves, so make every program over it again."""
+        if isinstance(weight, Blocks):
+            self._pack_blocks(weight)
+        else:
+            self._pack_floats(weight)
+
+    def _pack_blocks(self, blocks: Blocks) -> None:
+        if blocks.shape != (self.outputs, self.inputs):
+            raise ValueError(f"weight must have shape {[self.outputs, self.inputs]}, got {list(blocks.shape)}")
+        self.type = blocks.type_code
+        size = cdiv(self.outputs, call("panel_width")) * call("panel_bytes", self.type, self.inputs)
+        if self.data.dtype != torch.uint8 or len(self.data) != size:
+            self.data = blocks.data.new_empty(size)
+        rows = blocks.data.contiguous()
+        call("pack_blocks", rows, rows.shape[1], *blocks.shape, self.data, self.type, torch.get_num_threads())
+
+    def _pack_floats(self, weight: Tensor) -> None:
         check("weight", weight, (self.outputs, self.inputs), TYPES, torch.device("cpu"))
         self.type = stored = TYPES.index(weight.dtype)
         if weight.dtype == torch.float32:

@@ -82,6 +82,23 @@ void normalise_row(const Norm *norm, int64_t head, const float *x, float *out);
 floats activate(floats x, int64_t activation);
 void run_rowwise(const Worker *worker, const Op *op);
 
+enum {
+  PANEL = 2 * LANES,                     // the outputs that lie together in a packed matrix
+  TILE_ROWS = REGISTERS == 32 ? 12 : 6,  // two accumulators each, beside the weights and a broadcast input
+  PREFETCH_BYTES = 4096,
+  ROUNDED_FLOATS = 16,
+};
+
+// 32 activations of one token in int8. `sum` is that of their values, and `starts` are sums of their codes times the
+// negated zeros of the weights' formats.
+typedef struct __attribute__((may_alias)) { int32_t quads[8]; float scale, sum; int32_t starts[6]; } Rounded;
+
+int64_t block_panel_bytes(int64_t type, int64_t inputs);
+void unpack_block_row(const char *panels, int64_t type, int64_t inputs, int64_t output, float *row);
+void round_activations(const float *x, int64_t inputs, Rounded *to, int64_t stride);
+void multiply_integers(int64_t type, int64_t rows, const char *panel, const Rounded *x, int64_t inputs, int64_t tile,
+                       int64_t tiles, floats *restrict sums);
+
 int64_t matmul_scratch(const Op *op, int64_t rows);
 void run_matmul(const Worker *worker, const Op *op);
 
