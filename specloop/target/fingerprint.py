@@ -31,7 +31,8 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
         bits = torch.atleast_2d(unpacked(tensor).detach()).flatten(0, -2).contiguous()
         total.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
         for rows in bits.view(_INTEGERS[tensor.element_size()]).split(4096):
-            total.update(torch.cat([rows.sum(0), rows.sum(1)]).cpu().numpy().tobytes())
+            wide = rows.long()  # once, since each sum would widen a copy of its own
+            total.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
     return total.hexdigest()[:24]
 
 
