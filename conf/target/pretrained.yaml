@@ -7,4 +7,4 @@ load_format: auto  # dummy: random weights from the config alone
 matmul: auto  # on a CPU: native, fbgemm, onednn or torch
 compile: false  # torch.compile each decoder layer
 trust_remote_code: false
-quantization: null  # int8, int4, fp8 or w8a8, by torchao; or the keys of a transformers quantisation config
+quantization: null  # q8_0 or q4_0, on a CPU; torchao's int8, int4, fp8 or w8a8; or a transformers config's keys

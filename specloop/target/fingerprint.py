@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from specloop.compat.torch import forward_hooks, global_forward_hooks, is_traceable_wrapper_subclass
 from specloop.errors import SpecloopError
 from specloop.storage import digest
-from specloop.target.packed import unpacked
+from specloop.target.packed import block_type, unpacked
 
 if TYPE_CHECKING:
     from specloop.target.target import Target
@@ -29,7 +29,7 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     total = hashlib.sha256()
     for name, tensor in plain_tensors(tensors):
         bits = torch.atleast_2d(unpacked(tensor).detach()).flatten(0, -2).contiguous()
-        total.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
+        total.update(f"{name} {tensor.shape} {block_type(tensor) or tensor.dtype}".encode())
         for rows in bits.view(_INTEGERS[tensor.element_size()]).split(4096):
             wide = rows.long()  # once, since each sum would widen a copy of its own
             total.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())

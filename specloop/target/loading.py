@@ -29,11 +29,12 @@ from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError, require_choice, require_flag
 from specloop.target import tiny
 from specloop.target.adapters import Adapter, base_files, find_adapter, with_adapter
-from specloop.target.matmul import Matmuls
+from specloop.target.matmul import Matmuls, require_integer_kernels
 from specloop.target.multimodal import keep_text_only
-from specloop.target.packed import holds_matrix, pack_weights
+from specloop.target.packed import describe_blocks, holds_matrix, pack_weights
 from specloop.target.quantization import Quantization, describe, quantization_config, stored_quantization
 from specloop.target.spare_tensors import require_spare
+from specloop_kernels.native.blocks import ROUNDED_TYPES
 
 Trim = Callable[[PreTrainedModel], None]
 
@@ -62,7 +63,14 @@ def load_model(
     device = resolve_device(device)
     if isinstance(dtype, str):
         require_choice("dtype", dtype, ["auto", *_DTYPES])
+    rounded_to = quantization if isinstance(quantization, str) and quantization in ROUNDED_TYPES else None
+    if rounded_to and trim:
+        raise SpecloopError(f"a split target cannot have quantization={rounded_to}; load it whole")
     if adapter := find_adapter(name, hub.get("revision")):
+        if rounded_to:
+            raise SpecloopError(
+                f"quantization={rounded_to} cannot apply the adapter in {name!r}; merge it, and save the model"
+            )
         if trim:
             raise SpecloopError(f"a split target cannot apply the adapter in {name!r}; merge it, and save the model")
         how: dict[str, Any] = dict(device=device, dtype=dtype, load_format=load_format, quantization=quantization)
@@ -74,6 +82,8 @@ def load_model(
     if dtype == "auto":
         dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
     dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype
+    if rounded_to:
+        require_integer_kernels(f"quantization={rounded_to}", device, dtype, matmul=matmul)
 
     is_random = load_format == "dummy" or name == tiny.NAME
     with _loading(name):
@@ -85,13 +95,15 @@ def load_model(
             options["device_map"] = {"": device}  # some quantisers would choose one, and their layers cannot move
         if is_random:
             model = _load_random(config, device, trim, options, hub)
+            if rounded_to:
+                pack_weights(model, widen=True, quantization=rounded_to)
         elif not trim and not quantized and dtype == torch.float32 and Matmuls.choose(matmul, device, dtype).native:
-            model = _load_packed(name, config, hub)
+            model = _load_packed(name, config, hub, rounded_to)
         else:
             model = _load_stored(name, config, trim, options, hub)
     if model.get_output_embeddings() is None:  # a wrapper around a whole causal model
         model = getattr(model, "language_model", model)
-    if scheme is not None and describe(model) is None:
+    if quantization is not None and not (describe(model) or describe_blocks(model)):
         raise SpecloopError(f"quantization={quantization} changed no layer of {name!r}")
     if dtype == torch.float64:
         set_experts_implementation(model.config, "eager")  # the grouped matmuls have no float64 form
@@ -206,7 +218,7 @@ def _trim(trim: Trim | None, model: PreTrainedModel) -> None:
         trim(model)
 
 
-def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> PreTrainedModel:
+def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any], quantization: str | None) -> PreTrainedModel:
     def narrow(dtype: torch.dtype, model: PreTrainedModel) -> None:
         """transformers reads a tensor in the type that its parameter has, and makes all else in fp32."""
         for module in filter(holds_matrix, model.modules()):
@@ -214,7 +226,7 @@ def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> Pr
 
     stored = _matrix_dtype(name, config, hub["revision"])
     model = _load_stored(name, config, partial(narrow, stored), {"dtype": torch.float32}, hub)
-    pack_weights(model, widen=True)
+    pack_weights(model, widen=True, quantization=quantization)
     for weight in model.parameters():  # one that is tied to a matrix, in a module of another kind
         if weight.is_floating_point() and weight.itemsize == 2:
             weight.data = weight.data.float()

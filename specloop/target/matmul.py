@@ -20,7 +20,7 @@ from specloop.core.memory import free_memory
 from specloop.errors import SpecloopError, require_choice
 from specloop.target.derived import Derived
 from specloop.target.fp8 import Fp8Matmul, fp8_recipe
-from specloop.target.packed import NativeMatmul, PackedWeight, is_plain_linear
+from specloop.target.packed import NativeMatmul, PackedWeight, block_type, is_plain_linear
 from specloop.target.quantization import is_quantized_tensor
 from specloop_kernels import native
 from specloop_kernels.native.panels import TYPES, Panels
@@ -176,7 +176,7 @@ class Matmuls:
 
     def _name_of(self, weight: Tensor) -> str:
         if isinstance(weight, PackedWeight):
-            return "native"
+            return block_type(weight) or "native"
         return "fp8" if weight.is_cuda and fp8_recipe(weight) else self._served.get(id(weight), "torch")
 
 
@@ -187,6 +187,22 @@ def _merged(layers: Sequence[Linear]) -> Tensor:
 def native_failure() -> str | None:
     """Why the native kernels cannot serve."""
     return native.failure() or (None if works_here("native") else "their matmul gives wrong values on this machine")
+
+
+def require_integer_kernels(
+    what: str, device: torch.device, dtype: torch.dtype, *, matmul: str = "auto", compile: bool = False
+) -> None:
+    """Integer blocks run on the native kernels alone. `what` names the setting or the file that asks for them."""
+    if device.type != "cpu":
+        raise SpecloopError(f"{what} runs on a CPU alone; set device=cpu, or on a GPU use quantization=fp8")
+    if dtype != torch.float32:
+        raise SpecloopError(f"{what} keeps activations in float32, so dtype cannot be {dtype}; use auto")
+    if compile:
+        raise SpecloopError(f"{what} runs on the native kernels, which target.compile does not use; unset it")
+    if matmul not in ("auto", "native"):
+        raise SpecloopError(f"{what} runs on the native kernels, so target.matmul cannot be {matmul!r}; use auto")
+    if failure := native_failure():
+        raise SpecloopError(f"{what} needs the native kernels, but {failure}")
 
 
 def has_room_to_merge(model: nn.Module, device: torch.device) -> bool:

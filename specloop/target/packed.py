@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import mmap
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, TypeVar
@@ -19,7 +20,9 @@ from specloop.compat.torch import (
     without_subclass_functions,
     wrapper_tensor,
 )
+from specloop.target.block_types import choose_block_types
 from specloop.target.quantization import is_quantized
+from specloop_kernels.native.blocks import Blocks
 from specloop_kernels.native.panels import TYPES, Panels
 from specloop_kernels.native.program import Program
 
@@ -30,6 +33,7 @@ class PackedWeight(Tensor):
     """To the model it is the weight as before, in `dtype`. Matmuls and lookups read its panels.
 
     Any other op gets an unpacked copy, which is slow but right. It cannot be written to.
+    If the panels hold integer blocks, a matmul rounds its activations to int8.
     """
 
     panels: Panels
@@ -37,13 +41,23 @@ class PackedWeight(Tensor):
     _matmul: tuple[Tensor | None, "NativeMatmul"] | None = None
     _is_param = True
 
-    def __new__(cls, weight: Tensor, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
-        packed = wrapper_tensor(cls, weight.shape, dtype=dtype, device=weight.device)
-        packed.panels, packed.transposed = Panels(weight.T if transposed else weight), transposed
+    def __new__(cls, weight: Tensor | Blocks, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
+        panels = Panels(weight.T if transposed and isinstance(weight, Tensor) else weight)
+        shape = (panels.inputs, panels.outputs) if transposed else (panels.outputs, panels.inputs)
+        packed = wrapper_tensor(cls, torch.Size(shape), dtype=dtype, device=panels.data.device)
+        packed.panels, packed.transposed = panels, transposed
         return packed
 
+    @classmethod
+    def of_blocks(
+        cls, blocks: Blocks, *, transposed: bool = False, dtype: torch.dtype = torch.float32
+    ) -> "PackedWeight":
+        """`blocks` is [outputs, inputs] in any case. If `transposed`, the weight is a Conv1D's: [inputs, outputs]."""
+        return cls(blocks, dtype, transposed=transposed)
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedWeight({list(self.shape)}, {self.dtype}, held in {TYPES[self.panels.type]})"
+        held = self.panels.block_type or TYPES[self.panels.type]
+        return f"PackedWeight({list(self.shape)}, {self.dtype}, held in {held})"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,6 +75,8 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if mutates(func) and isinstance(args[0], cls):
+            if kind := block_type(args[0]):
+                raise TypeError(f"a weight in {kind} cannot be changed; change the 16-bit model, and quantise it again")
             raise TypeError("a packed weight cannot be changed; edit `target.model`, and call engine.refresh_weights()")
         args, kwargs = tree_map_only(cls, unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -69,8 +85,10 @@ class PackedWeight(Tensor):
         return self
 
     def repack(self, weight: Tensor) -> None:
-        """Take the values of the ordinary weight that it stands for."""
-        self.panels.repack(weight.detach().T if self.transposed else weight.detach())
+        """Take the values of the ordinary weight that it stands for. Integer blocks are rounded from them again."""
+        matrix = weight.detach().T if self.transposed else weight.detach()
+        kind = self.panels.block_type
+        self.panels.repack(matrix if kind is None else Blocks.round(matrix, kind))
         self._matmul = None
 
     def lookup(self, ids: Tensor) -> Tensor:
@@ -112,6 +130,20 @@ def unpacked(weight: Tensor) -> Tensor:
     return rows.T.contiguous() if weight.transposed else rows
 
 
+def block_type(weight: object) -> str | None:
+    """Such as "q4_0", if the weight is packed in integer blocks."""
+    return weight.panels.block_type if isinstance(weight, PackedWeight) else None
+
+
+def describe_blocks(model: nn.Module) -> str | None:
+    """The block types that a model holds, by falling count of matrices: "q4_0 with q8_0". None if it holds none."""
+    counts = Counter(filter(None, map(block_type, model.parameters())))
+    if not counts:
+        return None
+    commonest, *others = (kind for kind, _ in counts.most_common())
+    return f"{commonest} with {', '.join(others)}" if others else commonest
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Quantised and patched layers, and most subclasses, have arithmetic of their own."""
     stock = type(module).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(module)
@@ -125,27 +157,38 @@ def holds_matrix(module: nn.Module) -> bool:
 
 
 @torch.inference_mode(False)
-def pack_weights(model: nn.Module, *, widen: bool = False) -> None:
+def pack_weights(model: nn.Module, *, widen: bool = False, quantization: str | None = None) -> None:
     """Pack the linear layers' weights, in place.
 
     `widen` is for a model that has just been read, with 16-bit matrices, and that nobody else holds. It becomes an
     fp32 model: its embeddings are packed too, and each matrix gives up its memory at once.
+    `quantization`, q8_0 or q4_0, rounds the matrices that `choose_block_types` names. Integer blocks stay as they are.
     """
     modules = list(filter(holds_matrix if widen else is_plain_linear, model.modules()))
+    kinds = {} if quantization is None else choose_block_types(model, quantization)
     in_use = _addresses_held(model) if widen else {}
     weights = [module.get_parameter("weight") for module in modules]  # kept, so that no address is used twice
     done: dict[tuple[object, ...], PackedWeight] = {}
     for module, weight in zip(modules, weights, strict=True):
-        if type(weight) is not nn.Parameter or weight.dtype not in TYPES or not weight.numel():
+        kind, transposed = kinds.get(module), isinstance(module, Conv1D)
+        is_packed = isinstance(weight, PackedWeight)
+        if weight.dtype not in TYPES or not weight.numel() or block_type(weight) or (is_packed and kind is None):
             continue
-        transposed = isinstance(module, Conv1D)
-        if (key := (weight.data_ptr(), weight.dtype, weight.shape, weight.stride(), transposed)) not in done:
-            done[key] = PackedWeight(weight.detach(), torch.float32 if widen else weight.dtype, transposed=transposed)
+        place = id(weight) if is_packed else weight.data_ptr()
+        if (key := (place, weight.dtype, weight.shape, weight.stride(), transposed, kind)) not in done:
+            done[key] = _packed(unpacked(weight).detach(), torch.float32 if widen else weight.dtype, transposed, kind)
         parameter_table(module)["weight"] = done[key]
-        if widen and weight.is_contiguous():
+        if widen and not is_packed and weight.is_contiguous():
             own = in_use.pop((module, "weight"))
             if not any(other.start < own.stop and own.start < other.stop for other in in_use.values()):
                 _release_pages(weight)
+
+
+def _packed(weight: Tensor, dtype: torch.dtype, transposed: bool, kind: str | None) -> PackedWeight:
+    if kind is None:
+        return PackedWeight(weight, dtype, transposed=transposed)
+    blocks = Blocks.round(weight.T if transposed else weight, kind)
+    return PackedWeight.of_blocks(blocks, transposed=transposed, dtype=dtype)
 
 
 @torch.inference_mode(False)
@@ -184,7 +227,11 @@ def sharing_tensors(module: Module) -> Module:
 
 @torch.inference_mode(False)
 def with_unpacked_weights(model: Module) -> Module:
-    """New modules around ordinary tensors."""
+    """New modules around ordinary tensors. Integer blocks stay packed: as floats they would be another model."""
     tensors = {id(each): each for each in chain(model.parameters(), model.buffers())}
-    packed = {key: nn.Parameter(unpacked(each)) for key, each in tensors.items() if isinstance(each, PackedWeight)}
+    packed = {key: nn.Parameter(unpacked(each)) for key, each in tensors.items() if is_packed_in_floats(each)}
     return copy.deepcopy(model, tensors | packed)
+
+
+def is_packed_in_floats(weight: Tensor) -> bool:
+    return isinstance(weight, PackedWeight) and block_type(weight) is None

@@ -19,6 +19,7 @@ from specloop.compat.torch import is_traceable_wrapper_subclass
 from specloop.errors import SpecloopError, require_choice
 from specloop.target.fp8 import why_no_fp8_matmul
 from specloop_kernels.layers.fp8 import LEAST_PEAK
+from specloop_kernels.native.blocks import ROUNDED_TYPES
 
 Quantization = str | Mapping[str, Any] | QuantizationConfigMixin | None
 
@@ -67,7 +68,9 @@ def quantization_config(
         return setting
     if isinstance(setting, Mapping):
         return AutoQuantizationConfig.from_dict(dict(setting))
-    require_choice("quantization", setting, SCHEMES)
+    require_choice("quantization", setting, [*ROUNDED_TYPES, *SCHEMES])
+    if setting in ROUNDED_TYPES:  # transformers reads the floats, and `pack_weights` rounds them
+        return None
     if find_spec("torchao") is None:
         raise SpecloopError(f"quantization={setting} needs torchao: pip install 'specloop[quantization]'")
     if setting == "fp8" and why_no_fp8_matmul(device, dtype) is None:

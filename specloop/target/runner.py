@@ -21,7 +21,7 @@ from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.mixers import OneText, has_known_mixers, mixing_by
-from specloop.target.packed import pack_weights
+from specloop.target.packed import describe_blocks, pack_weights
 from specloop.target.quantization import dequantising, describe
 from specloop.target.survey import refusal
 from specloop.target.taps import AbsentLayer, Taps
@@ -59,7 +59,8 @@ class Runner:
         elif matmul != "torch" and model.dtype != torch.float64:
             self._lower(owns)
         self.matmul = self._matmuls.count(model)
-        if matmul not in ("auto", "torch") and matmul not in self.matmul:
+        self._blocks = describe_blocks(model)
+        if matmul not in ("auto", "torch") and matmul not in self.matmul and not self._blocks:
             raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
 
     def _lower(self, owns: bool) -> None:
@@ -134,6 +135,8 @@ class Runner:
             text += f", on native {native.instruction_set()} kernels" if self._matmuls.native else ", on Triton kernels"
         if "fp8" in self.matmul:
             text += ", with FP8 matmuls"
+        if self._blocks:
+            text += f", with integer matmuls in {self._blocks}"
         if self._lowered and self._lowered.opaque:
             text += f", around {', '.join(sorted({type(module).__name__ for module in self._lowered.opaque}))}"
         reason = self.slowdown or (self._model.dtype == torch.float64 and self.kind == "modules" and "it is in float64")

@@ -30,10 +30,19 @@ from specloop.target.block import Block
 from specloop.target.fingerprint import stale_weights, unknown_code, weights_digest
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
-from specloop.target.loading import load_model, load_tokenizer, loaded_commit
+from specloop.target.loading import load_model, load_tokenizer, loaded_commit, resolve_device
+from specloop.target.matmul import require_integer_kernels
 from specloop.target.mixers import MixerRecorder, mixing_by
 from specloop.target.offload import LayerOffload
-from specloop.target.packed import PackedWeight, repack_weights, sharing_tensors, unpacked, with_unpacked_weights
+from specloop.target.packed import (
+    PackedWeight,
+    describe_blocks,
+    is_packed_in_floats,
+    repack_weights,
+    sharing_tensors,
+    unpacked,
+    with_unpacked_weights,
+)
 from specloop.target.quantization import (
     Quantization,
     dense_weight,
@@ -48,6 +57,7 @@ from specloop.target.runner import Runner
 from specloop.target.snapshot import Snapshot
 from specloop.target.state import ModelState
 from specloop.target.taps import Taps
+from specloop_kernels.native.blocks import ROUNDED_TYPES
 
 if TYPE_CHECKING:
     from specloop.drafters import Level
@@ -83,7 +93,8 @@ class Target:
     execution       how the model runs, and why if that is not the fastest way.
     matmul          its linear layers, counted by the matmul that serves them.
     held_model      the model without a cost: its weights may be packed. To read configs, names and shapes from.
-    quantization    the library and scheme of its quantised layers, or None.
+    quantization    the library and scheme of its quantised layers, or the types of its integer blocks, or None.
+    integer_blocks  whether it holds matrices in integer blocks, such as q4_0, which the native kernels multiply.
     unknown_code    a hook, patch or adapter in it whose effect no hash can cover, or None. Nothing is then cached.
     rounding_bound  the most that two right passes' logits can differ by, relative to their size.
     same_pass_bound the same for one pass, run again or elsewhere. Nothing measured at load widens it.
@@ -140,7 +151,12 @@ class Target:
         model = self.held_model
         require_no_pending_unmerge(model)
         self.dtype = model.dtype
-        self.quantization = describe(model)
+        blocks = describe_blocks(model)
+        if blocks:
+            how: dict[str, Any] = dict(matmul=self._matmul_setting, compile=self._compiles)
+            require_integer_kernels(f"a model in {blocks}", self.device, self.dtype, **how)
+        self.integer_blocks = blocks is not None
+        self.quantization = describe(model) or blocks
         self.unknown_code = unknown_code(model)
         self._model = _structural_copy(model)
         self._taps = Taps(self._model, self.layer_count)
@@ -149,7 +165,8 @@ class Target:
         try:
             with torch.inference_mode():
                 coarse = self.quantization is not None and rounds_activations(self._model)
-                self.rounding_bound = survey.rounding_tolerance(torch.bfloat16 if coarse else self.dtype, self.device)
+                precision = torch.bfloat16 if coarse or blocks else self.dtype
+                self.rounding_bound = survey.rounding_tolerance(precision, self.device)
                 self.same_pass_bound = self.rounding_bound
                 self.rounds_activations = coarse
                 self.jumps = coarse or any("experts" in name for name, _ in self._model.named_modules())
@@ -187,7 +204,8 @@ class Target:
         """Load a hub id or a folder, of a model or a peft adapter; or "tiny" (a built-in random model).
 
         `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
-        `quantization` is int8, int4, fp8 or w8a8, by torchao; or a transformers quantisation config, or its dict.
+        `quantization` is q8_0 or q4_0, on a CPU's integer kernels; int8, int4, fp8 or w8a8, by torchao; or a
+        transformers quantisation config, or its dict.
         """
         name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
         hub: dict[str, Any] = {
@@ -196,6 +214,10 @@ class Target:
         }
         require_flag("target.compile", compile)
         packing = "torch" if compile or cls.__init__ is not Target.__init__ else matmul  # a subclass may edit it
+        if quantization in ROUNDED_TYPES:
+            packing = matmul
+            what = f"quantization={quantization}"
+            require_integer_kernels(what, resolve_device(device), torch.float32, matmul=matmul, compile=compile)
         model = load_model(
             name, device=device, dtype=dtype, load_format=load_format, matmul=packing, quantization=quantization, **hub
         )
@@ -207,9 +229,12 @@ class Target:
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        """The transformers model. After `from_pretrained` on a CPU, the first access builds it from packed weights."""
+        """The transformers model. After `from_pretrained` on a CPU, the first access builds it from packed weights.
+
+        Matrices in integer blocks stay packed and read-only, so that it computes what the target does.
+        """
         self.offload.share()
-        if any(isinstance(weight, PackedWeight) for weight in self.held_model.parameters()):
+        if any(map(is_packed_in_floats, self.held_model.parameters())):
             was_edited = self.edited
             self.held_model = with_unpacked_weights(self.held_model)
             if not was_edited:

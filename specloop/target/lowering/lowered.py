@@ -19,6 +19,7 @@ from specloop.target.lowering.rotations import Turns, fuse_rotations
 from specloop.target.lowering.tracing import TOKENS, Trace, Untraceable, record
 from specloop.target.lowering.views import is_fused
 from specloop.target.matmul import Matmuls
+from specloop.target.packed import describe_blocks
 from specloop.target.rounding import layers_agree
 from specloop.target.survey import ShapeRecorder, rounding_tolerance
 from specloop_kernels import resolve_backend
@@ -92,6 +93,7 @@ def lower(
     device = arguments[0].device
     trace = record(module, function, [*arguments, recorder] if attends else arguments, matmuls.derived)
     backend, calls = resolve_backend("auto", device), specs or recorder.shapes
+    precision = torch.bfloat16 if describe_blocks(module) else dtype  # int8 activations are about as coarse
 
     def attention(count: int, backend: str) -> list[CachedAttention]:
         if not attends:
@@ -107,7 +109,7 @@ def lower(
 
     def only_rounds(count: int) -> bool:
         checked = partial(run, lowered.function(backend), backend, count)
-        return dtype.itemsize < 4 and layers_agree(layers, checked, lambda: run(function, "torch", count)[0])
+        return precision.itemsize < 4 and layers_agree(layers, checked, lambda: run(function, "torch", count)[0])
 
     try:
         tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], device)
@@ -119,7 +121,7 @@ def lower(
     for count, results in zip(_CHECKED_COUNTS, found, strict=True):
         pairs = list(zip(results, run(function, "torch", count), strict=True))
         same_shapes = all(result.shape == expected.shape for result, expected in pairs)
-        if not same_shapes or not (_are_close(pairs, rounding_tolerance(dtype, device)) or only_rounds(count)):
+        if not same_shapes or not (_are_close(pairs, rounding_tolerance(precision, device)) or only_rounds(count)):
             raise Untraceable(f"its trace gives other values for {count} tokens")
     return lowered
 
