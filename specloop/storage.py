@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, that say which format they have, and that show damage."""
 
+import glob
 import hashlib
 import json
 import os
@@ -135,3 +136,11 @@ def _compact(header: dict[str, Any]) -> bytes:
 def _tensors_checksum(header: dict[str, Any], file: BinaryIO) -> str:
     blank = {**header, _METADATA: {**header[_METADATA], _CHECKSUM: ""}}
     return checksum(file, os.fstat(file.fileno()).st_size, zlib.crc32(_compact(blank)))
+
+
+def parts_on_disk(path: Path) -> list[Path]:
+    """The path itself or, if it names the first part of a split GGUF file, all the parts that are there."""
+    stem, is_first, rest = path.name.rpartition("-00001-of-")
+    if not (is_first and rest.endswith(".gguf")):
+        return [path]
+    return sorted(path.parent.glob(f"{glob.escape(stem)}-?????-of-{glob.escape(rest)}"))

@@ -15,6 +15,7 @@ from specloop.cli.command import world_size
 from specloop.cli.config import build, composed, require_keys
 from specloop.cli.settings import Settings, require_one_process
 from specloop.errors import SpecloopError
+from specloop.storage import parts_on_disk
 
 if TYPE_CHECKING:
     from specloop.engine import Engine
@@ -141,7 +142,7 @@ def forget_target() -> None:
 
 
 def _stamp(config: Mapping[str, Any], target: "Target") -> object:
-    """It changes with the settings, with a model folder's files, and if the weights in memory are written to."""
-    folder = Path(str(config.get("name"))).expanduser().absolute()
-    files = {file: file.stat().st_mtime_ns for file in folder.glob("*") if file.is_file()}
+    """It changes with the settings, with a model's files, and if the weights in memory are written to."""
+    path = Path(str(config.get("name"))).expanduser().absolute()
+    files = {file: file.stat().st_mtime_ns for file in [*parts_on_disk(path), *path.glob("*")] if file.is_file()}
     return dict(config), files, target.edited, target.weights_version

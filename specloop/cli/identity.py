@@ -18,7 +18,7 @@ from specloop.engine import Engine
 from specloop.evaluation import conditions
 from specloop.evaluation.results import flattened
 from specloop.parallel.parts import Relay
-from specloop.storage import digest
+from specloop.storage import digest, parts_on_disk
 from specloop.target.fingerprint import weights_digest
 from specloop.target.quantization import dequantising
 
@@ -82,7 +82,7 @@ def _named_files(options: Any) -> Iterator[Path]:
         for name in filter(None, (options, source, getattr(sys.modules.get(module), "__file__", None))):
             # Unlike pathlib, os.path takes any text, however long or odd, for a file that is not there.
             path = os.path.expanduser(name)  # noqa: PTH111
-            members = sorted(Path(path).iterdir()) if os.path.isdir(path) else [Path(path)]  # noqa: PTH112
+            members = sorted(Path(path).iterdir()) if os.path.isdir(path) else parts_on_disk(Path(path))  # noqa: PTH112
             yield from filter(os.path.isfile, members)
 
 

@@ -24,6 +24,7 @@ from transformers.utils import (
 from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError
 from specloop.target import tiny
+from specloop.target.gguf.location import is_gguf
 from specloop.target.quantization import describe
 
 # These live in the model's layers alone. Others add tokens or pass state round the model, and would be left out.
@@ -44,7 +45,7 @@ class Adapter(NamedTuple):
 def find_adapter(name: str, revision: str | None) -> Adapter | None:
     """None if `name` is a plain model."""
     try:
-        path = None if name == tiny.NAME else find_adapter_config_file(name, revision=revision)
+        path = None if name == tiny.NAME or is_gguf(name) else find_adapter_config_file(name, revision=revision)
     except (OSError, ValueError):  # no such model, which loading its config explains
         return None
     if path is None:

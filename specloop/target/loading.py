@@ -1,4 +1,4 @@
-"""From a hub id or a folder to a transformers model and its tokenizer."""
+"""From a hub id, a folder or a GGUF file to a transformers model and its tokenizer."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -29,6 +29,8 @@ from specloop.core.seeding import seeded
 from specloop.errors import SpecloopError, require_choice, require_flag
 from specloop.target import tiny
 from specloop.target.adapters import Adapter, base_files, find_adapter, with_adapter
+from specloop.target.gguf.dequantized import why_not_packed
+from specloop.target.gguf.location import hub_commit, is_gguf
 from specloop.target.matmul import Matmuls, require_integer_kernels
 from specloop.target.multimodal import keep_text_only
 from specloop.target.packed import describe_blocks, holds_matrix, pack_weights
@@ -93,11 +95,14 @@ def load_model(
         quantized = scheme is not None or bool(stored_quantization(config))
         if quantized and torch.cuda.is_available() and is_accelerate_available():
             options["device_map"] = {"": device}  # some quantisers would choose one, and their layers cannot move
+        packs = not trim and not quantized and dtype == torch.float32 and Matmuls.choose(matmul, device, dtype).native
         if is_random:
             model = _load_random(config, device, trim, options, hub)
             if rounded_to:
                 pack_weights(model, widen=True, quantization=rounded_to)
-        elif not trim and not quantized and dtype == torch.float32 and Matmuls.choose(matmul, device, dtype).native:
+        elif is_gguf(name):
+            model = _load_gguf(name, config, device, trim, options, hub, packs=packs, quantization=quantization)
+        elif packs:
             model = _load_packed(name, config, hub, rounded_to)
         else:
             model = _load_stored(name, config, trim, options, hub)
@@ -125,6 +130,11 @@ def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
         name, hub = adapter.base, hub | {"revision": adapter.base_revision}
     if name == tiny.NAME:
         return tiny.tiny_tokenizer()
+    if is_gguf(name):
+        from specloop.target.gguf.file import GgufFile
+        from specloop.target.gguf.tokenizer import read_tokenizer
+
+        return read_tokenizer(GgufFile(name, hub.get("revision")))
     folder = Path(name)
     if folder.is_dir() and not any(any(folder.glob(files)) for files in ("tokenizer*", "vocab.*", "*.model")):
         return None
@@ -138,6 +148,8 @@ def loaded_commit(name: str, revision: str | None) -> str | None:
     """The hub's cache keeps a model's files in a folder named for their commit."""
     if name == tiny.NAME or Path(name).exists():
         return None
+    if is_gguf(name):
+        return hub_commit(name, revision)
     paths = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "adapter_config.json"))
     return next((Path(path).parent.name for path in paths if isinstance(path, str)), revision)
 
@@ -212,6 +224,29 @@ def _load_stored(
     return model
 
 
+def _load_gguf(
+    name: str,
+    config: PreTrainedConfig,
+    device: torch.device,
+    trim: Trim | None,
+    options: dict[str, Any],
+    hub: dict[str, Any],
+    *,
+    packs: bool,
+    quantization: Quantization,
+) -> PreTrainedModel:
+    from specloop.target.gguf.file import GgufFile
+    from specloop.target.gguf.model import load_floats, load_packed
+
+    file, skeleton = GgufFile(name, hub["revision"]), _from_config(config, "meta", hub)
+    if quantization is not None and (types := ", ".join(sorted(file.quantized_types))):
+        raise SpecloopError(f"{name!r} is already quantised, in {types}; leave quantization unset")
+    if packs:
+        return load_packed(file, skeleton, quantization if isinstance(quantization, str) else None)
+    why = why_not_packed(device, options["dtype"], split=trim is not None)
+    return load_floats(file, skeleton, partial(_trim, trim), options, why)
+
+
 def _trim(trim: Trim | None, model: PreTrainedModel) -> None:
     keep_text_only(model)
     if trim:
@@ -261,10 +296,17 @@ def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:
     require_flag("trust_remote_code", hub["trust_remote_code"])  # None would prompt, and "no" would count as true
     if name == tiny.NAME:
         return tiny.tiny_config()
+    if is_gguf(name):  # imported late, since only such a file needs the gguf package
+        from specloop.target.gguf.config import read_config
+        from specloop.target.gguf.file import GgufFile
+
+        return read_config(GgufFile(name, hub.get("revision")))
     try:
         return AutoConfig.from_pretrained(name, **hub)
     except (OSError, ValueError) as error:
         problem = "cannot read the model folder" if Path(name).is_dir() else "no folder or reachable hub model is named"
+        if "gguf" in Path(name).name.lower():
+            problem = f"name a GGUF file itself, as in {name}/model.gguf; {problem}"
         raise SpecloopError(f"{problem} {name!r}: {_first_line(error)}") from error
 
 

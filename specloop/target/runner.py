@@ -17,6 +17,7 @@ from specloop.target.attention import CachedAttention, attending_with
 from specloop.target.compiling import as_one_op, compile_layers
 from specloop.target.derived import Derived
 from specloop.target.experts import ExpertsSwitch
+from specloop.target.gguf.dequantized import dequantized_note
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
@@ -126,7 +127,8 @@ class Runner:
     @property
     def slowdown(self) -> str:
         """Why it is not the fastest way, unless that was asked for."""
-        return "; and ".join(filter(None, [self._fallback, self._experts.slowdown, self._dequantising]))
+        reasons = [self._fallback, self._experts.slowdown, dequantized_note(self._model), self._dequantising]
+        return "; and ".join(filter(None, reasons))
 
     @property
     def execution(self) -> str:

@@ -201,7 +201,7 @@ class Target:
         trust_remote_code: bool = False,
         quantization: Quantization = None,
     ) -> Self:
-        """Load a hub id or a folder, of a model or a peft adapter; or "tiny" (a built-in random model).
+        """Load a hub id or a folder, of a model or a peft adapter; a GGUF file; or "tiny" (a built-in random model).
 
         `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
         `quantization` is q8_0 or q4_0, on a CPU's integer kernels; int8, int4, fp8 or w8a8, by torchao; or a
