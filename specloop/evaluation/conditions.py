@@ -118,10 +118,11 @@ def _of_execution(engine: Engine) -> Iterator[Finding]:
         message = f"The drafter does not run the fastest way, so the speed-up is understated: {drafter.execution_note}."
         yield Finding("slow_drafter", message)
     if target.quantization:
+        strictness = " The check allows no tolerance." if target.integer_blocks else ""
         yield Finding(
             "quantised_target",
             f"The target is quantised, by {target.quantization}. Lossless means equal to that quantised model's plain "
-            "decoding, and not to the original's.",
+            f"decoding, and not to the original's.{strictness}",
         )
 
 

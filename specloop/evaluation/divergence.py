@@ -43,8 +43,10 @@ def measure_rounding(target: Target, text: Sequence[int]) -> float:
     """The largest `gap_errors` between specloop's plain pass over the text's end and transformers' own.
 
     Neither has a tree or an accepted path, so a fault in those cannot widen it. It is 0 if the two differ by more than
-    any rounding could, so that nothing is excused.
+    any rounding could, so that nothing is excused. It is 0 with integer blocks too: their passes must be bit-equal.
     """
+    if target.integer_blocks:
+        return 0.0
     text = text[-_WINDOW:]
     ours = torch.cat([logits for _, logits in TeacherForcing(target, text[:1], len(text)).logits([*text[1:], 0])])
     theirs = target.reference_logits(torch.tensor([text], device=target.device))[0]
@@ -100,6 +102,7 @@ def find_divergence(
     raw = target.read(torch.tensor(text)).logits[0, 0]
     scores, tolerance, explained = could_win(target, request, text, raw, [ours, theirs], rounding)
     margin = abs(scores[0] - scores[1])
+    explained &= not target.integer_blocks  # equal logits break even an exact tie alike
     return Divergence(
         position=position,
         token=ours,

@@ -3,7 +3,8 @@
 A round is decoded again, off the clock, with the trees that were timed, and four things are tested apart. The verifier
 must emit exactly what plain sampling picks from the step's own logits. The ops that see the tree must agree with their
 fp32 twins. A second rerun, through the CUDA graphs and with overlap, must give the same logits bit for bit. And those
-logits must agree with a plain pass over the output, within the rounding measured on this model and device.
+logits must agree with a plain pass over the output, within the rounding measured on this model and device. A
+target in integer blocks is allowed none.
 """
 
 from collections import Counter, deque

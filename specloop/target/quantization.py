@@ -25,6 +25,7 @@ Quantization = str | Mapping[str, Any] | QuantizationConfigMixin | None
 
 SCHEMES = ("int8", "int4", "fp8", "w8a8")
 _FP8_MATMULS = "fp8 (W8A8)"  # what `fp8` means where the GPU has them
+_ON_A_CPU = "on a CPU, quantization=q8_0 or q4_0 runs on integer kernels and needs no other package"
 _OUTLIER, _OUTLIER_STRIDE = 16.0, 32
 
 
@@ -72,7 +73,8 @@ def quantization_config(
     if setting in ROUNDED_TYPES:  # transformers reads the floats, and `pack_weights` rounds them
         return None
     if find_spec("torchao") is None:
-        raise SpecloopError(f"quantization={setting} needs torchao: pip install 'specloop[quantization]'")
+        remedy = "pip install 'specloop[quantization]'" + (f"; {_ON_A_CPU}" if device.type == "cpu" else "")
+        raise SpecloopError(f"quantization={setting} needs torchao: {remedy}")
     if setting == "fp8" and why_no_fp8_matmul(device, dtype) is None:
         setting = _FP8_MATMULS
     return TorchAoConfig(_torchao_schemes()[setting])
@@ -123,7 +125,9 @@ def dequantising(model: PreTrainedModel) -> str:
         return ""
     reason = "its weights are dequantised at every call, a cost that is flat in tokens and so flatters speculation"
     lacking = "Float8Tensor" in kinds and why_no_fp8_matmul(model.device, model.dtype)
-    return f"{reason} ({lacking})" if lacking else reason
+    if lacking:
+        return f"{reason} ({lacking})"
+    return f"{reason} ({_ON_A_CPU})" if model.device.type == "cpu" else reason
 
 
 def dense_weight(layer: Any) -> Tensor:

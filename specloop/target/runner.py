@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -18,6 +19,7 @@ from specloop.target.compiling import as_one_op, compile_layers
 from specloop.target.derived import Derived
 from specloop.target.experts import ExpertsSwitch
 from specloop.target.gguf.dequantized import dequantized_note
+from specloop.target.invariance import Invariant
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
@@ -44,6 +46,7 @@ class Runner:
         self._lowered: Lowered | None = None
         self._sdpa_only, self._picks_rows = False, "logits_to_keep" in signature(model.forward).parameters
         self._numbers: list[int] | None = None
+        self._blocks = describe_blocks(model)
         self.kind, self._fallback = "compiled" if compile else "modules", ""
         self._experts, self._dequantising = ExpertsSwitch(model), dequantising(model)
         matmuls = Matmuls.choose(matmul if not compile else "torch", model.device, model.dtype)
@@ -60,7 +63,6 @@ class Runner:
         elif matmul != "torch" and model.dtype != torch.float64:
             self._lower(owns)
         self.matmul = self._matmuls.count(model)
-        self._blocks = describe_blocks(model)
         if matmul not in ("auto", "torch") and matmul not in self.matmul and not self._blocks:
             raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
 
@@ -92,6 +94,7 @@ class Runner:
                     specs=self._specs,
                     numbers=self._numbers,
                     layers=self._taps.layers,
+                    invariant=self._blocks is not None,
                 )
         except Untraceable as reason:
             self._run_modules(str(reason))
@@ -155,6 +158,8 @@ class Runner:
 
     def recurrent_backend(self, wanted: str) -> str:
         """As for attention, but the C kernels run only beside native programs."""
+        if self._blocks:  # torch's scans sum a text in another order than a tree
+            return "native"
         backend = self.attention_backend(wanted)
         has_programs = self._lowered is not None and self._matmuls.native
         return "torch" if backend == "native" and not has_programs else backend
@@ -179,7 +184,8 @@ class Runner:
     ) -> tuple[Tensor, Tensor | None]:
         """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden]."""
         self._taps.check(taps)
-        with self._experts.for_pass():
+        has_programs = self._lowered is not None and attend.cache.backend == "native"  # those are invariant already
+        with self._experts.for_pass(), Invariant() if self._blocks and not has_programs else nullcontext():
             logits, *states = self._run((tokens[None], positions[None], scored), attend, taps)
         return logits[0], torch.cat(states, dim=-1) if taps else None
 

@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from specloop.drafters import Level
 
 _READ_CHUNK = 1024
+_DEPENDS_ON_SHAPES = "integer blocks need the same bits in every pass, and a tree's logits differ from single tokens'"
 
 
 class TargetOutput(NamedTuple):
@@ -94,11 +95,13 @@ class Target:
     matmul          its linear layers, counted by the matmul that serves them.
     held_model      the model without a cost: its weights may be packed. To read configs, names and shapes from.
     quantization    the library and scheme of its quantised layers, or the types of its integer blocks, or None.
-    integer_blocks  whether it holds matrices in integer blocks, such as q4_0, which the native kernels multiply.
+    integer_blocks  whether it holds matrices in integer blocks, such as q4_0, which the native kernels multiply. Its
+                    logits are then bit-equal in any tree, batch and chunk, and the lossless check has no tolerance.
     unknown_code    a hook, patch or adapter in it whose effect no hash can cover, or None. Nothing is then cached.
     rounding_bound  the most that two right passes' logits can differ by, relative to their size.
     same_pass_bound the same for one pass, run again or elsewhere. Nothing measured at load widens it.
-    jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation.
+    jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation. With
+                    `integer_blocks` it cannot, since all its passes round alike.
     findings        `Finding`s that qualify the figures of a run with it.
     weights_version rises at each refresh. What was computed under an earlier one, such as KV, is stale.
     layout_version  rises at a refresh that could not work in place. Earlier states and CUDA graphs are then invalid.
@@ -167,9 +170,10 @@ class Target:
                 coarse = self.quantization is not None and rounds_activations(self._model)
                 precision = torch.bfloat16 if coarse or blocks else self.dtype
                 self.rounding_bound = survey.rounding_tolerance(precision, self.device)
-                self.same_pass_bound = self.rounding_bound
+                self.same_pass_bound = survey.rounding_tolerance(torch.bfloat16 if coarse else self.dtype, self.device)
                 self.rounds_activations = coarse
-                self.jumps = coarse or any("experts" in name for name, _ in self._model.named_modules())
+                has_experts = any("experts" in name for name, _ in self._model.named_modules())
+                self.jumps = coarse or (has_experts and not blocks)
                 with survey.surveying_mixers(self._model, self._taps.layers) as mixers:
                     self._specs = survey.survey_layers(self._model)
                 self._recurrent_specs = mixers.specs
@@ -181,6 +185,8 @@ class Target:
                 )
                 self._check("the convolutions and scans differ from its own", partial(self._mixer_error, mixers))
                 self._check(survey.why_trees_differ(model), partial(self._probe_error, expected))
+                if blocks:
+                    self._check(_DEPENDS_ON_SHAPES, self._shape_error, bound=0.0)
                 if coarse:  # a code that rounds the other way is a rare and large error, which the probe may not meet
                     self.rounding_bound = max(self.rounding_bound, HEADROOM * survey.COARSE_ROUNDING)
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
@@ -497,7 +503,7 @@ class Target:
             raise survey.refusal(self.held_model, self._why_nan)
         return logits
 
-    def _check(self, fault: str, measure: Callable[[], float]) -> None:
+    def _check(self, fault: str, measure: Callable[[], float], bound: float | None = None) -> None:
         """The last line of defence against a faulty kernel, and a family that mixes tokens in an unseen way."""
         while True:
             try:
@@ -508,9 +514,11 @@ class Target:
                 if not self.runner.fall_back(f"{type(failure).__name__}: {failure}"):
                     raise
                 continue
-            if error <= self.rounding_bound:
+            if error <= (self.rounding_bound if bound is None else bound):
                 return
-            if not self.runner.fall_back(reason := f"{fault} by {error:.2%}"):
+            if not self.runner.fall_back(
+                reason := f"{fault} by {error:.2%}" if bound is None else f"{fault} by {error:.1e}"
+            ):
                 raise survey.refusal(self.held_model, reason)
 
     def _mixer_error(self, mixers: MixerRecorder) -> float:
@@ -518,17 +526,31 @@ class Target:
 
     def _probe_error(self, expected: Tensor) -> float:
         """It also widens `rounding_bound`, if the error is near that and each layer shows it to be rounding."""
-        found, expected = (x.double().nan_to_num(0, 0, 0) for x in (self._probe_pass()[0], expected))
-        error = float((found - expected).norm() / expected.norm().clamp(min=1e-300))
+        error = _relative_error(self._probe_pass()[0], expected)
         if survey.COARSE_ROUNDING <= self.rounding_bound < HEADROOM * error and self._layers_agree():
             self.rounding_bound = HEADROOM * error
         return error
+
+    def _shape_error(self) -> float:
+        """How far the logits along a tree's path are from those of its tokens, read one at a time."""
+        text, tree, paths = self._probe()
+        tokens = torch.cat([text, tree.tokens[0, paths[-1]]])
+        cache, singles = self.new_cache(slots=1, positions=len(tokens)), []
+        for start, token in enumerate(tokens):
+            block = Block.prompt(token[None, None], row=0, start=start, score_last=True)
+            singles.append(self.forward(cache, [block])[0].logits[0, 0])
+        return _relative_error(self._probe_pass()[0][-1], torch.stack(singles[len(text) :]))
 
     def _layers_agree(self) -> bool:
         text, _, paths = self._probe()
         tokens = [token for path in paths for token in (*range(len(text)), *(len(text) + node for node in path))]
         checked = partial(self._probe_pass, range(self.layer_count))
         return layers_agree(self._taps.layers, checked, self._probe_reference, tokens)
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    found, expected = (x.double().nan_to_num(0, 0, 0) for x in (found, expected))
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-300))
 
 
 def _interface(model: PreTrainedModel) -> list[int | None]:

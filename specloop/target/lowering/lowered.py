@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from specloop.target.attention import CachedAttention
 from specloop.target.block import Block
 from specloop.target.flat_block import FlatBlock
+from specloop.target.invariance import make_invariant
 from specloop.target.kv_cache import KVCache, KVSpec, planes_of
 from specloop.target.lowering.ops import WITH_BACKEND, multiply
 from specloop.target.lowering.programs import gather_programs
@@ -30,10 +31,12 @@ Function = Callable[..., Sequence[Tensor]]
 
 
 class Lowered:
-    """`opaque` has the modules that it calls whole, each with the reason."""
+    """`opaque` has the modules that it calls whole, each with the reason. `invariant` applies `make_invariant`."""
 
-    def __init__(self, trace: Trace, tables: Sequence[Turns], planes: Sequence[int], native: bool) -> None:
-        self._planes = planes
+    def __init__(
+        self, trace: Trace, tables: Sequence[Turns], planes: Sequence[int], native: bool, *, invariant: bool = False
+    ) -> None:
+        self._planes, self._invariant = planes, invariant
         self._trace, self._tables, self._native, self.opaque = trace, tables, native, trace.opaque
         self._functions: dict[object, Function] = {}
 
@@ -57,6 +60,8 @@ class Lowered:
             trace = _copy(self._trace, outputs)
             if self._native and backend == "native":
                 gather_programs(trace, self._planes)
+                if self._invariant:
+                    make_invariant(trace.graph)
             _mark_dead_residuals(trace.graph)
             for node in trace.graph.nodes:
                 if node.target in WITH_BACKEND:
@@ -78,6 +83,7 @@ def lower(
     specs: Sequence[KVSpec] | None = None,
     numbers: Sequence[int] | None = None,
     layers: Sequence[nn.Module] = (),
+    invariant: bool = False,
 ) -> Lowered:
     """Trace `function`, which runs `module`, and rewrite it into fused ops.
 
@@ -86,6 +92,7 @@ def lower(
     specs      its calls of attention, if more is known of them than their shapes.
     numbers    which of those it makes, if not all.
     layers     its decoder layers, if it returns logits and then each one's input. Each can then be checked alone.
+    invariant  whether the torch calls between native programs must give a token the same bits in any pass.
 
     Raises `Untraceable` unless the kernels that will run give the function's own values, at other counts of tokens.
     """
@@ -114,7 +121,7 @@ def lower(
     try:
         tables = [] if positions is None else fuse_rotations(trace, trace.arguments[positions], device)
         fuse(trace, matmuls, numbers)
-        lowered = Lowered(trace, tables, planes_of(calls), matmuls.native)
+        lowered = Lowered(trace, tables, planes_of(calls), matmuls.native, invariant=invariant)
         found = [run(lowered.function(backend), backend, count) for count in _CHECKED_COUNTS]
     except Exception as error:  # a size that equals TOKENS can raise anything, and so can a compiler
         raise Untraceable(f"its trace does not fit other counts of tokens ({type(error).__name__}: {error})") from error
