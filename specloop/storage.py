@@ -24,6 +24,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:24]
 
 
+def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """The folder that the setting `cache_dir` names."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specloop"
+    return Path(default if cache_dir is None else cache_dir).expanduser()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path to write a file or a folder at, which takes the place of `path` once it is on disk."""

@@ -2,7 +2,8 @@ _target_: specloop.DFlash
 checkpoint: null  # a hub id or a folder; without one, a head is trained first
 revision: null
 load_format: auto  # dummy: random weights
-vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU
+vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU. A loaded head is trimmed to it
+quantization: null  # q8_0 or q4_0, on a CPU: only drafting uses the rounded weights
 greedy: false  # true: guess the likeliest tokens even for a sampled request
 taps: null  # indices into the target's hidden_states: the checkpoint's, or [2, L // 2, L - 3]
 layers: null  # of a fresh head: 2

@@ -5,3 +5,4 @@ load_format: auto
 trust_remote_code: false
 greedy: false  # true: guess the likeliest tokens even for a sampled request
 quantization: null  # as for the target. With the target's own name, its quantised copy drafts
+vocab_size: null  # draft only this many tokens: those that the target's own answers use most

@@ -2,7 +2,8 @@ _target_: specloop.MTP
 checkpoint: null  # a hub id or a folder; without one, the target's own modules, or fresh ones are trained
 revision: null
 load_format: auto  # dummy: random weights
-vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU
+vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU. A loaded head is trimmed to it
+quantization: null  # q8_0 or q4_0, on a CPU: only drafting uses the rounded weights
 greedy: false  # true: guess the likeliest tokens even for a sampled request
 modules: null  # 1 is reused at every depth, more are one for each; all of a checkpoint's, or 1
 passes: null  # the depths that training unrolls a reused module: 3

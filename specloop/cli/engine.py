@@ -64,7 +64,15 @@ def _with_depth_recorded(engine: "Engine", config: dict[str, Any]) -> "Engine":
 
 def assemble(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
     require_one_process(config)
-    return _with_depth_recorded(build("engine", config["engine"], load_target(config["target"]), **parts), config)
+    return _whole_engine(config, load_target(config["target"]), parts)
+
+
+def _whole_engine(config: dict[str, Any], target: "Target", parts: dict[str, Any]) -> "Engine":
+    from specloop.drafters.ranking import caching_in
+
+    cache_dir = config.get("cache_dir")
+    with caching_in(None if cache_dir is None else str(cache_dir)):
+        return _with_depth_recorded(build("engine", config["engine"], target, **parts), config)
 
 
 def connect(settings: Settings) -> "Parallel":
@@ -99,9 +107,7 @@ def assemble_on(parallel: "Parallel", settings: Settings, parts: dict[str, Any])
     if not settings.split:
         if parallel.world.size > 1 and "device" in target:
             target["device"] = str(parallel.device)
-        return _with_depth_recorded(
-            build("engine", engine, parallel.world.own(load_target, target), **parts), settings.config
-        )
+        return _whole_engine(settings.config, parallel.world.own(load_target, target), parts)
 
     for group, options, usual in (("target", target, "Target.from_pretrained"), ("engine", engine, "Engine")):
         if options.pop("_target_", None) != f"specloop.{usual}":

@@ -93,6 +93,7 @@ class EvaluationJob:
             *self._findings,
             *(findings_of(training) if training else _unused_training()),
         ]
+        draftable = None if self._engine.drafter is None else self._engine.drafter.draftable_tokens
         results = Results(
             config=settings.config,
             environment={**conditions.environment(self._engine), "parallel": settings.sizes},
@@ -101,7 +102,7 @@ class EvaluationJob:
             skipped_rows=settings.prompts.skipped_rows,
             startup_seconds=dict(self._engine.startup_seconds),
             training=Training.model_validate(training) if training else None,
-            **summarise(rounds, findings, depth=self._engine.tree.depth),
+            **summarise(rounds, findings, depth=self._engine.tree.depth, draftable=draftable),
         )
         return results.contents(), turns
 

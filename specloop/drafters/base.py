@@ -51,6 +51,7 @@ class Drafter(ABC):
     remembers       whether one request can change its drafts for another; None for not known. See docs/replay.md.
     uses_target_state  whether it drafts in the target's own state, which then has room for its scratch nodes.
     needs_static_tree  whether it has no probabilities to rank nodes by.
+    ranks_tokens    whether `attach` may trim a vocabulary by the target's answers. A split target gives them first.
     engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
     guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
     execution_note  how its model runs, if that is slower than it could be. The results carry it.
@@ -67,6 +68,7 @@ class Drafter(ABC):
     remembers: bool | None = None
     uses_target_state: bool = False
     needs_static_tree: bool = False
+    ranks_tokens: bool = False
     engine: Any  # no default, which would hide one that is a module
     guided_decoder: Constraint | None = None
     execution_note: str = ""
@@ -95,6 +97,11 @@ class Drafter(ABC):
     def trained_prompts(self) -> frozenset[str]:
         """Hashes of the prompts that it was trained on. An evaluation on any of those says so."""
         return frozenset()
+
+    @property
+    def draftable_tokens(self) -> frozenset[int] | None:
+        """The target's ids that it can propose at all; None for every one. The results give their coverage."""
+        return None
 
     def default_depth(self, target: Target) -> int | None:
         """The depth of the chain that it drafts if it is given no tree; None for 4. `attach` comes later."""
@@ -285,6 +292,10 @@ class WrappedDrafter(Drafter):
     @property
     def trained_prompts(self) -> frozenset[str]:
         return self.inner.trained_prompts
+
+    @property
+    def draftable_tokens(self) -> frozenset[int] | None:
+        return self.inner.draftable_tokens
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         self.inner.allocate(sequences, shape)

@@ -18,6 +18,7 @@ from specloop.core.vocabulary import DraftVocabulary
 from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.compaction import Compaction
 from specloop.drafters.provenance import Provenance
+from specloop.drafters.savings import keep_rows, round_weights
 from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.target.attention import IMPLEMENTATION, without_cudnn
@@ -214,9 +215,16 @@ class Head(nn.Module, ABC):
                 weight.copy_(torch.randn(weight.shape) * 0.5 * weight.shape[-1] ** -0.5)
         return self
 
-    def for_decoding(self, target: Target, backend: str = "auto") -> Self:
-        """A copy in the target's type, lowered as the target is. Its methods may take only one row: b is 1."""
+    def for_decoding(
+        self, target: Target, backend: str = "auto", *, rows: Tensor | None = None, quantization: str | None = None
+    ) -> Self:
+        """A copy in the target's type, lowered as the target is. Its methods may take only one row: b is 1.
+
+        `rows` are the draft ids that the copy keeps, and `quantization` is the block type that it is rounded to.
+        """
         twin = sharing_tensors(self).cast(target.dtype).eval()
+        if rows is not None:
+            twin.trim_in_place(rows, target)
         if twin.feature_scale is not None and self.is_changed():
             twin.feature_scale = twin.feature_scale.to(target.dtype)
         elif twin.feature_scale is not None:
@@ -224,11 +232,30 @@ class Head(nn.Module, ABC):
             twin.feature_scale = None
         twin.apply(freeze_rope)
         ExpertsSwitch(twin).for_good()
+        if quantization is not None:
+            round_weights(twin, quantization)
         if target.runner.matmuls is not None:
             owns = self._compaction is not None  # this head's weights then become views of the merged matrices too
             matmuls = Matmuls(target.runner.matmuls.names, owns=owns, tolerance=_PACKING_TOLERANCE)
             twin.lower_in_place(matmuls, resolve_backend(backend, target.device))
         return twin
+
+    def output_layers(self) -> list[nn.Linear]:
+        """Those with one output for each token of the draft vocabulary, which `drafter.vocab_size` trims alike."""
+        return [self.lm_head]
+
+    def target_ids(self) -> Tensor:
+        """The target's id for each draft id."""
+        if self.vocabulary is not None:
+            return self.vocabulary.ids
+        return torch.arange(self.lm_head.out_features, device=self.lm_head.weight.device)
+
+    def trim_in_place(self, rows: Tensor, target: Target) -> None:
+        """For `for_decoding`: predict these draft ids alone."""
+        ids = self.target_ids()[rows.to(target.device)]
+        self.vocabulary = DraftVocabulary(ids - torch.arange(len(ids), device=ids.device), target.vocab_size)
+        for layer in self.output_layers():
+            keep_rows(layer, rows)
 
     def lower_in_place(self, matmuls: Matmuls, backend: str) -> None:
         """For `for_decoding`: put fused ops in place of its methods."""

@@ -27,10 +27,13 @@ from specloop.drafters.checkpoints.layouts import require_head
 from specloop.drafters.checkpoints.readings import Reading
 from specloop.drafters.head import Head
 from specloop.drafters.picking import StopRule
+from specloop.drafters.ranking import commonest_rows
 from specloop.drafters.reloading import probe, require_same_after_reload
+from specloop.drafters.savings import require_integer_drafts
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
 from specloop.target import AttentionSpan, KVCache, KVSpec, Target, TargetOutput
 from specloop_kernels.bookkeeping.ring import store_path
+from specloop_kernels.native.blocks import ROUNDED_TYPES
 
 H = TypeVar("H", bound=Head)
 Source = str | os.PathLike[str]
@@ -79,7 +82,9 @@ class Backlog:
 class HeadDrafter(TrainableDrafter, Generic[H]):
     """checkpoint   a hub id or a folder. Without one the head is fresh, and must be trained.
     load_format  "dummy": random weights, shaped by the checkpoint's config if there is one.
-    vocab_size   the most tokens that a fresh head predicts; by default 8,192 on a CPU and 32,000 on a GPU.
+    vocab_size   the most tokens that it drafts. A fresh head learns that many: by default 8,192 on a CPU and 32,000 on
+                 a GPU. A loaded head drafts those of its own that the target's answers use most.
+    quantization  "q8_0" or "q4_0": draft with weights rounded to those blocks, on a CPU.
     greedy       draft the likeliest tokens even for a sampled request.
     decay        in training, each depth's loss counts this much of the one before.
     head         a subclass of the family's head, or "file.py:Class", to use in its place.
@@ -88,6 +93,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     config_overrides  keys to set in the checkpoint's config.json, where that leaves a doubt.
 
     A loaded head is compact: it holds its weights once, as decoding reads them. `train()` makes them trainable again.
+    Trimming and rounding change only a copy that decodes: `head`, `save` and training have the weights as given.
     """
 
     head: H
@@ -107,6 +113,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         revision: str | None,
         load_format: str,
         vocab_size: int | None,
+        quantization: str | None = None,
         greedy: bool,
         decay: float,
         head: "str | type[H] | None" = None,
@@ -142,10 +149,16 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         require_flag("drafter.greedy", greedy)
         if vocab_size is not None:
             require_int("drafter.vocab_size", vocab_size, 1)
+        if quantization is not None:
+            require_choice("a head's drafter.quantization", quantization, ROUNDED_TYPES)
+        self._quantization = quantization
+        self._drafts_as_trained = False
         self._checkpoint = None if checkpoint is None else os.path.expanduser(str(checkpoint))  # noqa: PTH111
         self._revision = None if revision is None else str(revision)
         self._dummy = load_format == "dummy"
         self._vocab_size, self._greedy, self._decay = vocab_size, greedy, decay
+        may_be_loaded = checkpoint is not None or self.may_be_in_target
+        self.ranks_tokens = vocab_size is not None and may_be_loaded and not self._dummy
         self._target: Target | None = None
         self._origin: str | None = None  # the checkpoint that the head was last read from
         self._random = False  # whether the head has learned nothing
@@ -182,6 +195,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
     def attach(self, target: Target, shape: TreeShape) -> None:
         self._bind(target)
         self._check_shape(shape)
+        self._kept_rows()  # now, so that ranking the tokens counts as start-up
 
     def _bind(self, target: Target) -> None:
         if self._target is None:
@@ -190,10 +204,18 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             raise SpecloopError(f"this {self.name} serves {self._target.name}; make a new drafter for another target")
 
     def _build(self, target: Target) -> None:
+        if self._quantization is not None:
+            require_integer_drafts(self._quantization, target.device, target.dtype)
+            if target.runner.matmuls is None or not target.runner.matmuls.native:
+                raise SpecloopError(
+                    "a head runs on its target's matmuls, and drafter.quantization needs the native ones; "
+                    "leave target.matmul and target.compile unset, and do not split the target"
+                )
         if (source := self._source(target)) is not None:
             head = self._read(source, target, self._overrides, revision=self._revision, dummy=self._dummy)
-            wanted = self._vocab_size and min(self._vocab_size, target.vocab_size)
-            self._require_as_stored("vocab_size", wanted, head.lm_head.out_features)
+            wanted = min(self._vocab_size or 0, target.vocab_size)
+            if wanted > head.lm_head.out_features:
+                self._require_as_stored("vocab_size", wanted, head.lm_head.out_features)
         else:
             vocabulary = DraftVocabulary.spread(self._draft_size(target), target.vocab_size)
             head = self._fresh(target).randomise().set_tables(target, vocabulary=vocabulary)
@@ -219,6 +241,30 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             raise SpecloopError(
                 "drafter.context_limit cannot pass the length at which this head's dynamic RoPE changes"
             )
+
+    def _kept_rows(self) -> Tensor | None:
+        """The draft ids that decoding keeps; None for all."""
+        head, size = self._held_head, self._vocab_size
+        if size is None or size >= head.lm_head.out_features or self._drafts_as_trained:
+            return None
+        return commonest_rows(self.target, head.target_ids(), size, random=self._random)
+
+    @property
+    def draftable_tokens(self) -> frozenset[int] | None:
+        if self._target is None:
+            return None
+        ids, rows = self._held_head.target_ids().cpu(), self._kept_rows()
+        ids = ids if rows is None else ids[rows]
+        return frozenset(ids.tolist()) if len(ids) < self._target.vocab_size else None
+
+    @contextmanager
+    def as_trained(self) -> Iterator[None]:
+        """Draft, within this block, with no trimming or rounding, so that validation picks the same weights."""
+        self._drafts_as_trained = True
+        try:
+            yield
+        finally:
+            self._drafts_as_trained = False
 
     @property
     def other_readings(self) -> Sequence[Reading]:
@@ -354,6 +400,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         self._origin = str(folder)
         self.needs_training = self._random = False
         self.compact()
+        self._kept_rows()  # now, and not in a timed call
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
         if self.needs_training:
@@ -362,8 +409,12 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             )
         versions = self._versions(), sequences.backend
         if self._decoding is None or self._decoding[0] != versions:
+            rows, quantization = self._kept_rows(), None if self._drafts_as_trained else self._quantization
             with torch.inference_mode(False), torch.no_grad():
-                self._decoding = versions, self._held_head.for_decoding(self.target, sequences.backend)
+                decoder = self._held_head.for_decoding(
+                    self.target, sequences.backend, rows=rows, quantization=quantization
+                )
+            self._decoding = versions, decoder
         target, self.execution_note = self.target, self._decoder.slowdown
         self._backlog = Backlog(sequences, shape, width=sum(map(target.feature_size, self.taps)), dtype=target.dtype)
         self._cached = torch.zeros_like(sequences.lengths)  # the positions of each row that the head has read
@@ -404,7 +455,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         head = self._held_head
         matmuls = target.runner.matmuls
         packs = matmuls is not None and bool(matmuls.names)
-        if layout_version == target.layout_version and not packs and not head.is_changed():
+        copies_tables = packs or self._kept_rows() is not None
+        if layout_version == target.layout_version and not copies_tables and not head.is_changed():
             head.update_borrowed_tables(target)
         else:
             was_compact = head.is_compact
@@ -416,7 +468,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def _versions(self) -> list[int]:
         head = self._held_head
-        return [head.is_compact, *(version_of(weight) for weight in head.parameters() if weight.requires_grad)]
+        trained = [version_of(weight) for weight in head.parameters() if weight.requires_grad]
+        return [head.is_compact, self._drafts_as_trained, *trained]
 
     def weights_revision(self) -> object:
         return self._decoding, self._versions()

@@ -41,6 +41,7 @@ class Merged(Drafter):
         if first is second or not all(isinstance(part, Drafter) for part in (first, second)):
             raise SpecloopError("Merged takes two distinct Drafters; wrap a function in FunctionDrafter")
         self.parts = first, second
+        self.ranks_tokens = first.ranks_tokens or second.ranks_tokens
 
     @property
     def name(self) -> str:
@@ -49,6 +50,11 @@ class Merged(Drafter):
     @property
     def trained_prompts(self) -> frozenset[str]:
         return self.parts[0].trained_prompts | self.parts[1].trained_prompts
+
+    @property
+    def draftable_tokens(self) -> frozenset[int] | None:
+        first, second = (part.draftable_tokens for part in self.parts)
+        return None if first is None or second is None else first | second
 
     @property
     def findings(self) -> Sequence[Finding]:

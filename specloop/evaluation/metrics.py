@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import accumulate
 from operator import truediv
@@ -34,11 +34,18 @@ _Key = TypeVar("_Key", bound=Hashable)
 _PREFIXES = {"speculative": "", "baseline": "baseline_"}
 
 
-def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = (), *, depth: int | None = None) -> dict[str, Any]:
+def summarise(
+    rounds: Sequence[Round],
+    findings: Sequence[Finding] = (),
+    *,
+    depth: int | None = None,
+    draftable: Collection[int] | None = None,
+) -> dict[str, Any]:
     """The contents of a `Summary`. If any finding invalidates the speed-up, none is given.
 
     findings  those that the rounds do not show.
     depth     the tree's, which bounds the acceptance length.
+    draftable  the tokens that the drafter can propose, if that is not all.
     """
     pairs = [(round.speculative, round.baseline) for round in rounds if round.speculative and round.baseline]
     findings = list(dict.fromkeys([*compare_treatment(pairs), *findings]))
@@ -46,6 +53,8 @@ def summarise(rounds: Sequence[Round], findings: Sequence[Finding] = (), *, dept
     if against_speedup(findings):
         results = without_speedups(results)
     turns = in_input_order(rounds)
+    if draftable is not None:
+        results["metrics"]["vocabulary_coverage"] = _coverage(turns, draftable)
     findings += [*of_uncounted_repeats(turns), *of_loops(results), *of_answers(turns)]
     return results | {"findings": as_records(findings), "notes": messages(findings)}
 
@@ -110,6 +119,12 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
         ],
         check=Check.model_validate(check) if (check := _check(turns)) else None,
     )
+
+
+def _coverage(turns: Sequence[Turn], draftable: Collection[int]) -> float | None:
+    """Of the tokens that the acceptance figures count. A turn's first comes from its prefill, and is never drafted."""
+    tokens = [token for turn in turns if not turn.repeat for token in turn.output.token_ids[1:]]
+    return ratio(sum(token in draftable for token in tokens), len(tokens))
 
 
 def _count(turns: Sequence[Turn]) -> Counts:

@@ -101,7 +101,8 @@ class Rollout:
         findings = self.findings_with(engine, in_input_order(rounds))
         if count_repeats and may_remember(engine.drafter):
             findings += of_counted_repeats(len(self.schedule.repeats))
-        return summarise(rounds, findings, depth=engine.tree.depth)
+        draftable = None if engine.drafter is None else engine.drafter.draftable_tokens
+        return summarise(rounds, findings, depth=engine.tree.depth, draftable=draftable)
 
     def findings_with(self, engine: Engine, turns: Sequence[Turn]) -> list[Finding]:
         """For evaluation and planning: what qualifies the figures of a replay that gave these turns."""

@@ -24,7 +24,7 @@ from specloop.findings import Finding
 # The names that the results, and the columns of `load_results`, already have.
 _TAKEN = re.compile(
     r"baseline_|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch|(speedup|run|folder|mode|"
-    r"cached_fraction|cached_tokens|"
+    r"cached_fraction|cached_tokens|vocabulary_coverage|"
     r"fidelity|faults|id|turn|category|prompt|text|finish_reason|prompt_tokens|new_tokens|steps|emitted|proposed|"
     r"accepted|reference|unreadable|loop|counts|intervals|target|drafter|tree|verifier|policy|.*_difference)$"
 )

@@ -16,6 +16,7 @@ from specloop.core.shapes import Budget, Expand, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
 from specloop.drafters import Drafter
+from specloop.drafters.ranking import rank_together
 from specloop.engine import policies, validation
 from specloop.engine.policies import Policy, StepReport
 from specloop.parallel.replica import Replica
@@ -79,11 +80,12 @@ def _unanswered(hook: Callable[..., Any]) -> Callable[..., None]:
 
 
 class RelayedDrafter(Relay, Drafter):
-    _role, _declared = "drafter", ("taps", "context_limit", "backlog", "reads_logits", "trained_prompts", "findings")
+    _role = "drafter"
+    _declared = ("taps", "context_limit", "backlog", "reads_logits", "trained_prompts", "draftable_tokens", "findings")
     on_host = True
     trained_prompts: frozenset[str] = frozenset()
+    draftable_tokens: frozenset[int] | None = None
 
-    attach = _answered(Drafter.attach)
     warm_up = _answered(Drafter.warm_up)
     wake = _answered(Drafter.wake)
     allocate = _answered(Drafter.allocate)
@@ -100,6 +102,11 @@ class RelayedDrafter(Relay, Drafter):
         super().synchronise()
         self.remembers = self.decide(lambda: may_remember(self.part))
         self.guided_decoder = getattr(self.part, "guided_decoder", None)
+
+    def attach(self, target: Target, shape: TreeShape) -> None:
+        if self.decide(lambda: self.part.ranks_tokens):
+            rank_together(target)  # its passes need every rank
+        _answered(Drafter.attach)(self, target, shape)
 
     def default_depth(self, target: Target) -> int | None:
         return self.decide(lambda: self.part.default_depth(target))

@@ -86,6 +86,8 @@ def _headline(results: Results) -> Table:
         rows = [(key, label.replace("/s", "/s per copy"), form) for key, label, form in rows]
     if results.replayed:
         rows = rows[:2]
+    if "vocabulary_coverage" in results.metrics:
+        rows.insert(2, ("vocabulary_coverage", "Tokens in the draft vocabulary", "{:.1%}"))
     if results.metrics.get("cached_fraction") or results.metrics.get("baseline_cached_fraction"):
         rows += [
             ("cached_fraction", "Prompt tokens cached", "{:.1%}"),

@@ -81,6 +81,7 @@ def headlines(results: Results) -> Iterator[Headline]:
         ("speedup", "Speed-up", "{:.2f}×", "decode_speedup", "{} without prefill"),
         ("tokens_per_second", "Tokens/s", "{:,.1f}", "baseline_tokens_per_second", "plain decoding: {}"),
         ("acceptance_rate", "Acceptance rate", "{:.1%}", "", "of proposed draft tokens"),
+        ("vocabulary_coverage", "Vocabulary coverage", "{:.1%}", "", "of tokens, which the drafter could propose"),
         ("log_likelihood_difference", "Log-likelihood", "{:+.3f}", "", "nats per token, less plain decoding's"),
         *((name, name, "{:.3f}", f"baseline_{name}", "plain decoding: {}") for name in results.task_metrics),
         *((f"{name}_difference", f"Δ {name}", "{:+.3f}", "", "paired with plain") for name in results.task_metrics),

@@ -17,7 +17,7 @@ from torch import Tensor
 from specloop.core.ranks import ALONE, Ranks
 from specloop.errors import SpecloopError
 from specloop.findings import Finding
-from specloop.storage import check_format, remove_leftovers, replacing, save_sealed
+from specloop.storage import cache_root, check_format, remove_leftovers, replacing, save_sealed
 from specloop.target import Target
 from specloop.target.fingerprint import require_unedited, target_digest
 
@@ -31,8 +31,7 @@ class Store:
     """One target's folder. `findings` says if that folder is temporary, as the target's identity cannot be known."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None, target: Target, ranks: Ranks = ALONE) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specloop"
-        root = Path(default if cache_dir is None else cache_dir).expanduser() / "rollouts"
+        root = cache_root(cache_dir) / "rollouts"
         self.findings: list[Finding] = []
         ranks.own(require_unedited, target)
         if target.unknown_code is None:

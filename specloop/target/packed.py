@@ -41,8 +41,9 @@ class PackedWeight(Tensor):
     _matmul: tuple[Tensor | None, "NativeMatmul"] | None = None
     _is_param = True
 
-    def __new__(cls, weight: Tensor | Blocks, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
-        panels = Panels(weight.T if transposed and isinstance(weight, Tensor) else weight)
+    def __new__(cls, weight: Tensor | Blocks | Panels, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
+        matrix = weight.T if transposed and isinstance(weight, Tensor) else weight
+        panels = matrix if isinstance(matrix, Panels) else Panels(matrix)
         shape = (panels.inputs, panels.outputs) if transposed else (panels.outputs, panels.inputs)
         packed = wrapper_tensor(cls, torch.Size(shape), dtype=dtype, device=panels.data.device)
         packed.panels, packed.transposed = panels, transposed

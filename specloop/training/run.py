@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -145,8 +145,9 @@ def _train(
 
     fresh = drafter.needs_training
     drafter.needs_training = False  # validation decodes with it
+    as_trained = drafter.as_trained() if isinstance(drafter, HeadDrafter) else nullcontext()
     try:
-        with _layers_on_host(engine, drafter, texts, ranks):
+        with as_trained, _layers_on_host(engine, drafter, texts, ranks):
             trainer = Trainer(drafter, teacher, validator, texts, training, ranks, on_entry)
             state, resumed_at, precision = trainer.run(folder / STATE_FILE, recipe, fresh=fresh)
             del trainer  # frees the optimiser's memory before the layers come back

@@ -54,6 +54,17 @@ def test_panels_keep_the_stored_values(name):
     assert panels.data.nbytes <= 1.03 * blocks.data.nbytes * 64 / 37
 
 
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_selected_rows_keep_their_type_and_values(name):
+    blocks, values = random_blocks(name, 150, 3)
+    ids = torch.randperm(150, generator=torch.Generator().manual_seed(0))[:45]
+    selected = Panels(blocks).select(ids)
+    assert selected.block_type == name and torch.equal(selected.rows(torch.arange(45)), values[ids])
+    assert selected.data.nbytes == Panels(Blocks(blocks.data[ids], name, blocks.inputs)).data.nbytes
+    with pytest.raises(IndexError, match="from 0 to 149"):
+        Panels(blocks).select(torch.tensor([150]))
+
+
 @pytest.mark.parametrize("name", ROUNDED_TYPES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_rounding_gives_llama_cpps_bytes(name, dtype):

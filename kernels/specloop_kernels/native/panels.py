@@ -1,5 +1,7 @@
 """A weight matrix in the layout that the native matmul reads."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -77,3 +79,17 @@ class Panels:
         ):
             raise IndexError(f"ids must be from 0 to {self.outputs - 1}")
         return rows
+
+    def select(self, ids: Tensor) -> "Panels":
+        """ids [n] -> a matrix of those rows alone, with the values that they have here."""
+        check("ids", ids, "N", device=self.data.device)
+        if self.block_type is None or not len(ids):
+            return Panels(self.rows(ids))
+        selected = copy.copy(self)
+        selected.outputs = len(ids)
+        size = cdiv(len(ids), call("panel_width")) * call("panel_bytes", self.type, self.inputs)
+        selected.data = self.data.new_zeros(size)
+        shape = self.outputs, self.inputs
+        if call("select_block_rows", self.data, self.type, *shape, ids.contiguous(), len(ids), selected.data):
+            raise IndexError(f"ids must be from 0 to {self.outputs - 1}")
+        return selected

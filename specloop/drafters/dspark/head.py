@@ -67,6 +67,10 @@ class DSparkHead(DFlashHead):
             nn.ModuleDict({"proj": nn.Linear(reads, 1)}) if options["enable_confidence_head"] else None
         )
 
+    def output_layers(self) -> list[nn.Linear]:
+        own = [] if self.markov_head is None else [self.markov_head.markov_w2]
+        return super().output_layers() + own
+
     def scorer(self, states: Tensor) -> Callable[[Level], Scores]:
         logits, memories = self.logits(states), list[Tensor]()
 
