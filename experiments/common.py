@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from statistics import median
 
 import torch
@@ -29,9 +30,9 @@ def describe_machine(device: torch.device) -> str:
 
 
 def print_table(title: str, device: torch.device, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Markdown, under a line that names the machine."""
+    """Markdown, under a line that names the machine. Each row is printed as it comes."""
     print(f"\n{title}. {describe_machine(device)}.\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 

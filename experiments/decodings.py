@@ -16,7 +16,7 @@ from specloop.evaluation.intervals import rate_interval, ratio_of_rates_interval
 
 PLAIN, NGRAM = "plain", "`ngram`"
 WARM_UP = "one, two, three, one, two, three, one,"
-_SETTLING_SECONDS = 0.02  # idle OpenMP threads spin for a few milliseconds before they sleep
+SETTLING_SECONDS = 0.02  # idle OpenMP threads spin for a few milliseconds before they sleep
 
 
 class Decoding(NamedTuple):
@@ -53,7 +53,7 @@ def in_turns(methods: Mapping[str, Method], requests: Sequence[Request], label: 
     decodings: dict[str, list[Decoding]] = {name: [] for name in order}
     for request in track(requests, label, console=Console(stderr=True), auto_refresh=False, transient=True):
         for name in order:
-            time.sleep(_SETTLING_SECONDS)
+            time.sleep(SETTLING_SECONDS)
             decodings[name].append(methods[name](request))
         order.append(order.pop(0))
     return decodings
@@ -67,6 +67,11 @@ def rate(pairs: Sequence[Sequence[float]], form: str) -> str:
 def ratio(units: Sequence[Sequence[float]]) -> str:
     a, b, c, d = map(sum, zip(*units, strict=True))
     return with_interval(a * d / (b * c) if b and c else None, ratio_of_rates_interval(units))
+
+
+def tokens_per_second(runs: Sequence[Decoding], *, prefill: bool = False) -> float:
+    tokens, seconds = Decoding.joined(runs).work(prefill=prefill)
+    return tokens / seconds if tokens else 0.0
 
 
 def speed(runs: Iterable[Decoding], *, prefill: bool) -> str:

@@ -25,11 +25,12 @@ from specloop import Engine, Target
 _NEW_TOKENS = 16
 
 
-def _load(overrides: list[str]) -> tuple[torch.device, list[str]]:
+def _load(overrides: list[str], prompt_tokens: int | None) -> tuple[torch.device, list[str]]:
     started = now()
     engine = specloop.build_engine(*overrides)
     loaded = now()
-    engine.generate([WARM_UP], max_new_tokens=_NEW_TOKENS)
+    prompt = WARM_UP if prompt_tokens is None else list(range(prompt_tokens))
+    engine.generate([prompt], max_new_tokens=_NEW_TOKENS)
     figures = [loaded - started, now() - loaded, _peak_bytes() / 1e9]
     return engine.target.device, [engine.target.name, engine.target.execution, *(f"{each:.2f}" for each in figures)]
 
@@ -43,7 +44,7 @@ def _peak_bytes() -> int:
 def load(options: argparse.Namespace) -> None:
     started = now()
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        device, row = pool.submit(_load, options.overrides).result()
+        device, row = pool.submit(_load, options.overrides, options.prompt_tokens).result()
         seconds = now() - started
     header = ["target", "execution", "seconds to load", f"to decode {_NEW_TOKENS} tokens", "peak resident GB"]
     title = f"A fresh process with `{' '.join(options.overrides)}`"
@@ -78,6 +79,9 @@ def main() -> None:
     measures = parser.add_subparsers(required=True)
     loading, prefilling = measures.add_parser("load"), measures.add_parser("prefill")
     loading.add_argument("overrides", nargs="*", default=["experiment=smollm2_1_7b"], help="as for specloop.train_eval")
+    loading.add_argument(
+        "--prompt-tokens", type=int, help="a prompt of this length, for its peak; default: a few words"
+    )
     loading.set_defaults(measure=load)
     prefilling.add_argument("--models", nargs="+", default=SMALL_MODELS, help=MODELS_HELP)
     prefilling.add_argument("--matmul", nargs="+", default=["auto", "fbgemm"])

@@ -10,7 +10,7 @@ import specloop
 from specloop import Chain, DynamicTree, TreeShape
 
 CONF = Path(__file__).resolve().parents[1] / "conf"
-HEAD_PRESET, DRAFT_MODEL_PRESET = "eagle3_cpu", "smollm2_1_7b"
+HEAD_PRESET, DRAFT_MODEL_PRESET, QUANTISED_PRESET = "eagle3_cpu", "smollm2_1_7b", "smollm2_1_7b_q4"
 TREE_KEYS = ("nodes", "depth", "top_k", "keep_above", "expand_above")
 TREE_HELP = f"a chain's depth, or {','.join(TREE_KEYS)}"
 

@@ -53,6 +53,21 @@ def race(
     return {name: runs[name] for name in sorted(runs, key=rank)}
 
 
+def print_race(title: str, target: Target, found: Mapping[str, list[Decoding]], preset: str) -> None:
+    rows = [
+        [
+            name,
+            len(runs),
+            acceptance_length(runs),
+            speed(runs, prefill=False),
+            speedup(runs, found[preset][: len(runs)], prefill=False),
+        ]
+        for name, runs in found.items()
+    ]
+    header = ["tree", "prompts", "acceptance length", "tokens/s", "÷ the preset's"]
+    print_table(f"{title}, best first; only rows with as many prompts share them", target.device, header, rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("drafter", help="eagle3=FOLDER, mtp=FOLDER, dflash=FOLDER or draft_model=MODEL")
@@ -85,18 +100,7 @@ def main() -> None:
 
     methods = {name: partial(by_specloop, engine) for name, engine in engines.items()}
     found = race(methods, repr(preset), requests, options.seconds)
-    rows = [
-        [
-            name,
-            len(runs),
-            acceptance_length(runs),
-            speed(runs, prefill=False),
-            speedup(runs, found[repr(preset)][: len(runs)], prefill=False),
-        ]
-        for name, runs in found.items()
-    ]
-    title = f"{options.drafter} for {target.name}, best first; only rows with as many prompts share them"
-    print_table(title, target.device, ["tree", "prompts", "acceptance length", "tokens/s", "÷ the preset's"], rows)
+    print_race(f"{options.drafter} for {target.name}", target, found, repr(preset))
 
 
 if __name__ == "__main__":

@@ -1,191 +1,209 @@
-"""specloop beside llama.cpp: python -m experiments.versus_llama_cpp --data question.jsonl --eagle3 135M=FOLDER
+"""specloop beside llama.cpp on the same GGUF files, greedy, at batch 1 on the CPU.
 
-Greedy, at batch 1 on the CPU, with the same weights, prompts and threads. Every method decodes a prompt's first turn
-before the next prompt, in a rotating order. A short trial picks llama.cpp's fastest unquantised type and attention.
-The trees are the presets'. It needs `pip install llama-cpp-python`, which builds llama.cpp for the machine.
+    python -m experiments.versus_llama_cpp passes BUILD 135M-Q4_0.gguf 1.7B-Q4_0.gguf
+    python -m experiments.versus_llama_cpp perplexity BUILD 135M-Q4_0.gguf --data question.jsonl
+    python -m experiments.versus_llama_cpp answers BUILD 1.7B-Q4_0.gguf --drafters 135M-Q8_0.gguf --data question.jsonl
+
+BUILD is the `bin` folder of a build of the llama.cpp in llama-cpp-python's source distribution, with shared libraries
+and `llama-speculative-simple`. That package's `llama_cpp` must be importable. Make the files with its
+`convert_hf_to_gguf.py` and `llama-quantize`. For AVX2 alone, give such a build, and set SPECLOOP_CFLAGS=-march=haswell
+and ATEN_CPU_CAPABILITY=avx2.
+
+passes      a plain step, a step of 8 nodes, and prefill. A trial picks llama.cpp's fastest settings for each.
+perplexity  of the same tokens: the first turns of Spec-Bench's summarisation task, in order.
+answers     a preset against llama.cpp, plain and speculative. A search on bundled prompts picks its options.
 """
 
 import argparse
 import gc
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import chain, cycle, islice, product
+from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
-from experiments import decodings, llama_cpp
-from experiments.common import MODELS, first_turns, interleaved_medians, now, print_table, spec_bench
-from experiments.decodings import NGRAM, PLAIN, WARM_UP, Decoding, Method, by_specloop, in_turns, speed, speedup
-from experiments.llama_cpp import LlamaCpp
-from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
-from experiments.step_cost import repeatable_step
-from specloop import DraftModel, Eagle3, Engine, NGram, Sampling, SpecloopError, Target
-from specloop.data import load_prompts
-from specloop.evaluation.spec_bench import TASKS
-from specloop.storage import digest
+from experiments import llama_cpp, llama_passes, preset_speed
+from experiments.common import first_turns, print_table
+from experiments.decodings import PLAIN, Method, acceptance_length, in_turns, speed, tokens_per_second
+from experiments.llama_cpp import LlamaCpp, Settings
+from experiments.llama_passes import NODES, PLAIN_STEP, PREFILL, TREE_STEP
+from experiments.llama_speculative import PROGRAM, Speculative, search
+from experiments.presets import QUANTISED_PRESET
+from experiments.step_cost import TEXT
+from specloop import Engine, SpecloopError, Target
+from specloop.data import Prompt, load_prompts
+from specloop.engine.request import Request
+from specloop_kernels.native import library
 
-_TRIAL_STEPS, _PAIRED_STEPS = 20, 100
-_F32_TRIED_BELOW = 2**29  # bytes of checkpoint; past the caches, twice the bytes to read cannot win
-_LOGIT_TOLERANCE = 0.05  # llama.cpp rounds activations and its KV cache to 16 bits
-
-
-def gguf_files(name: str, folder: Path) -> dict[str, Path]:
-    """By type. A file that an earlier run left for the same checkpoint is used again."""
-    files = {file.resolve(): file.stat() for file in llama_cpp.checkpoint_files(name)}
-    key = digest([(file, status.st_size, status.st_mtime_ns) for file, status in files.items()])
-    small = sum(status.st_size for status in files.values()) < _F32_TRIED_BELOW
-    paths = {kind: folder / f"{key}.{kind}.gguf" for kind in llama_cpp.TYPES if small or kind != "F32"}
-    for kind, path in paths.items():
-        if not path.exists():
-            llama_cpp.write_gguf(name, kind, path)
-    return paths
+_CPU = torch.device("cpu")
+_SPARE_POSITIONS = 32  # for the timed steps
+_TRIAL_ROUNDS = 4
+_THEIR_PLAIN = "llama.cpp, plain"
 
 
-def fastest(target: Target, contenders: Mapping[str, LlamaCpp], text: list[int]) -> str:
-    """Check that each is our model, and time its steps after this text."""
-    ours, errors = target.read(torch.tensor(text)).logits[0, 0], {}
-    for name, contender in contenders.items():
-        errors[name] = float((torch.tensor(contender.prefill(text)) - ours).norm() / ours.norm())
-        if not errors[name] < _LOGIT_TOLERANCE:
-            raise SpecloopError(f"{name} runs another model: its logits differ from ours by {errors[name]:.1%}")
-    times = interleaved_medians(
-        {name: partial(each.append, text[:1]) for name, each in contenders.items()}, _TRIAL_STEPS
-    )
-    print_table(
-        f"{target.name} in {llama_cpp.describe_build()}: medians of {_TRIAL_STEPS} steps at context {len(text)}",
-        target.device,
-        ["", "tokens/s", "its logits differ from ours by"],
-        [[name, f"{1000 / times[name]:.1f}", f"{errors[name]:.2%}"] for name in contenders],
-    )
-    return min(times, key=times.__getitem__)
+def describe_builds(build: Path) -> str:
+    return f"our {library.instruction_set()} kernels beside {llama_cpp.describe_build(build)}"
 
 
-@torch.inference_mode()
-def step_by_step(target: Target, name: str, theirs: LlamaCpp, text: list[int]) -> None:
-    """Single steps in alternation. A shared machine's bandwidth can change faster than a whole answer is decoded."""
-    theirs.prefill(text)
-    middle = list(islice(cycle(text), len(text) + _PAIRED_STEPS // 2))  # their context grows, and ours stays
-    steps = [lambda: theirs.append(text[:1]).argmax(), repeatable_step(target, middle, 1, Sampling(), accepted=0)]
-    seconds = [[0.0, 0.0] for _ in range(_PAIRED_STEPS)]
-    for index, pair in enumerate(seconds):
-        for side in (index % 2, 1 - index % 2):
-            started = now()
-            steps[side]()
-            pair[side] = now() - started
-    means = [f"{1000 * sum(side) / _PAIRED_STEPS:.1f}" for side in zip(*seconds, strict=True)]
+def targets(files: Sequence[Path]) -> Iterator[tuple[Path, Target]]:
+    for file in files:
+        gc.collect()  # a model sits in reference cycles
+        yield file, Target.from_pretrained(str(file), device="cpu")
+
+
+def passes(options: argparse.Namespace) -> None:
+    rounds = {PLAIN_STEP: options.rounds, TREE_STEP: options.rounds, PREFILL: options.prefill_rounds}
+
+    def rows() -> Iterator[list[object]]:
+        for file, target in targets(options.files):
+            positions = options.context + _SPARE_POSITIONS
+            with llama_passes.contenders(options.build, file, options.threads, positions) as models:
+                prompt = next(iter(models.values())).tokenize(TEXT * options.context)[: options.context]
+                for row in llama_passes.time_rows(target, models, prompt, rounds):
+                    yield [file.stem, *row]
+
     title = (
-        f"{target.name}: {_PAIRED_STEPS} steps each, in alternation, at context {len(middle)}; 95% interval over pairs"
+        f"Milliseconds for a step at context {options.context}, and for the prefill of that context; means of "
+        f"{options.rounds} and {options.prefill_rounds} alternating rounds, with 95% intervals over rounds; "
+        f"{describe_builds(options.build)}"
     )
-    header = [f"ms a step: {name}", "plain", "plain's speed ÷ llama.cpp's"]
-    print_table(title, target.device, header, [[*means, decodings.rate(seconds, ".2f")]])
+    header = ["file", "pass", "llama.cpp's fastest settings", "llama.cpp", "specloop", "our speed ÷ llama.cpp's"]
+    print_table(title, _CPU, header, rows())
 
 
-def engines_for(model: str, target: Target, options: argparse.Namespace) -> dict[str, Engine]:
-    engines = {PLAIN: Engine(target, prefix_cache=False)}
-    if model not in options.without_ngram:
-        engines[NGRAM] = Engine(target, drafter=NGram(), tree=preset_tree(), prefix_cache=False)
-    if head := dict(options.eagle3).get(model):
-        engines["`eagle3`"] = Engine(
-            target, drafter=Eagle3(checkpoint=head), tree=preset_tree(HEAD_PRESET), prefix_cache=False
-        )
-    if small := dict(options.draft_model).get(model):
-        drafter = DraftModel(MODELS.get(small, small))
-        engines["`draft_model`"] = Engine(
-            target, drafter=drafter, tree=preset_tree(DRAFT_MODEL_PRESET), prefix_cache=False
-        )
-    for engine in engines.values():
-        engine.generate([WARM_UP], max_new_tokens=8)
-    return engines
+def perplexity(options: argparse.Namespace) -> None:
+    category = "summarization" if options.data else "summarising"
+    text = "\n\n".join(str(prompt.turns[0]) for prompt in load_prompts(options.data, categories=[category]))
+    size, settings = options.context, Settings(options.threads[0], flash_attention=False, repacking=True)
 
+    def rows() -> Iterator[list[object]]:
+        for file, target in targets(options.files):
+            with closing(LlamaCpp(options.build, file, settings, positions=size)) as model:
+                tokens = model.tokenize(text)
+                if len(tokens) < options.chunks * size:
+                    raise SpecloopError(f"the text has {len(tokens)} tokens, too few for {options.chunks} × {size}")
+                chunks = [tokens[index * size : (index + 1) * size] for index in range(options.chunks)]
+                yield [file.stem, *llama_passes.perplexity_row(target, model, chunks)]
 
-def report(title: str, engines: Mapping[str, Engine], found: Mapping[str, list[Decoding]], theirs: str) -> None:
-    rows = [
-        [
-            f"{name}, {engines[name].tree!r}" if name not in (theirs, PLAIN) else name,
-            speed(runs, prefill=False),
-            decodings.acceptance_length(runs),
-            speedup(runs, found[theirs], prefill=False),
-            speedup(runs, found[PLAIN], prefill=False),
-            speedup(runs, found[theirs], prefill=True),
-            decodings.equal_outputs(runs, found[PLAIN]),
-        ]
-        for name, runs in found.items()
-    ]
-    header = ["method", "tokens/s", "acceptance length", "÷ llama.cpp", "÷ plain", "÷ llama.cpp, with prefill"]
-    print_table(title, engines[PLAIN].target.device, [*header, "equal to plain"], rows)
-
-
-def compare(model: str, folder: Path, options: argparse.Namespace) -> None:
-    name = MODELS.get(model, model)
-    target = Target.from_pretrained(name, device="cpu", dtype="float32")
-    engines = engines_for(model, target, options)
-    if options.data:
-        prompts = spec_bench(options.data, list(TASKS), limit=options.limit, seed=options.seed)
-    else:
-        prompts = load_prompts(limit=options.limit * len(TASKS), seed=options.seed)
-    requests = engines[PLAIN].make_requests(
-        first_turns(target, prompts), max_new_tokens=options.max_new_tokens, sampling=Sampling()
-    )
-    positions = max(request.limit for request in requests) + _PAIRED_STEPS
-    text = list(chain.from_iterable(request.prompt_ids for request in requests))
-    text = text[: len(text) // len(requests)]  # of the prompts' mean length, on which attention depends
-    with ExitStack() as opened:
-        contenders = {
-            f"llama.cpp {kind}{', flash attention' * flash}": opened.enter_context(
-                closing(LlamaCpp(path, positions=positions, flash_attention=flash))
-            )
-            for (kind, path), flash in product(gguf_files(name, folder).items(), (False, True))
-        }
-        theirs = fastest(target, contenders, text)
-        step_by_step(target, theirs, contenders[theirs], text)
-        if options.steps_only:
-            return
-        methods: dict[str, Method] = {theirs: partial(contenders[theirs].decode, eos_ids=target.eos_ids)}
-        methods |= {label: partial(by_specloop, engine) for label, engine in engines.items()}
-        found = in_turns(methods, requests, target.name)
     title = (
-        f"{target.name} ({target.execution}), batch 1, greedy, without prefill: {len(requests)} prompts with "
-        f"{sum(len(request.prompt_ids) for request in requests)} tokens in all, up to {options.max_new_tokens} new "
-        "tokens each; 95% intervals over prompts"
+        f"Perplexity of the first {options.chunks} chunks of {size} tokens of the `{category}` prompts of "
+        f"{Path(options.data).name if options.data else 'the bundled set'}; 95% intervals over chunks; "
+        f"{describe_builds(options.build)}"
     )
-    report(title, engines, found, theirs)
+    print_table(title, _CPU, ["file", "llama.cpp", "specloop", "ours ÷ llama.cpp's"], rows())
 
 
-def _pair(text: str) -> tuple[str, str]:
-    model, _, drafter = text.partition("=")
-    if not (model and drafter):
-        raise argparse.ArgumentTypeError(f"expected MODEL=DRAFTER, got {text!r}")
-    return model, drafter
+def shared_requests(engine: Engine, model: LlamaCpp, prompts: Sequence[Prompt], new_tokens: int) -> list[Request]:
+    """llama.cpp's program takes text, so every method gets llama.cpp's tokens for that text."""
+    tokenizer = engine.target.tokenizer
+    assert tokenizer is not None
+    ids = [model.tokenize(str(tokenizer.decode(each))) for each in first_turns(engine.target, prompts)]
+    return preset_speed.greedy_requests(engine, ids, new_tokens)
+
+
+def fastest_plain(options: argparse.Namespace, prompts: Sequence[list[int]]) -> Settings:
+    """For steps after a text of the prompts' mean length, on which attention depends."""
+    text = list(chain.from_iterable(prompts))
+    text = text[: len(text) // len(prompts)]
+    with llama_passes.contenders(options.build, options.file, options.threads, len(text) + _SPARE_POSITIONS) as models:
+        timings = {each: llama_passes.their_timings(model, text)[PLAIN_STEP] for each, model in models.items()}
+        return llama_passes.fastest(timings, _TRIAL_ROUNDS)
+
+
+def finalists(
+    program: Speculative, settings: Settings, trials: list[Request], options: argparse.Namespace
+) -> list[str]:
+    # A pass of several tokens gains from repacking, even where a plain step does not.
+    found = search(program.decode, settings._replace(repacking=True), options.drafters, trials)
+    rows = [[f"`{name}`", speed(runs, prefill=False), acceptance_length(runs)] for name, runs in found.items()]
+    title = f"The search for `{PROGRAM}`'s options, on {len(trials)} bundled prompts, without prefill"
+    print_table(title, _CPU, ["options", "tokens/s", "acceptance length"], rows)
+    drafted = next(name for name in found if "draft-simple" in name)  # a lookup's gain varies more with the prompts
+    return list(dict.fromkeys([*list(found)[: options.finalists], drafted]))
+
+
+def answers(options: argparse.Namespace) -> None:
+    if not (options.build / PROGRAM).is_file():
+        raise SpecloopError(f"{options.build} has no {PROGRAM}")
+    engines = preset_speed.engines_for(
+        [*options.overrides, f"target.name='{options.file}'", "target.quantization=null"]
+    )
+    engine = engines[PLAIN]
+    target, prompts = engine.target, preset_speed.measured_prompts(options)
+    prompt_ids = first_turns(target, prompts)
+    settings = fastest_plain(options, prompt_ids)
+    program = Speculative(options.build, options.file, target.tokenizer)
+    positions = max(map(len, prompt_ids)) + options.max_new_tokens + _SPARE_POSITIONS
+    with closing(LlamaCpp(options.build, options.file, settings, positions=positions)) as model:
+        requests = shared_requests(engine, model, prompts, options.max_new_tokens)
+        trial_prompts = preset_speed.tuning_prompts(options.search_prompts)
+        trials = shared_requests(engine, model, trial_prompts, options.search_tokens)
+        speculative = options.llama_options or finalists(program, settings, trials, options)
+        plain = f"{_THEIR_PLAIN}, `{settings}`"
+        theirs: dict[str, Method] = {plain: partial(model.decode, eos_ids=target.eos_ids)}
+        theirs |= {f"llama.cpp, `{each}`": partial(program.decode, each) for each in speculative}
+        model.prefill(requests[0].prompt_ids[:NODES])  # maps its weights
+        found = in_turns(theirs | preset_speed.methods_for(engines), requests, options.file.stem)
+    references = {
+        prefill: max(theirs, key=lambda name: tokens_per_second(found[name], prefill=prefill))
+        for prefill in (False, True)
+    }
+    own_plain = {name: plain if name in theirs else PLAIN for name in found}
+    title = f"{preset_speed.describe(target, requests, options)}; {describe_builds(options.build)}"
+    preset_speed.report(title, found, own_plain, ("llama.cpp's best", references))
+
+
+def _file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return Path(text).absolute()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", help="Spec-Bench's question.jsonl; default: as many of the bundled prompts")
-    parser.add_argument(
-        "--models", nargs="+", default=list(MODELS), help="135M, 360M, 1.7B, a Llama's hub id or folder"
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("build", type=lambda text: Path(text).absolute(), help="llama.cpp's `bin` folder")
+    shared.add_argument(
+        "--threads", nargs="+", type=int, default=[torch.get_num_threads()], help="for llama.cpp to try"
     )
-    parser.add_argument("--eagle3", nargs="*", type=_pair, default=[], help="trained heads, each as MODEL=FOLDER")
-    parser.add_argument("--draft-model", nargs="*", type=_pair, default=[("1.7B", "135M")], help="each as MODEL=MODEL")
-    parser.add_argument("--without-ngram", nargs="*", default=[], help="models for which to save that time")
-    parser.add_argument("--limit", type=int, default=2, help="prompts of each of Spec-Bench's six tasks")
-    parser.add_argument("--seed", type=int, default=0, help="which prompts")
-    parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--steps-only", action="store_true", help="time single steps, and decode no prompt")
-    parser.add_argument("--gguf-dir", type=Path, help="keep the GGUF files here, for the next run")
+    measures = parser.add_subparsers(required=True)
+    timing, scoring, answering = (
+        measures.add_parser(name, parents=[shared]) for name in ("passes", "perplexity", "answers")
+    )
+
+    timing.set_defaults(measure=passes)
+    timing.add_argument("files", nargs="+", type=_file)
+    timing.add_argument("--context", type=int, default=128)
+    timing.add_argument("--rounds", type=int, default=12, help="of steps")
+    timing.add_argument("--prefill-rounds", type=int, default=6)
+
+    scoring.set_defaults(measure=perplexity)
+    scoring.add_argument("files", nargs="+", type=_file)
+    scoring.add_argument("--data", help="Spec-Bench's question.jsonl; default: the bundled prompts")
+    scoring.add_argument("--context", type=int, default=256, help="the tokens of a chunk")
+    scoring.add_argument("--chunks", type=int, default=8)
+
+    answering.set_defaults(measure=answers)
+    answering.add_argument("file", type=_file, help="the target")
+    drafting = answering.add_mutually_exclusive_group(required=True)
+    drafting.add_argument("--drafters", nargs="+", type=_file, help="the draft models that llama.cpp's search tries")
+    drafting.add_argument(
+        "--llama-options", action="append", help="in place of the search: one of its rows; repeatable"
+    )
+    answering.add_argument("--overrides", nargs="+", default=[f"experiment={QUANTISED_PRESET}"], help="our engine's")
+    answering.add_argument("--search-prompts", type=int, default=4)
+    answering.add_argument("--search-tokens", type=int, default=48)
+    answering.add_argument("--finalists", type=int, default=2, help="how many of the search's best are measured")
+    preset_speed.add_prompt_options(answering)
+
     options = parser.parse_args()
-    if stray := [model for model, _ in options.eagle3 if model not in options.models]:
-        parser.error(f"--eagle3 names {stray[0]}, which is not one of {', '.join(options.models)}")
     try:
-        llama_cpp.bindings()
+        llama_cpp.bindings(options.build)
+        options.measure(options)
     except SpecloopError as error:
         parser.error(str(error))
-    for model in options.models:
-        with TemporaryDirectory() as scratch:
-            compare(model, options.gguf_dir or Path(scratch), options)
-        gc.collect()  # a model sits in reference cycles
 
 
 if __name__ == "__main__":

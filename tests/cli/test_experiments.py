@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from experiments import llama_cpp
 from experiments.decodings import Decoding
 from experiments.learned import SETS
+from experiments.llama_cpp import Settings
+from experiments.llama_speculative import search
 from experiments.presets import DRAFT_MODEL_PRESET, HEAD_PRESET, preset_tree
 from experiments.trees import race
-from specloop import Eagle3, Engine, SpecloopError, Target, build_engine
+from specloop import Eagle3, Engine, Target, build_engine
 
 NAMES = ["matmul", "step_cost", "versus_transformers", "gpu", "rules", "learned", "replay_speed", "trees"]
 
@@ -113,19 +115,49 @@ def test_load(tables):
     assert name == "tiny" and float(load) + float(decode) < float(whole) and 0.1 < float(peak) < 100
 
 
+def test_preset_speed(tables):
+    options = ["--tasks", "qa", "--limit", 3, "--max-new-tokens", 9]
+    plain, drafted = tables("preset_speed", "target=tiny", "drafter=draft_model", "drafter.name=tiny", *options)[2:]
+    assert plain[1] == drafted[1] and plain[4] == "1.00 (1.00 to 1.00)"
+    assert float(drafted[2].split()[0]) > 2 and drafted[-1] == "3 of 3"
+
+
 @pytest.mark.slow
-def test_llama_cpp_runs_our_model_and_a_wrong_file_is_refused(tables, tmp_path, monkeypatch):
-    pytest.importorskip("llama_cpp")
-    tiny, folder = Target.from_pretrained("tiny"), tmp_path / "model"
-    tiny.model.save_pretrained(folder, max_shard_size="200KB")
-    tiny.tokenizer.save_pretrained(folder)
-    options = ["--models", folder, "--draft-model", f"{folder}={folder}", "--limit", 1, "--max-new-tokens", 4]
-    *_, theirs, plain, ngram, drafted = tables("versus_llama_cpp", *options)
-    assert theirs[0].startswith("llama.cpp") and int(theirs[-1].split()[0]) >= 4  # its rounding may break a near-tie
-    assert plain[-1] == ngram[-1] == drafted[-1] == "6 of 6"
-    monkeypatch.setattr(llama_cpp, "_paired_for_rope", lambda weight, _: weight)
-    with pytest.raises(SpecloopError, match="runs another model"):
-        tables("versus_llama_cpp", *options)
+def test_the_tuner_races_the_tree_that_it_predicts_to_be_best(tables):
+    overrides = ["target=tiny", "drafter=draft_model", "drafter.name=tiny", "tree=dynamic", "tree.nodes=3"]
+    sizes = ["--nodes", 2, "--depth", 4, "--top-k", 4, "--keep-above", 0, "--expand-above", 0]
+    options = ["--prompts", 1, "--repeats", 1, "--max-new-tokens", 5, "--trees", 1, "--seconds", 1e-9]
+    rows = tables("tune_preset", *overrides, *sizes, *options, "--variants", "drafter.greedy=true")
+    (best, _, higher), (_, _, lower) = rows[2:4]
+    assert float(higher) >= float(lower)
+    variants = ["", "`drafter.greedy=true`, ", "merged with `suffix`, ", "merged with `ngram`, "]
+    assert {row[0] for row in rows[6:]} == {"the preset", *(variant + best for variant in variants)}
+
+
+def test_the_search_keeps_each_of_llama_cpps_faster_options():
+    gains = ["-md b.gguf", "n-max 7 --spec-draft-p-min 0.4", "draft-simple,ngram-map-k", "-fa on"]
+
+    def decode(options, _request):
+        seconds = 0.5 ** sum(gain in options for gain in gains)
+        return Decoding([0], seconds, 1, seconds, 1)
+
+    settings = Settings(threads=2, flash_attention=False, repacking=True)
+    best = next(iter(search(decode, settings, [Path("a.gguf"), Path("b.gguf")], [None])))
+    assert all(gain in best for gain in gains)
+
+
+@pytest.mark.slow
+def test_beside_llama_cpp(tables):
+    build, file = os.environ.get("LLAMA_CPP_BUILD"), os.environ.get("LLAMA_CPP_MODEL")
+    if not (build and file):
+        pytest.skip("LLAMA_CPP_BUILD and LLAMA_CPP_MODEL name llama.cpp's `bin` folder and a small GGUF file")
+    (row,) = tables("versus_llama_cpp", "perplexity", build, file, "--context", 128, "--chunks", 3)[2:]
+    assert float(row[1]) == pytest.approx(float(row[2]), rel=0.03)
+    rows = tables("versus_llama_cpp", "passes", build, file, "--context", 16, "--rounds", 1, "--prefill-rounds", 1)
+    assert [row[1] for row in rows[2:]] == ["plain decoding", "8 nodes", "prefill"]
+    options = ["--overrides", "drafter=ngram", "--tasks", "qa", "--limit", 1, "--max-new-tokens", 6]
+    rows = tables("versus_llama_cpp", "answers", build, file, "--llama-options=--spec-type ngram-simple", *options)
+    assert [(row[1], row[-1]) for row in rows[2:]] == [("6", "1 of 1")] * 4
 
 
 def test_adaptive(tables):

@@ -1,0 +1,20 @@
+# @package _global_
+# SmolLM2-135M in 8 bits drafts for SmolLM2-1.7B in 4 bits, with a tree sized for two cores.
+# For a quantised GGUF file, add: target.name=model.gguf target.quantization=null
+defaults:
+  - override /target: smollm2_1_7b
+  - override /drafter: draft_model
+  - override /tree: dynamic
+
+target:
+  device: cpu  # the integer kernels run nowhere else
+  quantization: q4_0
+drafter:
+  quantization: q8_0
+tree:
+  nodes: 8
+  depth: 4
+  top_k: 3
+data:
+  limit: 12
+  max_new_tokens: 64
