@@ -221,8 +221,9 @@ def test_rowwise_ops_equal_float64_and_their_twins(size):
         check("normalise", normalised(x, norm) + y, x, norm, residual=y)
         for kind, function in ACTIVATIONS.items():
             check("activate", function(x.double()) * y, x, kind, up=y)
-        for each in (None, norm):
-            check("rotate", (normalised(x, each)[:, :, pairs] * turns[:, None]).sum(2), x, pairs, turns, norm=each)
+        halves = torch.stack([torch.arange(size), torch.arange(size).roll(size // 2)]).int()
+        for each, order in itertools.product((None, norm), (pairs, halves)):
+            check("rotate", (normalised(x, each)[:, :, order] * turns[:, None]).sum(2), x, order, turns, norm=each)
         assert_same(run(Program.join, x, y[:, :, :2]), torch.cat([x, y[:, :, :2]], 2))
 
 
@@ -258,7 +259,7 @@ def test_a_long_program_reuses_memory_and_reads_views():
 class RandomAttention:
     """Two blocks of trees, in layer 1 of a pool that holds NaN wherever there is no text or earlier node."""
 
-    ROOM = 64
+    ROOM = 150  # more than two tiles of keys
 
     def __init__(self, seed, dtype=torch.float32, span=UNLIMITED, scoring=()):
         rng = random.Random(seed)
@@ -275,7 +276,7 @@ class RandomAttention:
         self.inputs = [torch.randn(len(self.cells), *shape).to(dtype).float() for shape in shapes]
 
     def _block(self, rng, rows, nodes, new, first_slot):
-        starts = torch.tensor(rng.sample([0, 1, 7, 16, self.ROOM - nodes], rows))
+        starts = torch.tensor(rng.sample([0, 1, 7, 16, 60, self.ROOM - nodes], rows))
         depths, visible = torch.zeros(nodes, rows, dtype=torch.int64).T, torch.zeros(rows, nodes, nodes, dtype=bool)
         tokens = torch.randint(-1, 5, (rows, new))
         for row in range(rows):

@@ -1,15 +1,20 @@
 // Tree attention over the KV pool, for trees and prefill chunks alike.
 //
-// A task is LANES (token, query head) pairs of one request and KV head, a pair in each lane. Sums run over a token's
-// visible keys one by one, in cache order. Ancestors lie there in position order, so a tree's node gets exactly the
-// sums that it would get as the next token of plain decoding.
+// A task is up to PAIRS (token, query head) pairs of one request and KV head. It reads their keys and values once, a
+// tile at a time, and widens each tile to fp32. A lane is a key in the scores and a channel in the output, so nothing
+// is summed across lanes. Sums run over a token's visible keys one by one, in cache order. Ancestors lie there in
+// position order, so a tree's node gets exactly the sums that it would get as the next token of plain decoding.
 #include "program.h"
+#include "tiles.h"
 
 enum {
-  KEYS = 8,                           // scored at once
-  QUERIES = REGISTERS == 32 ? 4 : 2,  // summed at once, over CHANNELS vectors of the values
-  CHANNELS = 4,
-  HIDDEN = -1,  // in place of a weight: 0 would not cancel a stale NaN
+  VECTORS = 4,
+  TILE = VECTORS * LANES,             // the keys in a tile, and the channels in a tile of values
+  QUERIES = REGISTERS == 32 ? 6 : 3,  // multiplied at once, with VECTORS accumulators each
+  PAIRS = 96,
+  FEWEST_PAIRS = 8,  // in a task that is split off to keep a thread busy; fewer would not pay for its tiles
+  LINE = 64,         // bytes in a cache line
+  HIDDEN = -1,       // in place of a weight: 0 would not cancel a stale NaN
 };
 
 INLINE int64_t depth_of(const Token *token, int64_t node) {
@@ -57,153 +62,336 @@ int64_t place_tokens(const Batch *batch, int64_t rows, Token *tokens, int64_t *c
   return placed == rows ? DONE : OUT_OF_BOUNDS;
 }
 
+INLINE int64_t whole_tiles(int64_t count) { return CDIV(count, TILE) * TILE; }
+
+// For each pair its query, output and weights; a tile; and the entries' positions.
 int64_t attention_scratch(const Batch *batch, const Op *op, int64_t context) {
-  return (op->x.size + 2 * (context + KEYS)) * LANES + (batch->type == FLOAT32 ? 0 : context * batch->channels);
+  int64_t tokens = 0;
+  for (int64_t i = 0; i < batch->block_count; i++) tokens = MAX(tokens, batch->blocks[i].new_nodes);
+  int64_t pairs = MIN(PAIRS, tokens * (op->x.heads / op->y.heads));
+  int64_t key_size = whole_tiles(op->x.size), length = whole_tiles(context) + LANES;
+  return pairs * (key_size + whole_tiles(op->z.size) + length) + key_size * TILE + length;
 }
 
-INLINE int64_t entry_index(const Batch *batch, const Op *op, int64_t head, int64_t entry) {
-  return ((op->layer * batch->heads + head) * batch->entries + entry) * batch->channels;
+INLINE char *entry_address(const Batch *batch, const Op *op, int64_t head, int64_t entry) {
+  int64_t index = (op->layer * batch->heads + head) * batch->entries + entry;
+  return batch->pool + index * batch->channels * bytes_of(batch->type);
 }
 
-static void write_channels(const Batch *batch, int64_t index, const float *x, int64_t size) {
-  if (batch->type == FLOAT32)
-    memcpy((float *)batch->pool + index, x, size * sizeof(float));
-  else
-    for (int64_t i = 0; i < size; i++) ((uint16_t *)batch->pool)[index + i] = narrow(x[i], batch->type);
+static void write_channels(char *to, const float *x, int64_t size, int64_t type) {
+  if (type == FLOAT32) {
+    memcpy(to, x, size * sizeof(float));
+    return;
+  }
+  int64_t i = 0;
+#if defined(__F16C__) && defined(__AVX2__) && defined(__FMA__)
+  for (; type == FLOAT16 && i + 8 <= size; i += 8)
+    _mm_storeu_si128((__m128i *)(to + 2 * i), _mm256_cvtps_ph(_mm256_loadu_ps(x + i), _MM_FROUND_TO_NEAREST_INT));
+#endif
+  for (; i < size; i++) ((uint16_t *)to)[i] = narrow(x[i], type);
+}
+
+// An infinite key may score minus infinity, and be ignored in silence. A NaN reaches the logits.
+static void spoil_overflows(uint16_t *keys, int64_t size) {
+  for (int64_t i = 0; i < size; i++) keys[i] = (keys[i] & 0x7fff) == 0x7c00 ? 0x7e00 : keys[i];
 }
 
 static void write_cache(const Worker *worker, const Op *op) {
-  int64_t count = worker->rows * op->y.heads;
+  int64_t count = worker->rows * op->y.heads, type = worker->batch->type;
   for (int64_t item = share_begin(worker, count); item < share_end(worker, count); item++) {
-    int64_t row = item % worker->rows, head = item / worker->rows;
+    int64_t row = item / op->y.heads, head = item % op->y.heads;
     const Token *token = worker->tokens + row;
     if (token->absent) continue;
     int64_t node = token->block->nodes - token->block->new_nodes + token->column;
-    int64_t index = entry_index(worker->batch, op, head, token->first_entry + token->start + node);
-    write_channels(worker->batch, index, address(worker, &op->y, row, head), op->y.size);
-    write_channels(worker->batch, index + op->y.size, address(worker, &op->z, row, head), op->z.size);
+    char *entry = entry_address(worker->batch, op, head, token->first_entry + token->start + node);
+    write_channels(entry, address(worker, &op->y, row, head), op->y.size, type);
+    write_channels(entry + op->y.size * bytes_of(type), address(worker, &op->z, row, head), op->z.size, type);
+    if (type == FLOAT16) spoil_overflows((uint16_t *)entry, op->y.size);
   }
 }
 
-// The lanes of a task. Those from `count` on repeat the last, and write nothing.
+// A pair sees positions `low` to `high`, and its own. Of the task's entries it sees the first `clear`, and none from
+// `end` on.
 typedef struct {
-  int64_t count, row[LANES], head[LANES];
-  const Token *token[LANES];
-  int64_t begin, end, clear;  // it reads entries `begin` to `end`, and every lane sees the first `clear` of those
+  const Token *token;
+  int64_t row, head, clear, end;
+  int32_t low, high;
+} Pair;
+
+// It reads `length` entries from number `begin`, which lies at `entries`. They are `stride` bytes apart.
+typedef struct {
+  Pair pairs[PAIRS];
+  int64_t count, begin, length, stride;
+  const char *entries;
 } Task;
 
-// For each entry of the task, the lanes that see it.
-static void find_visible(const Span *span, Task *task, ints *visible) {
-  ints position, floor, ceiling;
-  int64_t start = task->token[0]->start, dense = INT64_MAX;
-  task->begin = task->end = start;
-  for (int lane = 0; lane < LANES; lane++) {
-    const Token *token = task->token[lane];
-    int64_t at = token->position, low = MIN(span->first, INT32_MAX), high = span->causal ? at : INT32_MAX;
+static void find_extents(const Span *span, Task *task) {
+  int64_t start = task->pairs[0].token->start;
+  task->begin = start;
+  for (Pair *pair = task->pairs; pair < task->pairs + task->count; pair++) {
+    int64_t at = pair->token->position, low = MIN(span->first, INT32_MAX), high = span->causal ? at : INT32_MAX;
     if (span->window) low = MAX(low, at - span->window + 1);
-    if (span->chunk) low = MAX(low, at / span->chunk * span->chunk), high = MIN(high, (at / span->chunk + 1) * span->chunk - 1);
-    position[lane] = at, floor[lane] = low, ceiling[lane] = high;
-    task->begin = MIN(task->begin, low), task->end = MAX(task->end, start + token->last);
-    dense = MIN(dense, token->dense);
-  }
-  int limited = span->window || span->chunk || span->causal;
-  task->clear = limited ? 0 : start - task->begin + (start >= span->first ? dense : 0);
-  for (int64_t entry = task->begin + task->clear; entry < task->end; entry++) {
-    int64_t node = entry - start;
-    int32_t at = node < 0 ? entry : start + (int32_t)depth_of(task->token[0], node);
-    ints seen = ((at >= floor) & (at <= ceiling)) | (at == position);
-    for (int lane = 0; node >= dense && lane < LANES; lane++)
-      if (!sees(task->token[lane], node)) seen[lane] = 0;
-    visible[entry - task->begin] = seen;
-  }
-}
-
-static void score(const floats *queries, const float *entries, int64_t stride, int64_t size, int64_t count,
-                  floats *scores) {
-  for (int64_t first = 0; first < count; first += KEYS) {
-    const float *keys[KEYS];
-    floats sums[KEYS] = {0};
-    UNROLL for (int j = 0; j < KEYS; j++) keys[j] = entries + MIN(first + j, count - 1) * stride;
-    const float *ahead = entries + (first + KEYS) * stride;  // the next keys, and their values
-    for (int64_t d = 0; d < size; d++) {
-      __builtin_prefetch(ahead + 2 * KEYS * d);
-      UNROLL for (int j = 0; j < KEYS; j++) sums[j] = multiply_add(queries[d], splat(keys[j][d]), sums[j]);
+    if (span->chunk) {
+      low = MAX(low, at / span->chunk * span->chunk);
+      high = MIN(high, (at / span->chunk + 1) * span->chunk - 1);
     }
-    UNROLL for (int j = 0; j < KEYS; j++) scores[first + j] = sums[j];
+    pair->low = low;
+    pair->high = high;
+    task->begin = MIN(task->begin, low);
+  }
+  task->length = 0;
+  for (Pair *pair = task->pairs; pair < task->pairs + task->count; pair++) {
+    pair->end = start + pair->token->last - task->begin;
+    task->length = MAX(task->length, pair->end);
+    pair->clear = 0;
+    if (!span->window && !span->chunk && !span->causal && start >= span->first)
+      pair->clear = start + pair->token->dense - task->begin;
   }
 }
 
-// Scores become unnormalised weights. Returns their totals.
-static floats weigh(const Op *op, const Task *task, const ints *visible, floats *scores) {
-  int64_t count = task->end - task->begin;
-  floats sinks = splat(-INFINITY), total = {0};
-  for (int lane = 0; op->sinks && lane < LANES; lane++) sinks[lane] = op->sinks[task->head[lane]];
-  floats best = sinks;
-  for (int64_t i = 0; i < count; i++) {
-    floats x = scores[i] * (float)op->scale;
-    if (op->softcap) x = hyperbolic_tangent(x / (float)op->softcap) * (float)op->softcap;
-    scores[i] = x = i < task->clear ? x : where(visible[i], x, splat(-INFINITY));
-    best = where(x > best, x, best);
-  }
-  best = where(best == -INFINITY, splat(0), best);
-  for (int64_t i = 0; i < count; i++) {
-    floats weight = exponential(scores[i] - best);
-    total += weight;
-    scores[i] = i < task->clear ? weight : where(visible[i], weight, splat(HIDDEN));
-  }
-  total += exponential(sinks - best);
-  return where(total == 0, splat(1), total);
+static void find_positions(const Task *task, int32_t *positions) {
+  const Token *token = task->pairs[0].token;
+  int64_t text = token->start - task->begin;
+  for (int64_t i = 0; i < text; i++) positions[i] = task->begin + i;
+  for (int64_t i = text; i < task->length; i++) positions[i] = token->start + depth_of(token, i - text);
 }
 
-// QUERIES lanes from `lane`, over `size` channels of the values from `channel`.
-INLINE void sum_values(const Worker *worker, const Op *op, const Task *task, const float *values, int64_t stride,
-                       const float *weights, floats total, int lane, int64_t channel, const int64_t size) {
-  floats sums[QUERIES][CHANNELS] = {0};
-  for (int64_t i = 0; i < task->end - task->begin; i++, values += stride, weights += LANES) {
-    floats value[CHANNELS];
-    UNROLL for (int c = 0; c < CHANNELS; c++) value[c] = load(values + channel + c * LANES, size - c * LANES);
-#define ADD(q) UNROLL for (int c = 0; c < CHANNELS; c++) sums[q][c] = multiply_add(value[c], splat(weights[lane + q]), sums[q][c])
-    if (i < task->clear) {
-      UNROLL for (int q = 0; q < QUERIES; q++) { ADD(q); }
-    } else {
-      UNROLL for (int q = 0; q < QUERIES; q++) if (weights[lane + q] != HIDDEN) { ADD(q); }
+// The lanes of the LANES entries from `first` that a pair sees.
+static ints find_visible(const Task *task, const Pair *pair, const int32_t *positions, int64_t first) {
+  const Token *token = pair->token;
+  ints at = *(const ints *)(positions + first), lanes;
+  UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+  ints seen = ((at >= pair->low) & (at <= pair->high)) | (at == (int32_t)token->position);
+  seen &= lanes < (int32_t)(pair->end - first);
+  int64_t text = token->start - task->begin;
+  for (int64_t i = MAX(first, text + token->dense); i < MIN(first + LANES, pair->end); i++)
+    if (!sees(token, i - text)) seen[i - first] = 0;
+  return seen;
+}
+
+// What a product prefetches: a cache line at each step.
+typedef struct { const char *next; int64_t pace; } Lookahead;
+
+// Each group of pairs takes one line of the `bytes` at `from` in each entry of the next tile.
+INLINE Lookahead look_ahead(const Task *task, const char *from, int64_t bytes, int64_t first_pair) {
+  int64_t offset = first_pair / QUERIES * LINE;
+  if (offset >= bytes) return (Lookahead){from, 0};
+  return (Lookahead){from + TILE * task->stride + offset, task->stride};
+}
+
+// The first bytes of each entry that the products prefetch. The reading of a tile prefetches the rest.
+INLINE int64_t bytes_looked_ahead(const Task *task) { return CDIV(task->count, QUERIES) * LINE; }
+
+// sums[q] += factors[q][step] * tile[step], for each step in turn. From step `clear` on, a factor may be HIDDEN.
+INLINE void multiply_rows(const int count, const float *factors, int64_t factor_stride, const floats *tile,
+                          int64_t steps, int64_t clear, int resumes, float *sums, int64_t sum_stride,
+                          Lookahead ahead) {
+  floats held[QUERIES][VECTORS];
+  UNROLL for (int q = 0; q < count; q++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) held[q][v] = resumes ? ((floats *)(sums + q * sum_stride))[v] : splat(0);
+  }
+  int64_t step = 0;
+  for (; step < clear; step++, tile += VECTORS) {
+    __builtin_prefetch(ahead.next + step * ahead.pace);
+    floats factor[QUERIES];
+    UNROLL for (int q = 0; q < count; q++) factor[q] = splat(factors[q * factor_stride + step]);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      UNROLL for (int q = 0; q < count; q++) held[q][v] = multiply_add(factor[q], tile[v], held[q][v]);
     }
   }
-  UNROLL for (int q = 0; q < QUERIES; q++) {
-    if (lane + q >= task->count) break;
-    float *out = address(worker, &op->out, task->row[lane + q], task->head[lane + q]) + channel;
-    UNROLL for (int c = 0; c < CHANNELS; c++) store(out + c * LANES, sums[q][c] / total[lane + q], size - c * LANES);
+  for (; step < steps; step++, tile += VECTORS) {
+    UNROLL for (int q = 0; q < count; q++) {
+      float factor = factors[q * factor_stride + step];
+      if (to_bits(factor) == to_bits(HIDDEN)) continue;
+      UNROLL for (int v = 0; v < VECTORS; v++) held[q][v] = multiply_add(splat(factor), tile[v], held[q][v]);
+    }
   }
+  UNROLL for (int q = 0; q < count; q++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) ((floats *)(sums + q * sum_stride))[v] = held[q][v];
+  }
+}
+
+static __attribute__((noinline)) void multiply_tile(int64_t count, const float *factors, int64_t factor_stride,
+                                                    const floats *tile, int64_t steps, int64_t clear, int resumes,
+                                                    float *sums, int64_t sum_stride, Lookahead ahead) {
+#define ROWS(n) \
+  if (n <= QUERIES && count == n) \
+    multiply_rows(MIN(n, QUERIES), factors, factor_stride, tile, steps, clear, resumes, sums, sum_stride, ahead)
+  ROWS(1);
+  ROWS(2);
+  ROWS(3);
+  ROWS(4);
+  ROWS(5);
+  ROWS(6);
+}
+
+// The least `clear` and the greatest `end` of the QUERIES pairs from `first`, and how many of those there are.
+typedef struct { int64_t count, clear, end; } Group;
+
+INLINE Group group_at(const Task *task, int64_t first) {
+  Group group = {MIN(QUERIES, task->count - first), INT64_MAX, 0};
+  for (const Pair *pair = task->pairs + first; pair < task->pairs + first + group.count; pair++) {
+    group.clear = MIN(group.clear, pair->clear);
+    group.end = MAX(group.end, pair->end);
+  }
+  return group;
+}
+
+// tile[channel] becomes that channel of the keys from `first`. What lies past the last key means nothing.
+INLINE void read_keys(const int64_t type, const Task *task, int64_t first, int64_t size, floats *tile) {
+  const int64_t stride = task->stride, length = task->length, covered = bytes_looked_ahead(task);
+  for (int64_t v = 0; v < VECTORS && first < length; v++, first += LANES)
+    for (int64_t channel = 0; channel < size; channel += LANES) {
+      const char *from = task->entries + first * stride + channel * bytes_of(type);
+      floats square[LANES];
+      if (first + LANES <= length && channel + LANES <= size) {
+        UNROLL for (int i = 0; i < LANES; i++, from += stride) {
+          if (channel * bytes_of(type) >= covered) __builtin_prefetch(from + TILE * stride);
+          square[i] = load_widened(from, LANES, type);
+        }
+      } else {
+        floats edge[LANES];
+        for (int i = 0; i < LANES; i++)
+          edge[i] = first + i < length ? load_widened(from + i * stride, size - channel, type) : splat(0);
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = edge[i];
+      }
+      transpose(square);
+      UNROLL for (int i = 0; i < LANES; i++) tile[(channel + i) * VECTORS + v] = square[i];
+    }
+}
+
+// tile[i] becomes the first `size` channels at `from` of entry i.
+INLINE void read_values(const int64_t type, const Task *task, const char *from, int64_t count, int64_t size,
+                        floats *tile) {
+  const int64_t stride = task->stride, covered = bytes_looked_ahead(task);
+  for (int64_t i = 0; i < count; i++, from += stride, tile += VECTORS) {
+    if (size < TILE) {
+      for (int v = 0; v < VECTORS; v++)
+        tile[v] = load_widened(from + v * LANES * bytes_of(type), size - v * LANES, type);
+      continue;
+    }
+    UNROLL for (int byte = 0; byte < TILE * bytes_of(type); byte += LINE) {
+      if (byte >= covered) __builtin_prefetch(from + TILE * stride + byte);
+    }
+    UNROLL for (int v = 0; v < VECTORS; v++) tile[v] = load_widened(from + v * LANES * bytes_of(type), LANES, type);
+  }
+}
+
+// Compiles `function` once for each type of pool.
+#define BY_TYPE(function, type, ...) \
+  (type == FLOAT32 ? function(FLOAT32, __VA_ARGS__) \
+   : type == FLOAT16 ? function(FLOAT16, __VA_ARGS__) : function(BFLOAT16, __VA_ARGS__))
+
+static void score(const Task *task, int64_t type, const float *queries, int64_t size, floats *tile, float *scores,
+                  int64_t stride) {
+  if (task->length < TILE) memset(tile, 0, size * TILE * sizeof(float));  // stale memory may hold slow subnormals
+  for (int64_t first = 0; first < task->length; first += TILE) {
+    BY_TYPE(read_keys, type, task, first, size, tile);
+    for (int64_t q = 0; q < task->count; q += QUERIES) {
+      Group group = group_at(task, q);
+      if (first < group.end)
+        multiply_tile(group.count, queries + q * size, size, tile, size, size, 0, scores + q * stride + first, stride,
+                      look_ahead(task, task->entries + first * task->stride, size * bytes_of(type), q));
+    }
+  }
+}
+
+// A pair's scores become unnormalised weights. Returns the weight of its sink.
+static float weigh(const Op *op, const Task *task, const Pair *pair, const int32_t *positions, floats *scores) {
+  const int64_t clear = pair->clear / LANES, count = CDIV(pair->end, LANES);
+  const float sink = op->sinks ? op->sinks[pair->head] : -INFINITY, scale = op->scale, softcap = op->softcap;
+  floats bests = splat(sink);
+  for (int64_t i = 0; i < count; i++) {
+    floats x = scores[i] * scale;
+    if (softcap) x = hyperbolic_tangent(x / softcap) * softcap;
+    if (i >= clear) x = where(find_visible(task, pair, positions, i * LANES), x, splat(-INFINITY));
+    scores[i] = x;
+    bests = where(x > bests, x, bests);
+  }
+  float best = sink;
+  UNROLL for (int lane = 0; lane < LANES; lane++) best = MAX(bests[lane], best);
+  if (best == -INFINITY) best = 0;
+  for (int64_t i = 0; i < clear; i++) scores[i] = exponential(scores[i] - best);
+  for (int64_t i = clear; i < count; i++)
+    scores[i] = where(find_visible(task, pair, positions, i * LANES), exponential(scores[i] - best), splat(HIDDEN));
+  for (int64_t i = count; i < CDIV(task->length, LANES); i++) scores[i] = splat(HIDDEN);
+  return exponential(splat(sink - best))[0];
+}
+
+// The sum of the weights of each of `count` pairs, a pair in each lane.
+static floats sum_weights(const float *weights, int64_t stride, int64_t count, int64_t length) {
+  floats total = {0};
+  for (int64_t first = 0; first < length; first += LANES) {
+    floats square[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) {
+      floats x = i < count ? load(weights + i * stride + first, LANES) : splat(0);
+      square[i] = where(x == HIDDEN, splat(0), x);
+    }
+    transpose(square);
+    UNROLL for (int i = 0; i < LANES; i++) total += square[i];
+  }
+  return total;
+}
+
+static void sum_values(const Task *task, int64_t type, const Op *op, const float *weights, int64_t stride, floats *tile,
+                       float *sums) {
+  int64_t width = whole_tiles(op->z.size);
+  memset(sums, 0, task->count * width * sizeof(float));
+  for (int64_t first = 0; first < task->length; first += TILE)
+    for (int64_t channel = 0; channel < width; channel += TILE) {
+      const char *from = task->entries + first * task->stride + (op->x.size + channel) * bytes_of(type);
+      BY_TYPE(read_values, type, task, from, MIN(TILE, task->length - first), op->z.size - channel, tile);
+      for (int64_t q = 0; q < task->count; q += QUERIES) {
+        Group group = group_at(task, q);
+        if (first >= group.end) continue;
+        int64_t steps = MIN(TILE, group.end - first), clear = MIN(TILE, group.clear - first);
+        multiply_tile(group.count, weights + q * stride + first, stride, tile, steps, clear, 1,
+                      sums + q * width + channel, width, look_ahead(task, from, TILE * bytes_of(type), q));
+      }
+    }
 }
 
 static void attend(const Worker *worker, const Op *op, Task *task, int64_t kv_head) {
   const Batch *batch = worker->batch;
-  int64_t key_size = op->x.size, value_size = op->z.size, stride = batch->channels, most = 0;
-  for (int lane = 0; lane < LANES; lane++) most = MAX(most, task->token[lane]->start + task->token[lane]->last);
-  floats *queries = (floats *)worker->scratch, *scores = queries + key_size;
-  ints *visible = (ints *)(scores + most + KEYS);
-  find_visible(batch->spans + op->layer, task, visible);
+  find_extents(batch->spans + op->layer, task);
+  task->entries = entry_address(batch, op, kv_head, task->pairs[0].token->first_entry + task->begin);
+  task->stride = batch->channels * bytes_of(batch->type);
 
-  memset(queries, 0, key_size * sizeof(floats));
-  for (int lane = 0; lane < task->count; lane++) {
-    const float *query = address(worker, &op->x, task->row[lane], task->head[lane]);
-    for (int64_t d = 0; d < key_size; d++) worker->scratch[d * LANES + lane] = query[d];
+  int64_t key_size = op->x.size, value_size = op->z.size, width = whole_tiles(value_size);
+  int64_t stride = whole_tiles(task->length) + LANES;  // rows that are a power of two apart would share cache sets
+  floats *tile = (floats *)worker->scratch;
+  float *sums = worker->scratch + whole_tiles(key_size) * TILE;
+  float *weights = sums + task->count * width;
+  int32_t *positions = (int32_t *)(weights + task->count * stride);
+  float *queries = (float *)(positions + stride);
+  for (int64_t q = 0; q < task->count; q++) {
+    const float *query = address(worker, &op->x, task->pairs[q].row, task->pairs[q].head);
+    memcpy(queries + q * key_size, query, key_size * sizeof(float));
   }
-  int64_t count = task->end - task->begin;
-  int64_t first = entry_index(batch, op, kv_head, task->token[0]->first_entry + task->begin);
-  float *entries = batch->type == FLOAT32 ? (float *)batch->pool + first : (float *)(visible + most + KEYS);
-  for (int64_t i = 0; batch->type != FLOAT32 && i < count * stride; i++)
-    entries[i] = widen(batch->pool, first + i, batch->type);
 
-  score(queries, entries, stride, key_size, count, scores);
-  floats total = weigh(op, task, visible, scores);
-  const float *values = entries + key_size, *weights = (const float *)scores;
-  for (int lane = 0; lane < task->count; lane += QUERIES)
-    for (int64_t channel = 0; channel < value_size; channel += CHANNELS * LANES)
-      if (value_size - channel >= CHANNELS * LANES)
-        sum_values(worker, op, task, values, stride, weights, total, lane, channel, CHANNELS * LANES);
-      else
-        sum_values(worker, op, task, values, stride, weights, total, lane, channel, value_size - channel);
+  find_positions(task, positions);
+  score(task, batch->type, queries, key_size, tile, weights, stride);
+  float totals[PAIRS];
+  for (int64_t q = 0; q < task->count; q++)
+    totals[q] = weigh(op, task, task->pairs + q, positions, (floats *)(weights + q * stride));
+  for (int64_t q = 0; q < task->count; q += LANES) {
+    int64_t count = task->count - q;
+    floats total = sum_weights(weights + q * stride, stride, count, task->length) + load(totals + q, count);
+    store(totals + q, where(total == 0, splat(1), total), count);
+  }
+  sum_values(task, batch->type, op, weights, stride, tile, sums);
+  for (int64_t q = 0; q < task->count; q++) {
+    float *out = address(worker, &op->out, task->pairs[q].row, task->pairs[q].head);
+    for (int64_t i = 0; i < value_size; i += LANES)
+      store(out + i, load(sums + q * width + i, LANES) / totals[q], value_size - i);
+  }
+}
+
+// Tasks are as large as they can be, unless there are too few KV heads to share evenly among the threads.
+static int64_t pairs_per_task(int64_t pairs, int64_t kv_heads, int64_t threads) {
+  int64_t parts = CDIV(pairs, PAIRS);
+  while (parts * kv_heads < 4 * threads && parts * kv_heads % threads && (parts + 1) * FEWEST_PAIRS <= pairs) parts++;
+  return CDIV(pairs, parts);
 }
 
 // Tasks differ in length, so each thread takes the next when it is free.
@@ -221,15 +409,15 @@ void run_attention(const Worker *worker, const Op *op, int64_t *next_task) {
     while (end < worker->rows && tokens[end].block == tokens[first].block && tokens[end].row == tokens[first].row &&
            !tokens[end].absent)
       end++;
-    int64_t pairs = (end - first) * group;
+    int64_t pairs = (end - first) * group, size = pairs_per_task(pairs, op->y.heads, worker->threads);
     for (int64_t kv_head = 0; kv_head < op->y.heads; kv_head++)
-      for (int64_t pair = 0; pair < pairs; pair += LANES) {
+      for (int64_t pair = 0; pair < pairs; pair += size) {
         if (index++ != mine) continue;
-        Task task = {MIN(LANES, pairs - pair)};
-        for (int lane = 0; lane < LANES; lane++) {
-          int64_t own = MIN(pair + lane, pairs - 1);
-          task.row[lane] = first + own / group, task.head[lane] = kv_head * group + own % group;
-          task.token[lane] = tokens + task.row[lane];
+        Task task;
+        task.count = MIN(size, pairs - pair);
+        for (int64_t q = 0; q < task.count; q++) {
+          int64_t row = first + (pair + q) / group;
+          task.pairs[q] = (Pair){tokens + row, row, kv_head * group + (pair + q) % group};
         }
         attend(worker, op, &task, kv_head);
         mine = __atomic_fetch_add(next_task, 1, __ATOMIC_RELAXED);

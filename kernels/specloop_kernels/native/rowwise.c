@@ -7,14 +7,17 @@ void normalise_row(const Norm *norm, int64_t head, const float *x, float *out) {
   if (norm->centred)
     for (int64_t i = 0; i < size; i += LANES) sum += load(x + i, size - i);
   float mean = sum_lanes(sum) / size;
-  for (int64_t i = 0; i < size; i += LANES) store(out + i, load(x + i, size - i) - mean, size - i);
+  if (norm->centred) {
+    for (int64_t i = 0; i < size; i += LANES) store(out + i, load(x + i, size - i) - mean, size - i);
+    x = out;
+  }
   for (int64_t i = 0; i < size; i += LANES) {
-    floats centred = load(out + i, size - i);
+    floats centred = load(x + i, size - i);
     squares = multiply_add(centred, centred, squares);
   }
   float scale = 1 / sqrtf(sum_lanes(squares) / size + (float)norm->eps);
   for (int64_t i = 0; i < size; i += LANES) {
-    floats y = load(out + i, size - i) * scale;
+    floats y = load(x + i, size - i) * scale;
     if (norm->weight) y *= load(norm->weight + head * norm->stride + i, size - i);
     if (norm->bias) y += load(norm->bias + head * norm->stride + i, size - i);
     store(out + i, y, size - i);
@@ -39,12 +42,30 @@ floats activate(floats x, int64_t activation) {
   }
 }
 
-static void rotate_row(const int32_t *pairs, const float *turns, const float *x, float *restrict out, int64_t size) {
-  for (int64_t i = 0; i < size; i++) out[i] = x[pairs[i]] * turns[i] + x[pairs[size + i]] * turns[size + i];
+// Whether each vector of `pairs` names adjacent channels, as it does when a head's halves are rotated.
+static int is_in_runs(const int32_t *pairs, int64_t size) {
+  int in_runs = size % LANES == 0;
+  for (int64_t i = 0; in_runs && i < 2 * size; i += LANES)
+    for (int lane = 0; lane < LANES; lane++) in_runs &= pairs[i + lane] == pairs[i] + lane;
+  return in_runs;
+}
+
+static void rotate_row(const int32_t *pairs, int in_runs, const float *turns, const float *x, float *restrict out,
+                       int64_t size) {
+  if (!in_runs) {
+    for (int64_t i = 0; i < size; i++) out[i] = x[pairs[i]] * turns[i] + x[pairs[size + i]] * turns[size + i];
+    return;
+  }
+  for (int64_t i = 0; i < size; i += LANES) {
+    floats first = load(x + pairs[i], LANES) * load(turns + i, LANES);
+    floats second = load(x + pairs[size + i], LANES) * load(turns + size + i, LANES);
+    store(out + i, first + second, LANES);
+  }
 }
 
 void run_rowwise(const Worker *worker, const Op *op) {
   int64_t heads = op->x.heads, size = op->x.size, count = worker->rows * heads;
+  int in_runs = op->kind == ROTATE && is_in_runs(op->pairs, size);
   for (int64_t item = share_begin(worker, count); item < share_end(worker, count); item++) {
     int64_t row = item / heads, head = item % heads;
     const float *x = address(worker, &op->x, row, head);
@@ -64,7 +85,7 @@ void run_rowwise(const Worker *worker, const Op *op) {
         break;
       case ROTATE:
         if (op->norm.size) normalise_row(&op->norm, head, x, worker->scratch);
-        rotate_row(op->pairs, y, op->norm.size ? worker->scratch : x, out, size);
+        rotate_row(op->pairs, in_runs, y, op->norm.size ? worker->scratch : x, out, size);
         break;
       case JOIN:
         memcpy(out, x, size * sizeof(float));
