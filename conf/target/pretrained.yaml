@@ -3,6 +3,7 @@ name: ???  # a hub id or a folder
 revision: null
 device: auto  # cuda if there is one, else cpu
 dtype: auto  # float32 on a CPU, the checkpoint's own on a GPU
+kv_dtype: auto  # on a CPU: float32, float16 or bfloat16; auto is float16 for integer blocks, else dtype
 load_format: auto  # dummy: random weights from the config alone
 matmul: auto  # on a CPU: native, fbgemm, onednn or torch
 compile: false  # torch.compile each decoder layer

@@ -20,7 +20,7 @@ _SOURCES = {
     "environment.parallel": "parallel.",
     **dict.fromkeys(("environment.backend", "environment.graphs", "environment.overlap"), _OF_KERNELS),
     **dict.fromkeys(("environment.target", "environment.dtype", "environment.quantization"), _OF_TARGET),
-    **dict.fromkeys(("environment.matmul", "environment.execution"), _OF_TARGET),
+    **dict.fromkeys(("environment.matmul", "environment.execution", "environment.kv_dtype"), _OF_TARGET),
 }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from specloop.core.sampling import Sampling
 from specloop.engine.detokenizer import AnswerText
 from specloop.engine.results import RowResult
@@ -116,6 +118,7 @@ class RequestState:
         self, index: int, request: Request, target: Target, eos_ids: tuple[int, ...], arrived: float | None
     ) -> None:
         self.output = Output(id=request.id, category=request.category, prompt_ids=request.prompt_ids)
+        self._has_fp16_cache = target.kv_dtype == torch.float16 and target.dtype != torch.float16
         self.output.trees = [] if request.trace else None
         self.output.seed = request.sampling.seed if request.drew_seed else None
         if request.sampling.logprobs is not None:
@@ -242,4 +245,7 @@ class RequestState:
             return f"the grammar allows nothing as {place}: {self.grammar.error}"
         if forbidden is not None:
             return f"the verifier chose id {forbidden} as {place}, which the grammar forbids"
-        return f"the logits for {place} hold NaN or +inf, or allow no token"
+        cause = f"the logits for {place} hold NaN or +inf, or allow no token"
+        if self._has_fp16_cache:
+            return f"{cause}; if keys or values overflowed the float16 KV cache, set target.kv_dtype=bfloat16"
+        return cause

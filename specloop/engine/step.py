@@ -92,7 +92,7 @@ class Stepper:
         self.eos_ids = scorer.eos_ids
         self.taps: TapPool | None = None
         if tap_width:
-            self.taps = TapPool(self.sequences, width=tap_width, dtype=self.state.kv.store.dtype)
+            self.taps = TapPool(self.sequences, width=tap_width, dtype=self.state.kv.dtype)
             self.sequences.pools.append(self.taps)
         self.forward: Forward = partial(scorer.forward, self.state, taps=() if drafter is None else drafter.taps)
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text

@@ -25,6 +25,7 @@ from specloop.findings import Finding
 from specloop.released import unrecorded_treatment
 from specloop.rollouts.replay_guards import may_remember
 from specloop.storage import digest, replacing
+from specloop.target.kv_dtype import name_of
 from specloop.version import __version__
 
 _PROFILED_TOKENS = 24  # a step adds about a megabyte to the trace
@@ -50,6 +51,7 @@ def environment(engine: Engine) -> dict[str, Any]:
         "overlap": engine.config.overlap,
         "target": target.name,
         "target_commit": target.revision,
+        **({"kv_dtype": name_of(target.kv_dtype)} if target.kv_dtype != target.dtype else {}),
         **({"quantization": target.quantization} if target.quantization else {}),
     }
 
@@ -117,6 +119,12 @@ def _of_execution(engine: Engine) -> Iterator[Finding]:
     if drafter is not None and drafter.execution_note:
         message = f"The drafter does not run the fastest way, so the speed-up is understated: {drafter.execution_note}."
         yield Finding("slow_drafter", message)
+    if target.kv_dtype != target.dtype and not target.quantization:
+        yield Finding(
+            "rounded_kv_cache",
+            f"The KV cache is rounded to {name_of(target.kv_dtype)}. Lossless means equal to plain decoding with that "
+            "cache.",
+        )
     if target.quantization:
         strictness = " The check allows no tolerance." if target.integer_blocks else ""
         yield Finding(

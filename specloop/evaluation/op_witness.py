@@ -24,6 +24,7 @@ from specloop.target import Block, ModelState, TargetOutput
 from specloop.target.attention import CachedAttention
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import AttentionSpan, KVLayer
+from specloop.target.kv_dtype import rounded
 from specloop.target.recurrent import CachedRecurrence, RecurrentLayer
 from specloop_kernels.layers.convolution import prefill_convolution
 from specloop_kernels.layers.scan import prefill_scan
@@ -225,7 +226,9 @@ class _WatchedAttention:
         if call == 0:
             self._record_prompts()
         output = self._attention(query, key, value, mask, **options)
-        query, key, value = (x[0].to(layers[call].pool.dtype) for x in (query, key, value))
+        dtype, stored_as = layers[call].dtype, layers[call].pool.dtype
+        query = query[0].to(dtype)
+        key, value = (rounded(x[0].to(dtype), stored_as).to(dtype) for x in (key, value))
         self._sums.append(_checksums(key, value))
         for tree in _sampled(self._trees, call, len(layers)):
             own = [x[:, tree.tokens] for x in (query, key, value)]

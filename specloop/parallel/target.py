@@ -45,6 +45,7 @@ class SplitTarget(Target):
         device: torch.device,
         revision: str | None = None,
         dtype: str | torch.dtype = "auto",
+        kv_dtype: str | torch.dtype = "auto",
         load_format: str = "auto",
         matmul: str = "auto",
         compile: bool = False,
@@ -63,7 +64,7 @@ class SplitTarget(Target):
         together = partial(replica.together, f"loading {name}")
         layers = together(lambda: _own_layers(load_skeleton(name, **hub), replica))
         model, tokenizer = together(lambda: (_read_part(read, layers, replica), load_tokenizer(name, **hub)))
-        target = cls(model, replica, layers, tokenizer=tokenizer)
+        target = cls(model, replica, layers, tokenizer=tokenizer, kv_dtype=kv_dtype)
         target.revision = loaded_commit(name, hub["revision"])
         if replica.leads and isinstance(table := model.get_input_embeddings(), stage.AbsentEmbedding):
             table.fetch = cache(partial(_read_embedding, read))

@@ -16,6 +16,7 @@ from specloop.errors import SpecloopError
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kernel_attention import KernelAttention
 from specloop.target.kv_cache import KVCache, KVLayer
+from specloop.target.kv_dtype import rounded
 
 IMPLEMENTATION = "specloop"
 
@@ -82,7 +83,7 @@ class CachedAttention:
         cache, layer = self.cache, self._state_of(module) if call is None else self.cache.calls[call]
         _, heads, total, key_size = query.shape
         _, kv_heads, _, value_size = value.shape
-        group, dtype, span = heads // kv_heads, layer.pool.dtype, layer.spec.span
+        group, dtype, span = heads // kv_heads, layer.dtype, layer.spec.span
         scale = key_size**-0.5 if scaling is None else scaling
         if not query.dtype == key.dtype == value.dtype == dtype:
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -92,7 +93,9 @@ class CachedAttention:
 
         if self._runs is None:
             self._runs = [run for flat in self.flats for run in flat.by_context()]
-        outputs, first, every_new = [], 0, torch.cat([key[0], value[0]], dim=-1)
+        # A token attends to its own keys as later tokens will: rounded, and from the cache.
+        every_new = rounded(torch.cat([key[0], value[0]], dim=-1), layer.pool.dtype)
+        outputs, first = [], 0
         for flat in self._runs:
             queries, new = query, every_new
             if flat.count < total:
@@ -100,6 +103,8 @@ class CachedAttention:
             first += flat.count
             new, broken = _without_nan(flat, new)
             keys, values = flat.exchange(cache, layer, new)
+            if keys.dtype != dtype:
+                keys, values = keys.to(dtype), values.to(dtype)
             if not (line := flat.is_line):
                 queries = flat.to_rectangle(queries[0].transpose(0, 1)).transpose(1, 2)
             height, _, width, _ = queries.shape

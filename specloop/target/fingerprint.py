@@ -103,6 +103,8 @@ def target_digest(target: "Target") -> str:
     """By content, so that a moved folder hits and an edited one misses."""
     config = target.held_model.config.to_dict()
     config = {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
+    if target.kv_dtype != target.dtype:
+        config["specloop_kv_dtype"] = str(target.kv_dtype)
     return digest(
         config, target.eos_ids, target.device.type, weights_digest(target.held_model.state_dict(keep_vars=True))
     )

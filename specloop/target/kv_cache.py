@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specloop.core.memory import require_memory, zero_lazily
 from specloop.core.verdict import Verdict
+from specloop.target.kv_dtype import rounded
 from specloop.target.state import StatePool
 from specloop_kernels.attention.compact import compact_pool
 from specloop_kernels.attention.plan import suits_kernels
@@ -81,6 +82,7 @@ class KVLayer:
 
     def __init__(self, cache: "KVCache", spec: KVSpec, plane: int) -> None:
         self.spec, self._plane = spec, plane
+        self.dtype = cache.dtype
         self._offsets, self._rooms = cache.offsets, cache.rooms
 
     def bind(self, store: Tensor) -> None:
@@ -90,15 +92,15 @@ class KVLayer:
     def read(self, rows: slice, length: int) -> tuple[Tensor, Tensor]:
         """Copies of the keys and of the values at these rows' first positions, each [b, KV heads, length, size].
 
-        Those past a row's committed text, which ends before its root, mean nothing.
+        They have the model's dtype. Those past a row's committed text, which ends before its root, mean nothing.
         """
         positions = torch.arange(length, device=self.pool.device)[None]
         keys, values = self.gather(self.entries(rows, positions, ZERO_ENTRY))
-        return keys, values
+        return keys.to(self.dtype), values.to(self.dtype)
 
     def write(self, rows: slice | Tensor, positions: Tensor, keys: Tensor, values: Tensor) -> None:
         """Store [b, KV heads, n, size] each at `positions` [b, n]. What lies past a row's room is dropped."""
-        new = torch.cat([keys, values], dim=-1).transpose(0, 1).flatten(1, 2)
+        new = rounded(torch.cat([keys, values], dim=-1), self.pool.dtype).transpose(0, 1).flatten(1, 2)
         self.pool.index_copy_(1, self.entries(rows, positions, SPARE_ENTRY).flatten(), new)
 
     def entries(self, rows: slice | Tensor, positions: Tensor, otherwise: int) -> Tensor:
@@ -121,6 +123,7 @@ class KVCache(StatePool):
     runs            each open row's entries.
     offsets, rooms  [slots] int64: their starts and sizes, on the device, where a graph finds them after a move.
     backend         of the attention over it.
+    dtype           of the attention over it. `store` may have a narrower one, `stored_as`.
     """
 
     def __init__(
@@ -133,7 +136,11 @@ class KVCache(StatePool):
         dtype: torch.dtype,
         device: torch.device,
         backend: str,
+        stored_as: torch.dtype | None = None,
     ) -> None:
+        self.dtype, stored_as = dtype, stored_as or dtype
+        if backend == "triton" and stored_as != dtype:
+            backend = "torch"  # Triton's attention multiplies in the type of the pool
         self.backend, self.max_length, self.margin = backend, max_length, margin
         self.offsets, self.rooms = torch.zeros((2, slots), dtype=torch.int64, device=device)
         self.calls = [KVLayer(self, spec, plane) for spec, plane in zip(specs, planes_of(specs), strict=True)]
@@ -143,8 +150,8 @@ class KVCache(StatePool):
             if call.spec.layer is not None:
                 self.calls_of_layer.setdefault(call.spec.layer, []).append(call)
         self.layers = {index: calls[0] for index, calls in self.calls_of_layer.items()} or dict(enumerate(self.calls))
-        self.token_bytes, (planes, heads, channels) = token_bytes(specs, dtype), _sizes(specs)
-        self.store = torch.empty((planes, heads, 0, channels), dtype=dtype, device=device)
+        self.token_bytes, (planes, heads, channels) = token_bytes(specs, stored_as), _sizes(specs)
+        self.store = torch.empty((planes, heads, 0, channels), dtype=stored_as, device=device)
         self.runs: dict[int, range] = {}
         self._holes: list[tuple[int, int]] = []
         self._tokens = 0

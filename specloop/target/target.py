@@ -30,6 +30,7 @@ from specloop.target.block import Block
 from specloop.target.fingerprint import stale_weights, unknown_code, weights_digest
 from specloop.target.flat_block import FlatBlock
 from specloop.target.kv_cache import KVCache, token_bytes
+from specloop.target.kv_dtype import half_type_for, name_of, requested, require_known
 from specloop.target.loading import load_model, load_tokenizer, loaded_commit, resolve_device
 from specloop.target.matmul import require_integer_kernels
 from specloop.target.mixers import MixerRecorder, mixing_by
@@ -90,9 +91,11 @@ class Target:
 
     The caller's model is not changed and stays trainable. The target shares its weights, but for those that it packs
     or merges: call `refresh_weights` after changing them. `compile` passes each decoder layer to `torch.compile`.
+    On a CPU `kv_dtype` can be float16 or bfloat16, which halves the KV cache; "auto" does so for integer blocks.
 
     execution       how the model runs, and why if that is not the fastest way.
     matmul          its linear layers, counted by the matmul that serves them.
+    kv_dtype        the type that its KV cache holds.
     held_model      the model without a cost: its weights may be packed. To read configs, names and shapes from.
     quantization    the library and scheme of its quantised layers, or the types of its integer blocks, or None.
     integer_blocks  whether it holds matrices in integer blocks, such as q4_0, which the native kernels multiply. Its
@@ -121,6 +124,7 @@ class Target:
         tokenizer: PreTrainedTokenizerBase | None = None,
         matmul: str = "auto",
         compile: bool = False,
+        kv_dtype: str | torch.dtype = "auto",
     ) -> None:
         require_flag("target.compile", compile)
         model = unwrapped(model)
@@ -130,6 +134,7 @@ class Target:
         self.layout_version = 0
         self._matmul_setting = matmul
         self._compiles = compile
+        self._kv_setting = kv_dtype
         self._snapshot: Snapshot | None = None  # none while nobody else holds the model
         self._subsets: WeakSet[_LayerSubset] = WeakSet()
         self._tables: dict[int, Tensor] = {}
@@ -154,6 +159,8 @@ class Target:
         model = self.held_model
         require_no_pending_unmerge(model)
         self.dtype = model.dtype
+        self.kv_dtype = model.dtype  # until the pass is checked, since a rounded cache would hide small faults
+        kv_dtype = requested(self._kv_setting, self.dtype, self.device)
         blocks = describe_blocks(model)
         if blocks:
             how: dict[str, Any] = dict(matmul=self._matmul_setting, compile=self._compiles)
@@ -177,7 +184,6 @@ class Target:
                 with survey.surveying_mixers(self._model, self._taps.layers) as mixers:
                     self._specs = survey.survey_layers(self._model)
                 self._recurrent_specs = mixers.specs
-                self.kv_bytes_per_token = token_bytes(self._specs, self.dtype)
                 expected = self._probe_eagerly()
                 self.vocab_size: int = expected.shape[-1]
                 self.runner = Runner(
@@ -189,6 +195,8 @@ class Target:
                     self._check(_DEPENDS_ON_SHAPES, self._shape_error, bound=0.0)
                 if coarse:  # a code that rounds the other way is a rare and large error, which the probe may not meet
                     self.rounding_bound = max(self.rounding_bound, HEADROOM * survey.COARSE_ROUNDING)
+                self._narrow_cache(kv_dtype or self._default_kv_dtype())
+                self.kv_bytes_per_token = token_bytes(self._specs, self.kv_dtype)
                 self.matmul, self.execution = self.runner.matmul, self.runner.execution
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise survey.refusal(model, f"a trial forward pass raised {type(error).__name__}: {error}") from error
@@ -206,6 +214,7 @@ class Target:
         compile: bool = False,
         trust_remote_code: bool = False,
         quantization: Quantization = None,
+        kv_dtype: str | torch.dtype = "auto",
     ) -> Self:
         """Load a hub id or a folder, of a model or a peft adapter; a GGUF file; or "tiny" (a built-in random model).
 
@@ -219,6 +228,7 @@ class Target:
             "trust_remote_code": trust_remote_code,
         }
         require_flag("target.compile", compile)
+        require_known(kv_dtype)
         packing = "torch" if compile or cls.__init__ is not Target.__init__ else matmul  # a subclass may edit it
         if quantization in ROUNDED_TYPES:
             packing = matmul
@@ -229,7 +239,10 @@ class Target:
         )
         target = cls.__new__(cls)
         target._owns_model = True  # noqa: SLF001
-        cls.__init__(target, model, tokenizer=load_tokenizer(name, **hub), matmul=matmul, compile=compile)
+        options: dict[str, Any] = {"matmul": matmul, "compile": compile}
+        if kv_dtype != "auto":  # a subclass's constructor need not take it
+            options["kv_dtype"] = kv_dtype
+        cls.__init__(target, model, tokenizer=load_tokenizer(name, **hub), **options)
         target.revision, target._tokenizer_source = loaded_commit(name, hub["revision"]), ""  # noqa: SLF001
         return target
 
@@ -370,7 +383,9 @@ class Target:
         like: dict[str, Any] = dict(slots=slots, dtype=self.dtype, device=self.device)
         backend = self.runner.attention_backend(backend)
         recurrent = new_layers(self._recurrent_specs, backend=self.runner.recurrent_backend(backend), **like)
-        kv = KVCache(self._specs, max_length=max_length, margin=margin, backend=backend, **like)
+        kv = KVCache(
+            self._specs, max_length=max_length, margin=margin, backend=backend, stored_as=self.kv_dtype, **like
+        )
         return self.offload.serve(ModelState(kv, recurrent))
 
     def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
@@ -520,6 +535,35 @@ class Target:
                 reason := f"{fault} by {error:.2%}" if bound is None else f"{fault} by {error:.1e}"
             ):
                 raise survey.refusal(self.held_model, reason)
+
+    def _default_kv_dtype(self) -> torch.dtype:
+        if not self.integer_blocks:
+            return self.dtype
+        text, tree, _ = self._probe()
+        tokens = torch.cat([text, tree.tokens[0]])
+        cache = self.new_cache(slots=1, positions=len(tokens))
+        self.forward(cache, [Block.prompt(tokens[None], row=0, start=0, score_last=False)])
+        return half_type_for(cache.kv.row_entries(0))
+
+    def _narrow_cache(self, dtype: torch.dtype) -> None:
+        """Keep keys and values in `dtype` from now on, if that moves the logits no further than rounding does."""
+        if dtype == self.dtype:
+            return
+        expected = self._probe_pass()[0]
+        self.kv_dtype = dtype
+        found = self._probe_pass()[0]
+        if dtype == torch.float16 and found.isnan().any():
+            raise SpecloopError(f"the keys or values of {self.name} overflow float16; set target.kv_dtype=bfloat16")
+        self.rounding_bound = max(self.rounding_bound, survey.COARSE_ROUNDING)
+        self.same_pass_bound = max(self.same_pass_bound, torch.finfo(dtype).eps)
+        found, expected = (x.double().nan_to_num(torch.nan, 0, 0) for x in (found, expected))
+        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-300)
+        error = float(errors.median())  # rounding may send a token or two to other experts
+        if not error <= self.rounding_bound:
+            raise SpecloopError(
+                f"a KV cache in {name_of(dtype)} moves the logits of {self.name} by {error:.0%}; "
+                f"set target.kv_dtype={name_of(self.dtype)}"
+            )
 
     def _mixer_error(self, mixers: MixerRecorder) -> float:
         return mixers.error(dtype=self.dtype, device=self.device, backend=self.runner.recurrent_backend("auto"))

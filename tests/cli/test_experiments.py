@@ -45,6 +45,12 @@ def test_step_cost(tables):
     assert rows[0][3:] == ["1.00", "1.00"]
 
 
+def test_kv_cache(tables):
+    rows = tables("kv_cache", "--models", "tiny", "--contexts", 16, "--repeats", 1)[2:]
+    assert [row[:2] for row in rows] == [["16", "1"], ["16", "8"]]
+    assert all(float(time) > 0 for row in rows for time in row[2:])
+
+
 def test_versus_transformers(tables):
     generate, lookup, plain, ngram = tables("versus_transformers", "--models", "tiny", "--limit", 3)[2:6]
     assert {row[5] for row in (generate, lookup, plain, ngram)} == {"3 of 3"}
