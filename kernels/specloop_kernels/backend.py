@@ -10,6 +10,7 @@ from . import native
 Backend = Literal["triton", "native", "torch"]
 BACKENDS = ("auto", "triton", "native", "torch")
 HAS_TRITON = find_spec("triton") is not None
+_CPU = torch.device("cpu")
 
 
 def resolve_backend(backend: str, device: torch.device | str) -> Backend:
@@ -20,6 +21,8 @@ def resolve_backend(backend: str, device: torch.device | str) -> Backend:
     torch   the torch twins alone.
     auto    triton on a GPU, and native on a CPU. It is torch where Triton or a C compiler is missing.
     """
+    if backend == "native" and device == _CPU and native.available():  # every op of a step: `device.type` is slow
+        return "native"
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}: choose one of {', '.join(BACKENDS)}")
     if backend == "torch":

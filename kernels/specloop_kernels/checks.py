@@ -20,16 +20,23 @@ def check(
     """Require a dtype, a device and a shape, in which a letter stands for any size."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
-    if tensor.shape != shape and (
-        tensor.ndim != len(shape)
-        or any(not isinstance(want, str) and want != got for want, got in zip(shape, tensor.shape, strict=True))
-    ):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+    if tensor.dtype is not dtype:
+        dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
+        if tensor.dtype not in dtypes:
+            raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    found = tensor.shape
+    if found != shape and not _matches(found, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(found)}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on {device} with the other arguments, got {tensor.device}")
+
+
+def _matches(found: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(found) != len(shape):
+        return False
+    if isinstance(shape, str):
+        return True
+    return all(want == found[axis] or isinstance(want, str) for axis, want in enumerate(shape))
 
 
 def check_unit_stride(name: str, tensor: Tensor) -> None:

@@ -81,7 +81,7 @@ def cpu_has_bf16() -> bool:
 
 
 def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def close_graph_pool(pool: Any) -> None:

@@ -1,8 +1,7 @@
 """Where the rows of a pass lie in the KV pool, and what each may see: what a program's attention needs."""
 
-import ctypes
+from array import array
 from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -37,14 +36,6 @@ class Nodes(NamedTuple):
 Span = tuple[int | None, int | None, int, bool]
 
 
-class _Block(ctypes.Structure):
-    _fields_ = (("addresses", c_void_p * 5), ("sizes", c_int64 * 5), ("strides", c_int64 * 8))
-
-
-class _Batch(ctypes.Structure):
-    _fields_ = (("addresses", c_void_p * 4), ("sizes", c_int64 * 8))
-
-
 class Batch:
     """pool     [layers, KV heads, entries, channels], contiguous: keys, then values.
     offsets  [slots]: each slot's first entry, from which it owns `room`.
@@ -57,27 +48,33 @@ class Batch:
     ) -> None:
         check("pool", pool, "LGEC", TYPES, _CPU)
         check("offsets", offsets, "S", device=_CPU)
-        if len(spans) != len(pool) or not pool.is_contiguous() or not offsets.is_contiguous():
-            raise ValueError(f"pool and offsets must be contiguous, with a span for each of the {len(pool)} layers")
-        limits, described = _span_table(tuple(spans)), (_Block * len(blocks))(*map(_describe, blocks))
-        self._alive = pool, offsets, blocks, limits, described
-        self._struct = _Batch(
-            (pool.data_ptr(), offsets.data_ptr(), ctypes.addressof(limits), ctypes.addressof(described)),
-            (TYPES.index(pool.dtype), *pool.shape, offsets.shape[0], room, len(blocks)),
-        )
-        self.address = ctypes.addressof(self._struct)
+        layers = pool.shape[0]
+        if len(spans) != layers or not pool.is_contiguous() or not offsets.is_contiguous():
+            raise ValueError(f"pool and offsets must be contiguous, with a span for each of the {layers} layers")
+        # Every field of program.h's `Batch` and `Block` has 64 bits, and an array is quicker to fill than a Structure.
+        limits, described = _span_table(tuple(spans)), array("q")
+        for block in blocks:
+            described.extend(_describe(block))
+        addresses = pool.data_ptr(), offsets.data_ptr(), address_of(limits), address_of(described)
+        sizes = TYPES.index(pool.dtype), *pool.shape, offsets.shape[0], room, len(blocks)
+        fields = array("q", addresses + sizes)
+        self._alive = pool, offsets, blocks, limits, described, fields
+        self.address = address_of(fields)
+
+
+def address_of(values: "array[int]") -> int:
+    return values.buffer_info()[0]
 
 
 @lru_cache(maxsize=64)
-def _span_table(spans: tuple[Span, ...]) -> ctypes.Array[c_int64]:
+def _span_table(spans: tuple[Span, ...]) -> "array[int]":
     for window, chunk, first, _ in spans:
         if first < 0 or any(limit is not None and limit < 1 for limit in (window, chunk)):
             raise ValueError(f"window and chunk must be positive, and first at least 0; got {window}, {chunk}, {first}")
-    limits = [limit or 0 for span in spans for limit in span]
-    return (c_int64 * len(limits))(*limits)
+    return array("q", [limit or 0 for span in spans for limit in span])
 
 
-def _describe(block: Nodes) -> _Block:
+def _describe(block: Nodes) -> tuple[int, ...]:
     cells, tokens, starts, depths, visible, first_slot = block
     (rows, new), nodes = tokens.shape, depths.shape[1]
     if not (
@@ -86,12 +83,14 @@ def _describe(block: Nodes) -> _Block:
         and cells.dtype == tokens.dtype == starts.dtype == depths.dtype == torch.int64
         and visible.dtype == torch.bool
         and cells.is_contiguous()
-        and all(tensor.is_cpu for tensor in block[:5])
+        and cells.is_cpu
+        and tokens.is_cpu
+        and starts.is_cpu
+        and depths.is_cpu
+        and visible.is_cpu
     ):
         found = ", ".join(f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" for tensor in block[:5])
         raise ValueError(f"a block is int64 [t], [b, n], [b], [b, m] and bool [b, n, m] on a CPU, got {found}")
-    return _Block(
-        (cells.data_ptr(), tokens.data_ptr(), starts.data_ptr(), depths.data_ptr(), visible.data_ptr()),
-        (cells.numel(), rows, new, nodes, first_slot),
-        (*tokens.stride(), *starts.stride(), *depths.stride(), *visible.stride()),
-    )
+    addresses = cells.data_ptr(), tokens.data_ptr(), starts.data_ptr(), depths.data_ptr(), visible.data_ptr()
+    sizes = cells.numel(), rows, new, nodes, first_slot
+    return addresses + sizes + tokens.stride() + starts.stride() + depths.stride() + visible.stride()

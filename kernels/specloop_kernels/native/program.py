@@ -1,8 +1,9 @@
 """Fused ops, joined into a program that runs in one call. The ops are those of `layers`, a matmul and attention."""
 
 import ctypes
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from ctypes import c_double, c_int64, c_void_p
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..checks import check
 from ..layers.rowwise import ACTIVATIONS, Norm
-from .batch import Batch
+from .batch import Batch, address_of
 from .library import call
 from .panels import Panels
 
@@ -146,8 +147,11 @@ class Program:
         address = self._table("sinks", sinks, (queries.heads,))
         return self._add(_ATTEND, (queries.heads, values.size), queries, keys, values, sinks=address, **fields)
 
-    def finish(self, *outputs: Operand) -> "Program":
-        """Each output is an op's whole result. A temporary's memory is used again after its last reader."""
+    def finish(self, *outputs: Operand, batched: Collection[Operand] = ()) -> "Program":
+        """Each output is an op's whole result. A temporary's memory is used again after its last reader.
+
+        The outputs in `batched` come as [1, T, heads * size], as a model's own layers would give them.
+        """
         given = [*self._inputs, *outputs]
         slots, widths = {each.value: slot for slot, each in enumerate(given)}, [each.width for each in given]
         if not self._inputs or len(slots) < len(given) or any(each != self._values[each.value] for each in outputs):
@@ -166,24 +170,32 @@ class Program:
             for value, each in used.items():
                 if last_use[value] == index and slots[value] >= len(given):
                     free[each.width].append(slots[value])
-        self._outputs, self._addresses = outputs, c_void_p * len(given)
+        self._outputs = [(each, each in batched) for each in outputs]
         ops, sizes = (_Op * len(self._steps))(*(op for op, _ in self._steps)), (c_int64 * len(widths))(*widths)
         self._alive += [ops, sizes]
         self._code = ctypes.addressof(ops), len(ops), ctypes.addressof(sizes), len(sizes)
         return self
 
     def __call__(self, *inputs: Tensor, batch: Batch | None = None) -> list[Tensor]:
-        """[T, heads, size] for each input -> the same for each output. Attention needs `batch`."""
-        rows, values = inputs[0].shape[0], []
+        """[T, heads, size] for each input -> the same for each output. Attention needs `batch`.
+
+        An input of one head may also be [1, T, size].
+        """
+        rows, values = inputs[0].numel() // self._inputs[0].width, []
         for x, declared in zip(inputs, self._inputs, strict=True):
-            if x.shape != (rows, declared.heads, declared.size) or not x.is_cpu:
+            shape, size = x.shape, declared.size
+            fits = shape == (rows, declared.heads, size) or (declared.heads == 1 and shape == (1, rows, size))
+            if not fits or not x.is_cpu:
                 expected = [rows, declared.heads, declared.size]
                 raise ValueError(f"an input must be {expected} on a CPU, got {list(x.shape)} on {x.device}")
             values.append(x if x.dtype == torch.float32 and x.is_contiguous() else x.float().contiguous())
-        outputs = [values[0].new_empty((rows, each.heads, each.size)) for each in self._outputs]
+        outputs = []
+        for each, is_batched in self._outputs:
+            sizes = (1, rows, each.width) if is_batched else (rows, each.heads, each.size)
+            outputs.append(values[0].new_empty(sizes))
         if rows:
-            addresses = self._addresses(*[value.data_ptr() for value in values + outputs])
-            place = ctypes.addressof(addresses), len(addresses), rows, batch.address if batch else None
+            addresses = array("q", map(Tensor.data_ptr, values + outputs))
+            place = address_of(addresses), len(addresses), rows, batch.address if batch else None
             if status := call("run_program", *self._code, *place, torch.get_num_threads()):
                 if status == _OUT_OF_MEMORY:
                     raise MemoryError(f"no memory for a pass of {rows} tokens")
