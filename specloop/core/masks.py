@@ -3,6 +3,8 @@
 `values[mask]` waits for the GPU, to learn how many rows it selects. With the mask's host copy, nothing has to wait.
 """
 
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,13 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return values.to(device)
     return values.pin_memory().to(device, non_blocking=True)
+
+
+def integers(values: Sequence[int], like: Tensor) -> Tensor:
+    """Host values as int64, on the device of the int64 tensor `like`."""
+    if values and like.is_cpu:  # several times quicker than `new_tensor`
+        return torch.frombuffer(array("q", values), dtype=torch.int64)
+    return like.new_tensor(values)
 
 
 @torch.inference_mode(False)  # an inference tensor has no version

@@ -1,6 +1,5 @@
 """Where a block's tokens lie in the flat forward pass and in the cache, and what each may see."""
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -9,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from specloop.core.masks import integers
 from specloop.core.tree import EMPTY, MAX_NODES
 from specloop.target.block import Block
 from specloop.target.kv_cache import SPARE_ENTRY, ZERO_ENTRY, AttentionSpan, KVCache, KVLayer
@@ -35,6 +35,7 @@ class FlatBlock:
         self._biases: dict[tuple[AttentionSpan, int], Tensor] = {}
         self._start: int | None = None  # of the only row, where the host may know it
         self._kept: list[int] | None = None  # `cells`, if a token is left out
+        self._host_rows: list[int] | None = None  # `rows`, where the host knows them
         self._masks: list[Tensor] = []
         self._ends: dict[int, int] = {}  # the entries that each live row uses, where the host knows
         self._entries: tuple[Tensor, Tensor] | None = None
@@ -55,30 +56,47 @@ class FlatBlock:
         block = self.block
         (height, width), first = block.tokens.shape, block.first_node
         starts, depths = block.starts.tolist(), block.depths.tolist()
-        live = [
-            (token, starts[row] + depths[row][first + column], row * width + column, row, column)
-            for row, line in enumerate(block.tokens.tolist())
-            for column, token in enumerate(line)
-            if token != EMPTY
-        ]
-        tokens, positions, cells, rows, columns = zip(*live, strict=True) if live else [()] * 5
-        self.tokens, self.positions, self.cells, self.rows = map(self._tensor, (tokens, positions, cells, rows))
-        self.count, self.width = len(live), max(columns, default=-1) + 1
-        self.live_rows = slice(rows[0], rows[-1] + 1) if live else slice(0, 1)
+        tokens, positions, cells, rows, last_column = [], [], [], [], -1
+        for row, line in enumerate(block.tokens.tolist()):
+            for column, token in enumerate(line):
+                if token != EMPTY:
+                    tokens.append(token)
+                    positions.append(starts[row] + depths[row][first + column])
+                    cells.append(row * width + column)
+                    rows.append(row)
+                    last_column = max(last_column, column)
+        self.tokens, self.positions, self.cells = self._tensor(tokens), self._tensor(positions), self._tensor(cells)
+        self.count, self.width = len(tokens), last_column + 1
+        self.live_rows = slice(rows[0], rows[-1] + 1) if rows else slice(0, 1)
         self._ends = {row: starts[row] + first + self.width for row in rows}
-        self.context = max(self._ends.values(), default=starts[0] + first)
+        self.context = max(self._ends.values()) if rows else starts[0] + first
         self._start = starts[0] if height == 1 and self.is_line else None
-        self._kept = list(cells) if self.count < height * width else None
+        self._kept = cells if self.count < height * width else None
+        self._host_rows = rows
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
-        if values and self.block.tokens.is_cpu:  # several times quicker than `new_tensor`
-            return torch.frombuffer(array("q", values), dtype=torch.int64)
-        return self.block.tokens.new_tensor(values)
+        return integers(values, self.block.tokens)
 
     @cached_property
     def rows(self) -> Tensor:
         """[t]: each token's row of the block."""
+        if self._host_rows is not None:
+            return self._tensor(self._host_rows)
         return self.cells // self.block.tokens.shape[1]
+
+    @property
+    def scores_all(self) -> bool:
+        """Whether `scored_tokens` are all of the flat tokens, in order."""
+        return self.block.scored is None or self.count == self.block.scored.numel() == 1
+
+    def pick(self, table: Tensor, columns: Tensor) -> Tensor:
+        """table [at least b, m, C] and columns [b, n] -> [t, C]: each token's column in its own row of the table."""
+        if self._host_rows is None or not self.count:
+            return table[self.rows, self.from_grid(columns)]
+        wanted = [column for line in columns.tolist() for column in line]
+        cells, length = self._kept or range(self.count), table.shape[1]
+        entries = [row * length + wanted[cell] % length for row, cell in zip(self._host_rows, cells, strict=True)]
+        return table.flatten(0, 1).index_select(0, self._tensor(entries))
 
     def tree_masks(self) -> list[Tensor]:
         """The attended rectangle's `depths` and `ancestors`, as `pooled_tree_attention` takes them."""
@@ -97,7 +115,9 @@ class FlatBlock:
         if block.context is not None and not block.is_prompt:
             return cache.widen(block.depths.shape[1])
         ends = dict.fromkeys(range(len(block.tokens)), self.context) if block.is_prompt else self._ends
-        excess = max((end - len(cache.runs[block.first_row + row]) for row, end in ends.items()), default=0)
+        excess = 0
+        for row, end in ends.items():
+            excess = max(excess, end - len(cache.runs[block.first_row + row]))
         return cache.widen(cache.margin + excess)
 
     def from_grid(self, grid: Tensor) -> Tensor:

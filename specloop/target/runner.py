@@ -31,6 +31,8 @@ from specloop.target.taps import AbsentLayer, Taps
 from specloop_kernels import native, resolve_backend
 from specloop_kernels.backend import HAS_TRITON
 
+_SCORED = 2  # among a pass's arguments
+
 
 class Runner:
     """`owns` says that nobody else holds the model's tensors.
@@ -180,21 +182,33 @@ class Runner:
         self._matmuls.serve_modules([self._model])
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, scored: Tensor, attend: CachedAttention, taps: Sequence[int]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        scored: Tensor,
+        attend: CachedAttention,
+        taps: Sequence[int],
+        *,
+        scores_all: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden]."""
+        """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden].
+
+        `scores_all` says that `scored` is 0, 1, ..., T - 1.
+        """
         self._taps.check(taps)
         has_programs = self._lowered is not None and attend.cache.backend == "native"  # those are invariant already
         with self._experts.for_pass(), Invariant() if self._blocks and not has_programs else nullcontext():
-            logits, *states = self._run((tokens[None], positions[None], scored), attend, taps)
+            logits, *states = self._run((tokens[None], positions[None], scored), attend, taps, scores_all)
         return logits[0], torch.cat(states, dim=-1) if taps else None
 
     def _run(
-        self, inputs: tuple[Tensor, Tensor, Tensor], attend: CachedAttention, taps: Sequence[int]
+        self, inputs: tuple[Tensor, Tensor, Tensor], attend: CachedAttention, taps: Sequence[int], scores_all: bool
     ) -> Sequence[Tensor]:
         if self._lowered:
             self._lowered.reserve(attend.cache.positions)
-            return self._lowered.function(attend.cache.backend, (0, *(1 + tap for tap in taps)))(*inputs, attend)
+            outputs = (0, *(1 + tap for tap in taps)) if taps else (0,)
+            function = self._lowered.function(attend.cache.backend, outputs, _SCORED if scores_all else None)
+            return function(*inputs, attend)
         if self.kind == "compiled":
             with as_one_op(attend) as op:
                 return self._by_modules(taps, *inputs, op)

@@ -407,7 +407,7 @@ class Target:
         attention, recurrence = cache.watch(CachedAttention(cache.kv, flats), recurrence)
         mixing = nullcontext() if recurrence is None else mixing_by(recurrence)
         with mixing:
-            logits, states = runner(*inputs, attention, taps)
+            logits, states = runner(*inputs, attention, taps, scores_all=len(flats) == 1 and flats[0].scores_all)
         if len(flats) == 1:
             return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
         parts = logits.split([len(tokens) for tokens in scored])

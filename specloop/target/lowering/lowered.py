@@ -14,7 +14,7 @@ from specloop.target.flat_block import FlatBlock
 from specloop.target.invariance import make_invariant
 from specloop.target.kv_cache import KVCache, KVSpec, planes_of
 from specloop.target.lowering.ops import WITH_BACKEND, multiply
-from specloop.target.lowering.programs import gather_programs
+from specloop.target.lowering.programs import drop_selection, gather_programs, look_up_directly
 from specloop.target.lowering.rewrites import drop_dead_nodes, fuse
 from specloop.target.lowering.rotations import Turns, fuse_rotations
 from specloop.target.lowering.tracing import TOKENS, Trace, Untraceable, record
@@ -54,11 +54,21 @@ class Lowered:
         if self._native:
             self._functions.clear()
 
-    def function(self, backend: str, outputs: tuple[int, ...] | None = None) -> Function:
-        """The lowered function, for some of its outputs or all. Native programs need native matmuls."""
-        if (backend, outputs) not in self._functions:
+    def function(
+        self, backend: str, outputs: tuple[int, ...] | None = None, selects_all: int | None = None
+    ) -> Function:
+        """The lowered function, for some of its outputs or all. Native programs need native matmuls.
+
+        `selects_all` names an argument of indices that the caller knows to be 0, 1, ... for all of the tokens.
+        """
+        has_programs = self._native and backend == "native"
+        key = backend, outputs, selects_all if has_programs else None
+        if key not in self._functions:
             trace = _copy(self._trace, outputs)
-            if self._native and backend == "native":
+            if has_programs:
+                if selects_all is not None:
+                    drop_selection(trace, trace.arguments[selects_all])
+                look_up_directly(trace)
                 gather_programs(trace, self._planes)
                 if self._invariant:
                     make_invariant(trace.graph)
@@ -66,8 +76,8 @@ class Lowered:
             for node in trace.graph.nodes:
                 if node.target in WITH_BACKEND:
                     node.update_kwarg("backend", backend)
-            self._functions[backend, outputs] = _as_function(trace)
-        return self._functions[backend, outputs]
+            self._functions[key] = _as_function(trace)
+        return self._functions[key]
 
 
 @torch.inference_mode()

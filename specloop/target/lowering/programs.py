@@ -8,11 +8,24 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.nn.functional import embedding
 
 from specloop.target.attention import CachedAttention
-from specloop.target.lowering.ops import activate, attend, columns, join, multiply, normalise, rotate
-from specloop.target.lowering.tracing import Trace, name_of
-from specloop.target.lowering.views import VIEWS, heads_of, is_fused, size_of
+from specloop.target.lowering.ops import (
+    activate,
+    attend,
+    columns,
+    from_rows,
+    join,
+    multiply,
+    normalise,
+    rotate,
+    to_rows,
+)
+from specloop.target.lowering.rewrites import drop_dead_nodes
+from specloop.target.lowering.tracing import TOKENS, Trace, name_of
+from specloop.target.lowering.views import VIEWS, form, heads_of, is_fused, size_of
+from specloop.target.packed import PackedWeight
 from specloop_kernels.native.batch import Batch, Nodes
 from specloop_kernels.native.program import Operand, Program
 
@@ -34,6 +47,54 @@ def gather_programs(trace: Trace, planes: Sequence[int]) -> None:
         elif run and (node.op == "output" or run.keys() & node.all_input_nodes):
             _Builder(trace, run, planes).replace(before=node)
             run = {}
+    for node in trace.graph.find_nodes(op="call_function", target=to_rows):
+        if not node.users:
+            trace.graph.erase_node(node)
+
+
+def drop_selection(trace: Trace, indices: Node) -> None:
+    """For a pass whose `indices` select every token in order. The programs on both sides of them then become one."""
+    for node in list(indices.users):
+        if node.target is not operator.getitem or not isinstance(node.args[1], tuple):
+            continue
+        source: Any = node.args[0]
+        others = [each for each in node.args[1] if each is not indices]
+        if others == [slice(None)] * (len(node.args[1]) - 1) and source.meta.get("shape") == node.meta["shape"]:
+            node.replace_all_uses_with(source)
+            for user in list(source.users):
+                if source.target is from_rows and user.target is to_rows:
+                    _cancel_reshapes(source, user)
+    drop_dead_nodes(trace.graph)
+
+
+def _cancel_reshapes(there: Any, back: Node) -> None:
+    rows = there.args[0]
+    if there.args[1] == back.args[1] == 0 and form(rows) == form(back):
+        back.replace_all_uses_with(rows)
+
+
+def look_up_directly(trace: Trace) -> None:
+    """A packed embedding's rows, without torch's dispatch to its subclass."""
+    for node in [node for node in trace.graph.nodes if node.target is embedding]:
+        weight = trace.constants.get(node.args[1]) if len(node.args) == 2 else None  # type: ignore[arg-type]
+        if not isinstance(weight, PackedWeight) or weight.transposed or node.kwargs.get("max_norm"):
+            continue
+        if weight.dtype == torch.float32 and node.args[0] in trace.arguments:  # so nothing needs a cast
+            with trace.graph.inserting_before(node):
+                rows = trace.graph.call_function(_rows_of, node.args)
+            node.replace_all_uses_with(rows, propagate_meta=True)
+            trace.graph.erase_node(node)
+
+
+def _rows_of(ids: Tensor, weight: PackedWeight) -> Tensor:
+    return weight.panels.rows(ids)
+
+
+def _without_reshape(rows: Any) -> Node:
+    """A program takes [1, T, size] as it is."""
+    if rows.target is to_rows and tuple(rows.args[0].meta.get("shape", ())) == (1, TOKENS, size_of(rows)):
+        return rows.args[0]
+    return rows
 
 
 def _batch_of(attention: CachedAttention) -> Batch:
@@ -60,11 +121,12 @@ class _Builder:
         for node in run:
             if node not in folded and node not in self._operands:
                 self._add(node, folded)
-        program = self._program.finish(*map(self._operand, outputs))
+        batched = {node for node in outputs if self._leaves_batched(node)}
+        program = self._program.finish(*map(self._operand, outputs), batched=set(map(self._operand, batched)))
         attention = next((node.args[0] for node in run if node.target is attend), None)
         with graph.inserting_before(before):
             batch = attention and graph.call_function(_batch_of, (attention,))
-            arguments = self._trace.constant(program), *self._inputs
+            arguments = self._trace.constant(program), *map(_without_reshape, self._inputs)
             results = graph.call_function(Program.__call__, arguments, {"batch": batch})
             copies = {node: graph.call_function(operator.getitem, (results, at)) for at, node in enumerate(outputs)}
             for node in self._inside:
@@ -75,6 +137,17 @@ class _Builder:
             node.replace_all_uses_with(copy, delete_user_cb=lambda user: user not in self._inside)
         for node in reversed(self._inside):
             graph.erase_node(node)
+        for node in batched:
+            for reshape in list(copies[node].users):
+                copies[node].meta = reshape.meta
+                reshape.replace_all_uses_with(copies[node])
+                graph.erase_node(reshape)
+
+    def _leaves_batched(self, node: Node) -> bool:
+        """Whether all that reads it after the program first reshapes it to [1, T, width]."""
+        reshaped = node, 0, (1, -1, heads_of(node) * size_of(node))
+        readers = [user for user in node.users if not (user in self._inside and is_fused(user))]
+        return all(user.target is from_rows and user.args == reshaped for user in readers)
 
     def _is_prologue(self, node: Any) -> bool:
         return node in self._inside and node.target is normalise and len(node.users) == 1 and not node.kwargs

@@ -41,7 +41,7 @@ class Turns:
 
     def reserve(self, positions: int) -> None:
         """The shorter tables stay: a CUDA graph may hold their addresses."""
-        if positions > (held := len(self._tables[-1])):
+        if positions > (held := self._tables[-1].shape[0]):
             blocks = map(self._block, range(held, max(positions, 2 * held), _BLOCK))
             self._tables.append(torch.cat([self._tables[-1], *blocks]))
 
