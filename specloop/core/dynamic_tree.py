@@ -3,7 +3,7 @@
 import math
 
 from specloop.core.sequences import Sequences
-from specloop.core.shapes import Expand, TreeShape
+from specloop.core.shapes import Expand, TreeShape, as_int64
 from specloop.core.tree import EMPTY, MAX_NODES, DraftTree
 from specloop.errors import SpecloopError, require_int, require_number
 from specloop_kernels.drafting.dynamic_tree import MAX_CANDIDATES, grow_candidates, new_candidates, prune_tree
@@ -56,6 +56,7 @@ class DynamicTree(TreeShape):
         table = new_candidates(sequences.roots, 1 + self.scratch_nodes * self.width)
         tokens, parents, scratch_tokens, scratch_parents, _ = table.unbind()
         level, scores = slice(0, 1), None
+        keep_floor, expand_floor = _log(self.keep_above), _log(self.expand_above)
         for depth in range(self.depth):
             scratch = DraftTree(
                 scratch_tokens[:, : level.stop].contiguous(), scratch_parents[:, : level.stop].contiguous()
@@ -69,13 +70,13 @@ class DynamicTree(TreeShape):
             grow_candidates(
                 table,
                 scores,
-                children.long(),
+                as_int64(children),
                 log_probabilities if log_probabilities.dtype == scores.dtype else log_probabilities.to(scores.dtype),
                 start=level.start,
                 expanded=self.width if depth + 1 < self.depth else 0,
                 nodes=self.nodes,
-                keep_floor=_log(self.keep_above),
-                expand_floor=_log(self.expand_above),
+                keep_floor=keep_floor,
+                expand_floor=expand_floor,
                 backend=sequences.backend,
             )
             level = slice(level.stop, level.stop + self.width)

@@ -98,7 +98,7 @@ class StaticTree(TreeShape):
         tree = DraftTree.from_roots(sequences.roots)
         for depth, (parents, ranks) in enumerate(self._on(tree.tokens.device).by_level):
             children, _ = expand(tree, self._levels[depth], depth)
-            tree = DraftTree(*append_level(tree.tokens, children.long(), parents, ranks, backend=sequences.backend))
+            tree = DraftTree(*append_level(tree.tokens, as_int64(children), parents, ranks, backend=sequences.backend))
         return tree
 
     def fit(self, roots: Tensor, guesses: Tensor) -> DraftTree:
@@ -189,6 +189,11 @@ class Budget:
     nodes: Tensor | None = None
     floor: Tensor | None = None
     listen: Callable[[DraftTree, slice, Tensor], None] | None = None
+
+
+def as_int64(tokens: Tensor) -> Tensor:
+    """`tokens.long()`, without the call into torch where nothing would change."""
+    return tokens if tokens.dtype is torch.int64 else tokens.long()
 
 
 def _checked_paths(choices: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

@@ -202,7 +202,7 @@ class DraftModel(Drafter):
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
         def score(level: Level) -> Tensor:
             if level.depth:
-                block = replace(Block.level(sequences, level.tree, level.nodes, level.wanted), root_is_text=True)
+                block = Block.level(sequences, level.tree, level.nodes, level.wanted, root_is_text=True)
             else:
                 block = self._unread(sequences, level.wanted, self._step, root=True)
             return self._model.forward(self._cache, [block])[0].logits[..., : self._vocab_size]

@@ -104,15 +104,23 @@ def draft_tree(
     draw = "greedy" if greedy or not sequences.any_sampled else budget.draw
     levels: list[Tensor] = []
     rated, reduced = _Confidences(), vocabulary
+    rooms = None if sequences.static else budget.depth.tolist()
+    wanted_rows: dict[object, Tensor] = {}  # most levels want the same rows, so they share a tensor
+
+    def wanted_at(depth: int) -> Tensor:
+        key = depth if rooms is None else tuple(room > depth for room in rooms)
+        if key not in wanted_rows:
+            wanted_rows[key] = budget.depth > depth
+        return wanted_rows[key]
 
     def expand(tree: DraftTree, nodes: slice, depth: int) -> tuple[Tensor, Tensor]:
         nonlocal reduced
-        wanted, parents = budget.depth > depth, tree.tokens[:, nodes]
+        wanted, parents = wanted_at(depth), tree.tokens[:, nodes]
         if budget.floor is not None:
             keys = tree.path_keys(depth)[:, nodes]
             survival = rated.look_up(keys)[..., 1] if depth else torch.ones_like(keys, dtype=torch.float32)
             parents = parents.where(survival >= budget.floor, EMPTY)
-        if not sequences.static and not _any_parent(parents, wanted):
+        if rooms is not None and not _any_parent(parents, rooms, depth):
             nothing = parents.new_full((*parents.shape, shape.width), EMPTY)
             return nothing, torch.full_like(nothing, -torch.inf, dtype=torch.float32)
         found = score(Level(tree, nodes, depth, wanted))
@@ -129,9 +137,9 @@ def draft_tree(
             parents = parents.masked_fill(_stopped(stop, scores, states, parents), EMPTY)
         if candidates is not None and (draw != "greedy" or budget.constrain is not None):
             scores, candidates = _dense(scores, candidates, sequences.vocab_size), None
-        alike = scores.shape[:-1] == (len(parents), 1) and draw == "greedy" and budget.constrain is None
-        if not alike and scores.shape[:-1] != parents.shape:
-            scores = scores.expand(*parents.shape, -1)
+        if scores.shape[:-1] != parents.shape:
+            alike = scores.shape[:-1] == (len(parents), 1) and draw == "greedy" and budget.constrain is None
+            scores = scores if alike else scores.expand(*parents.shape, -1)
         if budget.constrain is not None:
             scores = budget.constrain(scores, tree, nodes, reduced.d2t if reduced else None)
         if draw != "greedy":
@@ -214,7 +222,5 @@ def _dense(logits: Tensor, ids: Tensor, size: int) -> Tensor:
     return padded.scatter_(2, ids.where(ids != EMPTY, size), logits)[..., :size].contiguous()
 
 
-def _any_parent(parents: Tensor, wanted: Tensor) -> bool:
-    return any(
-        is_wanted and max(row) != EMPTY for row, is_wanted in zip(parents.tolist(), wanted.tolist(), strict=True)
-    )
+def _any_parent(parents: Tensor, rooms: list[int], depth: int) -> bool:
+    return any(room > depth and max(row) != EMPTY for row, room in zip(parents.tolist(), rooms, strict=True))

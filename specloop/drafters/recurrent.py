@@ -206,9 +206,9 @@ class RecurrentDrafter(HeadDrafter[R]):
     def _read_level(self, sequences: Sequences, level: Level) -> None:
         """With a module for each depth, the deeper modules read these nodes too: they will attend to them."""
         flat = FlatBlock(Block.level(sequences, level.tree, level.nodes, level.wanted))
-        parents, stages = flat.from_grid(level.tree.parents[:, level.nodes]), self._decoder.stages
+        parents, stages = level.tree.parents[:, level.nodes], self._decoder.stages
         for stage in range(level.depth, stages) if stages > 1 else [0]:
-            above = self._states[max(stage - 1, 0)][flat.rows, parents]
+            above = flat.pick(self._states[max(stage - 1, 0)], parents)
             self._states[stage, : len(sequences), level.nodes] = flat.to_grid(self._run(stage, flat, above))
 
     def _run(self, stage: int, flat: FlatBlock, states: Tensor) -> Tensor:

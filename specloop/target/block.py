@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from specloop.core.masks import integers
 from specloop.core.packed_prompts import PackedPrompts
 from specloop.core.sequences import Sequences
 from specloop.core.tree import EMPTY, DraftTree
@@ -90,19 +91,29 @@ class Block:
         depths: Tensor,
         visible: Tensor,
         scored: Tensor | None = None,
+        *,
+        is_text: bool = False,
+        root_is_text: bool = False,
     ) -> Self:
         """A block for every row of `sequences`, with the context and the back end that they call for."""
         context = cls.context_for(sequences, depths.shape[1])
-        return cls(tokens, starts, depths, visible, context, scored, sequences.first_row, backend=sequences.backend)
+        layout = tokens, starts, depths, visible, context, scored, sequences.first_row
+        return cls(*layout, backend=sequences.backend, is_text=is_text, root_is_text=root_is_text)
 
     @classmethod
-    def level(cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor) -> Self:
+    def level(
+        cls, sequences: Sequences, tree: DraftTree, nodes: slice, wanted: Tensor, *, root_is_text: bool = False
+    ) -> Self:
         """The last nodes of a growing tree, whose earlier nodes are cached, for the rows that are `wanted` [B]."""
         depths, visible = tree.ancestry(sequences.backend)
         tokens = tree.tokens[:, nodes]
         if sequences.static or not all(wanted.tolist()):
             tokens = tokens.masked_fill(~wanted[:, None], EMPTY)
-        return cls.after(sequences, tokens, sequences.lengths - 1, depths, visible[:, nodes])
+        if sequences.static:
+            starts = sequences.lengths - 1
+        else:  # after a pass has emptied the CPU's caches, torch's arithmetic takes longer than this
+            starts = integers([length - 1 for length in sequences.lengths.tolist()], tokens)
+        return cls.after(sequences, tokens, starts, depths, visible[:, nodes], root_is_text=root_is_text)
 
     @classmethod
     def uncached(cls, sequences: Sequences, cached: Tensor, wanted: Tensor, width: int, *, root: bool = True) -> Self:
@@ -112,7 +123,7 @@ class Block:
         """
         text = sequences.tokens, sequences.lengths
         parts = uncached_text(*text, cached, wanted, width=width, root=root, backend=sequences.backend)
-        return replace(cls.after(sequences, *parts), is_text=True)
+        return cls.after(sequences, *parts, is_text=True)
 
     @staticmethod
     def context_for(sequences: Sequences, nodes: int) -> int | None:
