@@ -51,6 +51,13 @@ def test_kv_cache(tables):
     assert all(float(time) > 0 for row in rows for time in row[2:])
 
 
+def test_step_overhead(tables):
+    plain, *drafted = tables("step_overhead", "--model", "tiny", "--repeats", 1, "--flush", 1)[2:]
+    steps, levels = drafted[::2], drafted[1::2]
+    assert all(float(cell) > 0 for row in (plain, *steps) for cell in row[1:])
+    assert all(int(step[3]) > int(plain[3]) + int(level[3]) for step, level in zip(steps, levels, strict=True))
+
+
 def test_versus_transformers(tables):
     generate, lookup, plain, ngram = tables("versus_transformers", "--models", "tiny", "--limit", 3)[2:6]
     assert {row[5] for row in (generate, lookup, plain, ngram)} == {"3 of 3"}
