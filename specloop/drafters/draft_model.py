@@ -205,7 +205,8 @@ class DraftModel(Drafter):
                 block = Block.level(sequences, level.tree, level.nodes, level.wanted, root_is_text=True)
             else:
                 block = self._unread(sequences, level.wanted, self._step, root=True)
-            return self._model.forward(self._cache, [block])[0].logits[..., : self._vocab_size]
+            logits = self._model.forward(self._cache, [block])[0].logits
+            return logits if logits.shape[2] <= self._vocab_size else logits[..., : self._vocab_size]
 
         return draft_tree(sequences, budget, score, greedy=self._greedy, vocabulary=self._vocabulary)
 

@@ -142,9 +142,12 @@ class FlatBlock:
         return (scored if height == 1 else scored + self.cells[::width, None]).flatten()
 
     def to_scored(self, logits: Tensor) -> Tensor:
-        """The logits of `scored_tokens` -> [b, s, V]."""
+        """The logits [1, S, V] of `scored_tokens` -> [b, s, V]."""
         scored = self.block.scored
-        return self.to_grid(logits) if scored is None else logits.view(*scored.shape, logits.shape[1])
+        grid = (self.block.tokens if scored is None else scored).shape
+        if logits.shape[:2] == grid:
+            return logits
+        return self.to_grid(logits[0]) if scored is None else logits.view(*grid, logits.shape[2])
 
     @cached_property
     def _sources(self) -> Tensor:

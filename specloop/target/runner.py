@@ -191,7 +191,7 @@ class Runner:
         *,
         scores_all: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """[T], [T] and [S] -> the logits [S, V] of the scored tokens, and the taps side by side [T, taps * hidden].
+        """[T], [T] and [S] -> the scored tokens' logits [1, S, V], and the taps side by side [T, taps * hidden].
 
         `scores_all` says that `scored` is 0, 1, ..., T - 1.
         """
@@ -199,7 +199,7 @@ class Runner:
         has_programs = self._lowered is not None and attend.cache.backend == "native"  # those are invariant already
         with self._experts.for_pass(), Invariant() if self._blocks and not has_programs else nullcontext():
             logits, *states = self._run((tokens[None], positions[None], scored), attend, taps, scores_all)
-        return logits[0], torch.cat(states, dim=-1) if taps else None
+        return logits, torch.cat(states, dim=-1) if taps else None
 
     def _run(
         self, inputs: tuple[Tensor, Tensor, Tensor], attend: CachedAttention, taps: Sequence[int], scores_all: bool

@@ -410,7 +410,7 @@ class Target:
             logits, states = runner(*inputs, attention, taps, scores_all=len(flats) == 1 and flats[0].scores_all)
         if len(flats) == 1:
             return [TargetOutput(flats[0].to_scored(logits), None if states is None else flats[0].to_grid(states))]
-        parts = logits.split([len(tokens) for tokens in scored])
+        parts = logits.split([len(tokens) for tokens in scored], dim=1)
         features = None if states is None else states.split(counts)
         return [
             TargetOutput(flat.to_scored(parts[index]), flat.to_grid(features[index]) if features else None)

@@ -156,6 +156,18 @@ def test_a_llama_pass_is_two_native_programs(monkeypatch):
     assert calls == [2 * 6 + 1, 1]  # four matmuls, a rotation and attention for each layer; the norm; the lm_head
 
 
+@torch.inference_mode()
+def test_a_pass_that_scores_every_token_is_one_program_with_the_same_bits(monkeypatch):
+    target, calls = fused("llama"), []
+    cache, tokens = target.new_cache(slots=1, positions=8), torch.tensor([[5, 6, 7]])
+    starts, backwards = torch.tensor([0]), torch.tensor([[2, 1, 0]])
+    (selected,) = target.forward(cache, [Block.text(tokens, starts, scored=backwards)], [2])
+    monkeypatch.setattr(native.program, "call", lambda *args: calls.append(args[2]) or native.call(*args))
+    (whole,) = target.forward(cache, [Block.text(tokens, starts)], [2])
+    assert len(calls) == 1
+    assert whole.logits.equal(selected.logits.flip(1)) and whole.features.equal(selected.features)
+
+
 @pytest.mark.skipif(not matmul.works_here("fbgemm"), reason="this machine has no fbgemm")
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "qwen2_moe"])
 def test_without_a_compiler_torchs_packed_matmuls_serve(monkeypatch, family):

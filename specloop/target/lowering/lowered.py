@@ -14,7 +14,7 @@ from specloop.target.flat_block import FlatBlock
 from specloop.target.invariance import make_invariant
 from specloop.target.kv_cache import KVCache, KVSpec, planes_of
 from specloop.target.lowering.ops import WITH_BACKEND, multiply
-from specloop.target.lowering.programs import drop_selection, gather_programs, look_up_directly
+from specloop.target.lowering.programs import gather_programs, look_up_directly, simplify_selections
 from specloop.target.lowering.rewrites import drop_dead_nodes, fuse
 from specloop.target.lowering.rotations import Turns, fuse_rotations
 from specloop.target.lowering.tracing import TOKENS, Trace, Untraceable, record
@@ -66,8 +66,7 @@ class Lowered:
         if key not in self._functions:
             trace = _copy(self._trace, outputs)
             if has_programs:
-                if selects_all is not None:
-                    drop_selection(trace, trace.arguments[selects_all])
+                simplify_selections(trace, selects_all)
                 look_up_directly(trace)
                 gather_programs(trace, self._planes)
                 if self._invariant:

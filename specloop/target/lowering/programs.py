@@ -52,18 +52,27 @@ def gather_programs(trace: Trace, planes: Sequence[int]) -> None:
             trace.graph.erase_node(node)
 
 
-def drop_selection(trace: Trace, indices: Node) -> None:
-    """For a pass whose `indices` select every token in order. The programs on both sides of them then become one."""
-    for node in list(indices.users):
-        if node.target is not operator.getitem or not isinstance(node.args[1], tuple):
+def simplify_selections(trace: Trace, selects_all: int | None) -> None:
+    """`x[:, indices]` becomes the quicker `index_select`, where the indices are an argument.
+
+    If that is argument `selects_all`, the selection goes, and the programs on both sides of it become one.
+    """
+    for node in trace.graph.find_nodes(op="call_function", target=operator.getitem):
+        source, index = node.args
+        if not isinstance(index, tuple) or len(index) < 2 or index[1] not in trace.arguments:
             continue
-        source: Any = node.args[0]
-        others = [each for each in node.args[1] if each is not indices]
-        if others == [slice(None)] * (len(node.args[1]) - 1) and source.meta.get("shape") == node.meta["shape"]:
+        indices, others = index[1], [index[0], *index[2:]]
+        if len(indices.meta["shape"]) != 1 or any(each != slice(None) for each in others):
+            continue
+        if trace.arguments.index(indices) == selects_all and source.meta.get("shape") == node.meta["shape"]:
             node.replace_all_uses_with(source)
             for user in list(source.users):
                 if source.target is from_rows and user.target is to_rows:
                     _cancel_reshapes(source, user)
+        else:
+            with trace.graph.inserting_before(node):
+                selected = trace.graph.call_method("index_select", (source, 1, indices))
+            node.replace_all_uses_with(selected, propagate_meta=True)
     drop_dead_nodes(trace.graph)
 
 
