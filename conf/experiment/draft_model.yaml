@@ -2,8 +2,10 @@
 # SmolLM2-135M drafts for SmolLM2-360M.
 defaults:
   - override /target: smollm2_360m
-  - override /drafter: draft_model
+  - override /drafter: cheap_draft_model
 
+target:
+  device: cpu  # for a GPU, add: target.device=cuda drafter=draft_model
 tree:
   depth: 3
 data:

@@ -3,14 +3,12 @@
 # For a quantised GGUF file, add: target.name=model.gguf target.quantization=null
 defaults:
   - override /target: smollm2_1_7b
-  - override /drafter: draft_model
+  - override /drafter: cheap_draft_model
   - override /tree: dynamic
 
 target:
   device: cpu  # the integer kernels run nowhere else
   quantization: q4_0
-drafter:
-  quantization: q8_0
 tree:
   nodes: 8
   depth: 4
