@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from specloop.core.packed_prompts import PackedPrompts
@@ -83,7 +83,7 @@ class DraftModel(Drafter):
             self._build(target)
         if self._model.device != target.device:
             raise SpecloopError(f"the draft model is on {self._model.device}, and the target on {target.device}")
-        _require_same_tokenizer(self._model, target)
+        _require_same_tokenizer(self._model.name, self._model.tokenizer, target)
         self.execution_note = self._model.runner.slowdown and self._model.execution
         self._target, self._vocab_size = target, target.vocab_size
         exact = self._model.exact_length
@@ -116,8 +116,10 @@ class DraftModel(Drafter):
             return Target.from_pretrained(name, **options, **hub)
         name = os.path.expanduser(name)  # noqa: PTH111 - pathlib would rewrite a hub id
         model = load_model(name, matmul="auto", **options, **hub)
+        tokenizer = load_tokenizer(name, **hub)
+        _require_same_tokenizer(name, tokenizer, target)  # before the target spends time on a ranking
         self._trim(model, target)  # before it is lowered, which then happens once
-        return _OwnedTarget(model, tokenizer=load_tokenizer(name, **hub))
+        return _OwnedTarget(model, tokenizer=tokenizer)
 
     @torch.inference_mode(False)
     def _cheaper_copy(self, source: PreTrainedModel | Target, target: Target) -> Target:
@@ -226,15 +228,15 @@ class _OwnedTarget(Target):
     _owns_model = True
 
 
-def _require_same_tokenizer(draft: Target, target: Target) -> None:
-    if draft.tokenizer is None or target.tokenizer is None:
+def _require_same_tokenizer(name: str, tokenizer: PreTrainedTokenizerBase | None, target: Target) -> None:
+    if tokenizer is None or target.tokenizer is None:
         return
-    ours, theirs = draft.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+    ours, theirs = tokenizer.get_vocab(), target.tokenizer.get_vocab()
     # One may have extra tokens past the other's end, as the sizes of one family often do.
     fewer, more = sorted([ours, theirs], key=len)
     if clashes := [token for token, index in fewer.items() if more.get(token) != index]:
         token = min(clashes, key=fewer.__getitem__)
         raise SpecloopError(
-            f"the draft model {draft.name} and the target {target.name} have different tokenizers: {len(clashes)} "
+            f"the draft model {name} and the target {target.name} have different tokenizers: {len(clashes)} "
             f"tokens differ, such as {token!r} (id {ours.get(token, 'missing')} against {theirs.get(token, 'missing')})"
         )

@@ -29,7 +29,7 @@ _PROMPTS, _NEW_TOKENS = 48, 80
 _LONGEST_PROMPT = 120  # characters: a prompt's token costs as much as an answer's, and is not counted
 _BATCH_SIZE = 16  # a larger batch is little faster on a CPU, and its KV cache would set the run's peak memory
 # Zipf's law over the ids, which in a BPE vocabulary follow the merge order. It weighs as much as this many tokens.
-_PRIOR_TOKENS, _PRIOR_OFFSET = 1000, 256
+_PRIOR_TOKENS, _PRIOR_OFFSET = 300, 256
 
 _cache_dir: ContextVar[str | os.PathLike[str] | None] = ContextVar("cache_dir", default=None)
 _rankings: WeakKeyDictionary[Target, Tensor] = WeakKeyDictionary()
@@ -95,7 +95,7 @@ def _cached_usage(target: Target) -> Usage:
     prompts, new_tokens = _questions(target)
     if target.unknown_code:  # no fingerprint covers all that it computes
         return count_usage(target, prompts, new_tokens)
-    key = digest(_FORMAT, target_digest(target), prompts, new_tokens)
+    key = digest(_FORMAT, target_digest(target, as_packed=True), prompts, new_tokens)
     path = cache_root(_cache_dir.get()) / "token_counts" / f"{key}.safetensors"
     if os.path.exists(path):  # noqa: PTH110 - pathlib raises for a folder that cannot be read
         return _read(path)

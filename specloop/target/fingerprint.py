@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from specloop.compat.torch import forward_hooks, global_forward_hooks, is_traceable_wrapper_subclass
 from specloop.errors import SpecloopError
 from specloop.storage import digest
-from specloop.target.packed import block_type, unpacked
+from specloop.target.packed import PackedWeight, block_type, unpacked
 
 if TYPE_CHECKING:
     from specloop.target.target import Target
@@ -99,12 +100,23 @@ def stale_weights(name: str, culprits: str = "") -> SpecloopError:
     )
 
 
-def target_digest(target: "Target") -> str:
-    """By content, so that a moved folder hits and an edited one misses."""
+def target_digest(target: "Target", *, as_packed: bool = False) -> str:
+    """By content, so that a moved folder hits and an edited one misses.
+
+    `as_packed` reads packed weights in place, which is far quicker, but depends on the CPU's instruction set.
+    """
+    tensors = target.held_model.state_dict(keep_vars=True)
+    if as_packed:
+        tensors = {name: _packed_words(each) for name, each in tensors.items()}
     config = target.held_model.config.to_dict()
     config = {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
     if target.kv_dtype != target.dtype:
         config["specloop_kv_dtype"] = str(target.kv_dtype)
-    return digest(
-        config, target.eos_ids, target.device.type, weights_digest(target.held_model.state_dict(keep_vars=True))
-    )
+    return digest(config, target.eos_ids, target.device.type, weights_digest(tensors))
+
+
+def _packed_words(weight: Tensor) -> Tensor:
+    if not isinstance(weight, PackedWeight):
+        return weight
+    words = weight.panels.data.view(torch.int64)
+    return words.view(-1, math.gcd(len(words), 4096))

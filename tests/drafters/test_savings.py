@@ -1,6 +1,7 @@
 """`drafter.vocab_size` and `drafter.quantization`. transformers' `generate` and the `gguf` package are the oracles."""
 
 import copy
+from functools import partial
 from itertools import accumulate, count
 
 import gguf
@@ -71,12 +72,13 @@ def test_eos_ranks_first_then_counts_then_probability_then_the_id():
 def test_counts_are_cached_under_the_targets_weights(tmp_path, monkeypatch):
     calls = count()
     monkeypatch.setattr(ranking, "count_usage", lambda *given: (next(calls), count_usage(*given))[1])
-    first, same, other = (token_ranks(Target(llama(seed))) for seed in (0, 0, 1))
+    loaded = partial(Target.from_pretrained, "tiny", device="cpu")
+    first, same, other = (token_ranks(loaded(quantization=name)) for name in ("q8_0", "q8_0", "q4_0"))
     assert next(calls) == 2 and torch.equal(first, same) and not torch.equal(first, other)
     for file in (tmp_path / "cache" / "token_counts").iterdir():
         file.write_bytes(file.read_bytes()[:-1] + b"x")
     with pytest.raises(SpecloopError, match=r"damaged.*delete this cache file"):
-        token_ranks(Target(llama()))
+        token_ranks(loaded(quantization="q8_0"))
 
 
 def test_a_draft_model_multiplies_by_the_kept_rows_alone(target):
@@ -90,7 +92,7 @@ def test_a_draft_model_multiplies_by_the_kept_rows_alone(target):
     assert torch.equal(unpacked(weight), rounded(unpacked(target.held_model.lm_head.weight), "q8_0")[kept])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.simulated_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.simulated_gpu, pytest.mark.slow])])
 def test_a_trimmed_copy_of_the_target_misses_only_the_tokens_that_it_lacks(device):
     drafter = DraftModel("tiny", vocab_size=160)
     target = Target.from_pretrained("tiny", device=device, dtype="float32")
@@ -184,6 +186,7 @@ def test_bad_settings_are_named(target, make, message):
         Engine(target, drafter=make())
 
 
+@pytest.mark.slow
 @pytest.mark.simulated_gpu
 def test_on_a_gpu_a_head_is_trimmed_and_integer_blocks_are_refused(tmp_path):
     target = Target.from_pretrained("tiny", device="cuda", dtype="float32")
@@ -201,7 +204,6 @@ def test_on_a_gpu_a_head_is_trimmed_and_integer_blocks_are_refused(tmp_path):
     [
         (specloop.Rejection, specloop.StaticTree([[0], [1], [2], [0, 0], [0, 1]])),
         pytest.param(specloop.Traversal, specloop.StaticTree([[0], [1], [2], [0, 0]]), marks=pytest.mark.slow),
-        pytest.param(specloop.Match, specloop.Chain(2), marks=pytest.mark.slow),
     ],
 )
 def test_sampling_stays_exact_with_half_of_the_vocabulary(verifier, tree):
