@@ -67,7 +67,7 @@ INLINE int64_t whole_tiles(int64_t count) { return CDIV(count, TILE) * TILE; }
 // For each pair its query, output and weights; a tile; and the entries' positions.
 int64_t attention_scratch(const Batch *batch, const Op *op, int64_t context) {
   int64_t tokens = 0;
-  for (int64_t i = 0; i < batch->block_count; i++) tokens = MAX(tokens, batch->blocks[i].new_nodes);
+  for (int64_t i = 0; i < batch->block_count; i++) tokens = MAX(tokens, batch->blocks[i].count);
   int64_t pairs = MIN(PAIRS, tokens * (op->x.heads / op->y.heads));
   int64_t key_size = whole_tiles(op->x.size), length = whole_tiles(context) + LANES;
   return pairs * (key_size + whole_tiles(op->z.size) + length) + key_size * TILE + length;
