@@ -79,7 +79,7 @@ class PackedWeight(Tensor):
             if kind := block_type(args[0]):
                 raise TypeError(f"a weight in {kind} cannot be changed; change the 16-bit model, and quantise it again")
             raise TypeError("a packed weight cannot be changed; edit `target.model`, and call engine.refresh_weights()")
-        args, kwargs = tree_map_only(cls, unpacked, (args, kwargs or {}))
+        args, kwargs = tree_map_only(PackedWeight, unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, _memo: object) -> "PackedWeight":
@@ -91,6 +91,10 @@ class PackedWeight(Tensor):
         kind = self.panels.block_type
         self.panels.repack(matrix if kind is None else Blocks.round(matrix, kind))
         self._matmul = None
+
+    def unpack(self) -> Tensor:
+        rows = self.lookup(torch.arange(self.panels.outputs, device=self.device))
+        return rows.T.contiguous() if self.transposed else rows
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.panels.rows(ids.long()).to(self.dtype)
@@ -125,10 +129,7 @@ class NativeMatmul:
 
 def unpacked(weight: Tensor) -> Tensor:
     """An ordinary tensor with the same values: the weight itself, unless it is packed."""
-    if not isinstance(weight, PackedWeight):
-        return weight
-    rows = weight.lookup(torch.arange(weight.panels.outputs, device=weight.device))
-    return rows.T.contiguous() if weight.transposed else rows
+    return weight.unpack() if isinstance(weight, PackedWeight) else weight
 
 
 def block_type(weight: object) -> str | None:
@@ -167,7 +168,7 @@ def pack_weights(model: nn.Module, *, widen: bool = False, quantization: str | N
     """
     modules = list(filter(holds_matrix if widen else is_plain_linear, model.modules()))
     kinds = {} if quantization is None else choose_block_types(model, quantization)
-    in_use = _addresses_held(model) if widen else {}
+    in_use = addresses_held(model) if widen else {}
     weights = [module.get_parameter("weight") for module in modules]  # kept, so that no address is used twice
     done: dict[tuple[object, ...], PackedWeight] = {}
     for module, weight in zip(modules, weights, strict=True):
@@ -179,10 +180,8 @@ def pack_weights(model: nn.Module, *, widen: bool = False, quantization: str | N
         if (key := (place, weight.dtype, weight.shape, weight.stride(), transposed, kind)) not in done:
             done[key] = _packed(unpacked(weight).detach(), torch.float32 if widen else weight.dtype, transposed, kind)
         parameter_table(module)["weight"] = done[key]
-        if widen and not is_packed and weight.is_contiguous():
-            own = in_use.pop((module, "weight"))
-            if not any(other.start < own.stop and own.start < other.stop for other in in_use.values()):
-                _release_pages(weight)
+        if widen and not is_packed:
+            release_unless_shared(weight, (module, "weight"), in_use)
 
 
 def _packed(weight: Tensor, dtype: torch.dtype, transposed: bool, kind: str | None) -> PackedWeight:
@@ -201,7 +200,7 @@ def repack_weights(packed: nn.Module, source: nn.Module) -> None:
             weight.repack(values[name])
 
 
-def _addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:
+def addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:
     """The memory of each module's tensors. A checkpoint's tensors may be overlapping views of one storage."""
     held = {}
     for module in model.modules():
@@ -211,6 +210,16 @@ def _addresses_held(model: nn.Module) -> dict[tuple[nn.Module, str], range]:
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
                 held[module, name] = range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
     return held
+
+
+def release_unless_shared(
+    weight: Tensor, place: tuple[nn.Module, str], in_use: dict[tuple[nn.Module, str], range]
+) -> None:
+    """Give up the memory of a weight that has been packed, and strike it from `in_use`."""
+    if weight.is_contiguous():
+        own = in_use.pop(place)
+        if not any(other.start < own.stop and own.start < other.stop for other in in_use.values()):
+            _release_pages(weight)
 
 
 def _release_pages(weight: Tensor) -> None:
