@@ -26,6 +26,7 @@ from specloop.target.experts import ExpertsSwitch
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls
 from specloop.target.packed import pack_weights, sharing_tensors
+from specloop.target.packed_experts import pack_experts, route_natively
 from specloop.target.survey import freeze_rope
 from specloop_kernels import resolve_backend
 
@@ -261,6 +262,8 @@ class Head(nn.Module, ABC):
         """For `for_decoding`: put fused ops in place of its methods."""
         if matmuls.native:
             pack_weights(self)
+            pack_experts(self)
+            route_natively(self)
         try:
             methods = self._lowered_methods(partial(self._lower, matmuls, backend))
         except Untraceable as reason:

@@ -2,24 +2,56 @@
 
 torch picks the order of a sum by the tensor's shape, and computes the ragged end of an `exp` with other code than the
 rest. That moves a last bit of fp32, which an integer matmul's rounding can make a whole step of int8. Such ops run in
-float64 here, so their differences lie 29 bits below the last one that is kept.
+float64 here, so their differences lie 29 bits below the last one that is kept. A router's matmul and the common
+activations run in C, where they have no such difference and cost less.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.fx import Graph
 from torch.overrides import TorchFunctionMode
 
 from specloop.compat.torch import tree_map_only
-from specloop.target.packed import PackedWeight
+from specloop.target.packed import PackedWeight, describe_blocks
+from specloop.target.packed_experts import holds_packed_experts
+from specloop.target.quantization import is_quantized
+from specloop_kernels.native.blocks import TYPES
+from specloop_kernels.native.experts import activate_all, unpacked_linear
 
 _SUMS = """addmm baddbmm bmm einsum group_norm layer_norm linalg_vector_norm linear log_softmax logsumexp matmul mean mm
     norm normalize rms_norm scaled_dot_product_attention softmax std sum var __matmul__"""
 _CURVES = """cos elu erf exp expm1 gelu log log1p log_sigmoid logaddexp mish polar pow sigmoid silu sin softplus tanh
     __pow__"""
 _SHAPE_DEPENDENT = frozenset((_SUMS + " " + _CURVES).split())
+_NATIVE_CURVES = {
+    torch.sigmoid: "sigmoid",
+    Tensor.sigmoid: "sigmoid",
+    nn.functional.silu: "silu",
+    nn.functional.gelu: "gelu",
+}
+
+
+def needs_invariance(model: nn.Module) -> bool:
+    """Whether it has integer blocks or native experts. A quantised layer's library keeps its own arithmetic."""
+    if describe_blocks(model):
+        return True
+    return any(map(holds_packed_experts, model.modules())) and not any(map(is_quantized, model.modules()))
+
+
+def _invariantly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if function is nn.functional.linear and len(args) > 1 and all(map(_is_plain, args[:2])) and args[1].ndim == 2:
+        return unpacked_linear(*args, **kwargs)
+    is_default = kwargs in ({}, {"inplace": False}, {"approximate": "none"})
+    if function in _NATIVE_CURVES and len(args) == 1 and _is_plain(args[0]) and is_default:
+        return activate_all(args[0], _NATIVE_CURVES[function])
+    return in_float64(function, *args, **kwargs)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in TYPES and tensor.is_cpu
 
 
 def in_float64(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -39,11 +71,11 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 class Invariant(TorchFunctionMode):
-    """Under it, every op that depends on shapes runs `in_float64`."""
+    """Under it, every op that depends on shapes runs in C or `in_float64`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _SHAPE_DEPENDENT:
-            return in_float64(func, *args, **kwargs or {})
+            return _invariantly(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 
@@ -65,6 +97,6 @@ def make_invariant(graph: Graph) -> None:
 
 def _wide_call(function: Callable[..., Any]) -> Callable[..., Any]:
     def wide_call(*args: Any, **kwargs: Any) -> Any:
-        return in_float64(function, *args, **kwargs)
+        return _invariantly(function, *args, **kwargs)
 
     return wide_call

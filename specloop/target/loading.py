@@ -34,6 +34,7 @@ from specloop.target.gguf.location import hub_commit, is_gguf
 from specloop.target.matmul import Matmuls, require_integer_kernels
 from specloop.target.multimodal import keep_text_only
 from specloop.target.packed import describe_blocks, holds_matrix, pack_weights
+from specloop.target.packed_experts import pack_experts, route_natively, stacked_weights
 from specloop.target.quantization import Quantization, describe, quantization_config, stored_quantization
 from specloop.target.spare_tensors import require_spare
 from specloop_kernels.native.blocks import ROUNDED_TYPES
@@ -99,7 +100,7 @@ def load_model(
         if is_random:
             model = _load_random(config, device, trim, options, hub)
             if rounded_to:
-                pack_weights(model, widen=True, quantization=rounded_to)
+                _pack(model, rounded_to)
         elif is_gguf(name):
             model = _load_gguf(name, config, device, trim, options, hub, packs=packs, quantization=quantization)
         elif packs:
@@ -258,14 +259,23 @@ def _load_packed(name: str, config: PreTrainedConfig, hub: dict[str, Any], quant
         """transformers reads a tensor in the type that its parameter has, and makes all else in fp32."""
         for module in filter(holds_matrix, model.modules()):
             module.get_parameter("weight").data = module.get_parameter("weight").data.to(dtype)
+        for layer, key in stacked_weights(model):
+            layer.get_parameter(key).data = layer.get_parameter(key).data.to(dtype)
 
     stored = _matrix_dtype(name, config, hub["revision"])
     model = _load_stored(name, config, partial(narrow, stored), {"dtype": torch.float32}, hub)
-    pack_weights(model, widen=True, quantization=quantization)
+    _pack(model, quantization)
     for weight in model.parameters():  # one that is tied to a matrix, in a module of another kind
         if weight.is_floating_point() and weight.itemsize == 2:
             weight.data = weight.data.float()
     return model
+
+
+def _pack(model: PreTrainedModel, quantization: str | None) -> None:
+    pack_experts(model, widen=True, quantization=quantization)
+    pack_weights(model, widen=True, quantization=quantization)
+    if quantization:  # integer blocks stay packed in `target.model`
+        route_natively(model)
 
 
 def _matrix_dtype(name: str, config: PreTrainedConfig, revision: str | None) -> torch.dtype:
@@ -274,8 +284,11 @@ def _matrix_dtype(name: str, config: PreTrainedConfig, revision: str | None) -> 
     with suppress(OSError):  # another format
         for path in _weight_files(name, config, revision):
             with safe_open(path, "pt") as stored:
-                parts = map(stored.get_slice, stored.keys())
-                found |= {part.get_dtype() for part in parts if len(part.get_shape()) == 2}
+                for key in stored.keys():  # noqa: SIM118
+                    part = stored.get_slice(key)
+                    axes = len(part.get_shape())
+                    if axes == 2 or (axes == 3 and "conv" not in key):  # a matrix, or stacked experts
+                        found.add(part.get_dtype())
     return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
 

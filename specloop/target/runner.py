@@ -19,12 +19,13 @@ from specloop.target.compiling import as_one_op, compile_layers
 from specloop.target.derived import Derived
 from specloop.target.experts import ExpertsSwitch
 from specloop.target.gguf.dequantized import dequantized_note
-from specloop.target.invariance import Invariant
+from specloop.target.invariance import Invariant, needs_invariance
 from specloop.target.kv_cache import KVSpec
 from specloop.target.lowering import Lowered, Untraceable, lower
 from specloop.target.matmul import Matmuls, has_room_to_merge, native_failure
 from specloop.target.mixers import OneText, has_known_mixers, mixing_by
 from specloop.target.packed import describe_blocks, pack_weights
+from specloop.target.packed_experts import holds_packed_experts, pack_experts, route_natively, unserved_experts
 from specloop.target.quantization import dequantising, describe
 from specloop.target.survey import refusal
 from specloop.target.taps import AbsentLayer, Taps
@@ -65,6 +66,8 @@ class Runner:
         elif matmul != "torch" and model.dtype != torch.float64:
             self._lower(owns)
         self.matmul = self._matmuls.count(model)
+        self._has_native_experts = any(map(holds_packed_experts, model.modules()))
+        self._unserved = unserved_experts(model) if self.matmuls and self.matmuls.native else ""
         if matmul not in ("auto", "torch") and matmul not in self.matmul and not self._blocks:
             raise SpecloopError(f"target.matmul={matmul} suits no layer of this model on this machine; use auto")
 
@@ -78,6 +81,8 @@ class Runner:
                 self._fallback = "merging q, k and v would copy more than the GPU has room for; use from_pretrained"
         elif matmuls.native:
             pack_weights(model)
+            pack_experts(model)
+            route_natively(model)
         else:
             self._fallback = (self._setting == "auto" and native_failure()) or ""
             if not matmuls.names:
@@ -96,7 +101,7 @@ class Runner:
                     specs=self._specs,
                     numbers=self._numbers,
                     layers=self._taps.layers,
-                    invariant=self._blocks is not None,
+                    invariant=needs_invariance(model),
                 )
         except Untraceable as reason:
             self._run_modules(str(reason))
@@ -132,7 +137,13 @@ class Runner:
     @property
     def slowdown(self) -> str:
         """Why it is not the fastest way, unless that was asked for."""
-        reasons = [self._fallback, self._experts.slowdown, dequantized_note(self._model), self._dequantising]
+        reasons = [
+            self._fallback,
+            self._experts.slowdown,
+            self._unserved,
+            dequantized_note(self._model),
+            self._dequantising,
+        ]
         return "; and ".join(filter(None, reasons))
 
     @property
@@ -144,6 +155,8 @@ class Runner:
             text += ", with FP8 matmuls"
         if self._blocks:
             text += f", with integer matmuls in {self._blocks}"
+        if self._has_native_experts:
+            text += ", with native experts"
         if self._lowered and self._lowered.opaque:
             text += f", around {', '.join(sorted({type(module).__name__ for module in self._lowered.opaque}))}"
         reason = self.slowdown or (self._model.dtype == torch.float64 and self.kind == "modules" and "it is in float64")

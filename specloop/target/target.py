@@ -44,6 +44,7 @@ from specloop.target.packed import (
     unpacked,
     with_unpacked_weights,
 )
+from specloop.target.packed_experts import route_natively
 from specloop.target.quantization import (
     Quantization,
     dense_weight,
@@ -608,6 +609,7 @@ def _structural_copy(model: PreTrainedModel) -> PreTrainedModel:
     set_attention_implementation(twin.config, IMPLEMENTATION)
     if model.dtype == torch.float64:
         set_experts_implementation(twin.config, "eager")  # the grouped matmuls have no float64 form
+    route_natively(twin)
     for module in twin.modules():
         if getattr(module, "attn_temperature_tuning", False):
             # It goes by index in the flat pass, not by position, and is the identity up to `exact_length`.

@@ -19,7 +19,6 @@ from tests.models import FAMILIES, open_cache, perturbed, random_prompts, refere
 pytestmark = pytest.mark.skipif(not native.available(), reason="this machine has no native kernels")
 
 ROUTED = {"mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen2_moe", "phimoe", "llama4_text"}
-DENSE = [family for family in FAMILIES if family not in ROUTED]
 TEXTS = random_prompts([23, 7])
 
 
@@ -71,13 +70,13 @@ def check_mixed_blocks(target, backend="auto", oracle=None, tolerance=2e-4):
 def test_every_family_is_fused_and_equals_transformers(family):
     target = fused(family)
     assert target.execution.startswith("fused, on native") and "because" not in target.execution
-    assert ("around" in target.execution) == (family in ROUTED)
+    assert ("around" in target.execution) == ("with native experts" in target.execution) == (family in ROUTED)
     left = {"linear", "addmm", "rsqrt", "layer_norm", "silu", "gelu", "relu", "tanh", "cos", "polar", "neg"}
     assert not left & ops_of(target).keys()
     check_mixed_blocks(target)
 
 
-@pytest.mark.parametrize("family", DENSE)
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.inference_mode()
 def test_a_tokens_logits_do_not_depend_on_the_tree_the_batch_or_the_chunk(family):
     target, (text, other) = fused(family), random_prompts([40, 29])
