@@ -27,6 +27,7 @@ from specloop.engine.treatment import Treatment
 from specloop.errors import SpecloopError, require_instance, require_int
 from specloop.findings import Finding, messages
 from specloop.target import Target
+from specloop.target.experts_read import ExpertsRead
 from specloop.verifiers import Verifier
 from specloop.verifiers.function import VerifyFunction
 
@@ -45,6 +46,7 @@ class Run(NamedTuple):
     steps          of the whole batch.
     decode_tokens  emitted by the steps without prefill.
     treatment      the concurrency, memory and graphs that the run got.
+    experts        read by the target's passes that held no prompt, on a CPU's native kernels.
     """
 
     outputs: list[Output]
@@ -52,6 +54,7 @@ class Run(NamedTuple):
     steps: int
     decode_tokens: int = 0
     treatment: Treatment = Treatment()
+    experts: ExpertsRead = ExpertsRead()
 
 
 class Engine:
@@ -529,6 +532,7 @@ class Engine:
             steps=before.steps + scheduler.steps,
             decode_tokens=before.decode_tokens + scheduler.decode_tokens,
             treatment=before.treatment.followed_by(scheduler.treatment()),
+            experts=ExpertsRead.total([before.experts, scheduler.take_experts_read()]),
         )
         self._note(*scheduler.findings())
 

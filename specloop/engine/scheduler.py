@@ -16,6 +16,7 @@ from specloop.engine.runner import BatchRunner
 from specloop.engine.stopwatch import profiled
 from specloop.engine.treatment import Treatment
 from specloop.findings import Finding
+from specloop.target.experts_read import ExpertsRead
 
 # A pool that grows under running requests is copied, and graphs are captured again. So it grows by at least this much.
 _GROWTH = 1.5
@@ -55,6 +56,9 @@ class Scheduler:
         self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
         self._in_flight: deque[list[_Launched]] = deque()  # by step; the prefix cache gives one any number of launches
+
+    def take_experts_read(self) -> ExpertsRead:
+        return self._launcher.stepper.experts.take()
 
     def step(self) -> list[RequestState]:
         """Returns the requests that it added to or ended."""

@@ -1,6 +1,7 @@
 """The device's work: one step. It reads no device value on the host, but for a grammar or a part that is `on_host`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +29,7 @@ from specloop.engine.tap_pool import TapPool
 from specloop.engine.validation import CheckedDraft
 from specloop.guided import GrammarState, mask_logits
 from specloop.target import Block, ModelState, TargetOutput
+from specloop.target.experts_read import ExpertsCounter
 from specloop.verifiers import Match
 
 Forward = Callable[[list[Block]], list[TargetOutput]]
@@ -100,6 +102,7 @@ class Stepper:
         self._gives_logits = drafter is not None and drafter.reads_logits
         self.guard = SettingsGuard(self.sequences, parts.of_user)
         self.draft_origin = DraftOrigin(parts)
+        self.experts = ExpertsCounter()  # of the target's passes that hold no prompt
         with parts.calling_drafter() as hooks:
             hooks.allocate(self.sequences, parts.tree)
 
@@ -146,7 +149,8 @@ class Stepper:
             draft = drafts.of_rows(start, stop)
             with self.stopwatch.phase("verify"):
                 trees = Block.after(batch, draft.tree.tokens, draft.starts, draft.depths, draft.visible)
-                output, *prefilled = forward([trees, *riders])
+                with nullcontext() if riders else self.experts.counting():
+                    output, *prefilled = forward([trees, *riders])
                 raw = raw_logprobs(output.logits, batch)
                 verdict = self._verify(batch, output.logits, draft)
             with self.stopwatch.phase("commit"):

@@ -28,6 +28,7 @@ from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.spec_bench import task_of
 from specloop.evaluation.tasks import count_answers, of_answers, task_figures
 from specloop.findings import Finding, as_records, messages
+from specloop.target.experts_read import ExpertsRead
 
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
 _Key = TypeVar("_Key", bound=Hashable)
@@ -84,6 +85,7 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
             **_speeds(rounds),
             **latencies,
             **_cached_fractions(rounds),
+            **_experts_read(rounds),
             **scores,
             "mean_batch_size": ratio(counts.steps, batch_steps),
         },
@@ -400,6 +402,17 @@ def _cached_fractions(rounds: Sequence[Round]) -> dict[str, float | None]:
         cached = sum(output.cached_tokens for output in outputs)
         fractions[f"{prefix}cached_fraction"] = ratio(cached, sum(len(output.prompt_ids) for output in outputs))
     return fractions
+
+
+def _experts_read(rounds: Sequence[Round]) -> dict[str, float | None]:
+    """The mean of the distinct experts that a layer read in a pass, for each side that counted them."""
+    figures: dict[str, float | None] = {}
+    for side, prefix in _PREFIXES.items():
+        total = ExpertsRead.total(run.experts for round in rounds if (run := getattr(round, side)))
+        if total.matmuls:
+            figures[f"{prefix}experts_read"] = total.read / total.matmuls
+            figures["experts_per_layer"] = total.held / total.matmuls
+    return figures
 
 
 def _timed_outputs(rounds: Sequence[Round], side: str) -> list[Output]:

@@ -14,6 +14,7 @@ from specloop.evaluation.divergence import Divergence
 from specloop.evaluation.lossless import Check, Fidelity
 from specloop.evaluation.schedule import Question
 from specloop.storage import append_lines, replacing
+from specloop.target.experts_read import ExpertsRead
 
 _FORMAT = 1
 
@@ -136,4 +137,5 @@ def _run_entry(run: Run) -> dict[str, Any]:
 
 def _run(entry: dict[str, Any], outputs: list[Output]) -> Run:
     treatment = Treatment(**entry.get("treatment", {}))  # an earlier release recorded none
-    return Run(**entry)._replace(outputs=outputs, treatment=treatment)
+    experts = ExpertsRead(*entry.get("experts", ()))
+    return Run(**entry)._replace(outputs=outputs, treatment=treatment, experts=experts)

@@ -25,6 +25,7 @@ from specloop.findings import Finding
 _TAKEN = re.compile(
     r"baseline_|decode_|acceptance_|time_|tokens_per|log_likelihood|identical_|mean_batch|(speedup|run|folder|mode|"
     r"cached_fraction|cached_tokens|vocabulary_coverage|"
+    r"experts_read|experts_per_layer|"
     r"fidelity|faults|id|turn|category|prompt|text|finish_reason|prompt_tokens|new_tokens|steps|emitted|proposed|"
     r"accepted|reference|unreadable|loop|counts|intervals|target|drafter|tree|verifier|policy|.*_difference)$"
 )

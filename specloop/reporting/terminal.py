@@ -93,6 +93,9 @@ def _headline(results: Results) -> Table:
             ("cached_fraction", "Prompt tokens cached", "{:.1%}"),
             ("baseline_cached_fraction", "Prompt tokens cached, plain", "{:.1%}"),
         ]
+    for key, side in (("experts_read", ""), ("baseline_experts_read", ", plain")):
+        if key in results.metrics:
+            rows.append((key, f"Experts read per layer, of {results.metrics['experts_per_layer']:g}{side}", "{:.1f}"))
     if results.fidelity != "identical":
         rows += [
             ("log_likelihood", "Log-likelihood per token", "{:.3f}"),
