@@ -68,7 +68,7 @@ class PackedExperts(PackedWeight):
         return stacked
 
     def repack(self, weight: Tensor) -> None:
-        self.panels.repack(_matrices(weight, self.transposed, self.panels.block_type))
+        self.panels.repack(matrices_of(weight, transposed=self.transposed, rounded_to=self.panels.block_type))
 
 
 def stacked_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -77,7 +77,7 @@ def stacked_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         yield from ((layer, name) for name in _PROJECTIONS if parameter_table(layer).get(name) is not None)
 
 
-def is_transposed(layer: nn.Module) -> bool:
+def _is_transposed(layer: nn.Module) -> bool:
     """Whether its weights are [experts, inputs, outputs]."""
     return not is_routed(layer) or bool(layer.is_transposed)
 
@@ -87,13 +87,12 @@ def pack_experts(model: nn.Module, *, widen: bool = False, quantization: str | N
     """As `pack_weights`, for stacked experts. Their layers read the panels once `route_natively` has been called."""
     in_use = addresses_held(model) if widen else {}
     for layer, name in stacked_weights(model):
-        weight, transposed = layer.get_parameter(name), is_transposed(layer)
-        inputs = weight.shape[1 if transposed else 2]
-        kind = None if inputs % BLOCK else quantization
+        weight, transposed = layer.get_parameter(name), _is_transposed(layer)
         is_packed = isinstance(weight, PackedExperts)
-        if block_type(weight) or (is_packed and kind is None):
+        if block_type(weight) or (is_packed and quantization is None):
             continue
-        matrices, dtype = _matrices(unpacked(weight), transposed, kind), torch.float32 if widen else weight.dtype
+        matrices = matrices_of(unpacked(weight), transposed=transposed, rounded_to=quantization)
+        dtype = torch.float32 if widen else weight.dtype
         parameter_table(layer)[name] = PackedExperts(matrices, dtype, transposed=transposed)
         if widen and not is_packed:
             release_unless_shared(weight, (layer, name), in_use)
@@ -134,9 +133,10 @@ def _is_covered(layer: Any) -> bool:
     return "bmm" in unwrap(type(layer).forward).__code__.co_names
 
 
-def _matrices(weight: Tensor, transposed: bool, kind: str | None) -> Iterator[Tensor | Blocks]:
+def matrices_of(weight: Tensor, *, transposed: bool, rounded_to: str | None) -> Iterator[Tensor | Blocks]:
+    """Each expert's, as [outputs, inputs]. As for linear layers, rows that blocks do not fill stay in floats."""
     for matrix in weight.detach().mT if transposed else weight.detach():
-        yield matrix if kind is None else Blocks.round(matrix, kind)
+        yield matrix if rounded_to is None or matrix.shape[1] % BLOCK else Blocks.round(matrix, rounded_to)
 
 
 @wrap_torch_function(lambda x, *_args, **_options: (x,))  # one call to a torch function mode, and not dozens

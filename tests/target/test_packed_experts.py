@@ -2,19 +2,23 @@
 
 import copy
 
+import gguf
 import pytest
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import specloop
+from specloop.drafters.mtp.head import MTPHead
 from specloop.target import Block, Target, packed_experts
 from specloop.target.fingerprint import target_digest
 from specloop.target.packed import block_type, unpacked
 from specloop.target.packed_experts import PackedExperts, pack_experts, route_natively
 from specloop_kernels import native
 from specloop_kernels.native.blocks import integer_matmul
+from tests.hybrids import tiny_hybrid
 from tests.models import random_prompts, reference, tiny_model, tokens_of
+from tests.target import gguf_files
 from tests.target.test_experts import LAYERS, routed_inputs
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="this machine has no native kernels")
@@ -67,9 +71,9 @@ def test_each_form_of_layer_equals_its_eager_code(family):
 @pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "gpt_oss")) for f in MANY_EXPERTS])
 def test_a_checkpoint_is_packed_without_fp32_and_is_bit_equal_in_any_chunk(tmp_path, monkeypatch, family, quantization):
     tiny_model(family, dtype=torch.bfloat16, **MANY_EXPERTS[family]).save_pretrained(tmp_path)
-    packed_from, matrices = set(), packed_experts._matrices
+    packed_from, matrices = set(), packed_experts.matrices_of
     with monkeypatch.context() as patch:
-        patch.setattr(packed_experts, "_matrices", lambda w, *rest: packed_from.add(w.dtype) or matrices(w, *rest))
+        patch.setattr(packed_experts, "matrices_of", lambda w, **how: packed_from.add(w.dtype) or matrices(w, **how))
         target = Target.from_pretrained(tmp_path, device="cpu", quantization=quantization)
     assert packed_from == {torch.bfloat16}
     assert {(type(each), block_type(each)) for each in stacks(target.held_model)} == {(PackedExperts, quantization)}
@@ -86,7 +90,6 @@ def test_a_checkpoint_is_packed_without_fp32_and_is_bit_equal_in_any_chunk(tmp_p
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 @torch.inference_mode()
 def test_integer_experts_hold_ggufs_values_and_equal_the_twin(kind):
-    gguf = pytest.importorskip("gguf")
     layer = tiny_model("mixtral", dtype=torch.float32, intermediate_size=64).model.layers[0].mlp.experts
     stored = gguf.GGMLQuantizationType[kind.upper()]
     first, second = (
@@ -102,6 +105,42 @@ def test_integer_experts_hold_ggufs_values_and_equal_the_twin(kind):
             gate, up = integer_matmul(state, first[expert]).chunk(2)
             expected[token] += share * integer_matmul(nn.functional.silu(gate) * up, second[expert])
     assert (layer(states, choices, shares) - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["Q5_1", "BF16"])
+def test_a_gguf_files_experts_keep_their_stored_values(tmp_path, kind):
+    model, stored = gguf_files.tiny_model("mixtral", num_local_experts=4), gguf_files.Type[kind]
+    target = Target.from_pretrained(gguf_files.write(tmp_path / "model.gguf", *gguf_files.contents(model), stored))
+    assert "with native experts" in target.execution and "because" not in target.execution
+    model = gguf_files.rounded(model, stored)
+    for packed, weight in zip(stacks(target.held_model), stacks(model), strict=True):
+        assert isinstance(packed, PackedExperts) and block_type(packed) == {"Q5_1": "q5_1"}.get(kind)
+        assert torch.equal(unpacked(packed), weight)
+    expected = model(TEXT[None, :2]).logits[0]
+    assert (logits_in_chunks(target, 36)[:2] - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
+def test_a_hybrids_experts_are_native(family):
+    model = tiny_hybrid(family, dtype=torch.float32)
+    target = Target(model)
+    assert "with native experts" in target.execution and "because" not in target.execution
+    expected = model(TEXT[None]).logits[0, -1]
+    torch.testing.assert_close(target.read(TEXT).logits[0, 0], expected, atol=3e-4, rtol=1e-4)
+
+
+def test_an_mtp_module_decodes_from_packed_experts_and_keeps_its_own_trainable(monkeypatch):
+    target = Target(tiny_model("glm4_moe", dtype=torch.float32))
+    copies, for_decoding = [], MTPHead.for_decoding
+    monkeypatch.setattr(
+        MTPHead, "for_decoding", lambda *args: copies.append((args[0], for_decoding(*args))) or copies[-1][1]
+    )
+    (prompt,) = random_prompts([9])
+    outputs = specloop.Engine(target, drafter=specloop.MTP()).generate([prompt], max_new_tokens=6)
+    assert tokens_of(outputs) == [reference(target.model, prompt, 6)]
+    head, decoding = copies[-1]
+    assert {type(each) for each in stacks(decoding)} == {PackedExperts} and not decoding.slowdown
+    assert {type(each) for each in stacks(head)} == {nn.Parameter}
 
 
 def test_the_callers_model_is_unchanged_and_a_refresh_follows_its_experts():

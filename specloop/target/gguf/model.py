@@ -1,6 +1,6 @@
 """A transformers model with the weights of a GGUF file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from specloop.target.block_types import choose_block_types
 from specloop.target.gguf.dequantized import note_dequantized
 from specloop.target.gguf.file import GgufFile
 from specloop.target.gguf.weights import Weights
-from specloop.target.packed import PackedWeight, holds_matrix
+from specloop.target.packed import PackedWeight, describe_blocks, holds_matrix
+from specloop.target.packed_experts import PackedExperts, matrices_of, route_natively, stacked_weights
 from specloop_kernels.native.blocks import Blocks
 
 
@@ -24,10 +25,11 @@ def load_packed(file: GgufFile, skeleton: PreTrainedModel, rounded_to: str | Non
     """
     weights = Weights(file, skeleton)
     matrices = {f"{name}.weight" for name, module in skeleton.named_modules() if holds_matrix(module)}
+    stacks = _stacked_names(skeleton)
     values = {}
     dequantized = set()
     for name, shape in weights.shapes.items():
-        if name in matrices:
+        if name in matrices or name in stacks:
             values[name] = torch.zeros((), dtype=torch.float32).expand(shape)  # a stand-in that takes no memory
         else:
             values[name] = weights.floats(name).float()
@@ -45,6 +47,15 @@ def load_packed(file: GgufFile, skeleton: PreTrainedModel, rounded_to: str | Non
         packed = PackedWeight(matrix, torch.float32, transposed=False)
         for module in modules:
             parameter_table(module)["weight"] = packed
+    for name in stacks:
+        experts: Iterable[Tensor | Blocks] | None = weights.expert_blocks(name)
+        if experts is None:
+            experts = matrices_of(weights.floats(name), transposed=False, rounded_to=rounded_to)
+            dequantized |= weights.quantized_types(name)
+        layer, _, key = name.rpartition(".")
+        parameter_table(model.get_submodule(layer))[key] = PackedExperts(experts, torch.float32, transposed=False)
+    if describe_blocks(model):  # they stay packed in `target.model`
+        route_natively(model)
     note_dequantized(model, dequantized, "no integer kernel reads them")
     return model
 
@@ -76,6 +87,12 @@ def _build(
         raise file.refusal(f"transformers found no values for {missing[0]}")
     model.name_or_path = model.config.name_or_path = file.name
     return model
+
+
+def _stacked_names(model: PreTrainedModel) -> list[str]:
+    """Of the experts' weights."""
+    names = {module: name for name, module in model.named_modules()}
+    return [f"{names[layer]}.{key}" for layer, key in stacked_weights(model)]
 
 
 def _holders(model: PreTrainedModel) -> dict[str, list[nn.Module]]:

@@ -73,6 +73,15 @@ class Weights:
         outputs, inputs = self.shapes[name]
         return Blocks(self._in_model_order(name, self._file.rows(source).view(outputs, -1)), type_, inputs)
 
+    def expert_blocks(self, name: str) -> list[Blocks] | None:
+        """Each expert's matrix with its stored bytes, if all its parts have one type that the integer kernels read."""
+        sources = self._sources[name]
+        type_, *others = {type_name(self._file.tensors[source]) for source in sources}
+        if others or type_ not in BLOCK_TYPES:
+            return None
+        parts = map(self._file.rows, sources)
+        return [Blocks(torch.cat(rows), type_, self.shapes[name][2]) for rows in zip(*parts, strict=True)]
+
     def _in_model_order(self, name: str, rows: Tensor) -> Tensor:
         """For Llama, llama.cpp rotates neighbouring pairs of a head, where transformers pairs the head's two halves."""
         if self._architecture != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
