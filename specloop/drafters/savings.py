@@ -7,6 +7,7 @@ from specloop.compat.torch import parameter_table
 from specloop.errors import SpecloopError
 from specloop.target.matmul import require_integer_kernels
 from specloop.target.packed import PackedWeight, describe_blocks, is_plain_linear, pack_weights
+from specloop.target.packed_experts import pack_experts
 from specloop.target.quantization import is_quantized
 
 
@@ -35,11 +36,12 @@ def require_integer_drafts(quantization: str, device: torch.device, dtype: torch
 
 
 def round_weights(model: nn.Module, quantization: str) -> None:
-    """Put integer blocks in place of the linear layers' weights, which are not written to."""
+    """Put integer blocks in place of the weights of linear layers and experts, which are not written to."""
     held = describe_blocks(model)
     if any(map(is_quantized, model.modules())) or (held and not held.startswith(quantization)):
         raise SpecloopError("the drafter is already quantised; leave drafter.quantization unset")
     pack_weights(model, quantization=quantization)
+    pack_experts(model, quantization=quantization)
     if describe_blocks(model) is None:
         raise SpecloopError(
             f"drafter.quantization={quantization} changed no layer: it needs widths that are multiples of 32"

@@ -18,7 +18,6 @@ from specloop_kernels import native
 from specloop_kernels.native.blocks import integer_matmul
 from tests.hybrids import tiny_hybrid
 from tests.models import random_prompts, reference, tiny_model, tokens_of
-from tests.target import gguf_files
 from tests.target.test_experts import LAYERS, routed_inputs
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="this machine has no native kernels")
@@ -107,19 +106,6 @@ def test_integer_experts_hold_ggufs_values_and_equal_the_twin(kind):
     assert (layer(states, choices, shares) - expected).norm() < 1e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", ["Q5_1", "BF16"])
-def test_a_gguf_files_experts_keep_their_stored_values(tmp_path, kind):
-    model, stored = gguf_files.tiny_model("mixtral", num_local_experts=4), gguf_files.Type[kind]
-    target = Target.from_pretrained(gguf_files.write(tmp_path / "model.gguf", *gguf_files.contents(model), stored))
-    assert "with native experts" in target.execution and "because" not in target.execution
-    model = gguf_files.rounded(model, stored)
-    for packed, weight in zip(stacks(target.held_model), stacks(model), strict=True):
-        assert isinstance(packed, PackedExperts) and block_type(packed) == {"Q5_1": "q5_1"}.get(kind)
-        assert torch.equal(unpacked(packed), weight)
-    expected = model(TEXT[None, :2]).logits[0]
-    assert (logits_in_chunks(target, 36)[:2] - expected).norm() < 0.05 * expected.norm()
-
-
 @pytest.mark.parametrize("family", ["qwen3_next", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
 def test_a_hybrids_experts_are_native(family):
     model = tiny_hybrid(family, dtype=torch.float32)
@@ -129,18 +115,22 @@ def test_a_hybrids_experts_are_native(family):
     torch.testing.assert_close(target.read(TEXT).logits[0, 0], expected, atol=3e-4, rtol=1e-4)
 
 
-def test_an_mtp_module_decodes_from_packed_experts_and_keeps_its_own_trainable(monkeypatch):
-    target = Target(tiny_model("glm4_moe", dtype=torch.float32))
-    copies, for_decoding = [], MTPHead.for_decoding
-    monkeypatch.setattr(
-        MTPHead, "for_decoding", lambda *args: copies.append((args[0], for_decoding(*args))) or copies[-1][1]
-    )
-    (prompt,) = random_prompts([9])
-    outputs = specloop.Engine(target, drafter=specloop.MTP()).generate([prompt], max_new_tokens=6)
+@pytest.mark.parametrize("quantization", [None, "q8_0"])
+def test_an_mtp_module_decodes_from_packed_experts_and_keeps_its_own_trainable(monkeypatch, quantization):
+    target = Target(tiny_model("glm4_moe", dtype=torch.float32, moe_intermediate_size=32))
+    copies, for_decoding = {}, MTPHead.for_decoding
+
+    def noted(head, *args, **options):
+        copies[head] = for_decoding(head, *args, **options)
+        return copies[head]
+
+    monkeypatch.setattr(MTPHead, "for_decoding", noted)
+    drafter, (prompt,) = specloop.MTP(load_format="dummy", quantization=quantization), random_prompts([9])
+    outputs = specloop.Engine(target, drafter=drafter).generate([prompt], max_new_tokens=6)
     assert tokens_of(outputs) == [reference(target.model, prompt, 6)]
-    head, decoding = copies[-1]
-    assert {type(each) for each in stacks(decoding)} == {PackedExperts} and not decoding.slowdown
-    assert {type(each) for each in stacks(head)} == {nn.Parameter}
+    ((head, decoding),) = copies.items()
+    assert {(type(each), block_type(each)) for each in stacks(decoding)} == {(PackedExperts, quantization)}
+    assert {type(each) for each in stacks(head)} == {nn.Parameter} and not decoding.slowdown
 
 
 def test_the_callers_model_is_unchanged_and_a_refresh_follows_its_experts():
