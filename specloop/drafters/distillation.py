@@ -14,7 +14,9 @@ from specloop.core.vocabulary import DraftVocabulary
 from specloop.errors import SpecloopError
 from specloop.target import Target
 from specloop.target.matmul import PACKERS, works_here
+from specloop.target.packed import block_type
 from specloop_kernels import distillation_loss
+from specloop_kernels.native.blocks import round_activations
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _COVERAGE_ROWS = 256
@@ -143,6 +145,8 @@ class Distiller:
         target = self._target
         logits, final = target.read(torch.arange(3) % target.vocab_size, (target.layer_count,))
         assert final is not None
+        if block_type(getattr(target.held_model.get_output_embeddings(), "weight", None)):
+            final = round_activations(final)
         found = self._whole.logits(final[0, -1]).double()
         expected = logits[0, 0].double()
         if found.shape != expected.shape or (found - expected).norm() > 0.02 * expected.norm():

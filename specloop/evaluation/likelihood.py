@@ -17,14 +17,21 @@ _MOST_LOGITS = 2**24
 class TeacherForcing:
     """Scores outputs of at most `longest` tokens after one prompt, which is read once.
 
-    `forward` stands in for the target's own.
+    `forward` stands in for the target's own. `backend` is that of its cache.
     """
 
     @torch.inference_mode()
-    def __init__(self, target: Target, prompt_ids: Sequence[int], longest: int, forward: Forward | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        prompt_ids: Sequence[int],
+        longest: int,
+        forward: Forward | None = None,
+        backend: str = "auto",
+    ) -> None:
         self._forward = forward or target.forward
         self._target, self._prompt = target, torch.tensor([prompt_ids], device=target.device)
-        self._cache = target.new_cache(slots=1, positions=len(prompt_ids) + longest)
+        self._cache = target.new_cache(slots=1, positions=len(prompt_ids) + longest, backend=backend)
         last = len(prompt_ids) - 1
         for start in range(0, last, _MOST_TOKENS):
             chunk = self._prompt[:, start : min(start + _MOST_TOKENS, last)]

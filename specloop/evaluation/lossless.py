@@ -200,7 +200,9 @@ class LosslessCheck:
         """Where a route is a near-tie, it takes the one in `choices`."""
         follower = Follower(self._target, choices)
         forward = follower.forward if self._target.jumps else None
-        return TeacherForcing(self._target, prompt, len(tokens), forward), follower
+        # Only passes on one back end are bit-equal.
+        backend = self._engine.config.backend if self._target.integer_blocks else "auto"
+        return TeacherForcing(self._target, prompt, len(tokens), forward, backend), follower
 
     def _rounding_of(self, prompt: list[int], again: Witnessed, errors: list[float]) -> float:
         target, tokens, largest = self._target, again.output.token_ids, max(errors, default=0.0)

@@ -17,6 +17,7 @@ from specloop.target.packed import PackedWeight, block_type, unpacked
 if TYPE_CHECKING:
     from specloop.target.target import Target
 
+_CHUNK_ROWS = 4096
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # What these compute follows from the weights and the config. `transformers_modules` holds the remote code of models.
 _KNOWN_PACKAGES = {
@@ -29,12 +30,18 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     """Sums of the bits, by row and by column: any ordinary edit shows, at the cost of reading the weights twice."""
     total = hashlib.sha256()
     for name, tensor in plain_tensors(tensors):
-        bits = torch.atleast_2d(unpacked(tensor).detach()).flatten(0, -2).contiguous()
         total.update(f"{name} {tensor.shape} {block_type(tensor) or tensor.dtype}".encode())
-        for rows in bits.view(_INTEGERS[tensor.element_size()]).split(4096):
-            wide = rows.long()  # once, since each sum would widen a copy of its own
+        for rows in _chunks_of_rows(tensor):
+            wide = rows.view(_INTEGERS[tensor.element_size()]).long()  # once, or each sum would widen its own copy
             total.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
     return total.hexdigest()[:24]
+
+
+def _chunks_of_rows(tensor: Tensor) -> Iterable[Tensor]:
+    """A packed embedding is never unpacked whole: in fp32 it can outweigh half of a 4-bit model."""
+    if isinstance(tensor, PackedWeight) and tensor.ndim == 2 and not tensor.transposed:
+        return map(tensor.lookup, torch.arange(len(tensor), device=tensor.device).split(_CHUNK_ROWS))
+    return torch.atleast_2d(unpacked(tensor).detach()).flatten(0, -2).contiguous().split(_CHUNK_ROWS)
 
 
 def plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -71,4 +71,5 @@ def test_only_rounded_activations_jump_and_dequantising_is_reported(folder, sche
     target = Target.from_pretrained(folder, device="cpu", dtype=dtype, quantization=scheme)
     assert target.jumps == (scheme == "w8a8") == (target.rounding_bound > 0.25)
     assert ("dequantised at every call" in target.execution) == (scheme != "w8a8")
+    assert ("q8_0 or q4_0" in target.execution) == (scheme == "int8")
     assert ("need a GPU of sm_89" in target.execution) == (scheme == "fp8")
