@@ -6,91 +6,109 @@
 A pass over real weights empties the CPU's caches, so the rest runs several times slower than it would in a loop of its
 own. `--flush` does the same to a tiny model: it reads that many MB after each pass, off the clock.
 
-A level is the difference between a step of depth 4 and one of depth 2, halved. The model is its own draft model.
+A level lasts from one of the drafter's passes to the next, so the model must be dense: its layers are then one
+native program. It is its own draft model, and the trees have depth 4.
 """
 
 import argparse
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from statistics import median
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 from unittest import mock
 
 import numpy as np
 
 from experiments.common import MODELS, MODELS_HELP, print_table
-from specloop import Chain, DraftModel, DynamicTree, Eagle3, Engine, Sampling, Target
+from specloop import Chain, Drafter, DraftModel, DynamicTree, Eagle3, Engine, Sampling, StaticTree, Target
 from specloop_kernels.native import library
+from specloop_kernels.native.batch import Batch
 
 PROMPT = list(range(1, 17))
-SHALLOW, DEEP = 2, 4
+DEPTH, WARM_UP_STEPS = 4, 3
 BATCH_ARGUMENT = 7  # of `run_program`; None unless the program attends
 
 
-class Cost(NamedTuple):
-    kernel_ms: float
-    other_ms: float
-    calls: float  # of Python and built-in functions, which unlike the times is the same on a busy machine
-
-
-class KernelClock:
-    """The calling thread's CPU time within the native kernels, and within the flushes that follow them."""
+class Meter:
+    """The calling thread's CPU time without the flushes, read as each pass starts and at both ends of a step."""
 
     def __init__(self, flush_megabytes: int) -> None:
-        self.kernel_seconds = self.flush_seconds = 0.0
+        self._kernel_seconds = self._flush_seconds = 0.0
         self._ballast = np.ones(flush_megabytes * 2**20 // 8)
+        self._readings: list[tuple[float, float]] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Only the kernels that have already run once are timed."""
+    def time_step(self, engine: Engine) -> np.ndarray:
+        """[readings, 2]: the milliseconds so far in the kernels, and in the rest. Each kernel must have run before."""
         functions = library._functions
         timed = {name: partial(self._time, name, function) for name, function in functions.items()}
+        self._readings = []
         with mock.patch.dict(functions, timed):
-            yield
+            self._read()
+            engine.step()
+            self._read()
+        return 1000 * np.array(self._readings)
+
+    def _read(self) -> None:
+        others = time.thread_time() - self._flush_seconds - self._kernel_seconds
+        self._readings.append((self._kernel_seconds, others))
 
     def _time(self, name: str, function: Callable[..., int], *arguments: Any) -> int:
+        is_pass = name == "run_program" and arguments[BATCH_ARGUMENT] is not None
+        if is_pass:
+            self._read()
         started = time.thread_time()
         status = function(*arguments)
         ended = time.thread_time()
-        self.kernel_seconds += ended - started
-        if name == "run_program" and arguments[BATCH_ARGUMENT]:
+        self._kernel_seconds += ended - started
+        if is_pass:
             self._ballast.sum()
-            self.flush_seconds += time.thread_time() - ended
+            self._flush_seconds += time.thread_time() - ended
         return status
 
 
-def time_step(engine: Engine, clock: KernelClock) -> tuple[float, float]:
-    """Milliseconds in the kernels, and in the rest."""
-    clock.kernel_seconds = clock.flush_seconds = 0.0
-    started = time.thread_time()
-    engine.step()
-    seconds = time.thread_time() - started - clock.flush_seconds
-    return 1000 * clock.kernel_seconds, 1000 * (seconds - clock.kernel_seconds)
+def count_calls(engine: Engine) -> np.ndarray:
+    """As `Meter.time_step`, for the calls of Python and built-in functions, which no load on the machine changes."""
+    calls, readings = 0, [0]
 
+    def count(frame: FrameType, event: str, _argument: object) -> None:
+        nonlocal calls
+        calls += event in ("call", "c_call")
+        if event == "call" and frame.f_code is Batch.__init__.__code__:
+            readings.append(calls)
 
-def count_calls(engine: Engine) -> int:
-    events = []
-    sys.setprofile(lambda _frame, event, _argument: events.append(event))
+    sys.setprofile(count)
     try:
         engine.step()
     finally:
         sys.setprofile(None)
-    return events.count("call") + events.count("c_call")
+    return np.array([*readings, calls])
 
 
-def step_cost(engine: Engine, clock: KernelClock, repeats: int) -> Cost:
+def median_step(steps: list[np.ndarray]) -> np.ndarray:
+    return np.median([readings[-1] - readings[0] for readings in steps], axis=0)
+
+
+def median_level(steps: list[np.ndarray]) -> np.ndarray:
+    """Between the drafter's passes. The last pass of a step is the target's."""
+    return np.median(np.concatenate([np.diff(readings[1:-2], axis=0) for readings in steps]), axis=0)
+
+
+def measure(name: str, engine: Engine, meter: Meter, repeats: int) -> list[list[object]]:
     with engine:
-        length = (repeats + 5) * (DEEP + 1)
+        length = (WARM_UP_STEPS + 2 * repeats + 1) * (DEPTH + 1)
         engine.add_request(PROMPT, max_new_tokens=length, sampling=Sampling(ignore_eos=True))
-        for _ in range(3):
+        for _ in range(WARM_UP_STEPS):
             engine.step()
-        calls = count_calls(engine)
-        with clock.watching():
-            kernels, others = zip(*(time_step(engine, clock) for _ in range(repeats)), strict=True)
-    return Cost(median(kernels), median(others), calls)
+        times = [meter.time_step(engine) for _ in range(repeats)]
+        calls = [count_calls(engine) for _ in range(repeats)]
+    spans = {"step": median_step} if engine.drafter is None else {"step": median_step, "level": median_level}
+    rows: list[list[object]] = []
+    for span, median_of in spans.items():
+        kernels, others = median_of(times)
+        rows.append([f"{name}: {span}", f"{kernels:.2f}", f"{others:.2f}", round(float(median_of(calls)))])
+    return rows
 
 
 def main() -> None:
@@ -102,18 +120,16 @@ def main() -> None:
     options = parser.parse_args()
     name = MODELS.get(options.model, options.model)
     target = Target.from_pretrained(name, device="cpu", quantization=options.quantization)
-    measure = partial(step_cost, clock=KernelClock(options.flush), repeats=options.repeats)
-
-    costs = {"plain step": measure(Engine(target))}
-    drafters = {"DraftModel": partial(DraftModel, target), "Eagle3": partial(Eagle3, load_format="dummy")}
+    meter = Meter(options.flush)
+    rows = measure("plain", Engine(target), meter, options.repeats)
+    drafters: dict[str, Callable[[], Drafter]] = {
+        "DraftModel": partial(DraftModel, target),
+        "Eagle3": partial(Eagle3, load_format="dummy"),
+    }
     for drafter, new_drafter in drafters.items():
-        for shape in (Chain, DynamicTree):
-            shallow = measure(Engine(target, drafter=new_drafter(), tree=shape(depth=SHALLOW)))
-            deep = measure(Engine(target, drafter=new_drafter(), tree=shape(depth=DEEP)))
-            level = Cost(*((more - less) / (DEEP - SHALLOW) for more, less in zip(deep, shallow, strict=True)))
-            costs[f"{drafter}, {shape.__name__}: step of depth {DEEP}"] = deep
-            costs[f"{drafter}, {shape.__name__}: one level"] = level
-    rows = [[what, f"{cost.kernel_ms:.2f}", f"{cost.other_ms:.2f}", round(cost.calls)] for what, cost in costs.items()]
+        for shape in (Chain, StaticTree, DynamicTree):
+            engine = Engine(target, drafter=new_drafter(), tree=shape(depth=DEPTH))
+            rows += measure(f"{drafter}, {shape.__name__}", engine, meter, options.repeats)
     print_table(f"Median ms of {options.model}", target.device, ["", "kernels", "the rest", "calls"], rows)
 
 
