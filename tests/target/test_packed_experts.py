@@ -9,7 +9,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import specloop
+from specloop.data import Prompt
 from specloop.drafters.mtp.head import MTPHead
+from specloop.evaluation.live import LiveEvaluation
+from specloop.evaluation.metrics import summarise
+from specloop.evaluation.rounds import Journal
 from specloop.target import Block, Target, packed_experts
 from specloop.target.fingerprint import target_digest
 from specloop.target.packed import block_type, unpacked
@@ -171,3 +175,13 @@ def test_a_run_counts_the_experts_that_its_steps_routed_to():
     plain, drafted = (run.experts for run in runs)
     assert plain == (16, 2 * 16, 8 * 16)  # 4 steps, 2 layers and 2 matmuls; prefill is left out
     assert drafted == (4, 2 * sum(distinct), 8 * 4) and min(distinct) > 2
+
+
+def test_the_results_give_both_sides_experts_and_a_journal_keeps_them(tmp_path):
+    target = Target(tiny_model("mixtral", dtype=torch.float32, num_local_experts=8))
+    engine = specloop.Engine(target, drafter=lambda _history, most: [3, 4, 5][:most])
+    prompts = [Prompt(0, "all", ("",), input_ids=(7, 8, 9))]
+    evaluation = LiveEvaluation(engine, prompts, max_new_tokens=6, sampling=specloop.Sampling())
+    metrics = summarise(list(evaluation.rounds(Journal(tmp_path / "journal", "job"))))["metrics"]
+    assert metrics["baseline_experts_read"] == 2 < metrics["experts_read"] < metrics["experts_per_layer"] == 8
+    assert summarise(Journal(tmp_path / "journal", "job").finished)["metrics"] == metrics
