@@ -1,12 +1,15 @@
-// For a machine without Python. Prints the instruction set, and for each type the error of a matmul and of attention.
+// For a machine without Python. Prints the instruction sets, and then the errors of matmuls and attention, by type.
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "program.h"
+#include "blocks.h"
 
 int64_t pack_panels(const void *, int64_t, int64_t, int64_t, int64_t, int64_t, void *, int64_t, int64_t);
 int64_t run_program(const Op *, int64_t, const int64_t *, int64_t, float *const *, int64_t, int64_t, const Batch *,
                     int64_t);
+
+int64_t pack_blocks(const uint8_t *, int64_t, int64_t, int64_t, char *, int64_t, int64_t);
+int64_t integer_instruction_set(void);
 
 enum { ROWS = 15, INPUTS = 37, OUTPUTS = 21, HEADS = 3, SIZE = 19, THREADS = 2 };
 
@@ -61,7 +64,34 @@ static double attention_error(int type) {
   return sqrt(squares);
 }
 
+// Relative to the sum of the products' sizes. The inputs are int8 values already, so their rounding is exact.
+static double integer_error(int type) {
+  enum { WIDE = 256, ROW_BYTES = 8 * 34 };
+  static uint8_t stored[OUTPUTS * ROW_BYTES];
+  static float panels[OUTPUTS * WIDE], x[ROWS * WIDE], weights[WIDE], out[ROWS * OUTPUTS];
+  for (int i = 0; i < OUTPUTS * ROW_BYTES; i++) stored[i] = rand() & (i % 2 ? 0xbf : 0xff);  // every fp16 is finite
+  for (int i = 0; i < ROWS * WIDE; i++) x[i] = i % BLOCK ? rand() % 255 - 127 : 127;
+  pack_blocks(stored, ROW_BYTES, OUTPUTS, WIDE, (char *)panels, type, THREADS);
+  Matrix matrix = {(char *)panels, NULL, OUTPUTS, type};
+  Op op = {MATMUL, whole(1, 1, OUTPUTS), whole(0, 1, WIDE), .matrices = &matrix, .matrix_count = 1};
+  double squares = 0;
+  for (int rows = 1; rows <= ROWS; rows++) {
+    if (run_program(&op, 1, NULL, 2, (float *[]){x, out}, 2, rows, NULL, THREADS)) abort();
+    for (int i = 0; i < rows * OUTPUTS; i++) {
+      unpack_block_row((char *)panels, type, WIDE, i % OUTPUTS, weights);
+      double sum = 0, size = 0;
+      for (int k = 0; k < WIDE; k++) {
+        double product = (double)x[i / OUTPUTS * WIDE + k] * weights[k];
+        sum += product, size += fabs(product);
+      }
+      squares += pow((out[i] - sum) / size, 2);
+    }
+  }
+  return sqrt(squares);
+}
+
 int main(void) {
-  printf("%d\n", INSTRUCTION_SET);
+  printf("%d %d\n", INSTRUCTION_SET, (int)integer_instruction_set());
+  for (int type = Q8_0; type <= Q6_K; type++) printf("%g\n", integer_error(type));
   for (int type = FLOAT32; type <= FLOAT16; type++) printf("%g %g\n", matmul_error(type), attention_error(type));
 }

@@ -520,23 +520,42 @@ def test_the_kernels_pass_on_other_instruction_sets(flags, name):
         "import sys, pytest; from specloop_kernels import native;"
         f"assert native.instruction_set() == {name!r}; sys.exit(pytest.main(sys.argv[1:]))"
     )
-    files = [HERE / f"test_{each}.py" for each in ("native", "bookkeeping", "compact", "distillation")]
+    files = [
+        HERE / f"test_{each}.py" for each in ("native", "native_integers", "bookkeeping", "compact", "distillation")
+    ]
     command = [sys.executable, "-c", script, "-q", "-x", "-m", "not slow and not gpu", "-k", "not triton", *files]
     done = subprocess.run(command, env={**os.environ, "SPECLOOP_CFLAGS": flags}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def run_harness(folder, compiler, flags, emulator=()):
+    """Checks its errors, and returns its float and its integer instruction set."""
+    flags = [*(flag for flag in library.FLAGS if flag != "-shared"), *flags.split(), f"-I{library.SOURCES}"]
+    sources, harness = [HERE / "native_harness.c", *library.SOURCES.glob("*.c")], folder / "harness"
+    built = subprocess.run([compiler, *flags, *sources, "-o", harness, "-lm"], capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    if emulator and not shutil.which(emulator[0]):
+        pytest.skip("they compile, but there is no emulator")
+    output = subprocess.run([*emulator, harness], capture_output=True, text=True, check=True).stdout
+    floats, integers, *errors = output.split()
+    assert len(errors) == 14 and all(float(error) < 1e-5 for error in errors), output
+    return int(floats), int(integers)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="no compiler for aarch64")
 def test_the_kernels_compile_for_neon_and_run_in_an_emulator(tmp_path):
-    flags = [flag for flag in library.FLAGS if flag != "-shared"]
-    sources = [HERE / "native_harness.c", *library.SOURCES.glob("*.c")]
-    harness = tmp_path / "harness"
-    command = ["aarch64-linux-gnu-gcc", *flags, "-static", f"-I{library.SOURCES}", *sources, "-o", harness, "-lm"]
-    built = subprocess.run(command, capture_output=True, text=True)
-    assert built.returncode == 0, built.stderr
-    if not shutil.which("qemu-aarch64"):
-        pytest.skip("they compile, but there is no emulator")
-    output = subprocess.run(["qemu-aarch64", harness], capture_output=True, text=True, check=True).stdout
-    instruction_set, *errors = output.split()
-    assert instruction_set == "3" and len(errors) == 6 and all(float(error) < 1e-5 for error in errors), output
+    flags = "-static -march=armv8.2-a+dotprod"
+    assert run_harness(tmp_path, "aarch64-linux-gnu-gcc", flags, ["qemu-aarch64", "-cpu", "max"]) == (3, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("feature", "flags", "sets"),
+    [("avx_vnni", "-march=haswell -mavxvnni", (2, 1)), ("avx512bw", "-march=skylake-avx512", (1, 2))],
+)
+def test_the_integer_kernels_of_other_x86_cpus(tmp_path, feature, flags, sets):
+    features = Path("/proc/cpuinfo")
+    if not features.exists() or feature not in features.read_text().split():
+        pytest.skip(f"this CPU has no {feature}")
+    assert run_harness(tmp_path, "cc", flags) == sets

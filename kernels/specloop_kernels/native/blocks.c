@@ -124,7 +124,8 @@ static void write_block(Format format, int64_t block, const Stored *stored, word
   }
   words codes[QUADS][2];
   for (int output = 0; output < PANEL; output++)
-    for (int quad = 0; quad < QUADS; quad++) memcpy((char *)codes[quad] + 4 * output, stored[output].codes + 4 * quad, 4);
+    for (int quad = 0; quad < QUADS; quad++)
+      memcpy((char *)codes[quad] + 4 * output, stored[output].codes + 4 * quad, 4);
   if (format.bits == 8) {
     memcpy(to, codes, sizeof codes);
     return;

@@ -88,7 +88,8 @@ INLINE ints add_quad(const int bits, ints sum, words codes, int32_t quad) {
 #elif defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)x);
 #else
-  UNROLL for (int shift = 0; shift < 32; shift += 8) sum += ((ints)(codes << shift) >> 24) * ((ints)((words)x << shift) >> 24);
+  UNROLL for (int shift = 0; shift < 32; shift += 8)
+    sum += ((ints)(codes << shift) >> 24) * ((ints)((words)x << shift) >> 24);
   return sum;
 #endif
 }
