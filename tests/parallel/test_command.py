@@ -124,6 +124,16 @@ def test_every_layout_gives_one_processs_results(run):
 
 
 @pytest.mark.slow
+def test_a_split_target_ranks_tokens_as_a_whole_one_does(run, monkeypatch):
+    monkeypatch.setattr("specloop.drafters.ranking._PROMPTS", 2)
+    monkeypatch.setattr("specloop.drafters.ranking._NEW_TOKENS", 16)
+    job = ["drafter=draft_model", "drafter.name=tiny", "drafter.vocab_size=128", "data.max_new_tokens=4"]
+    alone, split = run(1, *job), run(2, *job, "parallel.pipeline=2", writer=1)
+    assert split.results["counts"] == alone.results["counts"]
+    assert 0 < split.results["metrics"]["vocabulary_coverage"] == alone.results["metrics"]["vocabulary_coverage"] < 1
+
+
+@pytest.mark.slow
 def test_two_copies_replay_and_use_a_cached_baseline(run):
     job = ["eval.mode=live,replay", "eval.baseline=cached", "eval.batch_size=1", "sampling.temperature=0.8"]
     alone, shared = (run(n, *job, f"parallel.data={n}", f"cache_dir=cache{n}", sweep=True) for n in (1, 2))
