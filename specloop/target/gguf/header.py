@@ -58,6 +58,7 @@ class _Parser:
     def __init__(self, name: str, path: Path, stream: BinaryIO) -> None:
         self._name, self._path, self._stream = name, path, stream
         self._size = path.stat().st_size
+        self._limit = min(self._size, _LARGEST_HEADER)
         self._position = 0
 
     def header(self) -> Header:
@@ -128,7 +129,7 @@ class _Parser:
             return float(str(number)) if kind == GGUFValueType.FLOAT32 else number.item()
         kind = self._integer(4)
         if kind == GGUFValueType.STRING:
-            return [self._string() for _ in range(self._count("strings in one array", _MOST_STRINGS))]
+            return self._strings(self._count("strings in one array", _MOST_STRINGS))
         return self._numbers(kind, self._integer(8))
 
     def _numbers(self, kind: int, count: int) -> np.ndarray:
@@ -139,8 +140,19 @@ class _Parser:
         return np.frombuffer(self._bytes(count * dtype.itemsize), dtype)
 
     def _string(self) -> str:
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """One loop without calls of its own, since a vocabulary has some 100,000 of them."""
+        strings = []
+        for _ in range(count):
+            size = int.from_bytes(self._stream.read(8), "little")
+            self._position += 8 + size
+            if self._position > self._limit:
+                raise self._overrun(size)
+            strings.append(self._stream.read(size))
         try:
-            return self._bytes(self._integer(8)).decode()
+            return list(map(bytes.decode, strings))
         except UnicodeDecodeError:
             raise self._damaged(f"the text before byte {self._position:,} is not UTF-8") from None
 
@@ -154,11 +166,14 @@ class _Parser:
 
     def _bytes(self, count: int) -> bytes:
         self._position += count
-        if self._position > _LARGEST_HEADER:
-            raise self._damaged(f"its header announces a value of {count:,} bytes")
-        if self._position > self._size:
-            raise self._truncated("ends within its header")
+        if self._position > self._limit:
+            raise self._overrun(count)
         return self._stream.read(count)
+
+    def _overrun(self, count: int) -> SpecloopError:
+        if self._position > _LARGEST_HEADER:
+            return self._damaged(f"its header announces a value of {count:,} bytes")
+        return self._truncated("ends within its header")
 
     def _damaged(self, fault: str) -> SpecloopError:
         return SpecloopError(f"the GGUF file {self._name!r} is damaged: {fault}")

@@ -144,7 +144,7 @@ def _per_token(file: GgufFile, key: str, default: np.ndarray | None = None) -> l
 def _byte_level(file: GgufFile, tokens: list[str], splitting: _Splitting) -> Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     merges = []
-    for merge in file.value(_KEY + "merges", list, []):
+    for merge in file.value(_KEY + "merges", list):
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise file.refusal(f"its merge {merge!r} does not fit its vocabulary")
