@@ -1,5 +1,5 @@
 _target_: specloop.Target.from_pretrained
-name: ???  # a hub id or a folder
+name: ???  # a hub id, a folder or a GGUF file
 revision: null
 device: auto  # cuda if there is one, else cpu
 dtype: auto  # float32 on a CPU, the checkpoint's own on a GPU
