@@ -22,6 +22,7 @@ from specloop_kernels import native
 from specloop_kernels.native.blocks import integer_matmul
 from tests.hybrids import tiny_hybrid
 from tests.models import random_prompts, reference, tiny_model, tokens_of
+from tests.target import gguf_files
 from tests.target.test_experts import LAYERS, routed_inputs
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="this machine has no native kernels")
@@ -108,6 +109,19 @@ def test_integer_experts_hold_ggufs_values_and_equal_the_twin(kind):
             gate, up = integer_matmul(state, first[expert]).chunk(2)
             expected[token] += share * integer_matmul(nn.functional.silu(gate) * up, second[expert])
     assert (layer(states, choices, shares) - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["Q5_1", "BF16"])
+def test_a_gguf_files_experts_keep_their_stored_values(tmp_path, kind):
+    model, stored = gguf_files.tiny_model("mixtral", num_local_experts=4), gguf_files.Type[kind]
+    target = Target.from_pretrained(gguf_files.write(tmp_path / "model.gguf", *gguf_files.contents(model), stored))
+    assert "with native experts" in target.execution and "because" not in target.execution
+    model = gguf_files.rounded(model, stored)
+    for packed, weight in zip(stacks(target.held_model), stacks(model), strict=True):
+        assert isinstance(packed, PackedExperts) and block_type(packed) == {"Q5_1": "q5_1"}.get(kind)
+        assert torch.equal(unpacked(packed), weight)
+    expected = model(TEXT[None, :2]).logits[0]
+    assert (logits_in_chunks(target, 36)[:2] - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
