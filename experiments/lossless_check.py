@@ -33,8 +33,8 @@ def with_spoilt_trees(spoil: Callable[[Block], Block]) -> AbstractContextManager
 
     class Spoilt(Block):
         @classmethod
-        def after(cls, *arguments: Any) -> Any:
-            return spoil(Block.after(*arguments))
+        def after(cls, *arguments: Any, **options: Any) -> Any:
+            return spoil(Block.after(*arguments, **options))
 
     return mock.patch("specloop.engine.step.Block", Spoilt)
 

@@ -70,7 +70,7 @@ def unknown_code(model: nn.Module) -> str | None:
 
 def user_hooks(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, object]]:
     """A user's forward hooks and patched `forward` methods, each with its module. A library's are left out."""
-    found = []
+    found: list[tuple[nn.Module, object]] = []
     for module in modules:
         hooks = list(forward_hooks(module))
         if "forward" in vars(module):

@@ -85,7 +85,7 @@ def _cancel_reshapes(there: Any, back: Node) -> None:
 def look_up_directly(trace: Trace) -> None:
     """A packed embedding's rows, without torch's dispatch to its subclass."""
     for node in [node for node in trace.graph.nodes if node.target is embedding]:
-        weight = trace.constants.get(node.args[1]) if len(node.args) == 2 else None  # type: ignore[arg-type]
+        weight = trace.constants.get(node.args[1]) if len(node.args) == 2 else None
         if not isinstance(weight, PackedWeight) or weight.transposed or node.kwargs.get("max_norm"):
             continue
         if weight.dtype == torch.float32 and node.args[0] in trace.arguments:  # so nothing needs a cast
