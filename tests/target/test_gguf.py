@@ -277,6 +277,7 @@ HUGE = (2**62).to_bytes(8, "little")
         (b"block_count", 0, b"\x63", "value of type 99"),
         (b"token_embd.weight", 0, b"\x63", "has 99 dimensions"),
         (b"token_embd.weight", 4, b"\x41", "not whole blocks"),
+        (b"token_embd.weight", 4, b"\0", "is empty"),
         (b"token_embd.weight", 12, HUGE, "does not begin where"),
         (b"token_embd.weight", 20, b"\xee", "has type 238"),
         (b"output_norm.weight", 16, b"\x01", "does not begin where"),

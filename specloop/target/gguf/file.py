@@ -1,5 +1,6 @@
 """A model in GGUF, in one file or split over several: its metadata by type, and its tensors' bytes and values."""
 
+import mmap
 import re
 from typing import Any, TypeVar
 
@@ -68,20 +69,21 @@ class GgufFile:
         return found
 
     def rows(self, name: str) -> Tensor:
-        """A tensor as it is stored: uint8 [..., the bytes of a row]. It is read, since mapped pages stay resident."""
+        """A tensor as it is stored: uint8 [..., the bytes of a row]. Its pages are unmapped when it is dropped."""
         stored = self.tensors[name]
-        data = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
+        lead = stored.start % mmap.ALLOCATIONGRANULARITY
         with stored.path.open("rb") as stream:
-            stream.seek(stored.start)
-            if stream.readinto(data.numpy().data) != stored.nbytes:
-                raise self.refusal(f"it was truncated while {name} was being read")
+            pages = mmap.mmap(
+                stream.fileno(), lead + stored.nbytes, offset=stored.start - lead, access=mmap.ACCESS_COPY
+            )
+        data = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
         return data.view(*stored.shape[:-1], -1)
 
     def floats(self, name: str) -> Tensor:
         """A tensor's values: in its own type if that is a float, else dequantised to fp32."""
         stored = self.tensors[name]
         if stored.type in FLOAT_TYPES:
-            return self.rows(name).view(FLOAT_TYPES[stored.type])
+            return self.rows(name).view(FLOAT_TYPES[stored.type]).clone()  # the file may be written again
         try:
             with np.errstate(invalid="ignore"):
                 return torch.from_numpy(dequantize(self.rows(name).numpy(), stored.type))

@@ -113,6 +113,8 @@ class _Parser:
         if not 1 <= (dimensions := self._integer(4)) <= _MOST_DIMENSIONS:
             raise self._damaged(f"the tensor {name!r} has {dimensions} dimensions")
         shape = struct.unpack(f"<{dimensions}Q", self._bytes(8 * dimensions))[::-1]
+        if 0 in shape:
+            raise self._damaged(f"the tensor {name!r} is empty")
         if (code := self._integer(4)) not in GGML_QUANT_SIZES:
             raise self._damaged(f"the tensor {name!r} has type {code}, which the installed gguf package does not know")
         type_ = GGMLQuantizationType(code)
