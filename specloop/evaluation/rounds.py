@@ -94,6 +94,7 @@ class Journal:
             entry[side] = run and _run_entry(run)
         for output in (turn[side] for turn in entry["turns"] for side in ("output", "baseline")):
             del output["prompt_logprobs"], output["prompt_top_logprobs"]  # only the server scores prompts
+            del output["cache_revision"]  # a resumed job has another cache
         try:
             append_lines(self.path, _line(entry))
         except OSError as error:

@@ -19,6 +19,7 @@ _OPTIONAL = ("trees", "logged", "logprobs", "top_logprobs", "seed", "prompt_logp
 
 def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
+    del row["cache_revision"]  # it means nothing outside the process
     row = {key: value for key, value in row.items() if key not in _OPTIONAL or value not in (None, {})}
     row |= {"baseline_text": turn.baseline.text, "loop": is_loop(turn.output.token_ids), **turn.findings}
     if turn.repeat:

@@ -69,6 +69,11 @@ def test_a_changed_job_starts_afresh(run, interrupted, tmp_path, change):
     assert not carried_on(run(*JOB, *["tree.depth=2"] * (change == "config"), name="job"), 2)
 
 
+def test_no_stored_file_holds_the_prefix_caches_revision(run, interrupted):
+    stored = [interrupted.read_text(), (run(*JOB, name="job").path / "outputs.jsonl").read_text()]
+    assert all("cached_tokens" in text and "cache_revision" not in text for text in stored)
+
+
 def test_damage_is_named(refusal, interrupted):
     interrupted.write_bytes(interrupted.read_bytes().replace(b'"prompt_index": 0', b'"prompt_index": 1'))
     assert "rounds.journal is damaged at line 2" in refusal(*JOB, name="job")

@@ -65,7 +65,9 @@ def run(command, tmp_path):
 
 
 def assert_same(found, expected):
-    assert found.untimed == expected.untimed
+    """But for their hits: a split target has no prefix cache, and each copy has its own."""
+    ours, theirs = ([row | {"cached_tokens": 0} for row in each.untimed] for each in (found, expected))
+    assert ours == theirs
     assert found.results["counts"] == expected.results["counts"]
     assert len(found.results["rounds"]) == len(expected.results["rounds"])
     assert sorted(os.listdir(found.path)) == sorted(os.listdir(expected.path))  # noqa: PTH208
