@@ -20,6 +20,7 @@ from specloop.drafters import TrainableDrafter
 from specloop.drafters.learned import HeadDrafter
 from specloop.drafters.overwriting import earlier_export_kept
 from specloop.drafters.provenance import trained_on_prompts
+from specloop.drafters.ranking import caching_in
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
@@ -109,7 +110,7 @@ def train_on(
             if on_entry is not None:
                 on_entry(entry)
 
-        with code.watching():
+        with code.watching(), caching_in(cache_dir):
             return _train(engine, drafter, sources, folder, data, training, store, recipe, ranks, report)
 
 

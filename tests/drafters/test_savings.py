@@ -170,6 +170,16 @@ def test_training_gives_the_same_head_whatever_drafts(target, tmp_path):
     assert len(weight) == 32 and block_type(weight) == "q4_0"
 
 
+@pytest.mark.slow
+def test_a_head_first_ranked_after_training_uses_the_trainings_cache(tmp_path):
+    target = Target.from_pretrained("tiny", device="cpu")
+    folder = saved(specloop.Eagle3, target, tmp_path / "given", 129)
+    engine = Engine(target, drafter=specloop.Eagle3(checkpoint=folder, load_format="dummy", vocab_size=32))
+    data, training = specloop.TrainingData(limit=6, max_new_tokens=8), specloop.Training(epochs=1)
+    specloop.train_drafter(engine, folder=tmp_path, data=data, training=training, cache_dir=tmp_path / "own")
+    assert list(tmp_path.rglob("token_counts")) == [tmp_path / "own/token_counts"]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
