@@ -1,6 +1,5 @@
 # @package _global_
 # SmolLM2-135M in 8 bits drafts for SmolLM2-1.7B in 4 bits, with a tree sized for two cores.
-# For a quantised GGUF file, add: target.name=model.gguf target.quantization=null
 defaults:
   - override /target: smollm2_1_7b
   - override /drafter: cheap_draft_model

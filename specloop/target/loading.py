@@ -98,6 +98,8 @@ def load_model(
             options["device_map"] = {"": device}  # some quantisers would choose one, and their layers cannot move
         packs = not trim and not quantized and dtype == torch.float32 and Matmuls.choose(matmul, device, dtype).native
         if is_random:
+            if packs and not rounded_to and is_gguf(name):
+                _require_floats(name, hub)
             model = _load_random(config, device, trim, options, hub)
             if rounded_to:
                 _pack(model, rounded_to)
@@ -240,12 +242,26 @@ def _load_gguf(
     from specloop.target.gguf.model import load_floats, load_packed
 
     file, skeleton = GgufFile(name, hub["revision"]), _from_config(config, "meta", hub)
-    if quantization is not None and (types := ", ".join(sorted(file.quantized_types))):
-        raise SpecloopError(f"{name!r} is already quantised, in {types}; leave quantization unset")
+    if quantization is not None and file.quantized_types:
+        if quantization != file.main_type:
+            types = " with ".join([file.main_type, *sorted(file.quantized_types - {file.main_type})])
+            raise SpecloopError(f"{name!r} is already quantised, in {types}; set quantization=null")
+        quantization = None  # what the file keeps in floats stays so
     if packs:
         return load_packed(file, skeleton, quantization if isinstance(quantization, str) else None)
     why = why_not_packed(device, options["dtype"], split=trim is not None)
     return load_floats(file, skeleton, partial(_trim, trim), options, why)
+
+
+def _require_floats(name: str, hub: dict[str, Any]) -> None:
+    """Random weights are floats, so their speed would not be that of a quantised file."""
+    from specloop.target.gguf.file import GgufFile
+
+    if GgufFile(name, hub["revision"]).quantized_types:
+        raise SpecloopError(
+            f"{name!r} is quantised, and load_format=dummy would time floats in its place; "
+            "use load_format=auto, or add quantization=q8_0 or q4_0"
+        )
 
 
 def _trim(trim: Trim | None, model: PreTrainedModel) -> None:
@@ -318,8 +334,9 @@ def _config(name: str, hub: dict[str, Any]) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(name, **hub)
     except (OSError, ValueError) as error:
         problem = "cannot read the model folder" if Path(name).is_dir() else "no folder or reachable hub model is named"
-        if "gguf" in Path(name).name.lower():
-            problem = f"name a GGUF file itself, as in {name}/model.gguf; {problem}"
+        files = sorted(Path(name).glob("*.gguf"))
+        if files or "gguf" in Path(name).name.lower():
+            problem = f"name a GGUF file itself, as in {files[0] if files else f'{name}/model.gguf'}; {problem}"
         raise SpecloopError(f"{problem} {name!r}: {_first_line(error)}") from error
 
 

@@ -151,6 +151,33 @@ def test_only_a_file_of_floats_can_be_quantised_at_load(llama, q4_file, tmp_path
         load(q4_file, quantization="q8_0")
 
 
+@needs_kernels
+def test_a_file_takes_its_own_main_type_and_stays_as_stored(llama, tmp_path):
+    metadata, tensors = contents(llama)
+    for name, type in (("output.weight", Type.Q8_0), ("blk.0.attn_v.weight", Type.F16)):
+        tensors[name] = gguf.quantize(tensors[name], type), type
+    path = write(tmp_path / "mixed.gguf", metadata, tensors, Type.Q4_0)
+    asked, stored = load(path, quantization="q4_0"), load(path)
+    assert block_type(asked.get_parameter("model.layers.0.self_attn.v_proj.weight")) is None
+    assert torch.equal(asked(TEXT[None]).logits, stored(TEXT[None]).logits)
+    with pytest.raises(SpecloopError, match="already quantised, in q4_0 with q8_0; set quantization=null"):
+        load(path, quantization="q8_0")
+
+
+@needs_kernels
+def test_random_floats_do_not_stand_in_for_a_quantised_file(q4_file):
+    with pytest.raises(SpecloopError, match="would time floats"):
+        load(q4_file, load_format="dummy")
+    model = load(q4_file, load_format="dummy", quantization="q4_0")
+    assert block_type(model.get_parameter("model.layers.0.mlp.up_proj.weight")) == "q4_0"
+
+
+def test_a_folder_of_files_is_refused_with_the_name_of_one(tmp_path):
+    (tmp_path / "a b.gguf").touch()
+    with pytest.raises(SpecloopError, match=re.escape(f"as in {tmp_path / 'a b.gguf'};")):
+        load(tmp_path)
+
+
 def test_fused_expert_projections_are_read(tmp_path):
     model = family_model("qwen3moe")
     metadata, tensors = contents(model)

@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from collections import Counter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,6 +49,12 @@ class GgufFile:
     @property
     def quantized_types(self) -> set[str]:
         return {type_name(stored) for stored in self.tensors.values() if stored.type not in FLOAT_TYPES}
+
+    @property
+    def main_type(self) -> str:
+        """The type of most of its matrices: q4_0 in a Q4_0 file, whose embedding and output may be wider."""
+        counts = Counter(type_name(stored) for stored in self.tensors.values() if len(stored.shape) > 1)
+        return max(counts, key=counts.__getitem__)
 
     @property
     def dtype(self) -> torch.dtype:
