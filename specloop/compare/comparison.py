@@ -20,10 +20,14 @@ from specloop.reporting.stored import StoredRun, printable
 RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
 _WITHOUT_EFFECT = ("logger", "cache_dir")
 _UNUSED_WHEN_GREEDY = ("sampling.seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")
+_UNLESS_RECORDED = {"environment.quantization": "none", "environment.kv_dtype": "unrounded"}
 
 # The keys that make up each condition, and what follows if it differs.
 _CONDITIONS = {
-    "another target": ("environment.target environment.dtype target.load_format", "so the text differs"),
+    "another target": (
+        "environment.target environment.dtype environment.quantization environment.kv_dtype target.load_format",
+        "so the text differs",
+    ),
     "other sampling": ("sampling.", "so the text differs"),
     "other limits": ("data.max_new_tokens", "and acceptance changes along an answer"),
     "another machine or software": (
@@ -207,7 +211,7 @@ def _against(run: StoredRun, reference: StoredRun, meant: Sequence[str]) -> Iter
 
 
 def _facts(run: StoredRun) -> dict[str, Any]:
-    facts = {**run.results.settings, **dict(flattened(run.results.environment, "environment."))}
+    facts = {**_UNLESS_RECORDED, **run.results.settings, **dict(flattened(run.results.environment, "environment."))}
     facts["eval.mode"] = run.results.mode
     if facts.get("sampling.temperature") == 0:  # these then have no effect
         return {key: value for key, value in facts.items() if key not in _UNUSED_WHEN_GREEDY}

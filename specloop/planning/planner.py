@@ -178,9 +178,12 @@ def _require_nothing_learnt(engine: Engine, rollout: Rollout, first: Sequence[Ou
 def _require_fitting(costs: CostModel, engine: Engine, rollout: Rollout) -> None:
     """The device may differ: a laptop can replay for the costs of a GPU."""
     ours = conditions(engine, _sampling_of(engine, rollout))
-    for key in ("target", "target_parameters", "drafter", "sampling"):
-        if (theirs := costs.conditions.get(key)) != ours[key]:
-            raise SpecloopError(f"these costs were measured for the {key} {theirs}, and this is {ours[key]}")
+    keys = ["target", "target_parameters", "drafter", "sampling"]
+    if costs.conditions.get("device") == ours["device"]:  # another device may run one setting in other types
+        keys += ["quantization", "kv_dtype"]
+    for key in keys:
+        if (theirs := costs.conditions.get(key)) != ours.get(key):
+            raise SpecloopError(f"these costs were measured for the {key} {theirs}, and this is {ours.get(key)}")
 
 
 def _sampling_of(engine: Engine, rollout: Rollout) -> Sampling:

@@ -69,7 +69,8 @@ def _table(title: str, first: str, *others: str) -> Table:
 
 def _headline(results: Results) -> Table:
     counts, environment, reasons = results.counts, results.environment, results.against_speedup
-    title = f"{environment['target']}, {environment['dtype']}: {counts.turns} turns, {counts.new_tokens} new tokens"
+    precision = environment.get("quantization") or environment["dtype"]
+    title = f"{environment['target']}, {precision}: {counts.turns} turns, {counts.new_tokens} new tokens"
     if results.fidelity in ("lossy", "unproven"):
         title = f"{results.fidelity.upper()}. {title}"
     table = _table(title, "", "value", "95% interval")

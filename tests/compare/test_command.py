@@ -78,6 +78,8 @@ def test_a_slower_machine_cancels_through_the_baseline(tmp_path):
         ({"rows": [row(50, [1])]}, "no difference is given"),
         ({"rows": [*PROMPTS, row(5, [1], turn=1)]}, "other turns"),
         ({"environment": {"target": "large"}}, "environment.target large, not tiny"),
+        ({"environment": {"quantization": "q4_0"}}, "(environment.quantization q4_0, not none), so the text differs"),
+        ({"environment": {"kv_dtype": "float16"}}, "environment.kv_dtype float16, not unrounded"),
         ({"environment": {"device": "a GPU"}}, "another machine"),
         ({"config": {"sampling": {"temperature": 0.7}}}, "other sampling"),
         ({"config": {"sampling": {"temperature": 0.0, "seed": 5}}}, None),

@@ -124,6 +124,8 @@ def test_what_the_costs_do_not_cover_is_refused(rollout):
         (dict(contexts=[1, 9]), "up to context 9"),
         (dict(dynamic=False), "lack a dynamic tree's"),
         (dict(conditions=conditions(engine, Sampling(temperature=1))), "for the sampling"),
+        (dict(conditions={**costs.conditions, "quantization": "q4_0"}), "for the quantization q4_0"),
+        (dict(conditions={**costs.conditions, "kv_dtype": "float16"}), "for the kv_dtype float16"),
     ]:
         with pytest.raises(SpecloopError, match=message):
             predict(engine, rollout, replace(costs, **changes))

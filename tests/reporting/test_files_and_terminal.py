@@ -27,6 +27,12 @@ def test_a_users_category_is_printed_as_text(job, capsys):
     assert "[red]a" in printed and "b\\x1b" in printed and "ikelihood" not in printed
 
 
+def test_the_title_names_a_quantised_targets_types(job, capsys):
+    results = job()[0]
+    print_results({**results, "environment": {**results["environment"], "quantization": "q4_0 with q8_0"}})
+    assert ", q4_0 with q8_0: " in capsys.readouterr().out
+
+
 def test_a_fault_is_shown_before_any_number_of_near_ties(job, capsys):
     tie = dict(id=7, turn=0, position=3, token=1, baseline_token=2, margin=1e-6, tolerance=1e-4, kind="near_tie")
     print_results({**job()[0], "divergences": [tie]})
