@@ -58,6 +58,7 @@ class LlamaCpp:
         self._c = c = bindings(build)
         loading, options = c.llama_model_default_params(), c.llama_context_default_params()
         loading.n_gpu_layers = 0
+        loading.load_mode = c.LLAMA_LOAD_MODE_MMAP_MLOCK  # or its weights could be paged out while the other side runs
         loading.use_extra_bufts = settings.repacking
         options.n_ctx = options.n_batch = positions
         options.n_threads = options.n_threads_batch = settings.threads

@@ -23,6 +23,7 @@ NODES = 8
 PLAIN_STEP, TREE_STEP, PREFILL = "plain decoding", f"{NODES} nodes", "prefill"
 _BURST = {PLAIN_STEP: 8, TREE_STEP: 2}  # timed steps in a row, after one that wakes the threads and fills the caches
 _TRIAL_ROUNDS = 2
+PREFILL_TOKENS = 128
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def _warm_seconds(job: Callable[[], object], count: int) -> float:
 
 
 def their_timings(model: LlamaCpp, prompt: list[int]) -> dict[str, Timing]:
-    """Each includes the argmax of its logits."""
+    """Each includes the argmax of its logits. Time the steps first, since a prefill replaces their context."""
     model.prefill(prompt)
 
     def plain_step() -> float:
@@ -60,7 +61,7 @@ def their_timings(model: LlamaCpp, prompt: list[int]) -> dict[str, Timing]:
     return {
         PLAIN_STEP: plain_step,
         TREE_STEP: partial(_warm_seconds, verify, _BURST[TREE_STEP]),
-        PREFILL: partial(_seconds, lambda: model.prefill(prompt).argmax()),
+        PREFILL: partial(_seconds, lambda: model.prefill(prompt[:PREFILL_TOKENS]).argmax()),
     }
 
 
@@ -78,7 +79,7 @@ def our_timings(target: Target, prompt: list[int]) -> dict[str, Timing]:
     return {
         PLAIN_STEP: plain_step,
         TREE_STEP: partial(_warm_seconds, torch.inference_mode()(verify), _BURST[TREE_STEP]),
-        PREFILL: partial(_seconds, partial(uncached.generate, [prompt], max_new_tokens=1)),
+        PREFILL: partial(_seconds, partial(uncached.generate, [prompt[:PREFILL_TOKENS]], max_new_tokens=1)),
     }
 
 

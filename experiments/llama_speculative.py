@@ -18,7 +18,7 @@ from specloop.engine.request import Request
 PROGRAM = "llama-speculative-simple"
 _GREEDY = ["--temp", "0", "--top-k", "1", "--samplers", "top_k"]
 # Draft length and least probability. Its repacked kernels take four rows at once, which favours drafts of 3 and 7.
-_CHAINS = [(3, 0.0), (2, 0.0), (3, 0.3), (3, 0.5), (5, 0.5), (7, 0.4), (7, 0.6)]
+_CHAINS = [(3, 0.0), (2, 0.0), (4, 0.3), (3, 0.3), (3, 0.5), (5, 0.5), (7, 0.4), (7, 0.6)]
 _LOOKUPS = [
     ("ngram-simple", "--spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"),
     ("ngram-simple", "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"),
@@ -60,7 +60,7 @@ class Speculative:
         with NamedTemporaryFile() as prompt:
             Path(prompt.name).write_bytes(text.encode())
             command = [str(self.build / PROGRAM), "-m", str(self.target), "-bf", prompt.name, "--no-escape", *_GREEDY]
-            command += ["-c", positions, "-b", positions, "-fit", "off", *shlex.split(options)]
+            command += ["-c", positions, "-b", positions, "-fit", "off", "-lm", "mmap+mlock", *shlex.split(options)]
             command += ["-n", str(new_tokens - 1)]  # it stops once it has more than this
             done = subprocess.run(command, capture_output=True, check=False)
         log = done.stderr.decode(errors="replace")

@@ -28,7 +28,7 @@ from experiments import llama_cpp, llama_passes, preset_speed
 from experiments.common import first_turns, print_table
 from experiments.decodings import PLAIN, Method, acceptance_length, in_turns, speed, tokens_per_second
 from experiments.llama_cpp import LlamaCpp, Settings
-from experiments.llama_passes import NODES, PLAIN_STEP, PREFILL, TREE_STEP
+from experiments.llama_passes import NODES, PLAIN_STEP, PREFILL, PREFILL_TOKENS, TREE_STEP
 from experiments.llama_speculative import PROGRAM, Speculative, search
 from experiments.presets import QUANTISED_PRESET
 from experiments.step_cost import TEXT
@@ -65,8 +65,8 @@ def passes(options: argparse.Namespace) -> None:
                     yield [file.stem, *row]
 
     title = (
-        f"Milliseconds for a step at context {options.context}, and for the prefill of that context; means of "
-        f"{options.rounds} and {options.prefill_rounds} alternating rounds, with 95% intervals over rounds; "
+        f"Milliseconds for a step at context {options.context}, and for a prefill of up to {PREFILL_TOKENS} tokens; "
+        f"means of {options.rounds} and {options.prefill_rounds} alternating rounds, with 95% intervals over rounds; "
         f"{describe_builds(options.build)}"
     )
     header = ["file", "pass", "llama.cpp's fastest settings", "llama.cpp", "specloop", "our speed ÷ llama.cpp's"]
@@ -175,7 +175,8 @@ def main() -> None:
 
     timing.set_defaults(measure=passes)
     timing.add_argument("files", nargs="+", type=_file)
-    timing.add_argument("--context", type=int, default=128)
+    # llama.cpp attends over a multiple of 256 entries, so a context just under one pads it least.
+    timing.add_argument("--context", type=int, default=240)
     timing.add_argument("--rounds", type=int, default=12, help="of steps")
     timing.add_argument("--prefill-rounds", type=int, default=6)
 
