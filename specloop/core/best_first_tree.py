@@ -6,8 +6,10 @@ import torch
 
 from specloop.core.sequences import Sequences
 from specloop.core.shapes import Expand, TreeShape
-from specloop.core.tree import MAX_NODES, DraftTree
+from specloop.core.tree import DraftTree
 from specloop.errors import SpecloopError, require_int
+
+_MOST_NODES = 256
 
 
 class BestFirstTree(TreeShape):
@@ -24,18 +26,18 @@ class BestFirstTree(TreeShape):
         require_int("tree.nodes", nodes, 2)
         require_int("tree.depth", depth, 1)
         require_int("tree.beam", beam, 1)
-        if nodes > MAX_NODES:
-            raise SpecloopError(f"tree.nodes must be at most {MAX_NODES}, got {nodes}")
+        if nodes > _MOST_NODES:
+            raise SpecloopError(f"tree.nodes must be at most {_MOST_NODES}, got {nodes}")
         self.nodes, self.depth, self.width, self.beam = nodes, min(depth, nodes - 1), nodes - 1, beam
         # A node needs room for its ancestors, for its level's better nodes and for a child.
-        most = min(beam, (MAX_NODES - 1) // max(self.depth - 1, 1))
+        most = min(beam, (_MOST_NODES - 1) // max(self.depth - 1, 1))
         self._beams = [min(most, nodes - 1 - level) for level in range(1, self.depth)]
         self.scratch_nodes = 1 + sum(self._beams)
 
     def __repr__(self) -> str:
         return f"BestFirstTree(nodes={self.nodes}, depth={self.depth}, beam={self.beam})"
 
-    def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "BestFirstTree":
+    def within(self, *, nodes: int = _MOST_NODES, depth: int = _MOST_NODES) -> "BestFirstTree":
         return BestFirstTree(
             nodes=min(self.nodes, nodes), depth=min(self.depth, depth), beam=min(self._beams[:1] or [1])
         )

@@ -11,7 +11,7 @@ from specloop.core.sequences import Sequences
 from specloop.core.shapes import Budget, TreeShape
 from specloop.core.tree import DraftTree
 from specloop.core.verdict import Verdict
-from specloop.engine.policies import Adaptive, StepReport, batch_bucket
+from specloop.engine.policies import Adaptive, StepReport
 
 _BINS, _BINS_PER_HALVING = 24, 3  # of stated survival, from 1 down to 1/256
 _PRIOR_NODES = 4.0  # how many nodes' evidence a drafter's own word is worth
@@ -53,7 +53,7 @@ class Confidence(Adaptive):
         if shape is not None and hasattr(self, "_counts"):
             self._steps += 1
             # Some steps verify more, to learn what those nodes cost and how often they are accepted.
-            price = self._prices[batch_bucket(batch_size)] * (0.3 if self._steps % _FIT_EVERY == 0 else 1)
+            price = self._prices[_bucket(batch_size)] * (0.3 if self._steps % _FIT_EVERY == 0 else 1)
             drafted, accepted = self._counts
             calibrated = _falling_rates(accepted + _PRIOR_NODES * self._middles, drafted + _PRIOR_NODES)
             paying = (calibrated >= price).sum()
@@ -84,9 +84,13 @@ class Confidence(Adaptive):
         super().observe(report)
         if report.seconds is None or report.shape is None:
             return
-        (timings := self._timings[batch_bucket(report.batch_size)]).append(report)
+        (timings := self._timings[_bucket(report.batch_size)]).append(report)
         if len(timings) >= 2 * _FIT_EVERY and self._steps % _FIT_EVERY == 1:
-            self._prices[batch_bucket(report.batch_size)] = _LOWEST_PRICE if self._static else _price(timings)
+            self._prices[_bucket(report.batch_size)] = _LOWEST_PRICE if self._static else _price(timings)
+
+
+def _bucket(batch_size: int) -> int:
+    return (batch_size - 1).bit_length()
 
 
 def _falling_rates(hits: Tensor, trials: Tensor) -> Tensor:

@@ -214,15 +214,10 @@ class Adaptive(Policy):
                 record.seconds += min(report.seconds, _STALL * mean)
 
     def _records_at(self, batch_size: int) -> list[_Record]:
-        bucket = batch_bucket(batch_size)
+        bucket = (batch_size - 1).bit_length()
         if bucket not in self._records:
             self._records[bucket] = [_Record() for _ in self._shapes]
         return self._records[bucket]
-
-
-def batch_bucket(batch_size: int) -> int:
-    """The exponent of the power of two that the batch size rounds up to."""
-    return (batch_size - 1).bit_length()
 
 
 def concurrency_allows(

@@ -27,8 +27,9 @@ SCORING = {
     "mtp by depth": lambda target: MTP(load_format="dummy", modules=DEEPEST),
     "dflash": lambda target: DFlash(load_format="dummy"),
     "medusa": lambda target: Medusa(),
-    "suffix": lambda target: specloop.SuffixDecoding(),
-    "merged": lambda target: specloop.Merged(Eagle3(load_format="dummy"), specloop.SuffixDecoding()),
+    # With a memory of other requests, its drafts would depend on the schedule.
+    "suffix": lambda target: specloop.SuffixDecoding(max_cached_tokens=0),
+    "merged": lambda target: specloop.Merged(Eagle3(load_format="dummy"), specloop.SuffixDecoding(max_cached_tokens=0)),
 }
 DRAFTERS = SCORING | {
     "ngram": lambda target: NGram(),
