@@ -116,8 +116,8 @@ def _sampling_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
         "verify_greedy": partial(kernels.verify_greedy, logits, tokens, parents),
         "verify_match": partial(kernels.verify_match, *sampled),
         **{
-            name: partial(getattr(kernels, name), *sampled, lengths, **ratio_rule)
-            for name in ("verify_rejection", "verify_block", "verify_traversal")
+            f"verify_{rule}": partial(kernels.verify_rejection, *sampled, lengths, rule=rule, **ratio_rule)
+            for rule in ("rejection", "block", "traversal")
         },
         "verify_typical": partial(kernels.verify_typical, *sampled, epsilon=0.09, delta=0.3),
         "verify_relaxed": partial(kernels.verify_relaxed, *sampled, top_k=10, delta=0.6),

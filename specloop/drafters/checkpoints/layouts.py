@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
-from pkgutil import iter_modules
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
@@ -89,9 +88,9 @@ def _unimplemented(config: Config) -> str | None:
 
 
 def _what_else(config: Config) -> str:
-    for module in iter_modules([str(Path(__file__).parents[1])], "specloop.drafters."):
-        for kind in vars(import_module(module.name)).values() if module.ispkg else ():
-            if isinstance(kind, type) and issubclass(kind, Head) and _describes(config, kind):
+    for file in sorted(Path(__file__).parents[1].glob("*/head.py")):
+        for kind in vars(import_module(f"specloop.drafters.{file.parent.name}.head")).values():
+            if isinstance(kind, type) and issubclass(kind, Head) and kind is not Head and _describes(config, kind):
                 return f"it is a checkpoint of {kind.family}; use drafter={kind.family}"
     found = _unimplemented(config) or _stated_drafter(config)
     if not found and "dflash_config" in config:
