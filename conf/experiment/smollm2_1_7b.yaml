@@ -2,13 +2,11 @@
 # SmolLM2-135M in 8 bits drafts for SmolLM2-1.7B, with a tree sized for two cores.
 defaults:
   - override /target: smollm2_1_7b
-  - override /drafter: draft_model
+  - override /drafter: draft_model_q8
   - override /tree: dynamic
 
 target:
-  device: cpu  # for a GPU, add: target.device=cuda drafter.quantization=null
-drafter:
-  quantization: q8_0
+  device: cpu  # for a GPU, add: target.device=cuda drafter=draft_model
 tree:
   nodes: 8
   depth: 5

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from importlib import import_module
+from inspect import getmembers, isclass
 from pathlib import Path
 
 from huggingface_hub.errors import StrictDataclassError
@@ -89,8 +90,9 @@ def _unimplemented(config: Config) -> str | None:
 
 def _what_else(config: Config) -> str:
     for file in sorted(Path(__file__).parents[1].glob("*/head.py")):
-        for kind in vars(import_module(f"specloop.drafters.{file.parent.name}.head")).values():
-            if isinstance(kind, type) and issubclass(kind, Head) and kind is not Head and _describes(config, kind):
+        module = import_module(f"specloop.drafters.{file.parent.name}.head")
+        for _, kind in getmembers(module, isclass):
+            if kind.__module__ == module.__name__ and issubclass(kind, Head) and _describes(config, kind):
                 return f"it is a checkpoint of {kind.family}; use drafter={kind.family}"
     found = _unimplemented(config) or _stated_drafter(config)
     if not found and "dflash_config" in config:
