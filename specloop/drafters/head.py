@@ -193,7 +193,8 @@ class Head(nn.Module, ABC):
         if self.vocabulary is not None:
             shared.pop("lm_head", None)  # its rows are a copy
         for name, weight in shared.items():
-            self.get_submodule(name).weight = nn.Parameter(torch.empty_like(weight), requires_grad=False)
+            scratch = torch.empty_like(weight, device="cpu")  # the GPU may be full
+            self.get_submodule(name).weight = nn.Parameter(scratch, requires_grad=False)
         try:
             yield
         finally:

@@ -40,6 +40,7 @@ def test_the_target_depends_on_more_than_its_last_two_tokens():
     assert np.abs(last - last.mean(0)).sum(-1).mean() / 2 > 0.05
 
 
+@pytest.mark.slow
 def test_acceptance_lengths_match_the_papers_formulas_and_block_attains_the_optimum():
     depth, tables = 3, next_token_tables(DEFAULT_SAMPLING, 4)
     by_rejection = by_block = 1

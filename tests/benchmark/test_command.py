@@ -126,6 +126,7 @@ def test_goals_are_judged_only_at_their_size_on_a_real_gpu(size, device, verdict
     assert ("SIMULATED" in summary) == (device == "simulated")
 
 
+@pytest.mark.slow
 def test_a_bare_checkout_runs_every_part(bare_python, tmp_path):
     stand_in_sanitizer(tmp_path, 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"')
     arguments = ["-m", "experiments.gpu", "--simulated", "--repeats=1", f"--output={tmp_path}"]

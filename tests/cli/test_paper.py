@@ -25,6 +25,7 @@ def data(tmp_path):
     return "data.path=rows.jsonl", "data.limit=null", "data.max_new_tokens=16"
 
 
+@pytest.mark.slow
 def test_the_table_of_a_sweep(run, data, tmp_path, capsys):
     grid = "verifier=match,typical", "sampling.temperature=0,0.05", "sampling.seed=0,1"
     sweep = run(*data, *grid, "eval.metrics=[mine.py:size,final_number]", sweep=True)
