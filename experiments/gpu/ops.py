@@ -95,7 +95,7 @@ def _sampling_calls(bench: Bench, batch: int) -> dict[str, Callable[..., Any]]:
         history = torch.randint(50, (batch, context))
     parents, params = path - 1, sampling_params(batch, bench.device)
     sampled = (logits, tokens, parents, params, lengths[:, None] + path)
-    ratio_rule = {"draft_logits": draft_logits, "replacement": False, "depth": NODES - 1, "width": 1}
+    ratio_rule: dict[str, Any] = {"draft_logits": draft_logits, "replacement": False, "depth": NODES - 1, "width": 1}
     return {
         "top_tokens": partial(levels.top_tokens, logits[:, :1], tokens[:, :1], lengths > 0, width=1),
         "ngram_search": partial(kernels.ngram_search, history, lengths, min_ngram=1, max_ngram=3, depth=NODES - 1),

@@ -144,7 +144,7 @@ def _llama3_rope(file: GgufFile, options: Options) -> Options:
         rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         for context in _LLAMA3_CONTEXTS:
             rope["original_max_position_embeddings"] = context
-            trial = options | {"rope_parameters": dict(rope), "max_position_embeddings": 2 * context}
+            trial: Options = options | {"rope_parameters": dict(rope), "max_position_embeddings": 2 * context}
             frequencies, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.for_model(**trial))
             if torch.allclose(frequencies, stored, rtol=1e-5, atol=0):
                 return rope
