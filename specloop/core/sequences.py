@@ -137,7 +137,7 @@ class Sequences:
         self.traits = traits
 
     def add_pool(self, pool: "StatePool") -> None:
-        """From a drafter's `allocate`: each admitted request gets its room in this pool too."""
+        """Give each admitted request its room in this pool too. A drafter calls it from `allocate`."""
         self.pools.append(pool)
 
     def bound_lengths(self, longest: int) -> None:

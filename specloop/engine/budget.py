@@ -79,9 +79,8 @@ class KVBudget:
         if self._size is not None and others + size > _IDLE_SHARE * self._size:
             self._evict_idle(holder)
         if self._size is not None:
-            self._shrink_prefix_caches(
-                self._size - self._pool_bytes() - size
-            )  # the old pools last while they are copied
+            while_copying = self._pool_bytes() + size  # the old pools and the new ones exist together
+            self._shrink_prefix_caches(self._size - while_copying)
 
     def rest(self, holder: Holder) -> None:
         """This holder's engine is idle. What follows, such as the lossless check, may need memory outside any pool."""

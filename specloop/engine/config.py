@@ -6,7 +6,7 @@ from typing import Literal, Self
 import torch
 
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int
-from specloop_kernels import resolve_backend
+from specloop_kernels.backend import BACKENDS, resolve_backend
 
 Switch = bool | Literal["auto"]
 
@@ -51,7 +51,7 @@ class EngineConfig:
             raise SpecloopError("engine.graphs needs a CUDA device, and the target is on a CPU; use auto")
         if on_gpu and not static:
             raise SpecloopError("a GPU's steps have static shapes; leave engine.static at auto")
-        require_choice("engine.backend", backend, ["auto", "triton", "native", "torch"])
+        require_choice("engine.backend", backend, BACKENDS)
         try:
             backend = resolve_backend(backend, device)
         except (ImportError, RuntimeError, ValueError) as error:

@@ -73,7 +73,7 @@ class Engine:
     prefix_cache     whether a request reuses what earlier ones computed for the same beginning.
     prefix_cache_bytes  the most that the prefix cache holds; by default a fifth of the KV budget, on a CPU up to 4 GiB.
     backend          "triton", "native" (C kernels) or "torch". "auto" is triton on a GPU, and native on a CPU.
-    static           whether shapes are padded and no value is read on the host; "auto" is so on a GPU.
+    static           whether shapes are padded and no value is read on the host; "auto" is true on a GPU.
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
     scorer           what stands in for the target's forward pass, as in a replay.

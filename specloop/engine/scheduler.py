@@ -55,7 +55,7 @@ class Scheduler:
         self._trees_waited = False  # whether the last step was prefill alone
         self.running: dict[int, RequestState] = {}
         self._unread: dict[int, range] = {}  # the prompt positions that no launched step holds
-        self._in_flight: deque[list[_Launched]] = deque()  # by step; the prefix cache gives one any number of launches
+        self._in_flight: deque[list[_Launched]] = deque()  # each step's launches; cache hits change their number
 
     def take_experts_read(self) -> ExpertsRead:
         return self._launcher.stepper.experts.take()

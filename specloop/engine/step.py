@@ -95,7 +95,7 @@ class Stepper:
         self.taps: TapPool | None = None
         if tap_width:
             self.taps = TapPool(self.sequences, width=tap_width, dtype=self.state.kv.dtype)
-            self.sequences.pools.append(self.taps)
+            self.sequences.add_pool(self.taps)
         self.forward: Forward = partial(scorer.forward, self.state, taps=() if drafter is None else drafter.taps)
         self.grammars: dict[int, GrammarState] = {}  # for each guided row, the state after its committed text
         self._undrafted = CheckedDraft.of_roots(self.sequences.lengths)

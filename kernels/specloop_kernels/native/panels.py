@@ -35,11 +35,15 @@ class Panels:
         else:
             self._pack_floats(weight)
 
+    def _bytes_for(self, outputs: int) -> int:
+        """The size of the whole panels that hold this many rows of the weight."""
+        return cdiv(outputs, call("panel_width")) * call("panel_bytes", self.type, self.inputs)
+
     def _pack_blocks(self, blocks: Blocks) -> None:
         if blocks.shape != (self.outputs, self.inputs):
             raise ValueError(f"weight must have shape {[self.outputs, self.inputs]}, got {list(blocks.shape)}")
         self.type = blocks.type_code
-        size = cdiv(self.outputs, call("panel_width")) * call("panel_bytes", self.type, self.inputs)
+        size = self._bytes_for(self.outputs)
         if self.data.dtype != torch.uint8 or len(self.data) != size:
             self.data = blocks.data.new_empty(size)
         rows = blocks.data.contiguous()
@@ -51,9 +55,9 @@ class Panels:
         if weight.dtype == torch.float32:
             weight = weight if weight.T.is_contiguous() else weight.contiguous()
             self.type = call("narrowest_type", weight, weight.numel())
-        width = call("panel_width")
-        if not self.data.numel() or self.data.dtype != TYPES[self.type]:
-            self.data = weight.new_empty(cdiv(self.outputs, width) * width * self.inputs, dtype=TYPES[self.type])
+        dtype = TYPES[self.type]
+        if not self.data.numel() or self.data.dtype != dtype:
+            self.data = weight.new_empty(self._bytes_for(self.outputs) // dtype.itemsize, dtype=dtype)
         call(
             "pack_panels",
             weight,
@@ -87,8 +91,7 @@ class Panels:
             return Panels(self.rows(ids))
         selected = copy.copy(self)
         selected.outputs = len(ids)
-        size = cdiv(len(ids), call("panel_width")) * call("panel_bytes", self.type, self.inputs)
-        selected.data = self.data.new_zeros(size)
+        selected.data = self.data.new_zeros(self._bytes_for(len(ids)))
         shape = self.outputs, self.inputs
         if call("select_block_rows", self.data, self.type, *shape, ids.contiguous(), len(ids), selected.data):
             raise IndexError(f"ids must be from 0 to {self.outputs - 1}")
