@@ -409,7 +409,8 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
             )
         versions = self._versions(), sequences.backend
         if self._decoding is None or self._decoding[0] != versions:
-            rows, quantization = self._kept_rows(), None if self._drafts_as_trained else self._quantization
+            rows = self._kept_rows()
+            quantization = None if self._drafts_as_trained else self._quantization
             with torch.inference_mode(False), torch.no_grad():
                 decoder = self._held_head.for_decoding(
                     self.target, sequences.backend, rows=rows, quantization=quantization

@@ -28,7 +28,7 @@ class Request:
     arrival: float | None = None  # seconds into the call; None is whenever a slot is free
     trace: bool = False
     drew_seed: bool = False
-    cache_salt: str | None = ""  # it shares cached prefixes with requests of the same salt; with None, with no request
+    cache_salt: str | None = ""  # requests with the same salt share cached prefixes; None turns the cache off
     caches_answer: bool = True  # if not, only its prompt goes into the prefix cache
     cache_revision: int | None = None  # an earlier output's: a variant without a cache then repeats that output's hit
     compiled: CompiledGrammar | None = field(default=None, compare=False, repr=False)  # keeps its guide ready

@@ -118,10 +118,11 @@ def _time_prompts(engine: Engine, sampling: Sampling, lengths: Sequence[int]) ->
         requests = alone.make_requests(random_prompts(engine.target, 1, length), max_new_tokens=1, sampling=sampling)
         return sum(alone.run(requests).seconds.values()) - drafter.prefill_seconds, drafter.prefill_seconds
 
-    # On a GPU a length's first prefill may compile kernels, so one timing of it is never enough.
-    samples = [
-        [seconds(length) for _ in range(3 if length <= 256 or engine.config.static else 1)] for length in lengths
-    ]
+    samples = []
+    for length in lengths:
+        # On a GPU a length's first prefill may compile kernels, so one timing of it is never enough.
+        repeats = 3 if length <= 256 or engine.config.static else 1
+        samples.append([seconds(length) for _ in range(repeats)])
     return [list(map(median, zip(*each, strict=True))) for each in samples]
 
 
@@ -135,7 +136,9 @@ def _time_steps(
         shapes["dynamic"] = DynamicTree(nodes=shapes["wide"].nodes, depth=depth, top_k=2)
     widest = comb(depth, _WIDTH)
     widest.pruned = engine.tree.pruned
-    sizes = [(count, count) for count in counts] + [(_PADDED_NODES, 1)] * (not engine.config.static)
+    sizes = [(count, count) for count in counts]
+    if not engine.config.static:
+        sizes.append((_PADDED_NODES, 1))
     stars = {nodes: Filler.shape_for(nodes) for nodes, _ in sizes}
     filling, drafting = Told(), Told()
 

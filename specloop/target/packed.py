@@ -42,19 +42,13 @@ class PackedWeight(Tensor):
     _is_param = True
 
     def __new__(cls, weight: Tensor | Blocks | Panels, dtype: torch.dtype, *, transposed: bool) -> "PackedWeight":
+        """`Blocks` and `Panels` are always [outputs, inputs]. A tensor is [inputs, outputs] if `transposed`."""
         matrix = weight.T if transposed and isinstance(weight, Tensor) else weight
         panels = matrix if isinstance(matrix, Panels) else Panels(matrix)
         shape = (panels.inputs, panels.outputs) if transposed else (panels.outputs, panels.inputs)
         packed = wrapper_tensor(cls, torch.Size(shape), dtype=dtype, device=panels.data.device)
         packed.panels, packed.transposed = panels, transposed
         return packed
-
-    @classmethod
-    def of_blocks(
-        cls, blocks: Blocks, *, transposed: bool = False, dtype: torch.dtype = torch.float32
-    ) -> "PackedWeight":
-        """`blocks` is [outputs, inputs] in any case. If `transposed`, the weight is a Conv1D's: [inputs, outputs]."""
-        return cls(blocks, dtype, transposed=transposed)
 
     def __repr__(self) -> str:  # type: ignore[override]
         held = self.panels.block_type or TYPES[self.panels.type]
@@ -188,7 +182,7 @@ def _packed(weight: Tensor, dtype: torch.dtype, transposed: bool, kind: str | No
     if kind is None:
         return PackedWeight(weight, dtype, transposed=transposed)
     blocks = Blocks.round(weight.T if transposed else weight, kind)
-    return PackedWeight.of_blocks(blocks, transposed=transposed, dtype=dtype)
+    return PackedWeight(blocks, dtype, transposed=transposed)
 
 
 @torch.inference_mode(False)

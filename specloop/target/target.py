@@ -532,9 +532,9 @@ class Target:
                 continue
             if error <= (self.rounding_bound if bound is None else bound):
                 return
-            if not self.runner.fall_back(
-                reason := f"{fault} by {error:.2%}" if bound is None else f"{fault} by {error:.1e}"
-            ):
+            amount = f"{error:.2%}" if bound is None else f"{error:.1e}"
+            reason = f"{fault} by {amount}"
+            if not self.runner.fall_back(reason):
                 raise survey.refusal(self.held_model, reason)
 
     def _default_kv_dtype(self) -> torch.dtype:
