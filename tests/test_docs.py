@@ -14,7 +14,7 @@ from docs import make_api
 from tests.parallel.commands import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 ENGINE = """
 import specloop, torch
@@ -127,7 +127,7 @@ def test_every_public_name_and_member_has_a_docstring():
 
 
 def test_the_code_tour_cites_names_that_exist():
-    cited = re.findall(r"\[`([\w.]+)`\]\(\.\./([\w/]+\.py)\)", (ROOT / "docs/internals.md").read_text())
+    cited = re.findall(r"\[`([\w.]+)`\]\(\.\./\.\./([\w/]+\.py)\)", (ROOT / "docs/maintainers/internals.md").read_text())
     assert len(cited) > 30
     for name, path in cited:
         scope = ast.parse((ROOT / path).read_text())
@@ -137,7 +137,7 @@ def test_the_code_tour_cites_names_that_exist():
 
 
 def test_the_module_map_has_the_layers_that_the_linter_enforces():
-    rows = (ROOT / "docs/internals.md").read_text().partition("## The modules")[2]
+    rows = (ROOT / "docs/maintainers/internals.md").read_text().partition("## The modules")[2]
     mapped = [set(re.findall(r"\[`(\w+)`\]", row.split("|")[1])) for row in rows.splitlines() if row.startswith("| [")]
     layers = re.search(r"\nlayers =\n(.*?)\n\n", (ROOT / ".importlinter").read_text(), re.DOTALL)[1]
     assert mapped == [set(re.findall(r"\w+", layer)) for layer in layers.splitlines()]

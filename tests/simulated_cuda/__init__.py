@@ -1,4 +1,4 @@
-"""A simulated CUDA device: CPU tensors that report `cuda:0`, held to CUDA's rules. See docs/testing.md.
+"""A simulated CUDA device: CPU tensors that report `cuda:0`, held to CUDA's rules. See docs/maintainers/testing.md.
 
 In a test, ask for the `simulated_gpu` fixture. A marker passes it settings, and is enough by itself:
 
