@@ -80,5 +80,5 @@ def without_speedups(results: Mapping[str, Any]) -> dict[str, Any]:
             for key, value in figures.items()
         }
 
-    holders = ("metrics", "intervals", "by_category", "by_task", "without_loops")
+    holders = ("metrics", "intervals", "by_category", "by_task", "by_turn", "by_context_length", "without_loops")
     return {key: cleared(value) if key in holders else value for key, value in results.items()}

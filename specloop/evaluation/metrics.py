@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import accumulate
 from operator import truediv
@@ -32,7 +32,9 @@ from specloop.findings import Finding, as_records, messages
 from specloop.target.experts_read import ExpertsRead
 
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
+_FIRST_CONTEXT_BUCKET = 32  # shorter contexts share one bucket
 _Key = TypeVar("_Key", bound=Hashable)
+_Openings = Mapping[int, tuple[int, ...]]  # the tokens of each prompt's first turn, by the prompt's index
 _PREFIXES = {"speculative": "", "baseline": "baseline_"}
 
 
@@ -74,10 +76,13 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
     categories = _grouped(turns, lambda turn: turn.output.category)
     tasks = _grouped(turns, lambda turn: task_of(turn.output.category))
     straight = [turn for turn in turns if not (is_loop(turn.output.token_ids) or is_loop(turn.baseline.token_ids))]
+    numbers = _grouped(turns, lambda turn: turn.number + 1)
+    contexts = _grouped(turns, lambda turn: _context_bucket(len(turn.output.prompt_ids)))
     others = other_tools.measure(_by_prompt(turns), rounds)
+    openings = _openings(turns)
 
     def part(members: Sequence[Turn]) -> Category:
-        return Category.model_validate(_part(members, rounds, depth) | unchecked)
+        return Category.model_validate(_part(members, rounds, depth, openings) | unchecked)
 
     return Summary(
         mode="replay" if replayed else "live",
@@ -111,6 +116,8 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
         ],
         by_category={name: part(members) for name, members in categories.items()},
         by_task={} if None in tasks else {str(name): part(members) for name, members in tasks.items()},
+        by_turn={str(number): part(numbers[number]) for number in sorted(numbers)},
+        by_context_length={f"{first}-{last}": part(contexts[first, last]) for first, last in sorted(contexts)},
         by_position=_by_position(counted, most),
         looping_turns=len(turns) - len(straight),
         without_loops=part(straight) if 0 < len(straight) < len(turns) else None,
@@ -127,6 +134,14 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
         ],
         check=Check.model_validate(check) if (check := _check(turns)) else None,
     )
+
+
+def _context_bucket(tokens: int) -> tuple[int, int]:
+    """The least and the greatest length of the bucket: 1-31, 32-63, 64-127, and so on."""
+    if tokens < _FIRST_CONTEXT_BUCKET:
+        return 1, _FIRST_CONTEXT_BUCKET - 1
+    first = 2 ** (tokens.bit_length() - 1)
+    return first, 2 * first - 1
 
 
 def _coverage(turns: Sequence[Turn], draftable: Collection[int]) -> float | None:
@@ -185,20 +200,20 @@ def of_uncounted_repeats(turns: Sequence[Turn]) -> Iterator[Finding]:
     )
 
 
-def _part(turns: Sequence[Turn], rounds: Sequence[Round], depth: int | None) -> dict[str, Any]:
+def _part(turns: Sequence[Turn], rounds: Sequence[Round], depth: int | None, openings: _Openings) -> dict[str, Any]:
     """The figures of some turns. They have a speed only if no round holds both some of them and others."""
     members = {id(turn) for turn in turns if not turn.repeat}
     own = [round for round in rounds if any(id(turn) in members for turn in round.turns)]
     own = own if sum(len(round.turns) for round in own) == len(members) else []
     scores, score_intervals = task_figures(turns)
-    others = other_tools.measure(_by_prompt(turns), own)
+    others = other_tools.measure(_by_prompt(turns, openings), own)
     return {
         **quality(turns),
         **_speeds(own),
         **others.values,
         **scores,
         "intervals": {
-            **quality_intervals(turns, depth),
+            **quality_intervals(turns, depth, openings),
             **_speed_intervals(own),
             **others.intervals,
             **score_intervals,
@@ -239,12 +254,20 @@ def _by_position(turns: Sequence[Turn], most: int) -> list[Position]:
     return rows
 
 
-def _by_prompt(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """The independent units: a prompt's turns belong together, and so do the rows that repeat it."""
+def _openings(turns: Sequence[Turn]) -> _Openings:
     openings: dict[int, tuple[int, ...]] = {}
     for turn in sorted(turns, key=lambda turn: turn.number):
         openings.setdefault(turn.prompt_index, tuple(turn.output.prompt_ids))
-    return list(_grouped(turns, lambda turn: openings[turn.prompt_index]).values())
+    return openings
+
+
+def _by_prompt(turns: Sequence[Turn], openings: _Openings | None = None) -> list[list[Turn]]:
+    """The independent units: a prompt's turns belong together, and so do the rows that repeat it.
+
+    `openings` are the whole run's, where `turns` may lack the first turns.
+    """
+    known = openings or _openings(turns)
+    return list(_grouped(turns, lambda turn: known[turn.prompt_index]).values())
 
 
 def _check(turns: Sequence[Turn]) -> dict[str, Any] | None:
@@ -302,9 +325,11 @@ def quality(turns: Sequence[Turn]) -> dict[str, float | None]:
     }
 
 
-def quality_intervals(turns: Sequence[Turn], depth: int | None = None) -> dict[str, list[float] | None]:
+def quality_intervals(
+    turns: Sequence[Turn], depth: int | None = None, openings: _Openings | None = None
+) -> dict[str, list[float] | None]:
     """The unit is the prompt: its steps, and its turns, are not independent of one another."""
-    groups, most = _by_prompt(turns), _most_per_step(turns, depth)
+    groups, most = _by_prompt(turns, openings), _most_per_step(turns, depth)
     prompts = [_count(members) for members in groups]
     stepped = [counts for counts in prompts if counts.steps]
     scored = [

@@ -185,6 +185,8 @@ class Summary(Record):
     by_depth: list[Depth] = []
     by_category: dict[str, Category] = {}
     by_task: dict[str, Category] = {}
+    by_turn: dict[str, Category] = {}  # "1" for the first turns of the conversations, "2" for the second, in order
+    by_context_length: dict[str, Category] = {}  # by the tokens of a turn's whole prompt: "1-31", "32-63", in order
     by_position: list[Position] = []
     looping_turns: int = 0
     without_loops: Category | None = None

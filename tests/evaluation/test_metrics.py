@@ -113,6 +113,39 @@ def test_lengths_are_pooled_and_not_averaged():
     assert {name: row["acceptance_length"] for name, row in results["by_category"].items()} == {"a": 4, "b": 1}
 
 
+def test_turns_and_context_lengths_have_their_own_figures():
+    def turn(index, number, context, emitted, **options):
+        output = replace(made_up(emitted), prompt_ids=[1] * (context - 1))
+        return round_of(output, output, index=index, number=number, **options)
+
+    slow = {phase: 3 * seconds for phase, seconds in SECONDS.items()}
+    rounds = [turn(0, 0, 128, [1, 2]), turn(1, 0, 31, [1]), turn(2, 0, 32, [2])]
+    rounds.append(turn(0, 1, 255, [4], baseline_seconds=slow))
+
+    def figures(results, breakdown):
+        return [(name, row["acceptance_length"], row["speedup"]) for name, row in results[breakdown].items()]
+
+    results = summarise(rounds)
+    assert figures(results, "by_turn") == [("1", 1.5, 1), ("2", 4, 3)]
+    assert figures(results, "by_context_length") == [("1-31", 1, 1), ("32-63", 2, 1), ("128-255", 7 / 3, 2)]
+
+    shared = replace(rounds[1], turns=rounds[1].turns + rounds[2].turns)  # its time is neither length's
+    results = summarise([rounds[0], shared, rounds[3]])
+    assert [speedup for *_, speedup in figures(results, "by_context_length")] == [None, None, 2]
+
+    results = summarise(rounds, [specloop.Finding("unfair", "Unfair.", invalidates="speedup")])
+    assert {speedup for name in ("by_turn", "by_context_length") for *_, speedup in figures(results, name)} == {None}
+
+
+def test_the_second_turns_of_one_repeated_prompt_are_one_unit():
+    rounds = []
+    for index in range(6):  # with sampling, each copy has another first answer, and so another second prompt
+        first = Turn(index, 0, made_up([1]), made_up([1]))
+        second = round_of(made_up([1 + index % 3]), made_up([1]), index=index, number=1)
+        rounds += [replace(second, turns=[first]), second]
+    assert summarise(rounds)["by_turn"]["2"]["intervals"]["acceptance_length"] is None
+
+
 def test_speeds_are_tokens_over_seconds_on_each_side():
     slow = {"prompt": 2.0, "draft": 0.0, "verify": 9.0, "other": 1.0}
     metrics = summarise([round_of(made_up([4, 3]), made_up([1] * 5), baseline_seconds=slow)])["metrics"]
