@@ -356,11 +356,12 @@ def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     named |= {f"counts/{key}": count for key, count in results["counts"].items()}
     for row in results["by_depth"]:
         named |= {f"by_depth/{key}_{row['depth']}": row[key] for key in ("rate", "conditional_rate")}
-    for category, row in results["by_category"].items():
-        named |= {
-            f"by_category/{category}/{key}": row.get(key)
-            for key in ("acceptance_length", "acceptance_rate", "log_likelihood_difference", "speedup", *scores)
-        }
+    for breakdown in ("by_category", "by_turn", "by_context_length"):
+        for group, row in results.get(breakdown, {}).items():
+            named |= {
+                f"{breakdown}/{group}/{key}": row.get(key)
+                for key in ("acceptance_length", "acceptance_rate", "log_likelihood_difference", "speedup", *scores)
+            }
     for task, row in results.get("by_task", {}).items():
         named |= {f"by_task/{task}/{key}": row.get(key) for key in other_tools.LABELS}
     for side, phases in results["seconds"].items():
