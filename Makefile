@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE := .venv/.base
 READY := .venv/.ready
 OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest -n 2
@@ -9,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-quantization test-oldest test-gpu bench-gpu lint docs setup
 
-run: $(READY)
-	@$(BIN)/python -m specloop.train_eval $(ARGS)
+# Without ARGS, all 60 bundled prompts: the default 18 are too few for a clear verdict on a busy machine.
+run: $(BASE)
+	@$(BIN)/python -m specloop.train_eval $(or $(ARGS),data.limit=null)
 
 test: SELECTED := -m "not slow"
 test: lint test-quantization
@@ -45,11 +47,18 @@ docs: $(READY)
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specloop needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+
+# Not quiet: torch can take minutes to download.
+$(BASE): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable .
 	@touch $@
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	@touch $@ $(BASE)
 
 .venv/quantization/.ready: $(READY)
 	$(BIN)/$(INSTALL) --constraint constraints.txt --no-deps --upgrade --target $(@D) torchao

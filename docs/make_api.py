@@ -3,8 +3,8 @@
 import ast
 import inspect
 import re
-import textwrap
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -26,23 +26,13 @@ MODULES = [
 INTRODUCTION = """\
 # API reference
 
-Every [public name](concepts.md#what-stays-stable). `make docs` writes this page from the docstrings, so edit those.
+The classes, functions and members that the manual, the examples and the notebooks show, with one line for each. A name
+links to its source. `help(specloop.Engine)` prints the whole docstring, with the types. `make docs` writes this page.
 
 In shapes, B is the rows of the batch, N the nodes of a tree, V the vocabulary, H the hidden size and T the tokens.
 """
-_WIDTH = 110
-_INTERFACES = ("Drafter", "Verifier", "Policy")  # a subclass may override any of their members
 _ROOT = PAGE.parents[1]
-# With the built-in methods that the manual offers as longer examples.
-_PROGRAMS = [
-    "examples/*.py",
-    "notebooks/*.ipynb",
-    "specloop/core/best_first_tree.py",
-    "specloop/drafters/dflash2/*.py",
-    "specloop/drafters/dspark/*.py",
-    "specloop/drafters/gemma4_assistant/*.py",
-    *(f"specloop/drafters/{name}.py" for name in ("suffix", "token_recycling", "layer_skip", "merged")),
-]
+_PROGRAMS = ["examples/*.py", "notebooks/*.ipynb"]
 
 
 class Entry(NamedTuple):
@@ -64,63 +54,75 @@ def public_names() -> dict[Any, str]:
 
 
 def entries(public: Any) -> list[Entry]:
-    """The object itself, and then its taught members. What a public base class documents is left to that class."""
+    """The object itself, and then its taught members. What a public base class or torch defines is left to it."""
     name = public_names()[public]
     if get_origin(public):
-        return [Entry(name, re.sub(r"(\w+\.)+", "", str(public)), "A type alias.")]
+        return [Entry(name, "", "A type alias.")]
     node = _syntax(public)
+    docstring = ast.get_docstring(node) or ""
     if isinstance(node, ast.FunctionDef):
-        return [Entry(name, _signature(node.name, node), ast.get_docstring(node) or "")]
+        return [Entry(name, _call(node), docstring)]
     ours = [base for base in public.__mro__ if base.__module__.startswith("specloop")]
     documented = {each for base in ours[1:] if base in public_names() for each in base.__mro__}
+    methods = [method for base in ours if base not in documented for method in _methods(base)]
+    foreign = [base for base in public.__mro__ if base not in ours]
+    elsewhere = {member for base in [*documented, *foreign] for member in vars(base)} - {"forward"}
     members: dict[str, Entry] = {}
-    for method in (method for base in ours if base not in documented for method in _methods(base)):
-        inherited = any(method.name in vars(base) for base in documented)
-        is_hook = public.__name__ in _INTERFACES and not method.name.startswith("_")
-        shown = is_hook or method.name == "__call__" or method.name in _taught()
-        docstring = ast.get_docstring(method) or ""
-        if shown and (docstring or not inherited) and not (method.name in members and members[method.name].docstring):
-            members[method.name] = Entry(f"{name}.{method.name}", _signature(method.name, method), docstring)
-    docstring = ast.get_docstring(node) or ""
-    for base in ours[1:]:  # a base that is not public has no entry, so its text goes here
-        if docstring and base not in documented and (more := ast.get_docstring(_syntax(base))):
-            docstring += f"\n\nFrom `{base.__name__}`:\n\n{more}"
-    return [Entry(name, _class_signature(ours), docstring), *members.values()]
+    for method in methods:
+        if method.name in elsewhere or method.name not in _taught().members:
+            continue
+        if method.name not in members or not members[method.name].docstring:
+            members[method.name] = Entry(f"{name}.{method.name}", _call(method), ast.get_docstring(method) or "")
+    return [Entry(name, _construction(ours), docstring), *members.values()]
+
+
+class Taught(NamedTuple):
+    names: set[str]
+    members: set[str]
 
 
 @cache
-def _taught() -> set[str]:
-    """The public names in the code of the manual, the examples and the notebooks."""
+def _taught() -> Taught:
+    """What the code of the users' pages, the examples and the notebooks names."""
     pages = [page for page in [_ROOT / "README.md", *_ROOT.glob("docs/*.md")] if page != PAGE]
-    code = [span for page in pages for _, span in re.findall(r"(?s)(`+)(.+?)\1", page.read_text(encoding="utf-8"))]
+    spans = [span for page in pages for _, span in re.findall(r"(?s)(`+)(.+?)\1", page.read_text(encoding="utf-8"))]
     programs = [file.read_text(encoding="utf-8") for pattern in _PROGRAMS for file in _ROOT.glob(pattern)]
-    members = [name for program in programs for name in re.findall(r"(?:\.|def )(\w+)", program)]
-    return set(re.findall(r"\b[a-z]\w*", " ".join(code + members)))
+    code = "\n".join(spans + programs)
+    members = re.findall(r"(?:\.|def )([a-z]\w*)", code)
+    members += [found[1] for span in spans if (found := re.match(r"([a-z]\w*)(\(|$)", span))]
+    return Taught(names=set(re.findall(r"\w+", code)), members={*members, "__call__"})
 
 
 def render() -> str:
-    return "\n\n".join([INTRODUCTION.strip(), *(part for module in MODULES for part in _module_parts(module))]) + "\n"
+    return "\n\n".join([INTRODUCTION.strip(), *map(_section, MODULES)]) + "\n"
 
 
-def _module_parts(module_name: str) -> Iterator[str]:
-    module = import_module(module_name)
-    exported = [getattr(module, name) for name in sorted(module.__all__)]
-    yield from (f"## {module_name}", _markdown(inspect.getdoc(module) or ""), ", ".join(map(_link, exported)))
-    for public in exported:
-        first, *members = entries(public)
-        if first.name.rpartition(".")[0] != module_name:
-            continue
-        yield from (f"### {first.name}", f"```python\n{first.signature}\n```", _markdown(first.docstring))
-        if bases := [base for base in getattr(public, "__mro__", ())[1:] if base in public_names()]:
-            yield f"It has the members of {_link(bases[0])}."
-        for member in members:
-            yield f"- `{' '.join(member.signature.split()).replace('( ', '(').replace(', )', ')')}`"
-            yield textwrap.indent(_markdown(member.docstring), "  ")
+def _section(module_name: str) -> str:
+    lines = [f"## {module_name}", ""]
+    listed: set[tuple[str, str]] = set()
+    for public, name in public_names().items():
+        module, _, short_name = name.rpartition(".")
+        if module == module_name and short_name in _taught().names and not get_origin(public):
+            lines += _lines(public, listed)
+    return "\n".join(lines)
 
 
-def _link(public: Any) -> str:
-    name = public_names()[public]
-    return f"[`{name.rpartition('.')[2]}`](#{name.replace('.', '').lower()})"
+def _lines(public: Any, listed: set[tuple[str, str]]) -> Iterator[str]:
+    """A member that several classes inherit is described under the first of them. `listed` holds those so far."""
+    first, *members = entries(public)
+    source = Path(inspect.getfile(import_module(public.__module__))).relative_to(_ROOT).as_posix()
+    signature = f"`{first.signature}`" if first.signature else ""
+    yield f"- [**{public.__name__}**](../{source}){signature}: {_summary(first.docstring)}"
+    repeated = []
+    for member in members:
+        name = member.name.rpartition(".")[2]
+        if (name, member.docstring) in listed:
+            repeated.append(f"`{name}`")
+        else:
+            yield f"  - `{name}{member.signature}`: {_summary(member.docstring)}"
+        listed.add((name, member.docstring))
+    if repeated:
+        yield f"  - As above: {', '.join(repeated)}."
 
 
 @cache
@@ -140,58 +142,49 @@ def _methods(cls: type) -> list[ast.FunctionDef]:
     return [node for node in _syntax(cls).body if isinstance(node, ast.FunctionDef)]
 
 
-def _class_signature(classes: list[type]) -> str:
-    """Its constructor, and then the fields or attributes that it declares."""
-    name, body = classes[0].__name__, _syntax(classes[0]).body
-    constructor = next((each for cls in classes for each in _methods(cls) if each.name == "__init__"), None)
-    fields = [_written(node) for node in body if isinstance(node, ast.AnnAssign)]
-    head = f"class {name}" if constructor is None else _signature(f"class {name}", constructor)
-    return "\n    ".join([head, *(field for field in fields if not field.startswith("_"))])
+def _construction(classes: list[type]) -> str:
+    """The constructor's parameters, or the fields of a dataclass or a named tuple."""
+    for method in (method for cls in classes for method in _methods(cls)):
+        if method.name == "__init__":
+            return _call(method)
+    if not is_dataclass(classes[0]) and not issubclass(classes[0], tuple):
+        return ""
+    fields = [node for node in _syntax(classes[0]).body if isinstance(node, ast.AnnAssign)]
+    written = [_parameter(ast.unparse(field.target), field.value) for field in fields]
+    return f"({', '.join(field for field in written if not field.startswith('_'))})"
 
 
-def _signature(name: str, node: ast.FunctionDef) -> str:
-    decorators = [ast.unparse(each) for each in node.decorator_list]
-    returns = "" if node.returns is None or node.name == "__init__" else _written(node.returns)
-    if "property" in decorators or "cached_property" in decorators:
-        return f"{name}: {returns}"
-    parameters = [each for each in _parameters(node.args) if each not in ("self", "cls")]
-    name, arrow = f"classmethod {name}" if "classmethod" in decorators else name, returns and f" -> {returns}"
-    line = f"{name}({', '.join(parameters)}){arrow}"
-    return (
-        line if len(line) <= _WIDTH else "\n".join([f"{name}(", *(f"    {each}," for each in parameters), f"){arrow}"])
-    )
-
-
-def _parameters(arguments: ast.arguments) -> Iterator[str]:
-    def written(argument: ast.arg, default: ast.expr | None = None) -> str:
-        return _written(argument) + ("" if default is None else f" = {ast.unparse(default)}")
-
+def _call(node: ast.FunctionDef) -> str:
+    """The parameters and their defaults, in brackets. A property has none."""
+    if {"property", "cached_property"} & set(map(ast.unparse, node.decorator_list)):
+        return ""
+    arguments = node.args
     positional = [*arguments.posonlyargs, *arguments.args]
-    yield from map(written, positional, [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults])
-    if arguments.vararg or arguments.kwonlyargs:
-        yield "*" + (written(arguments.vararg) if arguments.vararg else "")
-    yield from map(written, arguments.kwonlyargs, arguments.kw_defaults)
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults]
+    written = [_parameter(each.arg, default) for each, default in zip(positional, defaults, strict=True)]
+    if arguments.vararg:
+        written.append(f"*{arguments.vararg.arg}")
+    elif arguments.kwonlyargs:
+        written.append("*")
+    for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+        written.append(_parameter(each.arg, default))
     if arguments.kwarg:
-        yield f"**{written(arguments.kwarg)}"
+        written.append(f"**{arguments.kwarg.arg}")
+    return f"({', '.join(each for each in written if each not in ('self', 'cls'))})"
 
 
-def _written(node: ast.AnnAssign | ast.arg | ast.expr) -> str:
-    """Without the quotes of forward references, and without what `dataclasses.field` adds to a default."""
-    text = re.sub(r"field\(default=(.*?)(, \w+=False)+\)$", r"\1", ast.unparse(node))
+def _parameter(name: str, default: ast.expr | None) -> str:
+    if default is None:
+        return name
+    text = re.sub(r"field\(default=(.*?)(, \w+=False)+\)$", r"\1", ast.unparse(default))
     text = re.sub(r"field\(default_factory=(\w+).*", r"\1()", text)
-    annotation, equals, default = text.partition(" = ")
-    return (annotation if "Literal" in annotation else annotation.replace("'", "")) + equals + default
+    return f"{name}={text}"
 
 
-def _markdown(docstring: str) -> str:
-    """A paragraph that is laid out in columns keeps its layout. In prose, `*` and `<` outside code are plain text."""
-    paragraphs = []
-    for paragraph in docstring.split("\n\n"):
-        if "  " in paragraph:
-            paragraphs.append(f"```text\n{paragraph}\n```")
-        else:
-            paragraphs.append(re.sub(r"(`[^`]*`)|([*<])", lambda match: match[1] or f"\\{match[2]}", paragraph))
-    return "\n\n".join(paragraphs)
+def _summary(docstring: str) -> str:
+    """The first paragraph, on one line. Outside code, `*` and `<` are plain text."""
+    paragraph = " ".join(docstring.partition("\n\n")[0].split())
+    return re.sub(r"(`[^`]*`)|([*<])", lambda match: match[1] or f"\\{match[2]}", paragraph)
 
 
 if __name__ == "__main__":

@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--figure", type=Path, default=Path("docs/figures/rules.svg"))
+    parser.add_argument("--figure", type=Path, default=Path("runs/rules.svg"))
     options = parser.parse_args()
     target = Target.from_pretrained(MODELS.get(options.target, options.target))
     drafter = named_drafter(options.drafter)

@@ -86,6 +86,8 @@ def draw(figure: Figure, results: list[dict[str, Any]], sizes: Sequence[int]) ->
             for row in rows:
                 if key == "speedup" and row["interval"]:
                     axes.vlines(row["batch_size"], *row["interval"], color=COLOURS[name])
+        if key == "speedup":
+            axes.axhline(1, color=INK, linewidth=0.8)
         axes.set_xscale("log", base=2)
         axes.set_xticks(sizes, list(map(str, sizes)))
         axes.set(title=title, xlabel="batch size", ylim=(None if key == "speedup" else 0, None))

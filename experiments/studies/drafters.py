@@ -14,6 +14,7 @@ from experiments.studies.setting import (
     COLOURS,
     HEAD_TREE,
     HEADS,
+    INK,
     drafters,
     load_target,
     parser_for,
@@ -56,9 +57,10 @@ def draw(figure: Figure, results: dict[str, dict[str, Any]]) -> None:
             places = [place + 0.8 * ((rank + 0.5) / len(results) - 0.5) for place in range(len(columns))]
             axes.plot(places, [parts[column][key][0] for column in columns], "o", ms=4, color=COLOURS[name], label=name)
             for place, column in zip(places, columns, strict=True):
-                axes.vlines(place, *parts[column][key][1] or (0, 0), color=COLOURS[name], linewidth=0.8)
-        highest = max(parts[column][key][0] for parts in results.values() for column in columns)
-        axes.set(title=f"{title}; bars are 95% intervals", ylim=(key != "speedup", 1.15 * highest))
+                if bounds := parts[column][key][1]:
+                    axes.vlines(place, *bounds, color=COLOURS[name], linewidth=0.8)
+        axes.axhline(1, color=INK, linewidth=0.8)
+        axes.set(title=f"{title}; bars are 95% intervals")
         axes.set_xticks(range(len(columns)), columns)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
 

@@ -59,6 +59,7 @@ def lengths(ours: Sequence[Timed], plain: Sequence[Timed]) -> dict[str, Any]:
 def draw(figure: Figure, results: dict[str, dict[str, Any]]) -> None:
     figure.set_size_inches(7, 4)
     axes = figure.subplots()
+    axes.axvline(1, color=INK, linewidth=0.8)
     for name, row in results.items():
         x, y, colour = row["speedup"], 100 * row["accuracy"], RULES[name][1] if name in RULES else INK
         axes.plot(x, y, "s" if row["lossy"] else "o", color=colour, label=name)
@@ -92,7 +93,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=4, help="a round is two batches")
     parser.add_argument("--depth", type=int, default=3)
     parser.add_argument("--temperature", type=float, default=0.7, help="at 0, `typical` is lossless")
-    parser.add_argument("--out", type=Path, default=Path("docs/figures"))
+    parser.add_argument("--out", type=Path, default=Path("runs/studies"))
     options = parser.parse_args()
     problems = load_prompts(options.data, limit=options.limit)
     metrics, target = load_metrics("final_number", problems), load_target(options)

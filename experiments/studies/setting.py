@@ -60,7 +60,7 @@ def parser_for(description: str | None, *, limit: int, max_new_tokens: int) -> a
     parser.add_argument("--limit", type=int, default=limit, help="prompts of each task")
     parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens)
     parser.add_argument("--cache-dir")
-    parser.add_argument("--out", type=Path, default=Path("docs/figures"))
+    parser.add_argument("--out", type=Path, default=Path("runs/studies"))
     return parser
 
 
