@@ -5,6 +5,7 @@ import json
 import os
 import random
 import resource
+import shlex
 import subprocess
 import sys
 import time
@@ -310,3 +311,12 @@ def test_the_commands_settings_are_applied_and_sigterm_gives_waiting_clients_an_
             process.wait(60)
         finally:
             process.kill()
+
+
+def test_without_the_extra_it_gives_the_command_that_installs_it(tmp_path):
+    hidden = ["fastapi", "starlette", "uvicorn"]
+    program = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); "
+    program += "runpy.run_module('specloop.serve', run_name='__main__', alter_sys=True)"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert shlex.split(done.stderr.splitlines()[-1]) == [sys.executable, "-m", "pip", "install", "fastapi", "uvicorn"]

@@ -1,7 +1,8 @@
-"""python -m specloop.serve: the engine of `train_eval`'s overrides, behind OpenAI's routes."""
+"""python -m specloop.serve: an OpenAI-compatible server that takes `train_eval`'s overrides."""
 
 import os
 import resource
+import shlex
 import socket
 import sys
 from contextlib import ExitStack, suppress
@@ -41,7 +42,8 @@ def main(config: DictConfig) -> None:
 
 def _serve(config: dict[str, Any], stack: ExitStack) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise SpecloopError("the server needs FastAPI and uvicorn: pip install 'specloop[serve]'")
+        install = shlex.join([sys.executable, "-m", "pip", "install", "fastapi", "uvicorn"])
+        raise SpecloopError(f"the server needs FastAPI and uvicorn (the [serve] extra). Install them with:\n{install}")
     _check(config)
     options = config["serve"]
     sampling, parts = _given_sampling(config["sampling"]), build_parts(config)
@@ -125,7 +127,7 @@ def _check(config: dict[str, Any]) -> None:
 
 
 def _require_new_folder(folder: Path) -> None:
-    """Now, and not when the server stops with all that it has learned."""
+    """Check the folder at start-up. A failure at shutdown would lose what the drafter has learned."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
@@ -148,13 +150,16 @@ def _api_key(given: object, host: str) -> str | None:
 
 
 def _given_sampling(group: dict[str, Any]) -> dict[str, Any]:
-    """The settings that are not null, checked. The model's own take the place of the others."""
+    """The checked `sampling` settings that are not null. The model's generation_config supplies the rest."""
     sampling = build("sampling", group | {"stop": unescaped(group.get("stop"))})
     return {key: value for key, value in vars(sampling).items() if group.get(key) is not None}
 
 
 def default_length(target: "Target", batch_size: int) -> int:
-    """The target's context, as far as half of the free memory holds a full batch of it; or else one usual request."""
+    """The default `engine.max_length`: the target's context, cut so that a full batch fits half the free memory.
+
+    It is not cut below 8,192 tokens as long as one such request fits.
+    """
     from specloop.core.memory import free_memory
 
     tokens = free_memory(target.device) // 2 // max(target.kv_bytes_per_token, 1)
@@ -164,7 +169,7 @@ def default_length(target: "Target", batch_size: int) -> int:
 
 
 def _allow_connections(count: int) -> None:
-    """Each is a file, and a process may often open only 1,024 of those until it asks for more."""
+    """Raise the limit on open files, which is often 1,024. Each connection is an open file."""
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * count + 1024
     if most != resource.RLIM_INFINITY:
@@ -175,7 +180,7 @@ def _allow_connections(count: int) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port in use shows at once."""
+    """Bind the port. This runs before the model loads, so that a port in use is reported at once."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
