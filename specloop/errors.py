@@ -1,4 +1,4 @@
-"""The one exception that means "the input is at fault", as opposed to a bug."""
+"""The exception for bad input, as opposed to a bug, and checks that raise it."""
 
 import difflib
 import math
@@ -9,24 +9,27 @@ __all__ = ["SpecloopError", "require_choice", "require_flag", "require_int", "re
 
 
 class SpecloopError(ValueError):
-    """A refusal whose message names the cause. The command line prints it without a traceback."""
+    """Raised for bad input, with a message that names the cause. Commands print it without a traceback."""
 
 
 def require_int(name: str, value: object, minimum: int) -> None:
-    """Refuse the setting `name` unless it is an integer of at least `minimum`."""
+    """Raise `SpecloopError` unless `value`, the setting `name`, is an integer of at least `minimum`."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise SpecloopError(f"{name} must be an integer of at least {minimum}, got {value!r}")
 
 
 def require_number(name: str, value: object, low: float, high: float, expected: str) -> None:
-    """Refuse it unless it is a finite number from `low` to `high`, which `expected` puts in words."""
+    """Raise `SpecloopError` unless `value` is a finite number from `low` to `high`.
+
+    `expected` describes that range in the message.
+    """
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not low <= number <= high or math.isinf(number):
         raise SpecloopError(f"{name} must be {expected}, got {value!r}")
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
-    """Refuse it unless it is one of `choices`, and suggest the nearest."""
+    """Raise `SpecloopError` unless `value` is one of `choices`. The message suggests the nearest choice."""
     choices = list(choices)
     if value not in choices:
         nearest = difflib.get_close_matches(str(value), choices, n=1)
@@ -35,7 +38,7 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def require_flag(name: str, value: object) -> None:
-    """Refuse it unless it is true or false."""
+    """Raise `SpecloopError` unless `value` is a bool."""
     if not isinstance(value, bool):
         raise SpecloopError(f"{name} must be true or false, got {value!r}")
 

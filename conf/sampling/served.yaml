@@ -1,14 +1,14 @@
-# The server's, for what a request leaves out. Null is the model's generation_config, or else off.
+# The server's defaults for fields that a request omits. null takes the model's generation_config, or else is off.
 defaults:
   - default
   - _self_
 
-temperature: null  # or else 1
+temperature: null  # 1 if the model sets no temperature
 top_k: null
 top_p: null
 min_p: null
 repetition_penalty: null
 presence_penalty: null
 frequency_penalty: null
-seed: null  # a fresh one for each request
+seed: null  # a random seed for each request
 stop: null

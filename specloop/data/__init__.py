@@ -1,4 +1,4 @@
-"""Prompts: the bundled set, and files as people have them."""
+"""Loading prompts from files, Hugging Face data sets or the bundled set."""
 
 from specloop.data.load import load_prompts
 from specloop.data.prompt import Prompt

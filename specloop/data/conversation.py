@@ -1,4 +1,4 @@
-"""From a prompt to the model's tokens: the one path for files and Python, evaluation and training."""
+"""Turns a prompt into the model's tokens. Evaluation and training both use it, for files and Python input alike."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ _TAIL_TOKENS = 24  # enough for an opening tag, spelt byte by byte
 
 
 class Example(NamedTuple):
-    """A finished text, and which of its tokens are the assistant's."""
+    """A training text, with a mask of the assistant's tokens."""
 
     token_ids: list[int]
     loss_mask: list[bool]
@@ -30,7 +30,7 @@ class Example(NamedTuple):
 class Conversation:
     """A prompt's turns, each asked with the answers so far. `prompt` is in any form that `as_prompt` takes.
 
-    remarks  what of its data has not reached the model or the loss, or was not taken at face value.
+    remarks  notes on data that did not reach the model or the loss, or that was reinterpreted.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Conversation:
         self.remarks[text] = None
 
     def prompt_ids(self) -> list[int]:
-        """The tokens that ask the next turn."""
+        """The prompt tokens of the next turn."""
         if not (ids := self._prompt_ids()):
             raise SpecloopError("it is empty")
         size = self._target.vocab_size
@@ -130,7 +130,7 @@ class Conversation:
 
     @cached_property
     def _template(self) -> ChatTemplate | None:
-        """None for text to continue."""
+        """The chat template, or None if the prompt is plain text to continue."""
         if self.prompt.chat and self._tokenizer.chat_template:
             return ChatTemplate(self._tokenizer, self.prompt.template_kwargs, self._target.name)
         if self.prompt.chat and not self._is_row:
@@ -139,7 +139,7 @@ class Conversation:
 
     @cached_property
     def _any_template(self) -> ChatTemplate | None:
-        """The one that may have rendered a text to continue."""
+        """The template that may already have rendered a plain-text prompt."""
         return self._template or (ChatTemplate(self._tokenizer, {}) if self._tokenizer.chat_template else None)
 
     @cached_property
@@ -178,7 +178,7 @@ class Conversation:
         return ids
 
     def _tokenised_prompt(self) -> list[int]:
-        """All that comes before the last answer."""
+        """The tokens before the row's last answer."""
         ids, mask, (text,) = self.prompt.input_ids, self.prompt.loss_mask, self.prompt.turns
         self._remark_on_raw_text()
         if text and self._target.tokenizer is not None and min(ids) >= 0:
@@ -201,7 +201,7 @@ class Conversation:
         return self._tokenizer.encode(text, add_special_tokens=self._lacks_special_tokens(text), verbose=False)
 
     def _lacks_special_tokens(self, text: str) -> bool:
-        """A template has written any BOS that its model expects."""
+        """Whether the tokenizer must add special tokens. Rendered text already has any BOS that the model expects."""
         bos = self._tokenizer.bos_token
         if bos and text.lstrip().startswith(bos):
             return False
@@ -213,7 +213,7 @@ class Conversation:
         return self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False, **options)
 
     def _continuation(self, token_ids: Sequence[int]) -> str:
-        """Decoded after a word, since SentencePiece drops the space that begins a text."""
+        """Decode tokens that continue a text. A word goes first, since SentencePiece drops a leading space."""
         word = self._tokenizer.encode("a", add_special_tokens=False)
         return self._decode([*word, *token_ids]).removeprefix(self._decode(word))
 
@@ -241,7 +241,7 @@ class Conversation:
             self.remark('consecutive user messages were asked together; list them as "turns" to have each answered')
 
     def _unmet(self, unread: Iterable[str], *, reasons: bool) -> list[str]:
-        """Those of these unread variables that ask for something. A prompt may have no date, and open no reasoning."""
+        """The unread template variables that matter. A prompt may rightly have no date, or open no reasoning."""
         met = [DATE_KEY]
         if self.prompt.template_kwargs.get("enable_thinking") == reasons:
             met.append("enable_thinking")
@@ -261,7 +261,7 @@ class Conversation:
         return not found or bool(reply["content"].strip()) or any(is_there for _, is_there in found)
 
     def _raw_examples(self) -> list[Example]:
-        """A text and its completion, or a chat that is already rendered."""
+        """Training examples from a text and its completion, or from a chat that is already rendered."""
         text, template = self.prompt.turns[0], self._any_template
         replies = template.rendered_replies(text) if template and template.is_rendered(text) else []
         if self._replies:
@@ -291,7 +291,7 @@ class Conversation:
         return Example(head + reply, [False] * len(head) + [index < count for index in range(len(reply))])
 
     def _up_to_eos(self, ids: Sequence[int]) -> int:
-        """Decoding stops there, whatever the template adds."""
+        """The number of tokens up to and including the first EOS. Decoding stops there, whatever the template adds."""
         ends = [index for index, token in enumerate(ids, 1) if token in self._target.eos_ids]
         if len(ends) > 1 and not self._is_rendered and self._decode(ids[ends[0] : ends[-1] - 1]).strip():
             self.remark("a reply holds an end-of-turn token, and what follows that was not learned")
@@ -299,7 +299,7 @@ class Conversation:
 
 
 def source_of(prompt: Any, index: int) -> str:
-    """What errors and notes call a prompt."""
+    """The name of a prompt in errors and notes."""
     return f"{prompt.source or 'prompt'} (id {prompt.id})" if isinstance(prompt, Prompt) else f"prompt {index}"
 
 

@@ -20,7 +20,7 @@ def line_at(text: str, position: int) -> int:
 
 
 def without_null_fields(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each nested object the fields of all the others, as nulls, and a template would print them."""
+    """Drop null fields. Arrow pads each nested object with the others' fields, and a template would print them."""
 
     def pruned(value: Any) -> Any:
         if isinstance(value, dict):
@@ -40,7 +40,7 @@ def field_name(name: str) -> str:
 
 
 def filled(fields: dict[str, Any], *names: str) -> list[str]:
-    """Those of `names` that hold something: tables spell a missing field as null, NaN or an empty cell."""
+    """The `names` whose fields hold a value. Tables write a missing field as null, NaN or an empty cell."""
     return [name for name in names if name in fields and not _is_blank(fields[name])]
 
 

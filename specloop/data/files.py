@@ -93,7 +93,7 @@ def _unfenced(text: str) -> str:
 
 
 def _parquet_rows(name: str, data: bytearray) -> Rows:
-    """A row's number, from 1, stands for its line."""
+    """The rows of a Parquet file. A row's number, from 1, stands for its line."""
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq

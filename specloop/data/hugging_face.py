@@ -53,7 +53,7 @@ def saved_rows(name: str, folder: Path) -> Rows:
 
 
 def _choose_split(name: str, wanted: str | None, available: Iterable[Any], joiner: str) -> str:
-    """Never a default among several: numbers measured on the wrong split look right."""
+    """The named or only split. There is no default among several: results from the wrong split look plausible."""
     splits = list(map(str, available))
     if wanted is not None:
         require_choice(f"{name}: the split", wanted, splits)

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines are one case, a run of values, since each is often saved under the other's suffix."""
+"""Reads JSON and JSON Lines alike, as a sequence of values, since each is often saved under the other's suffix."""
 
 import json
 import logging
@@ -54,7 +54,7 @@ class _Reader:
             start = end
 
     def _is_json_lines(self) -> bool:
-        """Only there is it known where a broken row ends."""
+        """Whether each line is one row. Only then can a broken row be skipped."""
         whole, lines = (sum(1 for _ in pattern.finditer(self._text)) for pattern in (_WHOLE_ROW, _LINE))
         return 2 * whole >= lines
 
@@ -69,7 +69,7 @@ class _Reader:
             yield line.start(), row
 
     def _opens_list_of_rows(self, start: int) -> bool:
-        """A list of messages is one row, and a list of strings may be one row's turns."""
+        """Whether a list holds rows. A list of messages is one row, and a list of strings may be one row's turns."""
         if self._text[start] != "[" or not self._text.startswith(("{", "["), inner := self._skip(start + 1)):
             return False
         item, _ = self._value(inner)

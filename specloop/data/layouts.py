@@ -1,4 +1,4 @@
-"""From one row, in any of the common layouts, to a `Prompt`."""
+"""Converts one row, in any of the common layouts, to a `Prompt`."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ _SPEED_BENCH_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURC
 
 
 def as_prompt(value: Any, index: int, *, has_reply: bool = False) -> Prompt:
-    """What Python passes: a `Prompt`, a row, text to continue, token ids or messages.
+    """Convert Python input to a `Prompt`. It may be a `Prompt`, a row, text to continue, token ids or messages.
 
     `has_reply` says that the assistant's messages at the end of a chat are its answer, and no part of its prompt.
     """
@@ -205,7 +205,7 @@ def _references(fields: dict[str, Any], name: str, turns: int) -> list[str]:
 
 
 def _reply(fields: dict[str, Any], name: str) -> tuple[Message, ...]:
-    """What cannot be read is no reply: a row that serves as a prompt must not fail for it."""
+    """The row's own answer. An unreadable answer is dropped, so that the row still serves as a prompt."""
     with suppress(SpecloopError):
         instances = as_list(fields["instances"], "instances") if filled(fields, "instances") else []
         for holder in [fields, *(as_fields(instance, "an instance") for instance in instances)]:

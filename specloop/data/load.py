@@ -1,4 +1,4 @@
-"""From a path to a list of prompts."""
+"""Loads a list of prompts from a path."""
 
 import hashlib
 import logging
@@ -35,13 +35,18 @@ def load_prompts(
     bad_rows: str = "refuse",
     row_settings: bool | None = None,
 ) -> Prompts:
-    """Read the prompts of a file or a Hugging Face data set, or the bundled ones, in input order.
+    """Load prompts from a file or a Hugging Face data set. Without `path`, load the bundled prompts.
 
-    `categories` keeps those alone. `limit` then samples evenly across categories with `seed`; every row is checked,
-    kept or not. `column` names the prompt field. `chat` overrides each row's default for whether the chat template
-    applies. `system` and `template_kwargs` go to every chat, and a row's own take precedence. `bad_rows="skip"` leaves
-    out empty and unreadable rows, and lists them in the result's `skipped_rows`. `row_settings=False` says that
-    columns such as `temperature` and `regex` are data, and not settings.
+    The prompts keep their input order. Every row is checked, even if it is not sampled.
+
+    categories       keep only these categories, in any letter case, before `limit` applies.
+    limit, seed      sample this many rows, evenly across categories.
+    column           the field that holds the prompt.
+    chat             whether the chat template applies. None decides for each row.
+    system           a system message for chats that have none.
+    template_kwargs  variables for the chat template. A row's own variables take precedence.
+    bad_rows         "skip" leaves out empty and unreadable rows, and lists them in the result's `skipped_rows`.
+    row_settings     False says that columns such as `temperature` and `regex` are data, not settings.
     """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise SpecloopError(f"data.limit must be a positive integer or null, not {limit!r}")
@@ -120,7 +125,7 @@ def _rows(name: str, prompt_fields: set[str]) -> Rows:
 
 
 def _category_names(categories: object) -> list[str]:
-    """A command line turns a name such as 2024 into a number, and a sweep gives one name at a time."""
+    """`data.categories` as strings. Hydra reads a name such as 2024 as a number, and a sweep gives a single name."""
     if categories is None:
         return []
     names = categories if isinstance(categories, list | tuple) else [categories]

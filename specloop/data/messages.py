@@ -1,4 +1,4 @@
-"""A chat message in any of the common spellings, as the one that transformers' templates read."""
+"""Converts chat messages in the common formats to the format that transformers' templates read."""
 
 import reprlib
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _READ_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call
 
 
 def to_messages(items: list[Any]) -> list[Message]:
-    """A chat's. An answer at its end that cannot be read is no answer: the row still serves as a prompt."""
+    """Convert a chat's messages. An unreadable final answer is dropped, so that the row still serves as a prompt."""
     end = len(items)
     while end and _role(as_fields(items[end - 1], "a message"))[1] == "assistant":
         end -= 1
@@ -34,7 +34,9 @@ def to_messages(items: list[Any]) -> list[Message]:
 
 
 def to_message(item: Any, *, any_role: bool = False) -> Message:
-    """`role`, `content` as text, `reasoning_content` and `tool_calls` if it has them, and its other fields as they are.
+    """Convert one message to `role`, `content` as text, and any `reasoning_content` and `tool_calls`.
+
+    Text parts are joined by line breaks. Other fields are kept, unless they are null.
 
     `any_role` leaves a role that is not one of the four to the template.
     """
@@ -61,7 +63,7 @@ def to_message(item: Any, *, any_role: bool = False) -> Message:
 
 
 def _role(fields: dict[str, Any]) -> tuple[Any, str | None]:
-    """As it is written, and as templates call it."""
+    """The message's role as written, and the name that templates use for that role."""
     role = fields.get("role") or fields.get("from")
     return role, _ROLES.get(field_name(role)) if isinstance(role, str) else None
 
@@ -104,7 +106,7 @@ def _is_part(value: Any) -> bool:
 
 
 def _tool_calls(value: Any) -> list[dict[str, Any]]:
-    """OpenAI's arguments are JSON text, which templates would quote once more."""
+    """Tool calls with parsed arguments. OpenAI's arguments are JSON text, which templates would quote again."""
     calls = []
     for item in [value] if isinstance(parsed(value), Mapping) else as_list(value, "tool_calls"):
         call = as_object(item, "a tool call")

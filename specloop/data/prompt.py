@@ -1,4 +1,4 @@
-"""What every reader and layout comes down to, and the rows that come to nothing."""
+"""`Prompt`, which every reader produces, and the record of bad rows."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sized
@@ -15,11 +15,12 @@ _ROWS_IN_A_NOTE = 3
 
 @dataclass(frozen=True)
 class Prompt:
-    """One request, or several that follow each other in one conversation."""
+    """One row of prompt data: a single request, or several turns of one conversation."""
 
     id: str | int
     """The row's own id, else its 0-based index."""
     category: str
+    """The row's category, else "all"."""
     turns: tuple[str, ...]
     """User turns, which the model answers one after another."""
     context: tuple[Message, ...] = field(default=(), hash=False)
@@ -31,25 +32,25 @@ class Prompt:
     reply: str | None = field(default=None, compare=False)
     """The row's own answer to its last turn, if it has one as text. Only training on given answers reads it."""
     reply_messages: tuple[Message, ...] = field(default=(), compare=False)
-    """That answer as messages, with their reasoning and tool calls."""
+    """The row's own answer as messages, with their reasoning and tool calls."""
     exchange: tuple[Message, ...] = field(default=(), hash=False)
-    """The first turn as messages, where it is more than text: the user's message, then tool calls and their results."""
+    """The first turn as messages, if it is more than text: the user's message, then tool calls and their results."""
     template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Variables for the chat template, `tools` among them."""
     max_new_tokens: int | None = None
-    """The row's own limit, which takes the place of the run's."""
+    """The row's own output limit, which overrides the run's."""
     input_ids: tuple[int, ...] = ()
-    """A tokenised row's tokens. They take the place of its one turn."""
+    """The token ids of a tokenised row, used instead of `turns`."""
     loss_mask: tuple[bool, ...] = ()
     """Which of `input_ids` are the answer."""
     may_be_rendered: bool = field(default=False, compare=False)
-    """Whether a turn that is already in the template's markup is taken as it is: in a file, if `chat` is unset."""
+    """Whether text already in the template's markup is used as it is. True for a file's rows if `chat` is unset."""
     unread: tuple[str, ...] = field(default=(), compare=False)
     """The run's settings that do not apply to this row: `system`, for text to continue."""
     reference: str | None = field(default=None, compare=False)
-    """The right answer to its last turn, for task metrics: its reference field if it has one, else `reply`."""
+    """The right answer to the last turn, for task metrics: the row's reference field if it has one, else `reply`."""
     sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The row's own fields of `Sampling`, which take the place of the run's one by one."""
+    """The row's own fields of `Sampling`, each of which overrides the run's."""
     other_references: tuple[str, ...] = field(default=(), compare=False)
     """The other answers that are right, where the row lists several."""
 
@@ -101,7 +102,7 @@ def check_chat_options(group: str, system: object, template_kwargs: object) -> N
 
 
 def with_defaults(prompt: Prompt, system: str | None, template_kwargs: Mapping[str, Any] | None) -> Prompt:
-    """The run's system message and template variables, where the row has none of its own."""
+    """Add the run's system message and template variables, where the row has none of its own."""
     if template_kwargs:
         prompt = replace(prompt, template_kwargs={**template_kwargs, **prompt.template_kwargs})
     if system is None or any(each["role"] in ("system", "developer") for each in (*prompt.context, *prompt.exchange)):

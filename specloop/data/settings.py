@@ -46,7 +46,7 @@ def row_settings(fields: dict[str, Any], *, may_be_data: bool = False) -> tuple[
 
 
 def is_group(value: Any) -> bool:
-    """Whether it holds settings, as Ollama's `options` does. A question's options may be lettered up to N."""
+    """Whether a field holds settings, as Ollama's `options` does. A question's options may be lettered up to N."""
     inner = parsed(value)
     names = {field_name(str(name)) for name in inner} if isinstance(inner, Mapping) else set()
     return bool(names & (_KNOWN | WITHOUT_EFFECT) - {"n", "text", "format"})
@@ -94,7 +94,7 @@ def _require_usual_reals(fields: dict[str, Any]) -> None:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    """Of a field beside the prompt."""
+    """Whether a field beside the prompt is a setting rather than data."""
     if name == "format":
         schema = parsed(value)
         return schema == "json" or (isinstance(schema, Mapping) and "type" in schema)
@@ -106,7 +106,7 @@ def _is_setting(name: str, value: Any) -> bool:
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without blank cells. A line break is a common stop string, and no blank."""
+    """The fields that are not blank. A line break is a common stop string, so it does not count as blank."""
     names = filled(fields, *fields)
     stops = [name for name in fields if name.startswith("stop") or name == "until"]
     names += [name for name in stops if isinstance(fields[name], str) and fields[name]]
@@ -114,7 +114,7 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scalar(value: Any) -> Any:
-    """A table's cell is text, a spreadsheet writes TRUE, and pandas writes 7 as 7.0."""
+    """Parse a cell's value. A table's cell is text, a spreadsheet writes TRUE, and pandas writes 7 as 7.0."""
     if isinstance(value, str):
         value = parsed(value.lower())
     return int(value) if isinstance(value, float) and value.is_integer() else value

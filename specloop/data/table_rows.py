@@ -100,7 +100,7 @@ def _find_header(name: str, top: list[str], prompt_fields: set[str], usual_separ
 
 
 def _check_header(name: str, top: list[str], start: int, separator: str, prompt_fields: set[str]) -> None:
-    """A title may be the one word "Prompt", and a row may have the category "question"."""
+    """Refuse an ambiguous header. A title may be the word "Prompt", and a row may have the category "question"."""
     if separator == _NO_SEPARATOR:
         below = next((index for index in range(start + 1, len(top)) if top[index].strip()), start)
         splits = (_cells(top[below], mark) for mark in ",\t;|")
@@ -119,7 +119,7 @@ def _check_header(name: str, top: list[str], start: int, separator: str, prompt_
 
 
 def _check_one_column(name: str, top: list[str], start: int, separator: str) -> None:
-    """Prose has a space after a comma. Rows that all split alike without one may lack a name in the header."""
+    """Refuse a one-column table whose rows all look like `a,b`: its header probably lacks a column's name."""
     rows = [line for line in top[start + 1 :] if line.strip()]
     widths = {1 if f"{separator} " in line else len(_cells(line, separator)) for line in rows}
     if len(rows) > 1 and len(widths) == 1 and widths != {1}:
@@ -138,7 +138,7 @@ def _is_named(cell: str, column: str) -> bool:
 
 
 def _is_header(line: str, prompt_fields: set[str]) -> bool:
-    """Prose has commas too, but with spaces after them."""
+    """Whether a line is a table's header. Prose has commas too, but with spaces after them."""
     if "\t" not in line and not _WORDS_BETWEEN_SEPARATORS.fullmatch(line):
         return False
     cells = line.split("\t") if "\t" in line else re.split("[,;|]", line)
@@ -146,7 +146,7 @@ def _is_header(line: str, prompt_fields: set[str]) -> bool:
 
 
 def _lines(name: str, text: str) -> Iterator[str]:
-    """One at a time, with their ends. Not `splitlines`, which also breaks at U+2028 and form feeds."""
+    """Yield lines with their ends. `splitlines` would also break at U+2028 and form feeds."""
     start = 0
     while start < len(text):
         end = text.find("\n", start) + 1 or len(text)

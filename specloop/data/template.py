@@ -33,7 +33,7 @@ _KINDS = {"system": "the system message", "developer": "the system message", "to
 
 
 class Markup(NamedTuple):
-    """What a template writes round a question and its answer. A piece is empty where it has no such thing."""
+    """The text that a template writes around a question and its answer. Pieces that it lacks are empty."""
 
     wants_parts: bool  # it reads content only as a list of parts
     opening: str  # before the question
@@ -268,7 +268,7 @@ def closing_tag(text: str) -> str | None:
 
 
 def _pin(source: str, date: str | None) -> str:
-    """The template without its clock and its dice. transformers hands it no function, so a macro shadows the clock."""
+    """Fix the template's date and its `random` filter. transformers passes no functions, so a macro sets the date."""
     source = re.sub(r"(\{[{%][^{}]*\|\s*)random\b", r"\1first", source)
     if date is None:
         return source
@@ -286,7 +286,7 @@ _markups_lock = Lock()
 
 
 def _cached_markup(tokenizer: Any, source: str, variables: str) -> Markup:
-    """A server's clients choose the variables, so the cache is bounded in bytes."""
+    """The template's markup, cached. A server's clients choose the variables, so the cache is bounded in bytes."""
     key = hashlib.sha256(json.dumps([source, variables]).encode()).digest()
     with _markups_lock:
         known = _markups.setdefault(tokenizer, {})
@@ -345,7 +345,7 @@ def _reserved_names(kind: Any) -> set[str]:
 
 
 def _spelt(message: Message, as_parts: bool, knows_developer: bool) -> Message:
-    """Templates differ in the field that they read reasoning from, and in the form of content."""
+    """Rewrite messages for a template. Templates differ in their reasoning field and in the form of content."""
     message = dict(message)
     if "reasoning_content" in message:
         message |= dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])

@@ -23,7 +23,7 @@ class TokenBytes:
         return self._known[token]
 
     def of_vocabulary(self) -> dict[int, bytes]:
-        """Of every token."""
+        """The bytes of every token."""
         tokens = sorted(self._tokenizer.get_vocab().values())
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if backend is None:

@@ -46,13 +46,13 @@ class CompiledGrammar:
         self._root, self._reasoning = root, reasoning
 
     def start(self) -> GrammarState:
-        """A state of its own, so that a run never finds its masks computed by the run that it is timed against."""
+        """A fresh start state. Sharing states would let one timed run reuse the masks that the other run computed."""
         root = self._root.afresh()
         return root if self._reasoning is None else self._reasoning.start(root)
 
 
 def compile_grammar(target: Target, sampling: Sampling) -> CompiledGrammar | None:
-    """None if the request is not guided. Refuses what cannot be enforced.
+    """Compile a request's guide, or return None if it has no guide. A guide that cannot be enforced is refused.
 
     Any thread may call it, and llguidance releases the GIL while it works. While the result is held, as a `Request`
     holds it, every call for the same guide finds it ready. Nothing else keeps it, so old grammars take no memory.

@@ -71,7 +71,7 @@ def _children(container: Any) -> list[Any]:
 
 
 def _containers(schema: Any) -> Iterator[Any]:
-    """Every object and list in it."""
+    """Every object and list in a schema."""
     level, depth = [schema], 1
     while level:
         if depth > MAX_NESTING:
@@ -82,6 +82,7 @@ def _containers(schema: Any) -> Iterator[Any]:
 
 
 def _schema_chain(schema: Any, containers: Sequence[Any]) -> int:
+    """The longest chain of `$ref`s. With an `$anchor` reference or an inner `$id`, the schema counts as one cycle."""
     has_own_bases = any(isinstance(each, dict) and isinstance(each.get("$id"), str) for each in containers[1:])
     uses: dict[Hashable, list[Hashable]] = {"anywhere": [id(each) for each in containers]}
     for container in containers:
@@ -93,7 +94,7 @@ def _schema_chain(schema: Any, containers: Sequence[Any]) -> int:
 
 
 def _pointed_at(schema: Any, reference: str) -> Any:
-    """None if there is no such place, which llguidance reports."""
+    """The part of the schema that a `$ref` points at. None if it is missing, which llguidance reports."""
     for step in unquote(reference).split("/")[1:]:
         try:
             schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]

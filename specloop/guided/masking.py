@@ -28,7 +28,7 @@ class GrammarState(ABC):
         return token >= 0 and bool(self.allowed >> token & 1)
 
     def after(self, token: int) -> "GrammarState | None":
-        """None if the token is forbidden or an EOS: nothing that follows it can be part of the output."""
+        """The state after `token`. None if the token is forbidden or an EOS, since nothing after it can be output."""
         if token not in self._children:
             self._children[token] = self._advance(token) if self.allows(token) else None
         return self._children[token]

@@ -33,7 +33,7 @@ class Reasoning:
 
 
 class _Thinking(GrammarState):
-    """An EOS is forbidden here, so an output that stops has an answer."""
+    """The state before the marker. An EOS is forbidden here, so an output that stops has an answer."""
 
     def __init__(self, reasoning: Reasoning, answer: GrammarState, begun: bytes) -> None:
         super().__init__(reasoning.allowed_after[begun])

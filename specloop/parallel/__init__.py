@@ -1,4 +1,4 @@
-"""One target over several processes, by pipeline stages and tensor shards. Every rank runs the same loop."""
+"""Pipeline, tensor and data parallelism for a target, under torchrun."""
 
 from specloop.core.ranks import RankLost
 from specloop.parallel.world import Parallel

@@ -112,7 +112,7 @@ class RelayedDrafter(Relay, Drafter):
         return self.decide(lambda: self.part.default_depth(target))
 
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        """The proposal's logits stay with the leader, which alone verifies. So it alone can validate them."""
+        """Relay the leader's draft. Its logits stay on the leader, so only the leader validates and verifies them."""
         own: list[DraftTree] = []
 
         def work() -> list[Any]:

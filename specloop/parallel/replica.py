@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Replica(Agreement):
-    """Its last rank leads: it alone has the logits, the drafter and the verifier. The others follow.
+    """The ranks of one copy of the target. The last is the leader, which has the logits, drafter and verifier.
 
     mesh     (data, pipeline, tensor).
     ranks    the replica's ranks over gloo, for what the host decides.
@@ -36,7 +36,7 @@ class Replica(Agreement):
 
     @contextmanager
     def collective(self) -> Iterator[None]:
-        """Around work that every rank of the replica does at once."""
+        """A context for work that every rank of the replica does together."""
         if self._deciding:
             raise SpecloopError("a drafter, verifier or policy runs on one rank, so it cannot call a split target")
         with watch_for_lost_ranks(self._timeout):
@@ -69,12 +69,12 @@ class Replica(Agreement):
             self.ranks.require_same(values)
 
     def share(self, tensor: Tensor) -> Tensor:
-        """The leader's values. The others bring a tensor of the same shape and dtype."""
+        """Broadcast the leader's tensor. The other ranks pass a tensor of the same shape and dtype."""
         with self.collective():
             return self._devices.broadcast(tensor, self._leader)
 
     def send(self, states: Tensor) -> None:
-        """To the same shard of the next stage."""
+        """Send a tensor to the same shard of the next stage."""
         with self.collective():
             dist.send(states, group=self._stages, group_dst=self.stage + 1)
 

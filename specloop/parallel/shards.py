@@ -36,7 +36,7 @@ def check_shardable(model: PreTrainedModel, shards: int) -> None:
 
 
 def shard(model: Any, mesh: DeviceMesh) -> None:
-    """Before the weights are loaded: transformers then reads only this rank's slice of each."""
+    """Apply the plan before the weights load, so that transformers reads only this rank's slice of each weight."""
     apply_tensor_parallelism(model, mesh, _plan(model))
 
 

@@ -84,7 +84,7 @@ class AbsentHead(_AbsentTable):
 
 
 class AbsentEmbedding(_AbsentTable):
-    """Given `fetch`, it reads the real table when a draft head asks to borrow it."""
+    """A stand-in for the embedding table. It calls `fetch` to read the real table when a draft head borrows it."""
 
     fetch: Callable[[], nn.Parameter] | None = None
 

@@ -106,7 +106,7 @@ class SplitTarget(Target):
 
 
 def _own_layers(skeleton: PreTrainedModel, replica: Replica) -> range:
-    """Refuses all that a config can show."""
+    """This stage's layers. It first refuses any split that the config alone shows to be impossible."""
     survey.check_architecture(skeleton)
     if replica.shards.size() > 1:
         shards.check_shardable(skeleton, replica.shards.size())

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Parallel:
-    """The processes that torchrun started, as `data` replicas of a target of `pipeline` stages of `tensor` shards.
+    """Arranges torchrun's processes as `data` replicas of a target, each with `pipeline` stages of `tensor` shards.
 
     Every rank runs the same script and makes the same calls. With all sizes 1 it needs no torchrun.
 
@@ -32,10 +32,11 @@ class Parallel:
     timeout     the seconds that a rank waits for another before it raises `RankLost`.
 
     leads       whether this rank has its replica's drafter, verifier and logits: the last shard of the last stage.
-    writes      whether it should write the job's results: it leads the first replica.
-    data_rank   which replica it belongs to.
-    data_group  the ranks in its place in every replica; None if there is one replica.
-    copies      that group as `Ranks`, and `world` all of the job's.
+    writes      whether this rank should write the job's results. True only on the first replica's leader.
+    data_rank   the index of this rank's replica.
+    data_group  the process group of this rank and its counterparts in the other replicas. None for one replica.
+    copies      `data_group` as `Ranks`.
+    world       all of the job's ranks, as `Ranks`.
     """
 
     def __init__(
@@ -96,11 +97,11 @@ class Parallel:
             self._replica = Replica(mesh, ranks=hosts, devices=devices, timeout=self.timeout)
 
     def on_writer(self, work: Callable[[], T]) -> T:
-        """The rank that `writes` does the work. Every rank returns its result, or raises its error."""
+        """Run `work` on the rank that `writes`. Every rank returns its result, or raises its error."""
         return self.world.on_rank(self.pipeline * self.tensor - 1, work)
 
     def load_target(self, name: str | os.PathLike[str], **options: Any) -> Target:
-        """This rank's part of a target. It takes the options of `Target.from_pretrained`, except `device`."""
+        """Load this rank's part of a target, with the options of `Target.from_pretrained` except `device`."""
         if "device" in options:
             raise SpecloopError("each rank has its own device; choose the kind with Parallel(device=...)")
         if self._replica is None:
@@ -108,11 +109,14 @@ class Parallel:
         return SplitTarget.load(self._replica, name, device=self.device, **options)
 
     def engine(self, target: Target, **options: Any) -> Engine:
-        """An engine with `Engine`'s options. Give every rank the same; only one that leads loads and runs the parts."""
+        """Build an engine with the options of `Engine`, which must be the same on every rank.
+
+        Only a replica's leader loads and runs the drafter, the verifier and the policy.
+        """
         return SplitEngine(target, **options) if isinstance(target, SplitTarget) else Engine(target, **options)
 
     def close(self) -> None:
-        """Leave the process group, if this object made it."""
+        """Leave the process group, if this object created it. A `with` block calls this on exit."""
         if self._owns_world:
             self._owns_world = False
             dist.destroy_process_group()

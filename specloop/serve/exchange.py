@@ -1,4 +1,4 @@
-"""One request for a completion, from its first byte to its reply's last. The event loop does none of its slow work."""
+"""One completion request, from its first byte to the end of its reply. Slow work stays off the event loop."""
 
 import asyncio
 import json
@@ -55,7 +55,7 @@ class Service:
 
 
 class Exchange(Response):
-    """It reads the request itself, so that a refusal or a shutdown at any stage has OpenAI's form."""
+    """One request and its reply. It reads the body itself, so that every error has OpenAI's format."""
 
     def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
@@ -129,7 +129,7 @@ class Exchange(Response):
         return bytes(data)
 
     def _prepare(self, body: Body) -> tuple[Job, Reply]:
-        """On a lane's thread."""
+        """Prepare the request. This runs on a lane's thread, off the event loop."""
         worker = self._service.worker
         job = Job(body, worker.intake.requests(body), self._notify)
         return job, Reply(body, job.requests, job.outputs, worker.engine.target.tokenizer, self._service.name)
@@ -153,7 +153,7 @@ class Exchange(Response):
             self._job = None
 
     async def _end_when_gone(self, request: Request) -> None:
-        """After the body, the next message comes when the client leaves."""
+        """Wait for the client to disconnect, which is the only ASGI message that can follow the body."""
         await request.receive()
         self._notify(Refusal(499, "the connection was closed"))
 
@@ -230,12 +230,12 @@ def _prepared_bytes(job: Job) -> int:
 
 
 def _logprob_bytes(body: Body) -> int:
-    """For one token."""
+    """The estimated bytes of one token's logprobs."""
     return 0 if body.top_count is None else (body.top_count + 1) * _LOGPROB_BYTES
 
 
 def _encoded(render: Callable[..., Any], *arguments: Any) -> bytes:
-    """In Python, since `json.dumps` would hold the interpreter's lock until a large reply is complete."""
+    """Encode JSON in Python, since `json.dumps` would hold the GIL until a large reply is complete."""
     data = bytearray()
     for piece in json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(render(*arguments)):
         data += piece.encode()

@@ -46,7 +46,7 @@ def model_sampling(target: Target) -> dict[str, Any]:
 
 
 class Intake:
-    """The keywords are the defaults of what a request leaves out. Those that cannot be applied are refused at once.
+    """Builds engine requests. The keywords are defaults for fields that a request omits, and are checked at once.
 
     sampling        fields of `Sampling`, which take the place of the model's own.
     max_new_tokens  by default the model's own, or else the rest of the context.
@@ -76,14 +76,14 @@ class Intake:
         self._check_defaults()
 
     def requests(self, body: Body) -> list[Request]:
-        """One for each choice."""
+        """One engine request for each choice."""
         try:
             return self._requests(body)
         except SpecloopError as error:
             raise Refusal(400, str(error)) from None
 
     def rows(self, body: Body, requests: Sequence[Request]) -> Iterator[dict[str, Any]]:
-        """For a prompt file. A chat that does not end with the user's words is kept as tokens, or it would change."""
+        """The rows for `serve.record`. A chat that does not end with a user message is kept as token ids."""
         for request in requests[:: body.repeats]:
             limit = {"max_new_tokens": request.limit - len(request.prompt_ids)}
             if isinstance(body, Chat) and body.messages[-1].get("role") == "user":
@@ -183,7 +183,7 @@ class Intake:
     def _changes_nothing(
         self, messages: Sequence[Message], kwargs: Mapping[str, Any], name: str, others: Sequence[Any]
     ) -> bool:
-        """A template may name a variable and never use it. One that refuses a value does use it."""
+        """Whether a variable has no effect on the template. A template that refuses a value does use the variable."""
         with suppress(SpecloopError):
             asked = self._template(kwargs).render(messages, asking=True)
             templates = (self._template({**kwargs, name: value}) for value in others)

@@ -36,7 +36,7 @@ class Job:
     def set_scores(
         self, first_choice: int, logprobs: list[float | None], top_logprobs: list[dict[int, float] | None]
     ) -> None:
-        """For all the choices of one prompt."""
+        """Set the prompt's logprobs on all the choices of one prompt."""
         for output in self.outputs[first_choice : first_choice + self.body.repeats]:
             output.prompt_logprobs, output.prompt_top_logprobs = logprobs, top_logprobs
 

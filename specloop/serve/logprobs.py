@@ -25,7 +25,7 @@ def chat_logprobs(spell: TokenBytes, tokens: Sequence[int], logprobs: Sequence[f
 
 
 class CompletionLogprobs:
-    """Of one choice, whose text it follows to give each token's offset."""
+    """The logprobs of one choice. It follows the choice's text to give each token's offset."""
 
     def __init__(self, spell: TokenBytes, special_ids: frozenset[int]) -> None:
         self._spell, self._special_ids = spell, special_ids

@@ -1,4 +1,4 @@
-"""One chat answer, parted into its reasoning, its content and its tool calls as its tokens come."""
+"""Splits a chat answer into reasoning, content and tool calls as its tokens arrive."""
 
 import json
 import secrets
@@ -26,7 +26,7 @@ _MOST_ALTERNATIVES = 8
 
 @dataclass
 class Parts:
-    """What some tokens added."""
+    """The reasoning, content and tool calls that new tokens added."""
 
     content: str = ""
     reasoning: str = ""
@@ -142,7 +142,7 @@ def typed_tools(tools: Any) -> list[dict[str, Any]]:
 
 
 def _types_of(schema: Any, root: dict[str, Any], levels: int = 2) -> list[str]:
-    """Stated, or shown by its values, its alternatives or a reference, down to a few `levels`."""
+    """A parameter's types: stated, or implied by its values, alternatives or reference, up to `levels` deep."""
     if not isinstance(schema, dict):
         return []
     stated = schema.get("type", [])
@@ -162,7 +162,7 @@ def _types_of(schema: Any, root: dict[str, Any], levels: int = 2) -> list[str]:
 
 
 def _function_of(call: Any) -> dict[str, str]:
-    """Its name, and its arguments as JSON text."""
+    """A tool call's name, and its arguments as JSON text."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("the call names no function")

@@ -64,7 +64,7 @@ class _StreamOptions(BaseModel):
 
 
 class Body(BaseModel):
-    """What both routes take."""
+    """The request fields that completions and chat completions share."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -104,7 +104,7 @@ class Body(BaseModel):
 
     @property
     def repeats(self) -> int:
-        """The choices for each prompt."""
+        """The number of choices for each prompt."""
         return self.n or 1
 
     @property
@@ -227,7 +227,7 @@ def read_body(data: bytes, kind: type[Body]) -> tuple[Body, int]:
 
 
 def _count_values(parsed: Any) -> int:
-    """Level by level. It refuses a depth that could overflow the stack of whatever reads the request later."""
+    """Count JSON values level by level, and refuse nesting that could overflow a later reader's stack."""
     level, count = [parsed], 0
     for _ in range(MAX_DEPTH + 1):
         count += len(level)

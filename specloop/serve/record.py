@@ -1,4 +1,4 @@
-"""`serve.record`: a prompt file that holds whole rows, whatever happened to an earlier write."""
+"""`serve.record`: a prompt file that holds only whole rows, even after a failed write."""
 
 import fcntl
 import json
@@ -29,7 +29,7 @@ class Record:
             raise SpecloopError(f"serve.record: cannot write {path}: {error.strerror}") from error
 
     def add(self, rows: Iterable[dict[str, Any]]) -> None:
-        """All of the rows or none. A failure is logged, and the next call tries again."""
+        """Append all of the rows or none. A failure is logged, and the next call tries again."""
         data = "".join(json.dumps(row) + "\n" for row in rows).encode()
         try:
             with self._locked() as file:

@@ -14,7 +14,7 @@ from specloop.serve.response_templates import response_template
 
 
 class Reply:
-    """To one HTTP request, whose choices have these requests and outputs. The outputs' lists only ever grow."""
+    """The reply to one HTTP request, built from its choices' requests and outputs. The outputs only grow."""
 
     def __init__(
         self, body: Body, requests: Sequence[Request], outputs: Sequence[Output], tokenizer: Any, model: str

@@ -28,7 +28,7 @@ class Room:
             self._total_bytes -= self._bytes.pop(holder)
 
     def take(self, holder: object, size: int, answers: int = 0) -> None:
-        """For a request that is not yet queued."""
+        """Reserve room for a request that is not yet queued."""
         if self._bytes[holder] + size > self._max_bytes:
             raise Refusal(413, f"the request needs more than the server's {self._max_bytes} bytes (serve.max_memory)")
         if self._total_answers + answers > self._max_answers:
@@ -40,7 +40,7 @@ class Room:
         self._add(holder, size)
 
     def grow(self, holder: object, size: int) -> None:
-        """For an answer's new tokens. In a full room, a request is refused only if it holds more than an even share.
+        """Reserve room for new tokens. When memory is full, only a request with over an even share is refused.
 
         So one client's large or unread answer never ends another's small one.
         """

@@ -126,7 +126,7 @@ class Worker:
         self._drop(job)
 
     def _score(self) -> None:
-        """One chunk of one prompt."""
+        """Score one chunk of one prompt."""
         while self._to_score and len(self._scoring) < _SCORED_AT_ONCE:
             job = next(iter(self._to_score))
             self._scoring[job] = self._to_score.pop(job)
@@ -192,7 +192,7 @@ class Worker:
     def _fail(
         self, job: Job, cause: str = "decoding failed; the server's log has the cause", status: int = 500
     ) -> None:
-        """An exception's text is never the cause: it may hold paths, and other clients' tokens."""
+        """Fail a job. `cause` must never quote an exception, whose text may hold paths or other clients' tokens."""
         self._events.append((job, Refusal(status, cause)))
         self._drop(job)
 
