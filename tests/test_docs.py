@@ -35,7 +35,6 @@ head.save("runs/first/drafter")
 GIVEN = {
     "audit.md": "from examples.rejection import verify",
     "checkpoints.md": ENGINE + HEAD,
-    "configuration.md": "import os, specloop; os.mkdir('my_configs')",
     "guided.md": "import specloop, types; budget = types.SimpleNamespace(constrain=None)",
     "reports.md": ENGINE + RUNS,
     "targets.md": ENGINE + "model, tokenizer = target.model, target.tokenizer",
@@ -52,7 +51,7 @@ OUTCOME = {
         and (set(output.proposed_per_step[:4]), max(output.proposed_per_step)) == ({1}, 4)
         and reader.keys.shape[::2] == (1, 3)
     )""",
-    "guided.md": "year.text.isdigit() and fruits.text.startswith('[')",
+    "guided.md": "year.text.isdigit() and len(year.text) == 4",
     "kernels.md": "(path.tolist(), emitted.tolist(), count.tolist()) == ([[0, 2, 3, -1]], [[2, 3, 7, -1]], [3])",
     "reports.md": "sums['emitted'].tolist() == [14]",
     "targets.md": "target.model is model",
@@ -127,7 +126,9 @@ def test_every_public_name_and_member_has_a_docstring():
 
 
 def test_the_code_tour_cites_names_that_exist():
-    cited = re.findall(r"\[`([\w.]+)`\]\(\.\./\.\./([\w/]+\.py)\)", (ROOT / "docs/maintainers/internals.md").read_text())
+    cited = re.findall(
+        r"\[`([\w.]+)`\]\(\.\./\.\./([\w/]+\.py)\)", (ROOT / "docs/maintainers/internals.md").read_text()
+    )
     assert len(cited) > 30
     for name, path in cited:
         scope = ast.parse((ROOT / path).read_text())
