@@ -1,1 +1,1 @@
-"""A GPU's first half hour: python -m experiments.gpu. docs/benchmarks.md describes it."""
+"""A GPU's first half hour: python -m experiments.gpu. docs/maintainers/gpu.md describes it."""
