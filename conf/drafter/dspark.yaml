@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 _target_: specloop.DSpark
-markov_rank: null  # of a fresh head: 256, or 128 for a narrow target; 0 is none
-markov_head_type: null  # of a fresh head: vanilla; or gated, rnn
+markov_rank: null  # the rank of a fresh Markov head. Default: 256, or 128 up to hidden size 1024; 0 leaves it out
+markov_head_type: null  # the type of a fresh Markov head: vanilla (the default), gated or rnn

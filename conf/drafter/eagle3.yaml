@@ -2,18 +2,18 @@ _target_: specloop.Eagle3
 checkpoint: null  # a hub id or a folder; without one, a head is trained first
 revision: null
 load_format: auto  # dummy: random weights
-vocab_size: null  # of a fresh head: 8192 on a CPU, 32000 on a GPU. A loaded head is trimmed to it
-quantization: null  # q8_0 or q4_0, on a CPU: only drafting uses the rounded weights
-greedy: false  # true: guess the likeliest tokens even for a sampled request
-taps: null  # indices into the target's hidden_states: the checkpoint's, or [2, L // 2, L - 3]
-passes: null  # the depths that training unrolls a reused module: 3
-decay: 0.8  # the weight of each depth in the loss, against the one before
-layout: auto  # of the export: specforge or speculators
-layers: null  # of a fresh head: 1
-engine: null  # vllm, sglang or llama.cpp: refuse, before training, a head that it would not run as trained
-copy_heads: null  # of a fresh head: KV heads that begin by copying from the text, usually 2
+vocab_size: null  # a fresh head defaults to 8192 on a CPU and 32000 on a GPU; a loaded head is trimmed to this size
+quantization: null  # q8_0 or q4_0: draft with quantised weights, on a CPU; training and exports are not quantised
+greedy: false  # true: draft the likeliest tokens even for a sampled request
+taps: null  # indices into the target's hidden_states. Default: the checkpoint's, or [2, L // 2, L - 3] for L layers
+passes: null  # how many draft steps training unrolls. Default: 3
+decay: 0.8  # each depth's loss weight, relative to the previous depth
+layout: auto  # the export's layout: specforge or speculators
+layers: null  # a fresh head's layers. Default: 1
+engine: null  # vllm, sglang or llama.cpp: refuse, before training, a head that this engine cannot serve
+copy_heads: null  # how many of a fresh head's KV heads start as induction heads. Default: usually 2
 head: null  # file.py:Class, a subclass of specloop.Eagle3Head
-context_limit: null  # the longest text to draft for: the target's context, or a number
-window: null  # attend to this many last positions only, for long contexts
+context_limit: null  # the longest text to draft for. Default: the target's context
+window: null  # attend only to this many recent positions, for long contexts
 stop: null  # file.py:name, a function of logits and states that ends a draft
 config_overrides: {}  # keys of the checkpoint's config.json: +drafter.config_overrides.norm_output=false

@@ -1,4 +1,4 @@
 _target_: specloop.NGram
 max_ngram: 3
 min_ngram: 1
-pick: latest  # or earliest, among equally long matches
+pick: latest  # which of two equally long matches wins: latest or earliest

@@ -1,2 +1,2 @@
 _target_: specloop.Chain
-depth: null  # 4, or all that a block drafter drafts
+depth: null  # draft tokens per step. Default: 4, or a block drafter's whole block

@@ -1,6 +1,6 @@
 _target_: specloop.DynamicTree
-nodes: 8  # with the root
+nodes: 8  # including the root
 depth: 4
-top_k: 4  # the nodes expanded on each level, and the children of each
+top_k: 4  # on each level, this many nodes get this many children each
 keep_above: 0.0  # drops a node whose path has a lower draft probability
-expand_above: 0.0  # and such a node gets no children
+expand_above: 0.0  # a node whose path has a lower draft probability gets no children

@@ -13,11 +13,12 @@ _MOST_NODES = 256
 
 
 class BestFirstTree(TreeShape):
-    """The `nodes` likeliest paths of at most `depth` tokens, the root included, by the product of draft probabilities.
+    """A draft tree of the `nodes` likeliest nodes, including the root, up to `depth` tokens deep.
 
-    It grows level by level, and expands only the nodes that are still among the best. For a block drafter it expands
-    all of those, and is exact. A drafter that runs a pass for each level expands at most `beam` of each, and is exact
-    if that is `nodes` - 2.
+    A node's score is the product of the draft probabilities on its path. The tree grows level by level, and expands
+    only the nodes that are still among the best. With a block drafter it expands all of those, so the search is exact.
+    A drafter that runs one pass per level expands at most `beam` nodes per level, and is exact if `beam` is `nodes` -
+    2.
     """
 
     pruned = True

@@ -11,10 +11,11 @@ from specloop_kernels.logits import compute_dtype
 
 
 class DynamicTree(TreeShape):
-    """EAGLE-2's dynamic draft tree, grown for each request and step. A node's score is its path's draft probability.
+    """EAGLE-2's dynamic draft tree, which is grown from the draft probabilities at each step.
 
-    On each of `depth` levels the `top_k` best nodes get their `top_k` best children. Of all those, the best `nodes`
-    stay, the root included, and a tie goes to the shallower. EAGLE's own `depth` is this one less 1.
+    A node's score is its path's draft probability. On each of `depth` levels, the `top_k` best nodes get their `top_k`
+    best children. The best `nodes` nodes are then kept, including the root, and a tie goes to the shallower node.
+    EAGLE's own `depth` setting is this `depth` minus 1.
 
     A node that scores below `keep_above` is dropped, and one below `expand_above` gets no children. On a CPU, where
     each node and each level takes time, the tree is then large only where the drafter is confident.

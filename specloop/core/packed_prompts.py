@@ -10,7 +10,9 @@ from specloop.core.tree import EMPTY
 
 
 class PackedPrompts(NamedTuple):
-    """At most one chunk of each of B rows' prompts, end to end in row order, and padded to T tokens.
+    """One step's prefill chunks, laid end to end in row order and padded to T tokens.
+
+    Each of the B rows has at most one chunk.
 
     spans      [2, B]: the first position of each row's chunk, and its count of tokens, which is 0 for most rows.
     bounds     [B + 1]: row b has the tokens from bounds[b] to bounds[b + 1] - 1. The padding follows.
@@ -59,14 +61,20 @@ class PackedPrompts(NamedTuple):
 
     @property
     def last(self) -> Tensor:
-        """[B]: the index of each chunk's last token, or of any token for a row without a chunk."""
+        """[B]: the index of each chunk's last token. It is arbitrary for a row without a chunk."""
         return (self.bounds[1:] - 1).clamp(min=0)
 
     def previous(self, values: Tensor, before: Tensor) -> Tensor:
-        """[T, C] -> [T, C]: the value of the token before each token. `before` [B, C] has what precedes each chunk."""
+        """[T, C] -> [T, C]: each token's previous value.
+
+        `before` [B, C] holds the value that precedes each chunk.
+        """
         begins_chunk = self.positions == self.starts[self.rows]
         return torch.where(begins_chunk[:, None], before[self.rows], values.roll(1, 0))
 
     def below(self, limit: int | None) -> Self:
-        """For a model with no positions past `limit`. It never drafts for a longer text, so any position will do."""
+        """A copy whose positions are clamped below `limit`, for a model with no later positions.
+
+        Such a model never drafts for a longer text, so the clamped positions do no harm.
+        """
         return self if limit is None else self._replace(positions=self.positions.clamp(max=limit - 1))

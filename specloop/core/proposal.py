@@ -53,7 +53,10 @@ class Proposal:
             )
 
     def certifies(self, tokens: Tensor, parents: Tensor) -> bool:
-        """For the engine: whether `draft_tree` drew this very tree from it. Any other q is its maker's claim."""
+        """For the engine: whether `draft_tree` drew exactly this tree from this proposal.
+
+        Any other q is only claimed by the drafter, so the run is unproven.
+        """
         return False
 
     def of_rows(self, start: int, stop: int) -> "Proposal":
@@ -61,7 +64,7 @@ class Proposal:
         return Proposal(self.logits[start:stop], drawn=self.drawn, d2t=self.d2t)
 
     def covers(self, tokens: Tensor, parents: Tensor, vocab_size: int) -> Tensor:
-        """[B, N] bool: the nodes that have a q, since `logits` has a row for the parent and a column for the token."""
+        """[B, N] bool: the nodes that have a q in `logits`."""
         _, scored, size = self.logits.shape
         if self.d2t is None:
             return (parents < scored) & (tokens < size)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class RankLost(SpecloopError):
-    """Another rank has ended, or has been silent for longer than the timeout. The job cannot go on."""
+    """Raised when another rank has ended, or has been silent for longer than the timeout."""
 
 
 class Ranks:

@@ -101,7 +101,7 @@ class Sampling:
             )
 
     def seeded(self) -> "Sampling":
-        """Itself, or a copy with a fresh seed if it has none."""
+        """These settings with a seed: a copy with a fresh seed if `seed` is None."""
         return replace(self, seed=secrets.randbits(48)) if self.seed is None else self
 
     @property

@@ -31,7 +31,7 @@ class Penalties(NamedTuple):
 
 
 class Sequences:
-    """The batch's state on the device, with a row for each slot. Drafters, verifiers and policies only read it.
+    """The batch's state on the device, with one row per request. Drafters, verifiers and policies only read it.
 
     tokens          [B, C] int64: prompt and output so far; entries past `lengths` mean nothing.
     lengths         [B] int64, the root included.
@@ -137,7 +137,7 @@ class Sequences:
         self.traits = traits
 
     def add_pool(self, pool: "StatePool") -> None:
-        """Give each admitted request its room in this pool too. A drafter calls it from `allocate`."""
+        """Register a drafter's state pool, so that each admitted request gets room in it. Call it from `allocate`."""
         self.pools.append(pool)
 
     def remove_pool(self, pool: "StatePool") -> None:
@@ -157,7 +157,10 @@ class Sequences:
 
     @property
     def most_logprobs(self) -> int | None:
-        """How many `top_logprobs` to find, or None if no request wants logprobs. One graph serves every count."""
+        """How many `top_logprobs` to find, or None if no request wants logprobs.
+
+        One CUDA graph serves every count.
+        """
         if not self.traits.logprobs:
             return None
         return MOST_LOGPROBS if self.static else max(each.logprobs or 0 for each in self.sampling.values())
@@ -168,7 +171,7 @@ class Sequences:
         return self.bounds()[0]
 
     def bounds(self, depth: int = 0, context_limit: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """`roots`, their positions, and how many draft tokens, at most `depth`, each row has room for. All [B]."""
+        """Each row's root, the root's position, and its room for draft tokens, at most `depth`. All are [B]."""
         state = self.tokens, self.lengths, self.limits, self.active
         return step_bounds(*state, depth=depth, context_limit=context_limit, backend=self.backend)
 
@@ -183,14 +186,17 @@ class Sequences:
         return self.traits.truncated
 
     def log(self, name: str, values: Tensor) -> None:
-        """From `propose` or `observe`: one number for each row, [B], which this step adds to `Output.logged[name]`."""
+        """Append one value per row, [B], to `Output.logged[name]`. Call it from `propose` or `observe`."""
         if not isinstance(values, Tensor) or values.shape != self.lengths.shape:
             found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise SpecloopError(f"the log {name!r} takes a tensor of [{len(self)}], a value for each row; got {found}")
         self.logged[str(name)] = values.detach().to(self.lengths.device, torch.float64, copy=True)
 
     def history(self, row: int) -> list[int]:
-        """One row's prompt and output so far. This waits for the device: it is for drafters that are `on_host`."""
+        """One row's prompt and output so far.
+
+        It waits for the device, so it is for drafters that are `on_host`.
+        """
         return self.tokens[row, : int(self.lengths[row])].tolist()
 
     def admit(
@@ -250,14 +256,19 @@ class Sequences:
         self._ignores_eos = ignores_eos
 
     def penalise(self, logits: Tensor, tree: DraftTree) -> Tensor:
-        """Apply each request's penalties to [B, N, V]. A node counts only the draft tokens on its own path."""
+        """Apply each request's penalties to logits [B, N, V].
+
+        A node counts only the draft tokens on its own path.
+        """
         if not self.traits.penalised:
             return logits
         text = (self.tokens[:, : self.max_length if self.static else self.longest], self.lengths, self.prompt_lengths)
         return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
 
     def thresholds(self, logits: Tensor, params: SamplingParams | None = None) -> Tensor | None:
-        """[B, n, V] -> [B, n]: the lowest logit that top-k, top-p and min-p keep. None if no request uses them.
+        """[B, n, V] -> [B, n]: the lowest logit that top-k, top-p and min-p keep.
+
+        It is None if no request uses those filters.
 
         `params` is for logits that hold only some of the rows.
         """

@@ -45,15 +45,21 @@ class TreeShape(ABC):
         """Build a tree level by level from a drafter that can rank the tokens after any node."""
 
     def within(self, *, nodes: int = MAX_NODES, depth: int = MAX_NODES) -> "TreeShape":
-        """A smaller shape for a policy to choose: the likeliest part with at most this many nodes and this depth."""
+        """A smaller shape for a policy to choose, with at most this many nodes and this depth.
+
+        It keeps the likeliest part of this shape.
+        """
         raise SpecloopError(f"{type(self).__name__} has no smaller forms for a policy to choose; give it `within`")
 
     def for_block_drafter(self) -> "TreeShape":
-        """The shape to grow where scoring a node needs no forward pass and no buffer. It gives trees no larger."""
+        """The shape to grow for a block drafter, which scores nodes without further forward passes.
+
+        Its trees are no larger than this shape's.
+        """
         return self
 
     def fits_in(self, other: "TreeShape") -> bool:
-        """Whether this shape is no larger than `other`, so that buffers sized for that can hold it."""
+        """Whether buffers sized for the shape `other` can hold this shape."""
         sizes = ("nodes", "depth", "width", "scratch_nodes")
         return self.pruned <= other.pruned and all(getattr(self, size) <= getattr(other, size) for size in sizes)
 

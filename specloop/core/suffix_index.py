@@ -10,7 +10,11 @@ from specloop_kernels.drafting.suffix import END, Draft, DraftRule, SuffixScan, 
 
 
 class SuffixIndex:
-    """Counts every run of at most `max_depth` tokens. With a C compiler, no call slows down as the texts grow."""
+    """An index that counts every token sequence of at most `max_depth` tokens in some texts.
+
+    With a C compiler it is a trie, and no call slows down as the texts grow. Without one it scans the texts, and gives
+    the same drafts.
+    """
 
     def __init__(self, max_depth: int) -> None:
         self._counts = SuffixTrie(max_depth) if native.available() else SuffixScan(max_depth)
@@ -20,18 +24,21 @@ class SuffixIndex:
         return len(self._counts)
 
     def extend(self, tokens: Text) -> None:
-        """Continue the index's one open text."""
+        """Append tokens to the index's current text."""
         self._counts.append(tokens)
 
     def add_text(self, tokens: Text, *, most_tokens: int) -> None:
-        """Add a whole text. The oldest go until at most `most_tokens` are held, with one more for each text's end."""
+        """Add a whole text, and drop the oldest texts until at most `most_tokens` tokens are held.
+
+        Each text's end counts as one token.
+        """
         self._sizes.append(len(tokens) + 1)
         self._counts.append(np.append(tokens, END))
         while len(self._counts) > most_tokens:
             self._counts.drop(self._sizes.popleft())
 
     def draft(self, tail: Text, shape: TreeShape, *, depth: int, factor: float, offset: float, floor: float) -> Draft:
-        """The nodes with the most expected tokens after any end of `tail`, and that `score`.
+        """The draft with the most expected tokens after any suffix of `tail`. Its `score` is that expectation.
 
         A match of m tokens drafts at most `factor` * m + `offset` nodes, each with a probability of at least `floor`.
         """

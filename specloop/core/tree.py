@@ -16,7 +16,7 @@ _KEY_FACTOR = 0x5851F42D4C957F2D  # odd, so that a product which wraps round los
 
 @dataclass(frozen=True)
 class DraftTree:
-    """One tree of draft tokens for each row. A chain is a tree, and plain decoding is the tree with N = 1.
+    """A batch of draft trees, one per row. A chain is a tree, and plain decoding has only roots.
 
     tokens    [B, N] int64. Node 0 is the root, the last committed token. -1 marks an empty node, and an idle row.
     parents   [B, N] int64. Parents come before their children. -1 for the root and for empty nodes.
@@ -32,12 +32,12 @@ class DraftTree:
 
     @classmethod
     def from_roots(cls, roots: Tensor) -> Self:
-        """[B] -> the tree of one node, which has no draft tokens."""
+        """Trees that hold only the roots [B], and no draft tokens."""
         return cls(roots[:, None], torch.full_like(roots[:, None], EMPTY))
 
     @classmethod
     def from_chain(cls, roots: Tensor, guesses: Tensor) -> Self:
-        """[B] and [B, depth], padded with -1 at the end -> one chain for each row."""
+        """One chain per row, from roots [B] and draft tokens [B, depth] padded with -1."""
         tokens = torch.cat([roots[:, None], guesses], dim=1)
         parents = torch.arange(-1, guesses.shape[1], device=tokens.device)
         return cls(tokens, torch.where(tokens == EMPTY, EMPTY, parents))
@@ -48,26 +48,32 @@ class DraftTree:
         return self.tokens != EMPTY
 
     def of_parent(self, values: Tensor) -> Tensor:
-        """[B, N] -> each node's parent's entry. The root and empty nodes get the root's."""
+        """[B, N] -> [B, N]: the value at each node's parent. The root and empty nodes get the root's value."""
         return values.gather(1, self.parents.clamp(min=0))
 
     def ancestry(self, backend: str = "auto") -> tuple[Tensor, Tensor]:
-        """Depths [B, N], and the tree attention mask [B, N, N]: true at (i, j) if j is i or one of its ancestors."""
+        """Each node's depth [B, N], and the tree attention mask [B, N, N].
+
+        The mask is true at (i, j) if node j is node i or one of its ancestors.
+        """
         return tree_mask(self.parents, backend=backend)
 
     def keep(self, nodes: Tensor) -> "DraftTree":
-        """Empty every node outside `nodes` [B, N] bool, which must hold the ancestors of each node that it holds."""
+        """A copy with only `nodes` [B, N] bool, which must include each kept node's ancestors."""
         return replace(self, tokens=self.tokens.where(nodes, EMPTY), parents=self.parents.where(nodes, EMPTY))
 
     def padded(self, nodes: int) -> "DraftTree":
-        """With empty nodes after its own, up to `nodes`."""
+        """A copy padded with empty nodes, up to `nodes` nodes."""
         extra = (0, nodes - self.tokens.shape[1])
         tokens, parents = (torch.nn.functional.pad(each, extra, value=EMPTY) for each in (self.tokens, self.parents))
         confidence = None if self.confidence is None else torch.nn.functional.pad(self.confidence, extra)
         return replace(self, tokens=tokens, parents=parents, confidence=confidence)
 
     def best(self, scores: Tensor, nodes: int) -> "DraftTree":
-        """The `nodes` with the highest `scores` [B, N], best first, less any at -inf. No child may beat its parent."""
+        """A copy with only the `nodes` highest-scoring nodes, best first.
+
+        `scores` is [B, N], and no child may score above its parent. Nodes that score -inf are dropped.
+        """
         top, order = scores.masked_fill(~self.live, -torch.inf).sort(dim=1, descending=True, stable=True)
         ranks, kept = order.argsort(1), order[:, :nodes]
         parents = self.of_parent(ranks).where(self.parents != EMPTY, EMPTY)
@@ -90,7 +96,7 @@ class DraftTree:
         return survival * self.live
 
     def path_keys(self, depth: int) -> Tensor:
-        """[B, N] int64: a hash of each node's tokens from the root, so that the nodes of two trees can be matched."""
+        """[B, N] int64: a hash of each node's path, for matching the nodes of two trees."""
         keys, has_parent = self.tokens + 1, self.parents != EMPTY
         for _ in range(depth):
             keys = child_keys(self.of_parent(keys) * has_parent, self.tokens)

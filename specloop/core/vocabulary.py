@@ -9,7 +9,10 @@ from specloop.errors import SpecloopError
 
 
 class DraftVocabulary:
-    """Draft id i is target id `ids[i]`. Checkpoints store that as an offset: `ids[i] = i + d2t[i]`."""
+    """A drafter's reduced vocabulary, in which draft id i is target id `ids[i]`.
+
+    Checkpoints store the map as offsets: `ids[i] = i + d2t[i]`.
+    """
 
     def __init__(self, d2t: Tensor, target_size: int) -> None:
         if d2t.ndim != 1 or not len(d2t) or d2t.is_floating_point() or d2t.dtype == torch.bool:
@@ -28,17 +31,20 @@ class DraftVocabulary:
 
     @classmethod
     def of(cls, kept_ids: Tensor, target_size: int) -> Self:
-        """From the target's ids that it keeps."""
+        """The vocabulary that keeps these target ids."""
         return cls(kept_ids.sort().values - torch.arange(len(kept_ids), device=kept_ids.device), target_size)
 
     @classmethod
     def spread(cls, size: int, target_size: int) -> Self | None:
-        """Evenly spaced ids, for random weights. None if that is all of them."""
+        """A vocabulary of evenly spaced ids, for random weights. None if it would hold every id."""
         return cls.of(torch.arange(size) * target_size // size, target_size) if size < target_size else None
 
     @classmethod
     def commonest(cls, counts: Tensor, size: int) -> Self:
-        """The `size` most frequent tokens. Ties go to the lower id, which in a BPE vocabulary is the commoner."""
+        """The vocabulary of the `size` most frequent tokens.
+
+        Ties go to the lower id, which in a BPE vocabulary is the commoner token.
+        """
         return cls.of(counts.argsort(descending=True, stable=True)[:size], len(counts))
 
     @property

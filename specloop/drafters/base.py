@@ -42,25 +42,28 @@ _HOOKS = ("start_request", "observe_prompt", "observe_packed", "catch_up", "prop
 
 
 class Drafter(ABC):
-    """Drafts a tree for every row. Only `propose` is required; the hooks are listed in the order of their calls.
+    """The base class of drafters. Only `propose` is required.
 
-    taps            the target's hidden states that `observe` needs, as indices into transformers' `hidden_states`.
-    target_kv_layers  the target's layers whose keys and values it reads, as a `TargetKV`. Training batches carry them.
-    context_limit   the longest text that it can draft for. Past it a request goes on without drafts.
-    backlog         the most steps that it can sit out before it needs `catch_up`; None for any number.
-    on_host         whether it reads device values while it drafts.
-    capturable      whether a CUDA graph may hold `propose` and `observe`. They then run the same ops at every step,
-                    change their state in place and never an idle row's, and may be given the first rows alone.
-    observes_packed  whether `observe_packed` can stand in for `observe_prompt`, so that a graph holds a prefill too.
-    reads_logits    whether `observe` reads `output.logits`. If not, they are not gathered for it.
-    remembers       whether one request can change its drafts for another; None for not known. See docs/replay.md.
-    uses_target_state  whether it drafts in the target's own state, which then has room for its scratch nodes.
-    needs_static_tree  whether it has no probabilities to rank nodes by.
-    ranks_tokens    whether `attach` may trim a vocabulary by the target's answers. A split target gives them first.
-    engine          one that it owns, which gets `warm_up`, `release_graphs`, `sleep`, `wake` and `close`.
-    guided_decoder  what `Budget.constrain` is for guided requests, in place of the target's grammar.
-    execution_note  how its model runs, if that is slower than it could be. The results carry it.
-    findings        `Finding`s that qualify the figures of a run with it. They are read once the run has ended.
+    The hooks are defined in the order in which the engine calls them. A subclass may set these attributes:
+
+    taps               the target's hidden states that it reads, as indices into transformers' `hidden_states`.
+    target_kv_layers   the target's layers whose keys and values it reads, as a `TargetKV`.
+    context_limit      the longest text that it can draft for. A longer request continues without drafts.
+    backlog            how many steps a policy may skip before `catch_up` must be called. None means any number.
+    on_host            whether it reads device values on the host while it drafts.
+    capturable         whether a CUDA graph may hold `propose` and `observe`. They must then run the same ops at every
+                       step, update their state in place, leave idle rows alone, and accept a batch's first rows.
+    observes_packed    whether `observe_packed` can replace `observe_prompt`, so that a graph can hold a prefill.
+    reads_logits       whether `observe` reads `output.logits`. If not, the logits are not gathered.
+    remembers          whether one request can change the drafts of another. None means unknown. See docs/replay.md.
+    uses_target_state  whether it drafts in the target's own cache, which then gets room for the draft nodes.
+    needs_static_tree  whether it lacks the probabilities that a dynamic tree ranks nodes by.
+    ranks_tokens       whether `attach` may trim a vocabulary to the target's commonest tokens. A split target counts
+                       those tokens beforehand.
+    engine             an engine that it owns. `warm_up`, `release_graphs`, `sleep`, `wake` and `close` are forwarded.
+    guided_decoder     replaces the target's grammar as `Budget.constrain`, for guided requests.
+    execution_note     a note for the results, if its model runs slower than it could.
+    findings           `Finding`s that qualify a run's figures. They are read when the run has ended.
     """
 
     taps: tuple[int, ...] = ()
@@ -82,7 +85,7 @@ class Drafter(ABC):
     _allocated: tuple[str, ...] = ()  # the attributes that `allocate` sets
 
     def __init_subclass__(cls) -> None:
-        """A subclass that puts new Python into the step does not inherit what its parent declares of the old."""
+        """A subclass that overrides a hook does not inherit its parent's claims about that hook."""
         super().__init_subclass__()
         for claim, hooks, unclaimed in (
             ("capturable", ("propose", "observe"), False),
@@ -96,96 +99,119 @@ class Drafter(ABC):
 
     @property
     def name(self) -> str:
-        """What results and error messages call it."""
+        """The drafter's name in results and error messages."""
         return type(self).__name__
 
     @property
     def trained_prompts(self) -> frozenset[str]:
-        """Hashes of the prompts that it was trained on. An evaluation on any of those says so."""
+        """Hashes of the training prompts, so that an evaluation on any of them can warn."""
         return frozenset()
 
     @property
     def draftable_tokens(self) -> frozenset[int] | None:
-        """The target's ids that it can propose at all; None for every one. The results give their coverage."""
+        """The target's token ids that the drafter can propose, or None for all.
+
+        The results give their share of the output as `vocabulary_coverage`.
+        """
         return None
 
     def default_depth(self, target: Target) -> int | None:
-        """The depth of the chain that it drafts if it is given no tree; None for 4. `attach` comes later."""
+        """The depth of the chain to draft when the engine is given no tree. None means 4.
+
+        It is called before `attach`.
+        """
         return None
 
     def attach(self, target: Target, shape: TreeShape) -> None:
-        """An engine is being built: load what depends on the target, or refuse the pairing."""
+        """Called when an engine is built. Load whatever depends on the target, or raise to refuse it."""
 
     def warm_up(self) -> None:
-        """The engine's first call is about to begin. This time counts as start-up."""
+        """Called before the engine's first call. Its time counts as start-up."""
         self._tell_engine("warm_up")
 
     def follow_weights(self) -> None:
-        """A call begins, or the engine is being refreshed. If `target.weights_version` has risen, renew any copies."""
+        """Called when the target's weights may have changed. Renew any copies if `target.weights_version` has risen.
+
+        That is at the start of each call, and when the engine is refreshed.
+        """
 
     def allocate(self, sequences: Sequences, shape: TreeShape) -> None:
-        """The engine has new buffers: size any of yours by `len(sequences)` and `sequences.max_length`."""
+        """Called when the engine has made new buffers. Size yours by `len(sequences)` and `sequences.max_length`."""
 
     def start_request(self, sequences: Sequences, row: int) -> None:
-        """A request has taken this row: forget the one before it."""
+        """Called when a request takes this row. Clear the previous request's state."""
 
     def observe_prompt(self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None) -> None:
-        """The target has read `sequences.tokens[rows, span]`, prompt tokens; `features` is [rows, span, taps * H]."""
+        """Called when the target has prefilled `sequences.tokens[rows, span]`. `features` is [rows, span, taps * H]."""
 
     def observe_packed(self, sequences: Sequences, prompts: PackedPrompts, features: Tensor | None) -> None:
-        """`observe_prompt` on a GPU, for all of a step's chunks at once; `features` is [T, taps * H]."""
+        """Replaces `observe_prompt` on a GPU, for all of a step's chunks at once. `features` is [T, taps * H]."""
 
     def prompt_pools(self) -> Sequence[KVCache]:
-        """The drafter's KV caches, if they are all that a prompt leaves in it. The prefix cache then stores them.
+        """The drafter's KV caches, for the prefix cache to store.
+
+        Return them only if they hold everything that a prompt leaves in the drafter.
 
         By default there are none, and a cached prefix is shown to `observe_prompt` like any other.
         """
         return ()
 
     def skip_prompt(self, sequences: Sequences, row: int, length: int, features: Tensor | None) -> None:
-        """`prompt_pools` now hold the row's first `length` tokens; `features` [taps * H] are the last token's."""
+        """Called in place of `observe_prompt` when the prefix cache has restored the row's first `length` tokens.
+
+        `features` [taps * H] are those of the last restored token.
+        """
 
     def catch_up(self, sequences: Sequences, missed: int) -> None:
-        """A policy left `propose` out of the last `missed` steps, though not `observe`."""
+        """Called when a policy has skipped drafting, so that the drafter can read the tokens that it missed.
+
+        `propose` was left out of the last `missed` steps. `observe` was still called at each.
+        """
 
     @abstractmethod
     def propose(self, sequences: Sequences, budget: Budget) -> DraftTree:
-        """A tree for each row, rooted at `sequences.roots`. It may be short or empty; idle rows are ignored."""
+        """Return a draft tree for each row, rooted at `sequences.roots`.
+
+        A tree may be smaller than the budget, or only a root. Idle rows are ignored.
+        """
 
     def observe(self, sequences: Sequences, output: TargetOutput, verdict: Verdict) -> None:
-        """The step is committed: `verdict.path` indexes the nodes of `output` that were kept."""
+        """Called when a step is committed. `verdict.path` indexes the accepted nodes of `output`."""
 
     def end_request(self, sequences: Sequences, row: int) -> None:
-        """The request in this row has finished, was cancelled, or was cut off by an error."""
+        """Called when the request in this row has finished, been cancelled or failed."""
 
     def forget_requests(self) -> None:
-        """An evaluation or a replay begins: drop what earlier requests taught you, so that runs start alike."""
+        """Called when an evaluation or a replay begins. Forget earlier requests, so that all runs start alike."""
 
     def isolate_requests(self) -> None:
-        """A server begins: from now on, let no request's text reach another's drafts. By default it refuses to."""
+        """Called when a server starts. From then on, no request's text may affect another request's drafts.
+
+        By default it raises if the drafter `remembers`, or if that is unknown and it defines `forget_requests`.
+        """
         if self.remembers or (self.remembers is None and type(self).forget_requests is not Drafter.forget_requests):
             raise refusal_to_isolate(self)
 
     def release_graphs(self) -> None:
-        """The engine has freed its graphs, as it does before `sleep` and `close`."""
+        """Called when the engine has freed its CUDA graphs, as it does before `sleep` and `close`."""
         self._tell_engine("release_graphs")
 
     def sleep(self) -> None:
-        """Give up device memory. `wake` and `allocate` come before the next request."""
+        """Free device memory. `wake` and `allocate` are called before the next request."""
         self._tell_engine("sleep")
         self._free()
 
     def wake(self) -> None:
-        """The engine is resuming after `sleep`."""
+        """Called when the engine resumes after `sleep`."""
         self._tell_engine("wake")
 
     def close(self) -> None:
-        """The engine is finished with it."""
+        """Called when the engine is closed. Free all resources."""
         self._tell_engine("close")
         self._free()
 
     def weights_revision(self) -> object:
-        """A value that changes when the buffers and graphs made for the old weights must be made again."""
+        """A value that changes whenever new weights make the engine's buffers and CUDA graphs stale."""
         return None
 
     def _tell_engine(self, hook: str) -> None:
@@ -226,7 +252,7 @@ def refusal_to_isolate(drafter: Drafter) -> SpecloopError:
 
 
 class TrainableDrafter(Drafter, nn.Module):
-    """A drafter and a module. Create its layers in `attach`, once, where the target is known, and give its `loss`.
+    """A drafter that is also an `nn.Module`. Create its layers in `attach`, and define its `loss`.
 
     checkpoint      a folder that `save` wrote. Every subclass takes this argument, unless it has its own of that name.
                     The other arguments then default to the saved ones, and the weights are loaded after `attach`.
@@ -260,7 +286,7 @@ class TrainableDrafter(Drafter, nn.Module):
         self.specloop_configuration = Configuration.of_checkpoint(checkpoint)
 
     def default_depth(self, target: Target) -> int | None:
-        """With a `checkpoint`, the depth that it was trained with."""
+        """The depth that the `checkpoint` was trained with, if there is a checkpoint."""
         saved = self.specloop_configuration.saved
         return None if saved is None else saved.depth
 
@@ -269,31 +295,34 @@ class TrainableDrafter(Drafter, nn.Module):
         return self.provenance.prompts
 
     def record_training(self, target: Target, prompt_hashes: Iterable[str]) -> None:
-        """The drafter has learned from this target, and from the prompts with these hashes."""
+        """Record that the drafter has been trained for this target, on the prompts with these hashes."""
         self.provenance = self.provenance.trained(target, prompt_hashes)
 
     def make_trainable(self) -> None:
-        """`loss` is about to be called: if the weights are packed or narrowed for decoding, undo that."""
+        """Called before `loss`. Undo any packing or narrowing of the weights that was done for decoding."""
 
     def match_training_state(self, is_stored_head: Callable[[], bool]) -> None:
-        """A stored run is about to resume. If `is_stored_head()` is false, try the defaults of earlier releases."""
+        """Called before a stored run resumes. If `is_stored_head()` is false, try the defaults of earlier releases."""
 
     def make_compact(self) -> None:
-        """Training has ended, and the export has been loaded back: hold the weights as decoding reads them."""
+        """Called when training has ended and the export is loaded back. Put the weights in their form for decoding."""
 
     def as_trained(self) -> AbstractContextManager[None]:
-        """Training runs within this block. Draft there without any trimming or rounding of the weights."""
+        """A context that training runs in. Inside it, draft without trimming or quantising the weights."""
         return nullcontext()
 
     def prepare(self, statistics: Statistics) -> None:
-        """Training begins: fit to the data whatever is not learned."""
+        """Called before training. Fit to the data anything that is not learned by gradients."""
 
     def adapt_vocabulary(self, token_counts: Tensor) -> None:
-        """Before an online update: a reduced vocabulary may take in the tokens with the highest counts, [V]."""
+        """Called before an online update, so that a reduced vocabulary can take in the commonest tokens.
+
+        `token_counts` is [V].
+        """
 
     @abstractmethod
     def loss(self, batch: TrainingBatch) -> Tensor:
-        """Summed over the batch's rows. The trainer divides by the number of answer tokens."""
+        """The loss, summed over the batch's positions. The trainer divides it by the number of answer tokens."""
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the weights and the config to `folder`. It replaces other weights only if `overwrite` is set."""
@@ -305,7 +334,7 @@ class TrainableDrafter(Drafter, nn.Module):
         self.specloop_configuration.write(self, path.parent)
 
     def load(self, folder: str | Path) -> None:
-        """Take the weights that `save` wrote. The drafter must be attached."""
+        """Load the weights that `save` wrote. The drafter must be attached to a target."""
         path = Path(folder) / "model.safetensors"
         check_format(path, _WEIGHTS_FORMAT)
         try:
@@ -316,7 +345,7 @@ class TrainableDrafter(Drafter, nn.Module):
         self.eval()
 
     def check_export(self, folder: Path) -> None:
-        """Refuse before training what `save` would refuse after it."""
+        """Raise before training if `save` would refuse this folder afterwards."""
         checkpoint = self.specloop_configuration.checkpoint
         if checkpoint is not None and checkpoint.resolve() == folder.resolve():
             raise SpecloopError(f"training would overwrite its own checkpoint, {folder}; use another run folder")

@@ -59,7 +59,9 @@ class TrainingBatch:
         taps: Sequence[int] = (),
         target_kv_layers: Sequence[int] = (),
     ) -> "TrainingBatch":
-        """A batch with all that training gives, to test a loss on. The target reads each text up to its answer's end.
+        """Build a training batch from token ids, to test a loss on.
+
+        The target reads each text up to the end of its answer.
 
         `distil` then uses the default loss, `soft_ce` at temperature 1.
         """
@@ -92,7 +94,10 @@ class TrainingBatch:
         return upload_mask(shifted(on_host(self.supervised), 1 + depth), self.supervised.device)
 
     def select(self, values: Tensor, rows: Tensor) -> Tensor:
-        """`values[rows]`. It does not wait for a GPU if `rows` is on the host, from `rows(depth)`, or a `Slot`'s."""
+        """`values[rows]`, without waiting for a GPU.
+
+        That holds if `rows` is on the host, or comes from `rows(depth)` or a `Slot`.
+        """
         return select(values, rows)
 
     def distil(
@@ -104,7 +109,9 @@ class TrainingBatch:
         vocabulary: DraftVocabulary | None = None,
         weights: Tensor | None = None,
     ) -> Tensor:
-        """The run's loss against the target's distribution, summed over `logits` [R, V]. It also counts accuracy.
+        """The configured loss of draft `logits` [R, V] against the target's distribution, summed.
+
+        It also counts accuracy.
 
         `logits` are the drafts at `depth` of `rows`, in row-major order: by default `rows(depth)`, or a part of it.
         `weights` [R] multiply the rows' losses.
@@ -116,7 +123,7 @@ class TrainingBatch:
     def target_logits(
         self, *, depth: int, rows: Tensor | None = None, vocabulary: DraftVocabulary | None = None
     ) -> Tensor:
-        """[R, V]: the target's logits for those rows, at `train.temperature`. For a loss of the drafter's own."""
+        """[R, V]: the target's logits at `rows`, scaled by `train.temperature`, for a drafter's own loss."""
         return self._require_answers().labels(self._drafted(depth, rows), vocabulary).logits
 
     def _require_answers(self) -> Answers:

@@ -29,7 +29,9 @@ from specloop.target import Target, TargetKV, TargetOutput
 
 
 class CachelessHead(Head):
-    """A head in which a node's whole state is its token and one vector, so that a tree needs no mask.
+    """A head with no KV cache: each node's whole state is its token and one vector.
+
+    A tree therefore needs no attention mask.
 
     The root's vector is the target's taps at the token before it. A child's is its parent's output.
     A subclass is built as `Subclass(stored, target)`, where `stored` is its config.json, and has a `family`.
@@ -41,14 +43,23 @@ class CachelessHead(Head):
 
     @abstractmethod
     def forward(self, tokens: Tensor, states: Tensor, target_kv: Mapping[int, TargetKV]) -> tuple[Tensor, Tensor]:
-        """[B, N] and [B, N, taps * H] -> the hidden states that `logits` reads, and the states of the children."""
+        """Return the hidden states for `logits`, and the states to pass to the children.
+
+        The tokens are [B, N], and the states [B, N, taps * H].
+        """
 
     def target_kv_window(self, layer: int) -> int | None:
-        """The most positions, the root's included, that it attends to in that layer. Decoding copies no older keys."""
+        """The most positions that the head attends to in that target layer, including the root's.
+
+        Decoding copies no older keys.
+        """
         return None
 
     def segment(self, index: int, *inputs: Tensor) -> Sequence[Tensor]:
-        """A part of `forward` that treats each token alone, on inputs [B, N, ...]. Decoding runs it as fused ops."""
+        """Run one part of `forward` that treats each token alone, so that decoding can fuse its ops.
+
+        Its inputs are [B, N, ...].
+        """
         raise NotImplementedError
 
     def segment_inputs(self) -> Sequence[Sequence[str | int]]:
@@ -56,11 +67,11 @@ class CachelessHead(Head):
         return []
 
     def scores(self, hidden: Tensor) -> Scores:
-        """What decoding drafts from. A head may give only its best candidates."""
+        """The scores that decoding drafts from. A head may return only its best candidates."""
         return Scores(self.logits(hidden), states=hidden)
 
     def loss(self, batch: TrainingBatch, hidden: Tensor, depth: int) -> Tensor:
-        """Of the hidden states [R, H] of `batch.rows(depth)`."""
+        """The loss at one depth, from the hidden states [R, H] at `batch.rows(depth)`."""
         return batch.distil(self.logits(hidden), depth=depth, vocabulary=self.vocabulary)
 
     def from_layout(self, tensors: Tensors) -> Tensors:
@@ -69,7 +80,10 @@ class CachelessHead(Head):
 
     @abstractmethod
     def to_layout(self, tensors: Tensors, target: Target) -> tuple[Config, Tensors]:
-        """Its config.json and its checkpoint's tensors. `tensors` lacks the whole tables that it borrows."""
+        """The head's config.json and tensors, as its checkpoint stores them.
+
+        `tensors` lacks any table that the head borrows whole from the target.
+        """
 
     def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
         all_inputs = enumerate(self.segment_inputs())
@@ -83,9 +97,9 @@ class CachelessHead(Head):
 
 
 class CachelessDrafter(HeadDrafter[CachelessHead]):
-    """Drafts with, trains and stores a `CachelessHead`. A subclass sets `head_class`, and gives `fresh_config`.
+    """A drafter that runs, trains and saves a `CachelessHead`. A subclass sets `head_class` and defines `fresh_config`.
 
-    `passes` is how many depths training unrolls.
+    `passes` is how many draft steps training unrolls. Default: 3.
     """
 
     capturable, observes_packed, remembers, reads_logits = True, True, False, False
@@ -130,7 +144,10 @@ class CachelessDrafter(HeadDrafter[CachelessHead]):
 
     @abstractmethod
     def fresh_config(self, target: Target) -> Config:
-        """The config.json of a fresh head. Its `draft_vocab_size`, if it has one, is the default of `vocab_size`."""
+        """The config.json of a fresh head.
+
+        Its `draft_vocab_size`, if it has one, is the default of `vocab_size`.
+        """
 
     def check_config(self, stored: Config) -> None:
         """Refuse a checkpoint whose config.json contradicts the drafter's own settings."""

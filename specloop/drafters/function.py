@@ -22,10 +22,10 @@ _PROBE = [*range(10, 42), *range(10, 18)]
 
 
 class FunctionDrafter(Drafter):
-    """Calls `fn(history, max_tokens)` for each request: it returns one guess, or several, best first.
+    """A drafter made from a function `fn(history, max_tokens)`, which returns one draft or several, best first.
 
-    `fn` is the function or "file.py:name". Guesses that share a beginning share nodes. A `Chain` bounds only their
-    length; a `StaticTree` also keeps only the branches that it has room for.
+    `fn` is the function or "file.py:name". It is called once per request and step. Drafts with a common prefix share
+    nodes. A `Chain` limits only their length, while a `StaticTree` also drops the branches that do not fit.
     """
 
     on_host = needs_static_tree = True
@@ -42,7 +42,7 @@ class FunctionDrafter(Drafter):
         self._vocab_size = target.vocab_size
 
     def isolate_requests(self) -> None:
-        """A function cannot be isolated. So it is tried on a text, and refused if that changes what it holds."""
+        """Raise if a trial call changes the function's own state, since a function cannot be isolated."""
         before = state_digest(self._function)
         for length in range(1, len(_PROBE) + 1):
             with suppress(Exception):  # its errors will show where they do harm

@@ -43,18 +43,20 @@ Lower = Callable[..., Callable[..., Sequence[Tensor]]]  # `Head._lower`, with th
 
 
 class Head(nn.Module, ABC):
-    """config         describes the head's own layers.
-    taps           the target's hidden states that it reads, as indices into transformers' `hidden_states`.
-    embed_tokens   frozen, as `lm_head` is. Both are set by `set_tables`.
-    borrowed       those of the two whose rows are the target's.
-    vocabulary     None if `lm_head` covers the target's whole vocabulary.
-    feature_scale  while a fresh head trains, a factor for each input channel of `fc`; `tensors` folds it in.
-    provenance     what its checkpoint says that it was trained for and on.
-    other_readings  what else its checkpoint may have meant, where trainers and engines disagree.
-    slowdown       how a copy from `for_decoding` runs, if it could not be lowered.
-    family         its drafter's name in configs and checkpoints. A subclass that sets none is a changed head.
+    """The base class of a head's network.
 
-    A subclass may add layers in its `__init__`, which keep the initial values that it gives them.
+    config          describes the head's own layers.
+    taps            the target's hidden states that it reads, as indices into transformers' `hidden_states`.
+    embed_tokens, lm_head  the two frozen tables, which `set_tables` sets.
+    borrowed        the names of the tables whose rows are the target's.
+    vocabulary      the reduced vocabulary, or None if `lm_head` covers the target's whole vocabulary.
+    feature_scale   while a fresh head trains, a factor for each input channel of `fc`. `tensors` folds it into `fc`.
+    provenance      the target and the prompts that the checkpoint was trained for and on.
+    other_readings  other meanings that the checkpoint may have, where trainers and engines disagree.
+    slowdown        how a copy from `for_decoding` runs, if it could not be lowered.
+    family          the drafter's name in configs and checkpoints. A subclass that sets none is a changed head.
+
+    A subclass may add layers in its `__init__`. They keep the initial values that it gives them.
     """
 
     family: ClassVar[str]
@@ -85,12 +87,12 @@ class Head(nn.Module, ABC):
 
     @classmethod
     def is_changed(cls) -> bool:
-        """Whether it is a researcher's own subclass, which no other program can run."""
+        """Whether the head is a user's own subclass, which no other program can run."""
         return "family" not in vars(cls)
 
     @property
     def table_widths(self) -> tuple[int, int]:
-        """Of `embed_tokens` and of `lm_head`."""
+        """The widths of `embed_tokens` and `lm_head`."""
         return self.config.hidden_size, self.config.hidden_size
 
     def _mark_stock_weights(self) -> None:
@@ -119,7 +121,9 @@ class Head(nn.Module, ABC):
 
     @torch.no_grad()
     def adapt_vocabulary(self, target: Target, token_counts: Tensor) -> None:
-        """Predict the tokens with the highest counts, [V]; ties keep the present ones. The size stays.
+        """Switch the reduced vocabulary to the tokens with the highest counts, [V], keeping its size.
+
+        Ties keep the present tokens.
 
         It does nothing if any output row is the head's own, since a new token would have no such row.
         """
@@ -174,7 +178,10 @@ class Head(nn.Module, ABC):
         return self
 
     def cast(self, dtype: torch.dtype) -> Self:
-        """The trained weights alone: `to` would also round the rotary frequencies, and copy the borrowed tables."""
+        """Cast only the trained weights.
+
+        `to` would also round the rotary frequencies, and copy the borrowed tables.
+        """
         for module in self.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.requires_grad and weight.dtype != dtype:
@@ -182,7 +189,12 @@ class Head(nn.Module, ABC):
         return self
 
     def compact(self, target: Target) -> None:
-        """Hold the weights as decoding reads them, so that the copy from `for_decoding` shares them all."""
+        """Hold the weights in the form that decoding reads, so that the copy from `for_decoding` shares them.
+
+        A second copy remains in a few cases. If the target's dtype rounds the checkpoint's, the exact values stay in
+        host memory. On a CPU, reading `drafter.head` or `drafter.parameters()` unpacks the matrices, a borrowed whole
+        `lm_head` is packed again, and so are all matrices if the native kernels are missing.
+        """
         if self._compaction is None:
             packs = target.runner.matmuls is not None and target.runner.matmuls.native
             shares_lm_head = "lm_head" in self.borrowed and self.vocabulary is None
@@ -206,13 +218,13 @@ class Head(nn.Module, ABC):
         return self._compaction is not None
 
     def train(self, mode: bool = True) -> Self:
-        """Training mode also widens a compact head."""
+        """Set training mode, which also widens a compact head."""
         if mode:
             self.widen()
         return super().train(mode)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        """Tables that it shares with the target keep their values."""
+        """Load weights. Tables that are shared with the target keep their values."""
         with self.loading():
             return super().load_state_dict(*arguments, **options)
 
@@ -233,7 +245,7 @@ class Head(nn.Module, ABC):
                 self.get_submodule(name).weight = weight
 
     def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
-        """A compact head gives the values that it had before, in the type that they had."""
+        """The weights. A compact head gives the values and dtypes that it had before it was compacted."""
         state = super().state_dict(*arguments, prefix=prefix, **options)
         if self._compaction is not None:
             for name in [name for name in state if name.startswith(prefix)]:
@@ -251,7 +263,9 @@ class Head(nn.Module, ABC):
     def for_decoding(
         self, target: Target, backend: str = "auto", *, rows: Tensor | None = None, quantization: str | None = None
     ) -> Self:
-        """A copy in the target's type, lowered as the target is. Its methods may take only one row: b is 1.
+        """A copy for decoding, in the target's dtype and lowered as the target is.
+
+        Its methods may take only one row: b is 1.
 
         `rows` are the draft ids that the copy keeps, and `quantization` is the block type that it is rounded to.
         """
@@ -274,7 +288,7 @@ class Head(nn.Module, ABC):
         return twin
 
     def output_layers(self) -> list[nn.Linear]:
-        """Those with one output for each token of the draft vocabulary, which `drafter.vocab_size` trims alike."""
+        """The layers with one output per draft token, all of which `drafter.vocab_size` trims."""
         return [self.lm_head]
 
     def target_ids(self) -> Tensor:
@@ -306,7 +320,7 @@ class Head(nn.Module, ABC):
             vars(self).update(methods)
 
     def reserve(self, positions: int) -> None:
-        """Before a copy from `for_decoding` meets positions up to this."""
+        """Prepare a copy from `for_decoding` for positions up to this one."""
         for lowered in self._lowered:
             lowered.reserve(positions)
 
@@ -363,7 +377,7 @@ class Head(nn.Module, ABC):
         self.get_parameter("norm.weight").copy_(rms)
 
     def logits(self, states: Tensor) -> Tensor:
-        """[..., H] -> [..., draft vocabulary]"""
+        """The draft logits of hidden states: [..., H] -> [..., draft vocabulary]."""
         return self.lm_head(states.to(self.lm_head.weight.dtype))
 
     def scaled(self, features: Tensor) -> Tensor:
@@ -372,7 +386,9 @@ class Head(nn.Module, ABC):
 
 
 class TrainingAttention:
-    """In training, what `NewTokens.attention` is in decoding. `masks` has a boolean mask for each layer.
+    """The attention function for training, as `NewTokens.attention` is for decoding.
+
+    `masks` has a boolean mask for each layer.
 
     It serves the layers in turn. Each attends to its `earlier` keys and then its own, and `seen` keeps both.
     """
@@ -385,7 +401,7 @@ class TrainingAttention:
     def unrolled(
         cls, batch: TrainingBatch, layers: Sequence[KVSpec | AttentionSpan], depths: int, *, first: int = 0
     ) -> Iterator[tuple[Tensor, Self]]:
-        """For each depth from 1: the positions [1, T] of `batch.ahead(depth)`, and the attention that drafting has.
+        """For each depth from 1, the positions [1, T] of `batch.ahead(depth)` and an attention that matches drafting.
 
         Depth 1 stands for committed text. A later depth sees that text up to its row, and its row's earlier depths.
         So the later depths can leave out the rows before `first`, and then have T - `first` positions.
@@ -404,7 +420,7 @@ class TrainingAttention:
 
     @classmethod
     def causal(cls, positions: Tensor, layers: Sequence[KVSpec | AttentionSpan]) -> Self:
-        """For one pass over rows at the rising `positions` [T]: each attends to itself and to earlier rows."""
+        """Causal attention for one forward pass over the rising `positions` [T]."""
         return cls(_within_spans(positions[:, None] >= positions, layers, positions, positions), [])
 
     def __call__(

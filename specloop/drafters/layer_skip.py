@@ -13,7 +13,9 @@ from specloop.target import Target
 
 
 class LayerSkip(Drafter):
-    """Runs the target's `layers` alone, on the target's own cache. It needs no weights, training or memory of its own.
+    """A drafter that runs only some of the target's own `layers`, on the target's cache.
+
+    It needs no weights, training or memory of its own.
 
     By default it keeps the first and last quarter of the layers, and every second one between them. `greedy` drafts
     the likeliest tokens even for a sampled request.

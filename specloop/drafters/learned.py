@@ -41,22 +41,24 @@ _MOST_POSITIONS = 2**31 - 1
 
 
 class HeadDrafter(TrainableDrafter, Generic[H]):
-    """checkpoint   a hub id or a folder. Without one the head is fresh, and must be trained.
-    load_format  "dummy": random weights, shaped by the checkpoint's config if there is one.
-    vocab_size   the most tokens that it drafts. A fresh head learns that many: by default 8,192 on a CPU and 32,000 on
-                 a GPU. A loaded head drafts those of its own that the target's answers use most.
-    quantization  "q8_0" or "q4_0": draft with weights rounded to those blocks, on a CPU.
-    greedy       draft the likeliest tokens even for a sampled request.
-    decay        in training, each depth's loss counts this much of the one before.
-    head         a subclass of the family's head, or "file.py:Class", to use in its place.
-    context_limit  the longest text to draft for; by default the target's, or where a dynamic RoPE would change.
-    window       attend to the last `window` positions only. A fresh Eagle3 or block head trains so, and exports it.
-    stop         `(logits, states) -> bool` for each row or node, or "file.py:name": where a draft ends.
-    config_overrides  keys to set in the checkpoint's config.json, where that leaves a doubt.
-    engine       "vllm", "sglang" or "llama.cpp": refuse, before training, a head that it would not run as trained.
+    """The base class of the built-in head drafters. It loads, trains and saves their networks.
+
+    checkpoint        a hub id or a folder. Without one the head is fresh, and must be trained.
+    load_format       "dummy" makes random weights, shaped by the checkpoint's config if there is one.
+    vocab_size        the size of the draft vocabulary. A fresh head defaults to 8,192 on a CPU and 32,000 on a GPU.
+                      A loaded head is trimmed to the tokens that the target's answers use most.
+    quantization      "q8_0" or "q4_0" drafts with quantised weights, on a CPU.
+    greedy            draft the likeliest tokens even for a sampled request.
+    decay             each depth's weight in the loss, relative to the previous depth.
+    head              a subclass of the family's network, or its "file.py:Class".
+    context_limit     the longest text to draft for. Default: the target's context, or where dynamic RoPE would change.
+    window            attend only to the last `window` positions. A fresh Eagle3 or block head trains and exports so.
+    stop              a function `(logits, states) -> bool` for each row or node that ends a draft, or "file.py:name".
+    config_overrides  keys to set in the checkpoint's config.json.
+    engine            "vllm", "sglang" or "llama.cpp": refuse, before training, a head that this engine cannot serve.
 
     A loaded head is compact: it holds its weights once, as decoding reads them. `train()` makes them trainable again.
-    Trimming and rounding change only a copy that decodes: `head`, `save` and training have the weights as given.
+    Trimming and quantisation change only the copy that decodes. `head`, `save` and training use the original weights.
     """
 
     head: H
@@ -274,7 +276,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     @property
     def other_readings(self) -> Sequence[Reading]:
-        """What else its checkpoint may have meant. Empty if there is no doubt."""
+        """Other meanings that the checkpoint may have. Empty if it is unambiguous."""
         return self._held_head.other_readings
 
     @contextmanager
@@ -321,14 +323,14 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     @property
     def target(self) -> Target:
-        """The target that it is attached to."""
+        """The target that the drafter is attached to."""
         if self._target is None:
             raise SpecloopError(f"this {self.name} has no target yet; give it to an Engine first")
         return self._target
 
     @torch.no_grad()
     def prepare(self, statistics: Statistics) -> None:
-        """A loaded head keeps its vocabulary: its rows mean those tokens, whatever the new data's counts."""
+        """Fit a fresh head to the training data. A loaded head keeps its vocabulary."""
         self.follow_weights()
         self.widen()
         if not self._random:
@@ -347,7 +349,10 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         return super().train(mode)
 
     def compact(self) -> None:
-        """Hold one copy of the weights, in the form that decoding reads. Saving still gives their exact values."""
+        """Hold one copy of the weights, in the form that decoding reads.
+
+        Saving still gives their exact values.
+        """
         self._decoding = None
         self._held_head.compact(self.target)
 

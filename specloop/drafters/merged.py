@@ -28,7 +28,7 @@ def _to_both(hook: str) -> Callable[..., None]:
 
 
 class Merged(Drafter):
-    """Each of two drafters fills the `tree`. Of the union of their paths, the `tree.nodes` likeliest are verified.
+    """A drafter that merges two drafters' trees, and keeps the `tree.nodes` likeliest nodes.
 
     A path that both propose counts once, and as likelier. Under a chain, the likelier of the two chains is verified. A
     drafter without probabilities drafts a chain where the tree needs them. A head must have been trained already.
@@ -58,7 +58,7 @@ class Merged(Drafter):
 
     @property
     def findings(self) -> Sequence[Finding]:
-        """Those of both drafters as they stand, since a run may add to them, and any that a subclass sets."""
+        """The current findings of both drafters, and any that a subclass sets."""
         found: list[Finding] = []
         for held in (*(part.findings for part in self.parts), self._own_findings):
             if isinstance(held, list | tuple):  # a user's drafter may use the name for something else

@@ -12,7 +12,9 @@ _MOST_MATCHES = 64
 
 
 class NGram(Drafter):
-    """Finds earlier occurrences of the request's last `min_ngram` to `max_ngram` tokens, and proposes what followed.
+    """Prompt lookup: a drafter that proposes what followed earlier occurrences of the request's last tokens.
+
+    It matches the last `min_ngram` to `max_ngram` tokens.
 
     Longer matches come first, and `pick` orders equal ones. A chain follows the best match; a tree branches where the
     best matches disagree.

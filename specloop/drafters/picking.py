@@ -32,7 +32,9 @@ class Level(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """A drafter's answer for a `Level`. In each tensor, 1 in place of n stands for all nodes alike.
+    """A drafter's next-token scores for the n nodes of a `Level`.
+
+    A tensor may have 1 in place of n, if all nodes share its values.
 
     logits      [B, n, V], or with `ids` [B, n, K].
     ids         [B, n, K] int64: the target's ids of K distinct candidates, padded with -1. No other token is drafted.
@@ -94,7 +96,9 @@ def draft_tree(
     vocabulary: DraftVocabulary | None = None,
     stop: StopRule | None = None,
 ) -> DraftTree:
-    """Grow the budget's shape from any model of the next token, drawing in the way that suits the verifier.
+    """Grow a draft tree of the budget's shape from `score`, a function that gives next-token logits.
+
+    Tokens are drawn in the way that suits the verifier.
 
     `score` gives logits [B, nodes, V], or [B, 1, V] for all nodes alike; over `vocabulary` if there is one. Or it gives
     `Scores`, which may be of a few candidates. `stop(logits, states)` is true for the nodes [B, nodes] or rows [B]

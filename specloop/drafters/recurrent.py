@@ -105,9 +105,10 @@ R = TypeVar("R", bound=RecurrentHead)
 
 
 class RecurrentDrafter(HeadDrafter[R], CachingDrafter):
-    """Its cache keeps committed text only, built from the target's true features; a draft's rows are overwritten.
+    """A head drafter that runs one forward pass per tree level, as Eagle3 and MTP do.
 
-    `passes` is how many depths training unrolls (3), if one module serves them all.
+    Its cache keeps only committed text, built from the target's true features. A draft's entries are overwritten.
+    `passes` is how many draft steps training unrolls, if one module serves them all. Default: 3.
     """
 
     capturable, observes_packed, remembers = True, True, False
@@ -152,7 +153,7 @@ class RecurrentDrafter(HeadDrafter[R], CachingDrafter):
         self._states[:, row].zero_()
 
     def read(self, new: NewTokens) -> Tensor:
-        """Committed tokens pass through every stage. Gives the last stage's outputs."""
+        """Run committed tokens through every stage, and return the last stage's outputs."""
         outputs = self._run(0, new, self._decoder.fuse(new.features))
         for stage in range(1, self._decoder.stages):
             outputs = self._run(stage, new, new.previous(outputs, self._states[stage - 1, :, 0]))

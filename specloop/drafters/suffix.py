@@ -19,7 +19,7 @@ _EMPTY: Node = (-1, -1, 0.0, 0.0)
 
 
 class SuffixDecoding(Drafter):
-    """Counts continuations in the request's own text, and in the outputs of earlier requests.
+    """Suffix decoding: a drafter that counts continuations in the request's own text and in earlier outputs.
 
     For each length m at which the text's end matches, it grows a draft best first, of at most `max_spec_factor` * m +
     `max_spec_offset` tokens whose estimated probability is at least `min_token_prob`. The draft with the most expected

@@ -14,10 +14,11 @@ from specloop.target import Target, TargetOutput
 
 
 class TokenRecycling(Drafter):
-    """A table on the device holds the `top_k` tokens that the target last ranked highest after each token.
+    """Token recycling: a drafter that proposes the `top_k` tokens that the target last ranked highest after each token.
 
-    Every scored node updates it, rejected ones too, so it fills fastest under a wide tree. It starts empty, and is
-    shared by all requests; after `isolate_requests`, each has its own.
+    Those tokens are kept in a table on the device. Every scored node updates the table, even a rejected one, so it
+    fills fastest under a wide tree. The table starts empty and is shared by all requests. After `isolate_requests`,
+    each request has its own.
     """
 
     capturable = reads_logits = remembers = True

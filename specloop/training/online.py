@@ -45,7 +45,9 @@ _TOO_LONG = Finding(
 
 
 class OnlineTraining(Learner):
-    """Give it to an engine as `learner`. The engine then trains its drafter between steps, and times that as "train".
+    """Trains an engine's drafter on the requests that it serves. Pass it to the engine as `learner`.
+
+    Updates run between steps, and are timed as the phase "train".
 
     interval       finished requests between two updates.
     reuse          an update learns this many texts for each new one: the new ones, and others drawn from the buffer.
@@ -167,7 +169,7 @@ class OnlineTraining(Learner):
             yield
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Export the adapted drafter, with hashes of its prompts. An earlier export there is renamed, not lost."""
+        """Export the adapted drafter. An earlier export in the folder is renamed, not overwritten."""
         if self._drafter is None:
             raise SpecloopError("this OnlineTraining has no drafter yet; give it to an Engine as `learner`")
         for drafter, path in _exports(self._drafter, folder):

@@ -22,7 +22,9 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for matrices, and AdamW for the rest. Its updates are scaled to AdamW's size, so one rate serves both.
+    """An optimiser that uses Muon for matrices and AdamW for the other weights.
+
+    Muon's updates are scaled to AdamW's size, so one learning rate serves both.
 
     `torch.optim.Muon` takes matrices alone and always works in bf16, which most CPUs emulate far too slowly.
     """
@@ -67,7 +69,10 @@ def _orthogonalised(update: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class LinearSchedule:
-    """The learning rate rises over the first `warmup` of the steps, then decays linearly to `final` times its peak."""
+    """A learning-rate schedule with linear warm-up and linear decay.
+
+    The rate rises over the first `warmup` share of the steps, and then falls to `final` times its peak.
+    """
 
     warmup: float = 0.03
     final: float = 0.0
@@ -88,7 +93,7 @@ class LinearSchedule:
 
 
 class CosineSchedule(LinearSchedule):
-    """`LinearSchedule`'s warm-up, and then cosine decay."""
+    """A learning-rate schedule with linear warm-up and cosine decay. Its settings are `LinearSchedule`'s."""
 
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2

@@ -52,7 +52,7 @@ def train_drafter(
     cache_dir: str | os.PathLike[str] | None = None,
     group: "distributed.ProcessGroup | None" = None,
 ) -> dict[str, Any]:
-    """Train the engine's drafter for its target, and keep the weights that accept most with the engine's tree.
+    """Train the engine's drafter, and keep the weights with the highest acceptance length on held-out prompts.
 
     The drafter is saved to `folder`/drafter and loaded back, so that the engine then decodes with exactly what was
     exported. The same call with the same folder goes on where it stopped. Returns the `training` entry of results.json.

@@ -19,18 +19,20 @@ from specloop.training.optimizers import LinearSchedule, Muon
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
-    """path, limit, column, chat, seed  a prompt file, read as for evaluation. By default, the bundled training prompts.
-    prompts         in place of a file: strings, chats, lists of token ids, or rows as a file has them.
-    system, template_kwargs  for every chat, where a row has none of its own.
+    """The prompts to train on, and how the target answers them.
+
+    path, limit, column, chat, seed  a prompt file, read as for evaluation. Default: the bundled training prompts.
+    prompts         in place of a file: strings, chats, lists of token ids, or rows like those of a file.
+    system, template_kwargs  apply to every chat whose row does not set them.
     bad_rows        "refuse" an empty or unreadable row, or "skip" and count it.
-    row_settings    False says that the file's columns, such as `temperature`, are data and not settings.
-    answers         "target" answers each prompt anew. "given" learns the assistant messages of the conversations.
-    temperature     of the target's answers, each of at most `max_new_tokens`.
-    max_length      of a whole text. A longer one is cut, or skipped if no answer is left.
-    held_out        the most prompts kept back for validation, and never more than a fifth.
+    row_settings    False treats the file's columns, such as `temperature`, as data and not as settings.
+    answers         "target" has the target answer each prompt. "given" uses the conversations' assistant messages.
+    temperature, max_new_tokens  how the target answers.
+    max_length      the most tokens in a text. A longer text is truncated, or skipped if no answer token remains.
+    held_out        the most prompts kept for validation. It is never more than a fifth of them.
     batch_size      requests in flight while the target answers.
-    features        "disk" keeps the target's hidden states, "recompute" makes them at each use, and "auto" takes
-                    the first if there is room.
+    features        "disk" stores the target's hidden states, and "recompute" computes them at each use. "auto" stores
+                    them if they fit.
     """
 
     path: str | os.PathLike[str] | None = None
@@ -67,15 +69,18 @@ class TrainingData:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """batch_size    texts in one pass. An optimiser step takes `accumulation` passes.
-    loss          against the target's distribution at `temperature`: "soft_ce", "lk_log", "lk_hybrid", DSpark's
-                  "ce_l1", or `(draft_logits, target_logits) -> losses`, [R, V] twice -> [R], or its "file.py:name".
-    max_steps     the most optimiser steps. The schedule then spans those.
-    precision     "bf16" (mixed), "full", or "auto": the first where the device has bf16 arithmetic.
-    clip          the largest gradient norm; 0 is off.
-    validations   in each epoch. With 0 there are none, and the last weights are kept.
-    optimizer     (parameters) -> a torch optimiser.
-    schedule      (step, steps) -> a factor on its learning rate.
+    """The settings of a training run: its length, batch size, loss and optimiser.
+
+    batch_size    texts per forward pass. An optimiser step takes `accumulation` passes.
+    loss          "soft_ce", "lk_log", "lk_hybrid", DSpark's "ce_l1", a function, or a function's "file.py:name".
+                  A function takes draft and target logits, both [R, V], and returns losses [R].
+    temperature   applied to the target's distribution in the loss.
+    max_steps     the most optimiser steps. If it ends training early, the schedule spans those steps.
+    precision     "bf16" (mixed), "full", or "auto", which is bf16 where the device supports it.
+    clip          the largest gradient norm. 0 turns clipping off.
+    validations   validations per epoch. With 0, the last weights are kept.
+    optimizer     a function from the parameters to a torch optimiser.
+    schedule      a function from (step, steps) to a factor on the learning rate.
     """
 
     epochs: int = 3
@@ -104,7 +109,7 @@ class Training:
 
     @cached_property
     def loss_function(self) -> Loss | None:
-        """None for the losses that have a kernel."""
+        """The loss as a Python function, or None if the loss is a kernel."""
         if self.loss == "ce_l1":
             return _ce_l1
         return load_function("train.loss", self.loss) if callable(self.loss) or ":" in str(self.loss) else None

@@ -39,18 +39,19 @@ class Verifier(ABC):
 
     @property
     def name(self) -> str:
-        """What results and error messages call it."""
+        """The verifier's name in results and error messages."""
         return type(self).__name__
 
     def attach(self, target: Target, shape: TreeShape) -> None:
-        """An engine is being built: refuse a tree that this rule cannot serve."""
+        """Called when an engine is built. Raise here to refuse a tree shape."""
 
     def check_sampling(self, sampling: Sampling) -> None:
-        """Refuse settings that this rule would ignore."""
+        """Raise if a request has sampling settings that this rule would ignore."""
 
     @abstractmethod
     def __call__(self, logits: Tensor, tree: DraftTree, sequences: Sequences, depths: Tensor) -> Verdict:
-        """`logits` [B, N, V] follow each node, with penalties and grammar applied but not temperature or truncation.
+        """Verify every row's tree, and return the accepted paths and bonus tokens.
 
-        `depths` is [B, N]. The first token of each request comes from a call with N = 1.
+        `logits` [B, N, V] are the target's logits after each node. Penalties and grammars are applied, but temperature
+        and truncation are not. `depths` is [B, N]. The first token of each request comes from a call with N = 1.
         """

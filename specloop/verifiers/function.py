@@ -38,7 +38,7 @@ class RequestTree:
         return len(self.tokens)
 
     def children(self, node: int) -> list[int]:
-        """In the order in which they were drawn."""
+        """The node's children, in the order in which they were drawn."""
         return [child for child, parent in enumerate(self.parents) if parent == node]
 
 
@@ -46,7 +46,11 @@ VerifyFunction = Callable[[RequestTree, Probabilities, Probabilities, np.random.
 
 
 class FunctionVerifier(Verifier):
-    """Calls `fn(tree, p, q, rng)` for each request: it returns the accepted nodes from the root down, and one token.
+    """A verifier made from a function `fn(tree, p, q, rng)`, or from a Triton kernel.
+
+    The function is called for each request. It returns the accepted nodes, from the root down, and the bonus token. It
+    never sees NaN: where the logits allow no token, p is uniform, and a path that reaches such a node fails its
+    request.
 
     p    [nodes, V] float64: p[n] is the target's distribution after node n, with every sampling setting applied.
     q    [nodes, V] float64: q[c] is the distribution that node c's token was drawn from, given its earlier siblings.

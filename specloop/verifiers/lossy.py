@@ -14,7 +14,10 @@ from specloop.verifiers.base import Verifier
 
 
 class Typical(Verifier):
-    """Medusa's rule: accept a token if p > min(epsilon, delta * exp(-entropy)). At temperature 0 it is greedy."""
+    """Medusa's lossy rule: accept a token if p > min(epsilon, delta * exp(-entropy)).
+
+    At temperature 0 it is greedy.
+    """
 
     lossless = False
     capturable = True
@@ -42,7 +45,7 @@ class Typical(Verifier):
 
 
 class Relaxed(Verifier):
-    """TensorRT-LLM's rule: accept a token among the target's `top_k` whose p is within `delta` of the largest.
+    """TensorRT-LLM's lossy rule: accept a `top_k` token whose probability is within `delta` of the largest.
 
     `span` is a pair of tokens or ids, such as ("<think>", "</think>"). The rule then holds only in steps that begin
     inside such a span, and every other step is verified exactly, as by `Match`.

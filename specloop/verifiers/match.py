@@ -14,7 +14,7 @@ from specloop_kernels import SamplingParams
 
 
 class Match(Verifier):
-    """Samples the target at each node and follows the child that holds the sample.
+    """The default verifier: it samples the target at each node, and follows the child that equals the sample.
 
     The noise depends on the request, the position and the token id alone. So the output is plain decoding's, token for
     token, for any tree at any temperature.

@@ -48,19 +48,28 @@ class _RatioRule(Verifier):
 
 
 class Rejection(_RatioRule):
-    """Speculative sampling (Leviathan et al., Chen et al.); on a tree, siblings are tried against the residual."""
+    """Speculative rejection sampling (Leviathan et al., Chen et al.).
+
+    On a tree, each later sibling is tried against the residual distribution.
+    """
 
     _rule = "rejection"
 
 
 class Traversal(_RatioRule):
-    """Traversal verification (Weng et al.): whole paths are tried from the leaves up. On a chain it is block."""
+    """Traversal verification (Weng et al.), which tries whole paths from the leaves up.
+
+    On a chain it equals `BlockVerification`.
+    """
 
     _rule = "traversal"
 
 
 class BlockVerification(_RatioRule):
-    """Block verification (Sun et al.): a chain is judged as a whole, and on average accepts no less than rejection."""
+    """Block verification (Sun et al.), which judges a chain as a whole.
+
+    On average it accepts at least as much as `Rejection`, and no lossless rule accepts more of a chain.
+    """
 
     lossless = capturable = True
     _rule = "block"

@@ -1,4 +1,4 @@
 _target_: specloop.training.Muon
-lr: 6.0e-3  # chosen for a head 576 wide and a few hundred steps; a wider head or a longer run wants less
+lr: 6.0e-3  # chosen for hidden size 576 and a few hundred steps; lower it for a wider head or a longer run
 momentum: 0.9
 weight_decay: 0.1

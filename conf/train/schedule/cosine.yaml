@@ -1,3 +1,3 @@
 _target_: specloop.training.CosineSchedule
-warmup: 0.03  # a share of the steps
-final: 0.0  # a share of the peak rate
+warmup: 0.03  # the share of the steps that warm up
+final: 0.0  # the last learning rate, as a share of the peak

@@ -106,12 +106,18 @@ class DrafterCache:
         return self._states[0].kv.positions
 
     def prompt_pools(self) -> Sequence[KVCache]:
-        """What the prefix cache may store. Several networks or a recurrent layer have a state that no entry holds."""
+        """The pools that the prefix cache may store.
+
+        There are none with several networks or a recurrent layer, whose state the KV entries do not hold.
+        """
         first, *others = self._states
         return () if others or first.recurrent or self._is_stretched else [first.kv]
 
     def start(self, row: int, cached: int = 0, features: Tensor | None = None) -> None:
-        """A request begins with `cached` tokens in `prompt_pools`. `features` are those of the last of them."""
+        """Begin a request whose first `cached` tokens are already in `prompt_pools`.
+
+        `features` are those of the last cached token.
+        """
         self._cached[row : row + 1].fill_(cached)
         if self._backlog is None:
             return
@@ -123,7 +129,10 @@ class DrafterCache:
     def prompt(
         self, sequences: Sequences, rows: slice, span: slice, features: Tensor | None, limit: int | None
     ) -> Iterable[NewTokens]:
-        """The passes for `observe_prompt`. A text that has reached `limit` gets no drafts, and needs none."""
+        """The `NewTokens` of a prefill chunk, for `observe_prompt`.
+
+        A text that has reached `limit` is left out, since it gets no drafts.
+        """
         self._cached[rows].fill_(span.stop)
         if limit is not None and span.stop >= limit:
             return ()
@@ -136,7 +145,7 @@ class DrafterCache:
         return [NewTokens(block, self._states, features_of=_given(features))]
 
     def packed(self, prompts: PackedPrompts, features: Tensor | None, limit: int | None) -> Iterable[NewTokens]:
-        """The same for `observe_packed`."""
+        """The `NewTokens` of a step's packed prefill chunks, for `observe_packed`."""
         torch.where(prompts.present, prompts.stops, self._cached, out=self._cached)
         if self._backlog is not None and not self._own_features:
             assert features is not None
@@ -150,7 +159,7 @@ class DrafterCache:
             self._backlog.add(sequences, features, verdict)
 
     def missed(self, sequences: Sequences, wanted: Tensor, steps: int) -> Iterable[NewTokens]:
-        """The passes for `catch_up`: the text of the `wanted` [B] rows up to their roots."""
+        """The `NewTokens` that the `wanted` [B] rows have missed, up to their roots, for `catch_up`."""
         unread = self._step + steps
         width = _CATCH_UP_CHUNK if self._backlog is None else unread
         for _ in range(0, min(unread, sequences.longest), width):
@@ -158,31 +167,40 @@ class DrafterCache:
                 yield new
 
     def level(self, sequences: Sequences, level: Level) -> NewTokens:
-        """A level's nodes, for the `score` of `draft_tree`. At depth 0: the text committed since the last draft."""
+        """The `NewTokens` of one tree level. At depth 0, they are the text committed since the last draft."""
         if not level.depth:
             return self._unread(sequences, level.wanted, self._step, root=not self._own_features)
         block = Block.level(sequences, level.tree, level.nodes, level.wanted, root_is_text=True)
         return NewTokens(block, self._states, parents=lambda: level.tree.parents[:, level.nodes])
 
     def block(self, sequences: Sequences, tokens: Tensor, starts: Tensor) -> NewTokens:
-        """With `own_features`: tokens [B, nodes] that all see each other, from positions `starts` [B]; -1 skips."""
+        """The `NewTokens` of a block [B, nodes] whose tokens all attend to each other.
+
+        It needs `own_features`. Each row's block begins at position `starts` [B], and -1 skips the row.
+        """
         if self._blocks is None:
             raise SpecloopError("a block follows a text without its root, so its DrafterCache needs own_features=True")
         depths, everything = (each[: len(sequences)] for each in self._blocks)
         return NewTokens(Block.after(sequences, tokens, starts, depths, everything), self._states)
 
     def room(self, row: int) -> int:
-        """The entries that a row's request has for its text."""
+        """How many cache entries the request in this row has for its text."""
         kv = self._states[0].kv
         return len(kv.runs[row]) - kv.margin
 
     def text_at(self, tokens: Tensor, starts: Tensor, first_row: int = 0) -> NewTokens:
-        """For an `on_host` drafter's own text: tokens [b, n], padded with -1, after each row's first `starts` [b]."""
+        """The `NewTokens` of an `on_host` drafter's own text.
+
+        The tokens are [b, n], padded with -1. They follow each row's first `starts` [b] entries.
+        """
         last = ((tokens >= 0).sum(1, keepdim=True) - 1).clamp(min=0)
         return NewTokens(Block.text(tokens, starts, scored=last, first_row=first_row), self._states)
 
     def level_at(self, sequences: Sequences, level: Level, tokens: Tensor, roots: Tensor) -> NewTokens:
-        """A level after such a text: its nodes as `tokens` [B, n], below the entries `roots` [B]."""
+        """The `NewTokens` of a tree level that follows a text from `text_at`.
+
+        `tokens` [B, n] are the level's nodes, and `roots` [B] are the entries that hold the roots.
+        """
         depths, visible = level.tree.ancestry(sequences.backend)
         return NewTokens(Block(tokens, roots, depths, visible[:, level.nodes], root_is_text=True), self._states)
 

@@ -19,9 +19,9 @@ from specloop.target import KVCache, TargetOutput
 
 
 class CachingDrafter(TrainableDrafter):
-    """A drafter with a KV cache of its own. Set `cache` in `allocate`, and give `read`, `propose` and `loss`.
+    """A drafter with its own KV cache. Set `cache` in `allocate`, and define `read`, `propose` and `loss`.
 
-    It serves prefill, packed prefill, the prefix cache and a policy's pauses.
+    The class handles prefill, packed prefill, the prefix cache, and the steps that a policy skips.
     """
 
     cache: DrafterCache
@@ -32,7 +32,10 @@ class CachingDrafter(TrainableDrafter):
 
     @abstractmethod
     def read(self, new: NewTokens) -> object:
-        """Put committed text in the cache. If it keeps any other state, override `prompt_pools` to return none."""
+        """Run the head over committed text, which puts that text in the cache.
+
+        If the drafter keeps any other state, override `prompt_pools` to return no pools.
+        """
 
     def start_request(self, sequences: Sequences, row: int) -> None:
         self._made_cache().start(row)
@@ -63,7 +66,7 @@ class CachingDrafter(TrainableDrafter):
         return super().train(mode)
 
     def weights_revision(self) -> object:
-        """The prefix cache drops the keys and values that earlier weights made."""
+        """Changes with the weights, so that the prefix cache drops the keys and values of earlier weights."""
         return self._mode_changes, [(id(weight), version_of(weight)) for weight in self.parameters()]
 
     def _made_cache(self) -> DrafterCache:

@@ -16,7 +16,7 @@ FeaturesOf = Callable[[FlatBlock], Tensor]
 
 
 class NewTokens:
-    """The t tokens that one pass adds to a `DrafterCache`, which makes it. All rows' tokens lie end to end.
+    """The t tokens that one forward pass adds to a `DrafterCache`, with all rows laid end to end.
 
     On a GPU they include padding, whose outputs mean nothing.
     """
@@ -40,7 +40,7 @@ class NewTokens:
 
     @property
     def tokens(self) -> Tensor:
-        """[1, t] int64."""
+        """[1, t] int64: the token ids."""
         return self._flat.tokens[None]
 
     @property
@@ -56,7 +56,9 @@ class NewTokens:
         return self._features_of(self._flat)[None]
 
     def attention(self, network: int = 0) -> Callable[..., Tensor]:
-        """`attend(queries, keys, values)` for one pass: [1, heads, t, D] each -> [1, t, heads, D].
+        """Return the function `attend(queries, keys, values)` for this forward pass.
+
+        It takes three tensors of [1, heads, t, D], and returns [1, t, heads, D].
 
         Each layer calls it once, in order. It stores the keys and values, and attends to the text and the ancestors.
         """
@@ -75,7 +77,7 @@ class NewTokens:
             layer.pool.index_copy_(1, entries, torch.cat(pair, dim=-1)[0].to(layer.dtype))
 
     def run(self, model: Target, *, score: bool = True, known_size: int | None = None) -> Tensor:
-        """Pass them through the model that the cache was made for. With `score`, gives the nodes' logits, [B, n, V].
+        """Run the cache's draft model over these tokens. With `score`, return the nodes' logits, [B, n, V].
 
         Token ids from `known_size` on are read as the last known id.
         """
@@ -87,7 +89,10 @@ class NewTokens:
         return model.forward(self._states[0], [block])[0].logits
 
     def at_nodes(self, outputs: Tensor) -> Tensor:
-        """[1, t, C] -> [B, n, C]: the outputs at a level's nodes. Committed text has one node, its last token."""
+        """[1, t, C] -> [B, n, C]: the outputs at a level's nodes.
+
+        Committed text has one node, which is its last token.
+        """
         flat = self._flat
         if self._block.is_text:
             return outputs[0].index_select(0, flat.scored_tokens())[:, None]

@@ -35,14 +35,19 @@ _SERVED_FAMILIES = ("dflash", "dspark", "dflash2")
 
 
 class DFlash(HeadDrafter[DFlashHead], CachingDrafter):
-    """The block's logits do not depend on the tokens drafted before, so all nodes of a level get the same children.
+    """The DFlash block drafter, which fills a block of mask tokens in one forward pass.
 
-    `layers` (2) and `block_size` (6, the root included) shape a fresh head. Training draws up to `anchors` blocks from
-    each text. `taps` and `layout` are as for `Eagle3`, and `HeadDrafter` describes the other options.
-    A fresh head drafts the whole vocabulary unless `vocab_size` is set, since some engines run no other. On a CPU its
-    loss then covers the 8,192 commonest tokens, and in each pass the 1,024 others that the head scores highest.
-    Without a `decay`, a fresh DFlash head weighs its slots by D-PACE, and any other block head by a decay of 0.7.
-    A subclass for another family sets `head_class`, and puts the user's settings of its keys in `head_options`.
+    The block's logits do not depend on earlier draft tokens, so all nodes of a level get the same children.
+
+    A fresh head has `layers` layers (default: 2) and `block_size` tokens per block (default: 6, including the root).
+    Training draws up to `anchors` blocks from each text. `taps` and `layout` are as for `Eagle3`, and `HeadDrafter`
+    describes the other options.
+
+    A fresh head drafts the whole vocabulary unless `vocab_size` is set, because some engines need that. On a CPU its
+    loss then covers only the 8,192 commonest tokens, plus the 1,024 others that the head scores highest in each pass.
+    Without a `decay`, a fresh DFlash head weights its slots by D-PACE, and any other block head by a decay of 0.7.
+
+    A subclass for another family sets `head_class`, and puts the user's settings for that family in `head_options`.
     """
 
     head_class: type[DFlashHead] = DFlashHead
@@ -134,7 +139,10 @@ class DFlash(HeadDrafter[DFlashHead], CachingDrafter):
         )
 
     def fresh_options(self, target: Target) -> dict[str, Any]:
-        """A fresh head's `options`, where `head_options` leaves them unset and they differ from its `defaults`."""
+        """The `options` of a fresh head that differ from the head's `defaults`.
+
+        The user's `head_options` override them.
+        """
         return {}
 
     def _from_files(self, files: Files, target: Target, *, dummy: bool) -> DFlashHead:

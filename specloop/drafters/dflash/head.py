@@ -39,7 +39,9 @@ class Slot(NamedTuple):
 
 
 class DFlashHead(Head):
-    """A block is the root (the anchor) and then mask tokens. It attends to itself and to the target's features.
+    """DFlash's network, to subclass for `drafter.head`.
+
+    A block is the root (the anchor) followed by mask tokens. It attends to itself and to the target's features.
 
     causal_windows  whether sliding-window layers hide the later tokens of the block.
     from_anchor     row j predicts the token after its position, not at it, so that the anchor's row drafts too.
@@ -100,7 +102,7 @@ class DFlashHead(Head):
 
     @property
     def depth(self) -> int:
-        """The draft tokens in a block: they come from its last `depth` rows."""
+        """The number of draft tokens in a block. They come from the block's last `depth` rows."""
         return self.block_size - (not self.from_anchor)
 
     def spans(self) -> list[AttentionSpan]:
@@ -109,15 +111,15 @@ class DFlashHead(Head):
         return [AttentionSpan(window=window, causal=self.causal_windows and window is not None) for window in windows]
 
     def blocks(self, anchors: Tensor) -> Tensor:
-        """[...] -> [..., block_size]"""
+        """[...] -> [..., block_size]: each root, followed by mask tokens."""
         return torch.nn.functional.pad(anchors[..., None], (0, self.block_size - 1), value=self.mask_token_id)
 
     def fuse(self, features: Tensor) -> Tensor:
-        """The target's taps side by side, [..., taps * H] -> the state that keys and values are made from."""
+        """Combine the target's taps, [..., taps * H], into the state that keys and values are made from."""
         return self.hidden_norm(self.fc(self.scaled(features)))
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """[b, t] -> the states that the first layer reads."""
+        """Embed tokens [b, t] as the states that the first layer reads."""
         states = self.embed_tokens(tokens).to(self.norm.weight.dtype)
         if self.mask_embedding is not None:
             masks = (tokens == self.mask_token_id)[..., None]
@@ -125,11 +127,11 @@ class DFlashHead(Head):
         return states if self.embedding_scale == 1 else states * self.embedding_scale
 
     def run_layer(self, layer: Any, states: Tensor, **context: Any) -> Tensor:
-        """One of `layers`, over whole blocks laid end to end, [b, t, H]."""
+        """Run one layer over whole blocks laid end to end, [b, t, H]."""
         return layer(states, **context)
 
     def scorer(self, states: Tensor) -> Callable[[Level], Scores]:
-        """From one block's states for each row, [B, depth, H], to the scores of tokens given their parents."""
+        """Return the `score` function for `draft_tree`, given each row's block of states, [B, depth, H]."""
         logits = self.logits(states)
         return lambda level: Scores(logits[:, level.depth, None], states=states[:, level.depth, None])
 
@@ -151,13 +153,19 @@ class DFlashHead(Head):
 
     @torch.no_grad()
     def clear_rows_outside(self, vocabulary: DraftVocabulary) -> None:
-        """Trained output rows that the loss seldom reaches would keep their random start, and add noise to logits."""
+        """Zero the trained output rows of tokens that the loss seldom reaches.
+
+        They would otherwise keep their random starting values, and add noise to the logits.
+        """
         for layer in self.output_layers():
             if layer.weight.requires_grad:
                 layer.weight[~vocabulary.t2d] = 0
 
     def context(self, features: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """[b, t, taps * H] and [b, t] -> each layer's keys and values, [b, KV heads, t, D]."""
+        """Each layer's keys and values for committed text, [b, KV heads, t, D].
+
+        The features are [b, t, taps * H], and the positions [b, t].
+        """
         fused = self.fuse(features)
         rotation = self.rotary_emb(fused, positions)
         for layer in self.layers:
@@ -167,7 +175,7 @@ class DFlashHead(Head):
             yield apply_rotary_pos_emb(keys, keys, *rotation)[0], values
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[b, t] each -> the states that `logits` reads."""
+        """Run the layers over blocks of tokens and positions, both [b, t]. Return the states for `logits`."""
         states = self.embed(tokens)
         rotation = self.rotary_emb(states, positions)
         for layer in self.layers:

@@ -11,10 +11,10 @@ _NARROW, _NARROW_RANK = 1024, 128
 
 
 class DFlash2(DFlash):
-    """DFlash 2. Each slot keeps its `selector_top_k` (16) likeliest tokens, and drafts among those alone.
+    """The DFlash 2 block drafter: DFlash with convolutions, and a selector that scores each candidate given its parent.
 
-    That and `selector_rank` (256, or 128 for a target up to 1,024 wide) shape a fresh head. `DFlash` describes the
-    other options.
+    Each slot drafts only among its `selector_top_k` likeliest tokens (default: 16). A fresh head's `selector_rank`
+    defaults to 256, or to 128 if the target's hidden size is at most 1,024. `DFlash` describes the other options.
     """
 
     head_class = DFlash2Head

@@ -112,7 +112,10 @@ class DFlash2Head(DFlashHead):
         return score
 
     def losses(self, batch: TrainingBatch, slots: Sequence[Slot]) -> Iterator[Tensor]:
-        """As speculators trains it: the target's token takes the weakest candidate's place if it is not among them."""
+        """Each depth's loss, as the speculators package computes it.
+
+        If the target's token is not among the candidates, it replaces the weakest candidate.
+        """
         for slot in slots:
             which: dict[str, Any] = dict(depth=slot.depth, rows=slot.rows, vocabulary=self.vocabulary)
             states = batch.select(slot.states, slot.used)

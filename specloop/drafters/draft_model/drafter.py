@@ -32,7 +32,9 @@ _FULL_RATE_WIDTH = 8
 
 
 class DraftModel(CachingDrafter):
-    """`name` is a hub id, a folder or a GGUF file, loaded with the target's device and dtype; a model; or a `Target`.
+    """A drafter that is a smaller language model.
+
+    `name` is a model, a `Target`, or a hub id, folder or GGUF file to load with the target's device and dtype.
 
     For a sampled request it samples in the way that suits the verifier, unless `greedy` makes it always draft its
     likeliest tokens. With another tokenizer than the target's, it reads the text in its own tokens, and drafts the
@@ -189,7 +191,7 @@ class DraftModel(CachingDrafter):
         require_exportable(self._whole_model(), self._tokenizer())
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write the whole model, neither trimmed nor rounded, and its tokenizer, as transformers does."""
+        """Write the whole model and its tokenizer as a transformers folder, neither trimmed nor quantised."""
         export(self._whole_model(), self._tokenizer(), self.provenance, Path(folder).expanduser(), overwrite=overwrite)
 
     def load(self, folder: str | Path) -> None:

@@ -10,10 +10,13 @@ _NARROW, _NARROW_RANK = 1024, 128
 
 
 class DSpark(DFlash):
-    """DSpark (arXiv 2607.05147). Every slot of its block drafts, so `block_size` (6) is also its depth.
+    """The DSpark block drafter (arXiv 2607.05147): DFlash with a Markov head and a confidence head.
 
-    `markov_rank` (256, or 128 for a target up to 1,024 wide) and `markov_head_type` ("vanilla", "gated" or "rnn") shape
-    a fresh head. `DFlash` describes the other options.
+    The Markov head conditions each token on its parent. The confidence head learns 1 minus the total variation between
+    draft and target. Every slot of the block drafts, so `block_size` (default: 6) is also the depth.
+
+    A fresh head's `markov_rank` defaults to 256, or to 128 if the target's hidden size is at most 1,024. Its
+    `markov_head_type` is "vanilla" (the default), "gated" or "rnn". `DFlash` describes the other options.
     """
 
     head_class = DSparkHead

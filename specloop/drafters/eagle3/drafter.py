@@ -27,10 +27,13 @@ _NARROW_HEAD_SIZE = 128
 
 
 class Eagle3(RecurrentDrafter[Eagle3Head]):
-    """`taps` index transformers' `hidden_states` and override a checkpoint's. `layout` is the one that `save` writes.
+    """The EAGLE-3 drafter (Li et al., 2025): a small head over three hidden states of the target.
 
-    `layers` (1) and `copy_heads` shape a fresh head. That many KV heads begin by copying from the text: usually 2, and
-    none for a target narrower than 256. `HeadDrafter` and `RecurrentDrafter` describe the other options.
+    `taps` index transformers' `hidden_states`, and override a checkpoint's taps. `layout` is the layout that `save`
+    writes.
+
+    A fresh head has `layers` layers (default: 1). `copy_heads` of its KV heads start as induction heads: usually 2, and
+    none if the target's hidden size is below 256. `HeadDrafter` and `RecurrentDrafter` describe the other options.
     """
 
     head_class = Eagle3Head

@@ -66,7 +66,10 @@ class Eagle3Head(RecurrentHead):
 
     @torch.no_grad()
     def randomise(self) -> Self:
-        """A token reaches the residual only through attention, so rows begin by attending to themselves: Q equals K."""
+        """Draw fresh weights with Q equal to K, so that each position starts by attending to itself.
+
+        A token reaches the residual stream only through attention.
+        """
         super().randomise()
         attention: Any = self.layers[0].self_attn
         keys = attention.k_proj.weight.mul_(_SELF_ATTENTION_GAIN).unflatten(0, (-1, attention.head_dim))
@@ -74,7 +77,7 @@ class Eagle3Head(RecurrentHead):
         return self
 
     def fuse(self, features: Tensor) -> Tensor:
-        """The target's taps side by side, [..., taps * H] -> the state that the layers start from, [..., H]."""
+        """Combine the target's taps, [..., taps * H], into the state that the layers start from, [..., H]."""
         return self.fc(self.fc_input(features))
 
     def fc_input(self, features: Tensor) -> Tensor:

@@ -10,9 +10,14 @@ from specloop.target import Target
 
 
 class Gemma4Assistant(CachelessDrafter):
-    """A published Gemma 4 assistant, or a fresh head of that design for any target that has attention layers.
+    """A Gemma 4 assistant: a few query-only layers that attend to the target's KV cache.
 
-    `layers` (2) shapes a fresh head. `CachelessDrafter` describes the other options.
+    It loads a published assistant, or trains that design for any target with attention layers. A fresh head has
+    `layers` layers (default: 2). `CachelessDrafter` describes the other options.
+
+    For a Gemma 4 target, `save` writes transformers' layout, which has no reduced vocabulary. After training with
+    `vocab_size`, other programs therefore also score tokens that the head never learned. For any other target, only
+    specloop reads the export.
     """
 
     head_class = Gemma4AssistantHead

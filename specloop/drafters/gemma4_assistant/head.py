@@ -31,7 +31,10 @@ _BRANCH_SIZE = 0.5  # of each normalised branch in a fresh head, so that the inp
 
 
 class Gemma4AssistantHead(CachelessHead):
-    """Each layer attends, from the root's position at every depth, to the target's last storing layer of its type.
+    """A Gemma 4 assistant's network, to subclass for `drafter.head`.
+
+    Each layer attends to the target's last layer of the same type (sliding or full) that stores keys and values. Its
+    queries have the root's position at every depth.
 
     masked_embedding  the clusters that choose which tokens are scored, or None.
     """
@@ -78,7 +81,7 @@ class Gemma4AssistantHead(CachelessHead):
 
     @property
     def layers(self) -> Any:
-        """Its `QueryLayer`s."""
+        """The head's decoder layers."""
         return self.model["layers"]
 
     @property
@@ -96,12 +99,13 @@ class Gemma4AssistantHead(CachelessHead):
         return self
 
     def set_output_size(self, rms: Tensor) -> None:
-        """The states that come in have that size too, so their channels are scaled down by it."""
+        """Scale the output states to the target's size, and scale the input states down by the same factors."""
         if len(rms) == self.config.hidden_size:
             self.get_parameter("model.norm.weight").copy_(rms)
         self.pre_projection.weight[:, self._embedding_width :] /= rms.clamp(min=0.1 * float(rms.median()))
 
     def forward(self, tokens: Tensor, states: Tensor, target_kv: Mapping[int, TargetKV]) -> tuple[Tensor, Tensor]:
+        """Return the hidden states for `logits`, and the states to pass to the children."""
         hidden, queries = self.segment(0, tokens, states)
         *earlier_types, last_type = self._layer_types
         for index, kind in enumerate(earlier_types, start=1):
@@ -118,7 +122,10 @@ class Gemma4AssistantHead(CachelessHead):
         return kv.attend(self.rotations[kind](queries, kv.positions), scale=self._attention_scale).flatten(2)
 
     def segment(self, index: int, *inputs: Tensor) -> Sequence[Tensor]:
-        """From the attention of layer `index` - 1, or the inputs, to the queries of layer `index`, or the outputs."""
+        """Run the ops between two attention calls, ending at the queries of layer `index`.
+
+        The first segment starts from the inputs, and the last one ends at the outputs.
+        """
         if index == 0:
             tokens, states = inputs
             embeddings = self.embed_tokens(tokens) * self._embedding_scale
@@ -135,7 +142,7 @@ class Gemma4AssistantHead(CachelessHead):
         return [("tokens", self.post_projection.out_features), *later]
 
     def logits(self, states: Tensor) -> Tensor:
-        """As in transformers, a token outside the best clusters gets a logit below all of theirs."""
+        """The draft logits. As in transformers, tokens outside the best clusters score below all tokens inside them."""
         logits = super().logits(states)
         if self.masked_embedding is None:
             return logits

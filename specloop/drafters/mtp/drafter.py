@@ -21,10 +21,12 @@ from specloop.target import Target
 
 
 class MTP(RecurrentDrafter[MTPHead]):
-    """Without a `checkpoint` it takes the modules in the target's own files if there are any, and else fresh ones.
+    """A drafter of multi-token prediction modules, as in DeepSeek-V3.
 
-    `modules=1` reuses one module at every depth; more give each depth its own. The default is all that a checkpoint
-    has, or 1. `HeadDrafter` and `RecurrentDrafter` describe the other options.
+    Without a `checkpoint`, it takes the modules in the target's own files. If there are none, it makes fresh ones.
+
+    `modules=1` reuses one module at every depth. With more, each depth has its own module. The default is all of the
+    checkpoint's modules, or 1. `HeadDrafter` and `RecurrentDrafter` describe the other options.
     """
 
     head_class, may_be_in_target = MTPHead, True
@@ -102,7 +104,7 @@ class MTP(RecurrentDrafter[MTPHead]):
         overwrite: bool = False,
         engine: str | None = None,
     ) -> None:
-        """Export the modules alone. With an `engine`, it is `save_with_target`, which keeps the target's dtypes."""
+        """Export the modules alone. With an `engine`, it acts as `save_with_target`, and keeps the target's dtypes."""
         if engine is None:
             super().save(folder, dtype=dtype, overwrite=overwrite)
             return
@@ -126,5 +128,5 @@ class MTP(RecurrentDrafter[MTPHead]):
             )
 
     def save_with_target(self, folder: str | Path) -> None:
-        """Write a copy of the target's checkpoint with these modules in place of its own, as engines read it."""
+        """Write a copy of the target's checkpoint that holds these modules, as serving engines need."""
         save_with_target(self._held_head, Path(folder).expanduser(), self.target, self.provenance)

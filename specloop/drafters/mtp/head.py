@@ -49,7 +49,10 @@ class MTPModule(nn.Module):
 
 
 class MTPHead(RecurrentHead):
-    """`tap` is the target's last hidden state, after its final norm."""
+    """The network of MTP modules, to subclass for `drafter.head`.
+
+    `tap` is the target's last hidden state, after its final norm.
+    """
 
     family = "mtp"
 
