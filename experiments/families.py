@@ -20,17 +20,31 @@ PAGE = Path(__file__).parents[1] / "docs/families.md"
 INTRODUCTION = """\
 # Model families
 
-`python -m experiments.families` writes this page, here with transformers {version}. For each causal and image-text
-type it saves a tiny random model, loads it with `Target.from_pretrained`, and decodes a ragged batch on partly accepted
-trees. A type is exact if every token is the argmax of transformers' own pass over the output.
+`python -m experiments.families` writes this page, here with transformers {version}. It decodes a tiny random model of
+each causal and image-text type, with draft trees. A type is exact if every token is the argmax of transformers' own
+forward pass.
 """
-HEADINGS = {
-    "exact": "Exact",
-    "wrong": "Wrong",
-    "crashed": "Crashed",
-    "refused": "Refused",
-    "untested": "Untested, since the sweep cannot make a tiny model that runs in transformers",
+HEADINGS = {"exact": "Exact", "wrong": "Wrong", "crashed": "Crashed", "refused": "Refused", "untested": "Untested"}
+UNTESTED = "The script cannot build a working tiny model of these types.\n"
+# The page's words for each refusal that matches a pattern. The first match wins.
+CAUSES = {
+    "tensors are missing": "Tensors are missing from the checkpoint",
+    "takes no position_ids": "The model takes no `position_ids`",
+    "logits differ": "A tree's logits differ from the eager logits",
+    "attention mask": "The model builds or edits its attention mask",
+    "it has .+ layers|not intercepted": "A layer mixes tokens in an unsupported way",
+    "encoder-decoder": "The model is an encoder-decoder",
+    "bypasses": "Attention bypasses transformers' `AttentionInterface`",
+    "bidirectional": "Attention is bidirectional, since `is_decoder=False`",
+    "is sparse": "Attention is sparse, with its own cache",
+    "skips layer": "Text skips the cross-attention layers",
 }
+
+
+def cause_of(refusal: str) -> str:
+    """The page's words for a refusal, or else the refusal's own."""
+    reason = refusal.partition(": ")[2]
+    return next((cause for pattern, cause in CAUSES.items() if re.search(pattern, reason)), reason)
 
 
 def page(outcomes: dict[str, Outcome]) -> str:
@@ -38,14 +52,13 @@ def page(outcomes: dict[str, Outcome]) -> str:
     for verdict, heading in HEADINGS.items():
         found = {name: outcome.detail for name, outcome in outcomes.items() if outcome.verdict == verdict}
         parts.append(f"## {heading}: {len(found)}\n")
+        if verdict == "untested":
+            parts.append(UNTESTED)
         if verdict == "refused":
             by_cause = defaultdict(list)
             for name, detail in found.items():
-                by_cause[
-                    re.sub(r" \d+, a \w+,| by [\d.]+%|, and specloop keeps.*", "", detail.partition(": ")[2])
-                ].append(name)
-            rows = (f"| {cause} | {', '.join(names)} |\n" for cause, names in sorted(by_cause.items()))
-            parts.append("| cause | types |\n| --- | --- |\n" + "".join(rows))
+                by_cause[cause_of(detail)].append(name)
+            parts.append("".join(f"- {cause}: {', '.join(names)}\n" for cause, names in sorted(by_cause.items())))
         elif found:
             parts.append(textwrap.fill(", ".join(found), 120, break_on_hyphens=False) + "\n")
     return "\n".join(parts)

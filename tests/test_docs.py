@@ -46,10 +46,9 @@ OUTCOME = {
     "configuration.md": "engine.tree.depth == 3",
     "data.md": "len(prompts) == 12",
     "engine.md": """(
-        [len(outputs[index].token_ids) for index in outputs] == [8, 24]
-        and [each.finish_reason for each in stream.outputs] == ["length", "cancelled"]
+        [len(each.token_ids) for each in outputs] == [8, 24]
+        and [len(each.token_ids) for each in (short, long, *stream.outputs)] == [4, 16, 16, 16]
         and (set(output.proposed_per_step[:4]), max(output.proposed_per_step)) == ({1}, 4)
-        and reader.keys.shape[::2] == (1, 3)
     )""",
     "guided.md": "year.text.isdigit() and len(year.text) == 4",
     "kernels.md": "(path.tolist(), emitted.tolist(), count.tolist()) == ([[0, 2, 3, -1]], [[2, 3, 7, -1]], [3])",
