@@ -15,7 +15,10 @@ _CONTROL_GROUP = Path("/sys/fs/cgroup/memory.max")
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. Linux overcommits host memory and then kills the process silently, so check before allocating."""
+    """The device's free memory, in bytes.
+
+    Linux overcommits host memory and then kills the process silently, so check before allocating.
+    """
     if device.type == "meta":  # its tensors take no memory
         return sys.maxsize
     if device.type == "cuda":

@@ -97,7 +97,7 @@ class Ranks:
                     distributed.all_reduce(weight.grad, group=self.group)
 
     def broadcast(self, tensor: Tensor, rank: int) -> Tensor:
-        """That rank's values. The others bring a tensor of the same shape and dtype."""
+        """Return that rank's tensor on every rank. The other ranks pass a tensor of the same shape and dtype."""
         tensor = tensor.contiguous()
         if self.size > 1 and tensor.numel():
             with watch_for_lost_ranks(self._timeout):

@@ -65,7 +65,7 @@ class TreeShape(ABC):
 
 
 class StaticTree(TreeShape):
-    """The same shape at every step, given as Medusa-style choices.
+    """A draft tree with the same shape at every step, given as Medusa-style choices.
 
     Each choice lists the rank taken at each level on the way to one node: [0, 1] is the second-best child of the best
     first token. `depth` drops the choices that are deeper.

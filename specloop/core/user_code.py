@@ -99,7 +99,7 @@ _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 @contextmanager
 def isolated_imports(working_dir: Path, *, in_sweep: bool = False) -> Iterator[None]:
-    """Around a job: the next one imports the user's modules afresh, and shares none of their state.
+    """Wrap a job, so that the next job imports the user's modules afresh and shares none of their state.
 
     A sweep's job does not share even the modules that the calling program has imported.
     """
@@ -129,7 +129,7 @@ def isolated_imports(working_dir: Path, *, in_sweep: bool = False) -> Iterator[N
 
 
 def claim_for_job(key: str, name: str) -> None:
-    """Before a part is imported by a dotted name: its package's state is to last for this job alone."""
+    """Make a package's state last only for this job. Call it before importing a part by its dotted name."""
     job, package = _job.get(), name.partition(".")[0]
     if job is None or package in FRAMEWORK or package in sys.stdlib_module_names - {"__main__"}:
         return

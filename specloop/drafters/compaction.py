@@ -34,7 +34,7 @@ class Compaction:
         return self
 
     def trainable_values(self, name: str, weight: Tensor) -> Tensor:
-        """Of this entry of the head's state dict, as they were before compaction, unless it has been changed since."""
+        """A weight's values from before compaction, unless the weight has been changed since."""
         if name not in self._trained_dtypes:
             return weight
         values = unpacked(weight).detach()

@@ -47,7 +47,7 @@ class SavedConfig:
 
     @staticmethod
     def read(folder: Path) -> "SavedConfig | None":
-        """None if the folder has weights alone, as earlier releases wrote it."""
+        """The folder's saved config, or None if it has only weights, as earlier releases wrote it."""
         path = folder / CONFIG_FILE
         if not path.exists():
             return None

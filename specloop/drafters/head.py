@@ -325,7 +325,7 @@ class Head(nn.Module, ABC):
             lowered.reserve(positions)
 
     def _lowered_methods(self, lower: Lower) -> dict[str, Callable[..., Any]]:
-        """By name, what decoding calls in place of this class's methods."""
+        """The functions that decoding calls in place of this class's methods, by method name."""
         logits = lower(self.logits, self.config.hidden_size)
         return {"logits": lambda x: logits(x.reshape(1, -1, x.shape[-1]))[0].view(*x.shape[:-1], -1)}
 

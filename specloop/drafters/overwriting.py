@@ -26,7 +26,10 @@ def require_no_other_weights(stored: Path, new: Path) -> None:
 
 @contextmanager
 def earlier_export_kept(folder: Path) -> Iterator[Path | None]:
-    """Around a save to `folder`. Gives the folder that an earlier export moves to, unless the save repeats it."""
+    """Wrap a save to `folder`, and yield the folder that an earlier export is moved to.
+
+    The earlier export is deleted if the save wrote the same weights.
+    """
     if not (folder.is_file() or any(folder.glob("*"))):
         yield None
         return

@@ -59,7 +59,7 @@ def _reading_record(load: Method) -> Method:
 
 
 def _record_of(*arguments: object) -> Path | None:
-    """In the folder that the first path among the arguments names, or beside it if it is a file."""
+    """The provenance file's path: in the folder that the first path argument names, or beside it if it is a file."""
     given = next((each for each in arguments if isinstance(each, str | os.PathLike)), None)
     if given is None or not (path := Path(given).expanduser()).exists():
         return None
@@ -67,7 +67,7 @@ def _record_of(*arguments: object) -> Path | None:
 
 
 def _weights_hold_one(folder: Path) -> bool:
-    """As they do if the user's `save` called the inherited one."""
+    """Whether the weights file holds a provenance record, as when the user's `save` called the inherited one."""
     try:
         return Provenance.read(folder / WEIGHTS) != Provenance()
     except (OSError, SafetensorError, SpecloopError):

@@ -186,7 +186,7 @@ def draft_tree(
 
 
 class _Confidences:
-    """Of every child that was offered, by its path: a shape may keep any of them, in any order."""
+    """The confidence of every offered child, by its path, since a shape may keep any of them in any order."""
 
     def __init__(self) -> None:
         self.keys: list[Tensor] = []

@@ -24,7 +24,9 @@ _SAMPLE_TOLERANCE = 0.2  # above what 4-bit quantisation does; unrelated weights
 
 @dataclass(frozen=True)
 class Provenance:
-    """target_name    a hub id or a folder, as the trainer was given it.
+    """The target that a drafter was trained for, and the prompts that it was trained on.
+
+    target_name    a hub id or a folder, as the trainer was given it.
     target_sample  a few values of that target's embedding, which tell apart models of one name, or of none.
     prompts        the `prompt_hashes` of all that the weights were trained on.
     """
@@ -38,7 +40,7 @@ class Provenance:
 
     @classmethod
     def read(cls, weights: Path) -> "Provenance":
-        """Of a safetensors file. Empty if the file records none."""
+        """The record in a safetensors file. It is empty if the file has none."""
         with safe_open(weights, framework="pt") as file:
             stored = (file.metadata() or {}).get(_KEY, "{}")
         return cls.from_json(stored, weights)
@@ -59,7 +61,7 @@ class Provenance:
         return {_KEY: self.as_json()}
 
     def trained(self, target: Target, prompts: Iterable[str] = ()) -> "Provenance":
-        """After more training. The earlier prompts still count."""
+        """The record after more training. The earlier prompts still count."""
         return Provenance(target.held_model.name_or_path or None, _sample(target), self.prompts.union(prompts))
 
     def to_export(self, target: Target) -> "Provenance":
@@ -67,7 +69,7 @@ class Provenance:
         return self if self.is_for_another(target) else self.trained(target)
 
     def named(self, target_name: str | None) -> "Provenance":
-        """With the name that a config.json gives, if it has none of its own."""
+        """The record with the target's name from a config.json, unless it has a name already."""
         return replace(self, target_name=self.target_name or target_name)
 
     def is_for_another(self, target: Target) -> bool:
@@ -129,7 +131,7 @@ def _close(stored: Sequence[float], actual: Sequence[float]) -> bool:
 
 
 def _model_name(name: str) -> str:
-    """Without the owner or the parent folders, which mirrors and downloads change."""
+    """A model's name without its owner or parent folders, which mirrors and downloads change."""
     path = PurePosixPath(name)
     if path.parent.name == "snapshots":  # the hub's cache: models--owner--name/snapshots/commit
         return path.parent.parent.name.rpartition("--")[2].casefold()

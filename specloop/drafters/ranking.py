@@ -36,7 +36,7 @@ _rankings: WeakKeyDictionary[Target, Tensor] = WeakKeyDictionary()
 
 
 class Usage(NamedTuple):
-    """Of each token in the target's greedy answers.
+    """How much the target's greedy answers use each token.
 
     counts  [V] int64: how often it was written.
     mass    [V] fp32: its probability, summed over the answers' positions.
@@ -145,7 +145,7 @@ def count_usage(target: Target, prompts: Sequence[list[int]], new_tokens: int) -
 
 @torch.inference_mode()
 def _answer_logits(target: Target, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[Tensor]:
-    """At each position of the greedy answers, the logits [rows, V] of those that have not ended.
+    """Yield the logits [rows, V] of the unfinished greedy answers, position by position.
 
     An engine gives no logits, and the one that asks for the ranking is still being built.
     """

@@ -48,7 +48,7 @@ class RecurrentHead(Head):
         """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
 
     def layer_shapes(self) -> list[KVSpec]:
-        """Of one stage's cache."""
+        """The KV spec of each layer in one stage's cache."""
         shapes: list[KVSpec] = []
 
         def record(query: Tensor, key: Tensor, value: Tensor, _mask: object = None, **_options: Any) -> Tensor:

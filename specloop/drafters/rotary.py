@@ -35,7 +35,7 @@ class Rotary(LlamaRotaryEmbedding):
 
 
 def reordered(tensors: dict[str, Tensor], config: PreTrainedConfig, *, to_file: bool) -> dict[str, Tensor]:
-    """With the channels of queries and keys in a file's order, or from it."""
+    """The tensors, with the channels of queries and keys put into a file's order, or back from it."""
     size, rotated = config.head_dim, _rotated_size(config)
     turning, still = torch.arange(size).split([rotated, size - rotated])
     interleaved = any(getattr(config, key, None) is False for key in INTERLEAVING_KEYS)

@@ -34,7 +34,7 @@ class Recording(NamedTuple):
 
     @classmethod
     def read(cls, target: Target, request: Request, answer: Sequence[int], taps: Sequence[int]) -> "Recording":
-        """With taps, this is one teacher-forced pass."""
+        """Record an answer. With taps, this takes one teacher-forced pass of the target."""
         tokens = torch.tensor([*request.prompt_ids, *answer])
         features = target.read(tokens[:-1], taps).features if taps else None
         return cls(request, tokens, torch.zeros(len(tokens) - 1, 0) if features is None else features[0].cpu())

@@ -224,7 +224,7 @@ class FeatureCapture(Drafter):
 
 
 def feature_bytes(target: Target, taps: Sequence[int]) -> int:
-    """Of one token."""
+    """The bytes that one token's stored features take."""
     return storage_dtype(target).itemsize * sum(map(target.feature_size, taps))
 
 

@@ -92,7 +92,7 @@ class TextBuffer:
         return TrainingBatch(tokens, features, upload_mask(supervised, target.device), answers, target_kv=target_kv)
 
     def statistics(self, drafter: Drafter) -> Statistics:
-        """Of the answers that it holds."""
+        """The statistics of the answers in the buffer."""
         target = self._target
         answers = torch.cat([text.tokens[text.prompt_length :] for text in self.texts])
         output_rms = self._rms(target.layer_count)

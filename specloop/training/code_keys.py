@@ -39,7 +39,7 @@ class CodeKeys:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around training."""
+        """Wrap training, and record afterwards which globals it changed."""
         try:
             yield
         finally:

@@ -61,5 +61,8 @@ class Saver:
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
-    """From a GPU it goes to pinned memory, in the stream's order: before the next step changes the tensor."""
+    """Copy a tensor to the host.
+
+    From a GPU the copy goes to pinned memory in stream order, so it ends before the next step changes the tensor.
+    """
     return tensor.detach().to("cpu", copy=True, non_blocking=True)

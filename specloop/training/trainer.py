@@ -39,7 +39,7 @@ _STEPS_SORTED_TOGETHER = 8
 
 
 class _Outcome(NamedTuple):
-    """Of one step, on the device. `loss` is this rank's part."""
+    """One step's results, on the device. `loss` is this rank's part."""
 
     step: int
     loss: Tensor

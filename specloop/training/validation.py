@@ -72,7 +72,7 @@ def require_same_target(engine: Engine) -> None:
 
 
 def try_decoding(engine: Engine, request: Request) -> None:
-    """As `Validator.try_out`, before there are any answers."""
+    """Check that the engine can decode, as `Validator.try_out` does, before there are any answers."""
     with seeded(0, engine.target.device):
         _decode_live(engine, [_shortened(request)])
 
@@ -89,7 +89,7 @@ def _forget_requests(engine: Engine) -> None:
 
 
 def _decode_live(engine: Engine, requests: Sequence[Request]) -> list[Output]:
-    """With the settings of a replay. A cached prefix or a graph would hold what earlier weights computed."""
+    """Decode live with a replay's settings. A cached prefix or a graph would hold what earlier weights computed."""
     live = engine.variant(
         verifier=Match(),
         policy=None,

@@ -138,7 +138,7 @@ def require_engine(key: str, engine: str | None) -> None:
 
 
 def assistant_limits(head: Head, config: Config) -> Iterator[Limit]:
-    """Those of a head without a cache, whose export has this config. Engines run only Gemma 4's own assistants."""
+    """The limits of a cacheless head whose export has this config. Engines run only Gemma 4's own assistants."""
     if config.get("model_type") not in _ASSISTANT_TYPES:
         yield Limit(ENGINES, "its design, which engines have only as the assistant of a Gemma 4 target")
         return
@@ -155,7 +155,7 @@ def assistant_limits(head: Head, config: Config) -> Iterator[Limit]:
 
 
 def shared_limits(head: Head, target: Target) -> Iterator[Limit]:
-    """Those of every head that reads the target's inner layers."""
+    """The limits of every head that reads the target's inner layers."""
     config, last = head.config, target.layer_count - 1
     taps = list(head.taps)
     if head.is_changed():

@@ -213,7 +213,7 @@ def speculators_config(drafter: str, head: Head, target: Target, *, architecture
 
 
 def refuse_variants(keys: Config, known: Collection[str] | None = None) -> None:
-    """With `known`, any other key that is switched on is taken for a variant too."""
+    """Refuse variants that are not implemented. With `known`, any other key that is switched on counts as one."""
     for key, value in keys.items():
         if key in (known or ()):
             continue

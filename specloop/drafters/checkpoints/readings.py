@@ -23,7 +23,7 @@ class Reading:
     taps: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
-        """As overrides on the command line."""
+        """The reading as command-line overrides."""
         settings = [f"++drafter.config_overrides.{key}={json.dumps(value)}" for key, value in self.overrides.items()]
         if self.taps is not None:
             settings.append(f"drafter.taps=[{','.join(map(str, self.taps))}]")

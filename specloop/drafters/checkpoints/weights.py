@@ -39,8 +39,10 @@ def filled(
     split: Callable[[Tensors], Tensors] = dict,
     needs: Collection[str] = (),
 ) -> H:
-    """stored_name  the checkpoint's name for each of ours.
-    split        the head's tensors -> views of them, cut as the checkpoint cuts them.
+    """Load a checkpoint's tensors into the head, and return the head.
+
+    stored_name  gives the checkpoint's name for each of the head's tensors.
+    split        turns the head's tensors into views that are cut as the checkpoint cuts them.
     needs        the tables that this layout never borrows.
     """
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(_LEFTOVERS)}

@@ -99,11 +99,11 @@ class RereadingCache(DrafterCache):
         return ()
 
     def packed(self, prompts: PackedPrompts, features: Tensor | None, limit: int | None) -> Iterable[NewTokens]:
-        """None: `score` reads all that is new, however much."""
+        """No passes are needed, because `score` reads all new text, however long."""
         return ()
 
     def missed(self, sequences: Sequences, wanted: Tensor, steps: int) -> Iterable[NewTokens]:
-        """None, as for `packed`."""
+        """No passes are needed, as for `packed`."""
         return ()
 
     def score(self, sequences: Sequences, level: Level) -> Tensor:
@@ -140,7 +140,7 @@ class RereadingCache(DrafterCache):
             row.dropped = dropped
 
     def _new_tokens(self, sequences: Sequences, lengths: dict[int, int]) -> list[list[int]]:
-        """In one read from the device."""
+        """Each row's new tokens, fetched in one read from the device."""
         spans = [range(self._rows[row].text.consumed, length) for row, length in lengths.items()]
         width = sequences.tokens.shape[1]
         cells = [row * width + position for row, span in zip(lengths, spans, strict=True) for position in span]

@@ -65,7 +65,7 @@ class Spelling:
         return tokens
 
     def _continuation(self, text: str) -> list[int]:
-        """Without the space that would begin a text."""
+        """Encode text without the space that the tokenizer would put at the start of a text."""
         if self.adds_space:
             led = self._tokens_of(_LEAD + text)
             if led[: len(self._lead)] == self._lead:
@@ -126,7 +126,7 @@ class TranslatedText:
         return kept
 
     def _bytes_of(self, tokens: Sequence[int]) -> bytes:
-        """Less what the target's tokenizer put before the text."""
+        """The tokens' bytes, without whatever the target's tokenizer put before the text."""
         opening = self._target.opening
         has_opening = not self.consumed and list(tokens[: len(opening)]) == opening
         self.consumed += len(tokens)

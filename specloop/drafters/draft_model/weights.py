@@ -53,7 +53,9 @@ class Source:
 
 
 class DraftWeights:
-    """model        what drafts.
+    """The model that drafts, and how its tokens map to the target's.
+
+    model        what drafts.
     known_size   how many token ids it reads.
     translation  between the two tokenizers, or None if it has the target's ids.
     vocabulary   the target's tokens that it drafts, or None for all.
@@ -195,6 +197,6 @@ class DraftWeights:
 
 
 class _OwnedTarget(Target):
-    """Of a model that nobody else holds, as `from_pretrained` gives."""
+    """A target whose model nobody else holds, like one from `from_pretrained`."""
 
     _owns_model = True

@@ -31,7 +31,7 @@ _LEAST_STRENGTH = 0.1  # K is divided by it, and a sample of very few distinct t
 
 
 def most_copy_heads(config: PreTrainedConfig) -> int:
-    """Of the KV heads. The others pass on the row's own token."""
+    """How many KV heads can be induction heads. The other heads pass on the position's own token."""
     if config.hidden_size < LEAST_WIDTH or config.head_dim > 2 * _MATCHED_CHANNELS:
         return 0
     return min(config.num_key_value_heads - 1, (config.hidden_size - 1) // config.head_dim)

@@ -38,7 +38,7 @@ class Clusters(NamedTuple):
 
 
 def source_layers(target: Target) -> dict[str, int]:
-    """By layer type, the target's last layer of that type that stores keys and values."""
+    """For each layer type, the target's last layer of that type that stores keys and values."""
     sources = {}
     for layer, spec in target.kv_specs.items():
         if spec.shares is None:

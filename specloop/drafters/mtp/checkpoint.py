@@ -159,7 +159,7 @@ def _as_stored(head: MTPHead, target: Target) -> Tensors:
 
 
 def _module_of(name: str, first: int) -> int:
-    """Negative for the target's own tensors."""
+    """The index of the module that a tensor belongs to. It is negative for the target's own tensors."""
     if name.startswith("mtp."):
         return 0
     return int(layer[1]) - first if (layer := re.match(r"model\.layers\.(\d+)\.", name)) else -1
