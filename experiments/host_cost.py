@@ -1,4 +1,4 @@
-"""The host's time for a step with a prefill and without, apart from the replay of its graph. See docs/engine.md.
+"""The host's time for a step with a prefill and without, apart from the replay of its graph.
 
     python -m experiments.host_cost                            on a GPU
     python -m tests.simulated_cuda experiments.host_cost       on the simulated device, whose checks add to the time

@@ -1,2 +1,2 @@
 _target_: specloop.Confidence
-memory: 2000  # steps over which the choice between drafting and not drafting fades
+memory: 2000  # steps over which a measurement of tokens/s fades

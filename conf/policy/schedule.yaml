@@ -1,2 +1,2 @@
 _target_: specloop.DepthSchedule
-depths: [[4, 4], [8, 2], [32, 1]]  # [up to this batch size, this depth]; past the last, no drafts
+depths: [[4, 4], [8, 2], [32, 1]]  # pairs of [largest batch size, draft depth]; a larger batch drafts nothing

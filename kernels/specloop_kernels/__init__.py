@@ -1,8 +1,14 @@
 """Kernels for speculative decoding. Each op has a Triton kernel and a torch reference behind one signature.
 
-Shapes use B requests, N tree nodes (at most 256), V vocabulary and R rows. Integer tensors are int64. A tree is
-`tokens` and `parents`, both [B, N]: node 0 is the root, parents come before children, an empty node holds -1 in both,
-and a request whose root token is -1 is idle. No op reads a tensor's values on the host.
+The reference is the kernel's oracle in tests, and its fallback. The ops that dominate on a CPU also have a C kernel.
+
+Shapes use B requests, N tree nodes (at most 256), V vocabulary and R rows. Integer tensors are int64, and sampling
+settings are float64. A tree is `tokens` and `parents`, both [B, N]. Node 0 is the root, parents come before children,
+and an empty node holds -1 in both. A request whose root token is -1 is idle. On a GPU no op reads a tensor's values on
+the host.
+
+Views of logits, histories and caches are read in place. They need unit stride in the last dimension, and may span more
+than 2^31 elements.
 """
 
 from .ancestry import pack_bits, tree_mask

@@ -18,9 +18,10 @@ _TILE = constant(_COLUMNS)
 
 
 def tree_mask(parents: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
-    """parents [B, N] -> depths [B, N], and bool [B, N, N] that is true at (i, j) iff j is i or an ancestor of i.
+    """Each node's depth, and the tree's attention mask, from its parent links.
 
-    The root and an empty node have depth 0, and see only themselves.
+    `parents` [B, N] gives depths [B, N] and a bool mask [B, N, N]. The mask is true at (i, j) if j is i or an ancestor
+    of i. The root and an empty node have depth 0, and see only themselves.
     """
     check("parents", parents, "BN")
     batch, nodes = parents.shape
@@ -68,9 +69,10 @@ def tree_mask_torch(parents: Tensor) -> Tensor:
 
 
 def pack_bits(visible: Tensor) -> Tensor:
-    """A tree mask, bool [B, n, N], as the `ancestors` of `pooled_tree_attention`: int64 [B, n, ceil(N / 64)].
+    """Pack a tree's attention mask into the `ancestors` argument of `pooled_tree_attention`.
 
-    Node j is bit j % 64 of word j // 64. Bit 63 is the sign, so test a bit with `(word >> j) & 1`.
+    A bool mask [B, n, N] gives int64 [B, n, ceil(N / 64)]. Node j is bit j % 64 of word j // 64. Bit 63 is the sign, so
+    test a bit with `(word >> j) & 1`.
     """
     bits = visible.long() << (torch.arange(visible.shape[2], device=visible.device) & 63)
     return torch.stack([word.sum(2) for word in bits.split(64, dim=2)], dim=2)

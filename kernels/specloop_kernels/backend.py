@@ -14,7 +14,7 @@ _CPU = torch.device("cpu")
 
 
 def resolve_backend(backend: str, device: torch.device | str) -> Backend:
-    """The backend that a `backend=` argument means on this device.
+    """The back end that a `backend=` argument selects on this device: "triton", "native" or "torch".
 
     triton  the Triton kernels. On a CPU they run in Triton's interpreter.
     native  the CPU's C kernels. An op that has no C kernel runs its torch twin.

@@ -2,6 +2,8 @@
 
 `triton.jit` picks one of the two for good when it decorates, and Triton's own helpers are decorated by whoever imports
 it first. So kernels are always decorated for compilation, and the interpreter is switched on around a single launch.
+
+The interpreter patches `triton.language` during a launch, so no other thread may compile Triton code meanwhile.
 """
 
 import threading

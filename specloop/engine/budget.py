@@ -31,10 +31,11 @@ class Holder(Protocol):
 
 
 class KVBudget:
-    """Whichever engine runs may use the whole budget: the idle ones give up their pools when it needs the room.
+    """The memory that the KV pools of an engine and its variants share.
 
-    While several engines share it, its size stays as it is, so that both sides of a comparison get the same bytes.
-    The prefix caches hold only what the pools leave.
+    The running engine may use the whole budget. Idle engines keep their pools and graphs only while all the pools
+    together take under half of it. The budget's size stays fixed while it is shared, so that both sides of a comparison
+    get the same bytes. The prefix caches hold only what the pools leave.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -20,16 +20,17 @@ _TIMED_STEPS, _FIT_EVERY = 256, 8
 
 
 class Confidence(Adaptive):
-    """Shares each step's tokens among the requests by their drafts' survival, the chance of being accepted.
+    """A policy that verifies only the draft tokens that are likely enough to be accepted to pay for their time.
 
-    One more node adds its survival to the step's yield, and a measured time to its cost. So it raises tokens/s only if
-    its survival is above that time multiplied by the current tokens/s. That price is the same for all requests, which
-    is to sort their drafts together and stop at the first that does not pay. It comes from earlier steps alone, so
-    no verifier is biased.
+    A node's survival is its chance of being accepted: the product of the confidences on its path. Confidences come from
+    a confidence head, or else from draft probabilities. Isotonic regression calibrates them against what was accepted.
 
-    Survival comes from a confidence head, else from draft probabilities, and is calibrated against what was accepted.
-    Like `Adaptive`, it stops drafting while that is faster. With static shapes, as on a GPU, a dropped node saves no
-    time, so it also chooses the tree's size as `Adaptive` does.
+    One more node adds its survival to the step's tokens, and a measured time to the step's cost. So the node raises
+    tokens/s only if its survival exceeds that time multiplied by the current tokens/s. All requests share this
+    threshold. It comes from earlier steps alone, so it biases no verifier.
+
+    Like `Adaptive`, the policy stops drafting while that is faster. With static shapes, as on a GPU, a dropped node
+    saves no time, so there it also chooses the tree's size as `Adaptive` does.
     """
 
     capturable = True

@@ -13,7 +13,7 @@ Switch = bool | Literal["auto"]
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """`Engine`'s settings of the same names, with every "auto" resolved. `backend` is triton, native or torch."""
+    """`Engine`'s settings, checked, and with every "auto" resolved. `backend` is triton, native or torch."""
 
     batch_size: int
     max_num_tokens: int

@@ -98,7 +98,9 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """`rehearsal` is entered while work is recorded. Work runs more than once then, and must leave no trace.
+    """A set of CUDA graphs, each captured on first use and found by a key.
+
+    `rehearsal` is entered while work is recorded. Work runs more than once then, and must leave no trace.
 
     failure  why the work could not be recorded. From then on it all runs eagerly.
     """

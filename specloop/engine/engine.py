@@ -43,11 +43,11 @@ _EVERY_KIND = (
 class Run(NamedTuple):
     """What `Engine.run` returns.
 
-    seconds        by phase; they sum to the wall time.
-    steps          of the whole batch.
-    decode_tokens  emitted by the steps without prefill.
+    seconds        the time of each phase. They sum to the wall time.
+    steps          the decoding steps of the whole batch.
+    decode_tokens  the tokens emitted by steps without prefill.
     treatment      the concurrency, memory and graphs that the run got.
-    experts        read by the target's passes that held no prompt, on a CPU's native kernels.
+    experts        the experts that the target read in passes without prefill. Only a CPU's native kernels count them.
     """
 
     outputs: list[Output]
@@ -59,7 +59,7 @@ class Run(NamedTuple):
 
 
 class Engine:
-    """Decodes speculatively, with continuous batching. Without a drafter it decodes plainly, by the same code.
+    """A speculative decoding engine with continuous batching. Without a drafter, it runs plain decoding.
 
     drafter          a `Drafter`, or a function `(history, max_tokens) -> draft or drafts`.
     tree             the shape to draft; by default `Chain(depth=4)`, or a chain as deep as a block drafter's block.
@@ -71,19 +71,19 @@ class Engine:
     max_num_tokens   the most tokens in a forward pass of the target. A tree that exceeds it runs alone.
     max_concurrency  with more requests than this in flight, nothing is drafted.
     max_length       the most tokens, prompt and output together, of any request; by default the target's context.
-    max_kv_tokens    the most that the lengths of the requests in flight sum to; by default, what memory holds.
-    prefix_cache     whether a request reuses what earlier ones computed for the same beginning.
-    prefix_cache_bytes  the most that the prefix cache holds; by default a fifth of the KV budget, on a CPU up to 4 GiB.
+    max_kv_tokens    the limit on the total length of the running requests; by default, what memory holds.
+    prefix_cache     whether a request reuses the KV of a prefix that it shares with an earlier request.
+    prefix_cache_bytes  the prefix cache's size; by default a fifth of the KV budget, and at most 4 GiB on a CPU.
     backend          "triton", "native" (C kernels) or "torch". "auto" is triton on a GPU, and native on a CPU.
     static           whether shapes are padded and no value is read on the host; "auto" is true on a GPU.
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
-    scorer           what stands in for the target's forward pass, as in a replay.
+    scorer           a stand-in for the target's forward pass, as in a replay.
     beside           an engine whose memory budget this one shares. `variant` sets it.
 
-    `config` holds the settings, and is frozen. `findings` say what ran without a graph or overlap, and what of the
-    prompts or the model's generation_config was not applied; `notes` are their messages. `startup_seconds` holds what
-    no timing includes.
+    `config` holds the settings, and is frozen. `findings` report steps that ran without a graph or overlap, and any
+    ignored settings of the prompts or of the model's generation_config. `startup_seconds` is the time spent loading the
+    drafter and capturing graphs, which no timing includes.
     """
 
     def __init__(
@@ -151,12 +151,12 @@ class Engine:
 
     @property
     def drafter(self) -> Drafter | None:
-        """None for plain decoding."""
+        """The drafter, or None for plain decoding."""
         return self._parts.drafter
 
     @property
     def tree(self) -> TreeShape:
-        """The largest shape that a step drafts."""
+        """The largest tree shape that a step drafts."""
         return self._parts.tree
 
     @property
@@ -166,17 +166,17 @@ class Engine:
 
     @property
     def policy(self) -> Policy | None:
-        """None if every step drafts the whole tree."""
+        """The policy, or None if every step drafts the whole tree."""
         return self._parts.policy
 
     @property
     def learner(self) -> Learner | None:
-        """None if the drafter's weights are frozen."""
+        """The online learner, or None if the drafter's weights are frozen."""
         return self._parts.learner
 
     @property
     def scorer(self) -> Scorer:
-        """The target, or what stands in for its forward pass."""
+        """The target, or the stand-in for its forward pass."""
         return self._runner.scorer
 
     def add_request(
@@ -189,7 +189,7 @@ class Engine:
         repeat: int = 0,
         trace: bool = False,
     ) -> int:
-        """Queue a request, between any two steps, and return the index that its deltas will carry.
+        """Queue a request, and return its index. It can be called between any two steps.
 
         A prompt is a string (continued as it is), a chat (role/content messages, put through the chat template), token
         ids, a row (a dict or one of `load_prompts`' results), or one of `make_requests`' results. A row's and a
@@ -216,9 +216,9 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Delta]:
-        """Run one step of the batch, and return a delta for each request that it added to.
+        """Run one step of the batch, and return a `Delta` for each request that advanced.
 
-        With overlap, those are the deltas of the step before. An error cancels every request.
+        With overlap, the deltas are those of the previous step. An error cancels every request.
         """
         if not self._unfinished:
             return []
@@ -239,7 +239,7 @@ class Engine:
 
     @torch.inference_mode()
     def abort(self, index: int) -> Output | None:
-        """Cancel a request and free its room. Returns its output so far, or None if it had already ended."""
+        """Cancel a request and free its KV cache. Returns its output so far, or None if it had already ended."""
         if isinstance(index, bool) or not isinstance(index, int) or not 0 <= index < self._next_index:
             raise SpecloopError(f"there is no request {index!r} to abort; this engine has had {self._next_index}")
         if (state := self._unfinished.pop(index, None)) is None:
@@ -259,7 +259,10 @@ class Engine:
 
     @property
     def treatment(self) -> Treatment:
-        """As `Run.treatment`, for streams and steps too: from the last `run`'s start until the engine fell idle."""
+        """The concurrency, memory and CUDA graphs that recent requests got.
+
+        It covers streams and steps too, from the start of the last `run` until the engine last fell idle.
+        """
         return self._totals.treatment
 
     def has_unfinished_requests(self) -> bool:
@@ -267,7 +270,10 @@ class Engine:
         return bool(self._unfinished)
 
     def output(self, index: int) -> Output:
-        """An unfinished request's output, which later steps add to. Its `text` is set when it ends."""
+        """The output so far of an unfinished request.
+
+        Later steps add tokens to it. Its `text` is set when the request ends.
+        """
         if index not in self._unfinished:
             raise SpecloopError(f"request {index!r} is not running or waiting; a request's last delta has its output")
         return self._unfinished[index].output
@@ -281,9 +287,10 @@ class Engine:
         template_kwargs: Mapping[str, Any] | None = None,
         trace: bool = False,
     ) -> list[Output]:
-        """One output for each prompt, in order. Prompts are as for `add_request`, and repeats of one are numbered.
+        """Decode the prompts, and return one `Output` for each, in order.
 
-        `max_new_tokens` and `sampling` are one setting for all, or one for each. The default is greedy.
+        Prompts are as for `add_request`. Repeats of a prompt get different noise. `max_new_tokens` and `sampling` take
+        one value for all prompts, or one for each. The default is greedy decoding.
         """
         requests = self.make_requests(
             prompts, max_new_tokens=max_new_tokens, sampling=sampling, template_kwargs=template_kwargs, trace=trace
@@ -298,7 +305,10 @@ class Engine:
         sampling: Sampling | Sequence[Sampling] | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
-        """As `generate`, but yields each step's tokens. The engine's next call closes it."""
+        """Decode the prompts as `generate` does, but yield each step's new tokens.
+
+        The engine's next call closes the stream, and cancels its unfinished requests.
+        """
         requests = self.make_requests(
             prompts, max_new_tokens=max_new_tokens, sampling=sampling, template_kwargs=template_kwargs
         )
@@ -314,13 +324,13 @@ class Engine:
         template_kwargs: Mapping[str, Any] | None = None,
         trace: bool = False,
     ) -> list[Request]:
-        """`generate`'s arguments, checked and tokenised, so that a timed `run` need not do that."""
+        """Check and tokenise prompts for `run`, so that this work is not timed. The arguments are `generate`'s."""
         requests, findings = make_requests(self.target, prompts, max_new_tokens, sampling, template_kwargs)
         self._note(*findings)
         return [replace(request, trace=trace) for request in requests]
 
     def run(self, requests: Sequence[Request]) -> Run:
-        """Decode these requests to their ends, and time all of it but the start-up."""
+        """Decode these requests to the end, and return their outputs and timings. Start-up work is not timed."""
         states = [self._unfinished[index] for index in self._queue_all(requests)]
         self._totals = Run([], {}, 0)
         try:
@@ -339,7 +349,7 @@ class Engine:
         self.run(self._warm_up_requests(self.config.batch_size, Sampling()))
 
     def reserve(self) -> None:
-        """For a server: do now all that would otherwise stall a request.
+        """Size the KV pool and capture the CUDA graphs now, so that no request of a server stalls later.
 
         On a GPU it sizes the KV pool once, for `batch_size` requests of `max_length` tokens or for what memory holds.
         It captures a bounded set of graphs that serves any mix of requests, and compiles their kernels.
@@ -353,11 +363,11 @@ class Engine:
             self._warm_up_eager_kernels()
 
     def variant(self, **changes: Any) -> Self:
-        """A new engine with this one's parts and settings, but for these arguments of the constructor.
+        """A new engine with this engine's parts and settings, except for the constructor arguments in `changes`.
 
-        The two share one memory budget, which whichever of them runs may use in full.
-        With the same tree, the parts that both have are not attached again, so a drafter keeps what it remembers.
-        The learner is left out if a `drafter` or a `scorer` is given.
+        The two engines share one memory budget, and whichever is running may use all of it. If the tree is unchanged,
+        their shared parts are not attached again, so a drafter keeps what it remembers. The learner is left out if
+        `changes` has a `drafter` or a `scorer`.
         """
         arguments: dict[str, Any] = vars(self._parts) | asdict(self.config) | {"scorer": self.scorer}
         if unknown := changes.keys() - arguments.keys():
@@ -377,11 +387,11 @@ class Engine:
             self._runner.require_room(request)
 
     def check_weights(self) -> None:
-        """Hash the target's weights now, and refuse if they have changed. The engine does that only at times."""
+        """Hash all of the target's weights now, and raise an error if they have changed."""
         self._weights_guard.hash_weights()
 
     def refresh_weights(self) -> None:
-        """Follow the changed weights of the model, and drop cached prefixes. Drafters keep what they have learned."""
+        """Pick up the model's changed weights, and empty the prefix cache. Drafters keep what they have learned."""
         self._require_idle("refresh_weights")
         self.clear_prefix_cache()
         self.target.refresh_weights()
@@ -407,14 +417,17 @@ class Engine:
             self._release_then(lambda drafter: drafter.sleep())
 
     def wake(self) -> None:
-        """Undo `sleep` now, and not at the next call."""
+        """Wake a sleeping engine now. Otherwise its next call wakes it."""
         if self._asleep and not self._closed:
             with self._parts.calling_drafter() as drafter:
                 drafter.wake()
             self._asleep = False
 
     def close(self) -> None:
-        """End the engine, its requests and its drafter. The target stays usable, and a second call does nothing."""
+        """Cancel all requests, and close the engine and its drafter. The target stays usable.
+
+        A second call does nothing.
+        """
         if self._closed:
             return
         self._closed = True
@@ -426,7 +439,7 @@ class Engine:
 
     @property
     def notes(self) -> list[str]:
-        """The messages of `findings`."""
+        """Messages about what ran without a CUDA graph or overlap, and about settings that were ignored."""
         return messages(self.findings)
 
     def __enter__(self) -> Self:
@@ -466,7 +479,7 @@ class Engine:
         return [replace(request, teaches=False) for request in requests]
 
     def _warm_up_eager_kernels(self) -> None:
-        """A grammar, or a part that no graph holds, launches kernels of its own. Only real requests reach them."""
+        """Compile the kernels that a grammar or an uncaptured part launches. Only real requests reach those kernels."""
         findings = list(self.findings)
         for sampling in _EVERY_KIND:
             try:
@@ -514,7 +527,7 @@ class Engine:
         return [states[place].index for place in range(len(requests))]
 
     def _queue_all(self, requests: Sequence[Request]) -> list[int]:
-        """No other request will come before these end, so the buffers can be just their size."""
+        """Queue one call's requests. No other request can come before they end, so the buffers can fit them exactly."""
         self._require_idle("generate, stream or run")
         self._prepare()
         indices = self._queue(requests)
@@ -534,7 +547,7 @@ class Engine:
             self.abort(self._streamed.pop(0))
 
     def _ready_scheduler(self) -> Scheduler:
-        """A drafter sizes its buffers in `allocate`. So a request that outgrows them waits until none is in flight."""
+        """The scheduler for the next step. A request that outgrows the drafter's buffers waits until none runs."""
         if self._scheduler is not None and self._scheduler.can_go_on():
             self._runner.require_drafter()
             return self._scheduler

@@ -1,4 +1,13 @@
-"""How a step reaches the device: as one CUDA graph, with only the target in a graph, or op by op."""
+"""How a step reaches the device: as one CUDA graph, with only the target in a graph, or op by op.
+
+There is a graph for each tree shape, mix of sampling settings, batch size rounded up to a power of two, and bucket of
+prompt tokens. With SDPA there is also one for each 128 positions of context. Shapes are the same without graphs, so
+graphs change no rounding.
+
+A server captures a fixed set of graphs in advance, and rounds each step up to one of them. Without a prefill, there is
+one for each tree shape, batch size and tier of sampling. With a prefill, there is one for each tree shape and bucket,
+with every row and the last tier. After an error in a step, the next request captures the whole set again.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -47,7 +56,9 @@ class _Layout(NamedTuple):
 
 
 class Launcher:
-    """in_advance   whether the graphs are captured before any request. Steps are then rounded up to fewer layouts.
+    """Launches each step, and owns the CUDA graphs.
+
+    in_advance   whether the graphs are captured before any request. Steps are then rounded up to fewer layouts.
 
     pool_tokens  what the lengths of the requests in flight may sum to before the state pools must grow.
     most_packed  how many rows' prompts a step can pack; 0 if prefill goes chunk by chunk, outside any graph.
@@ -67,7 +78,7 @@ class Launcher:
 
     @property
     def token_bytes(self) -> int:
-        """The target's and the drafter's together."""
+        """The bytes that one token takes in the target's and the drafter's pools together."""
         return sum(pool.token_bytes for pool in self.stepper.sequences.pools)
 
     @property
@@ -142,7 +153,10 @@ class Launcher:
                     drafter.catch_up(sequences, missed)
 
     def ready_drafter(self, shape: TreeShape | None) -> None:
-        """Before each step with trees: a drafter that sat out catches up, if it is to draft or can hold no more."""
+        """Before a step with trees, let the drafter read the steps that it skipped.
+
+        That happens if it is about to draft, or if its backlog is full.
+        """
         stepper = self.stepper
         if stepper.drafter is None:
             return
@@ -236,7 +250,7 @@ class Launcher:
     # Graphs
 
     def _step_graph(self, layout: _Layout) -> Callable[..., StepTables] | None:
-        """Its replay takes `PackedPrompts.spans`, if the step has a prefill."""
+        """The graph of a whole step. Its replay takes `PackedPrompts.spans`, if the step has a prefill."""
         stepper, sequences = self.stepper, self.stepper.sequences
 
         def work(*spans: Tensor) -> StepTables:
@@ -258,7 +272,7 @@ class Launcher:
         return [TargetOutput(logits.clone(), None if states is None else states.clone()) for logits, states in outputs]
 
     def _forward_graph(self, blocks: list[Block]) -> Callable[..., list[TargetOutput]] | None:
-        """Of the target's pass over trees, packed prompts, or both. Its replay takes each block's `_inputs_of`."""
+        """The graph of the target's pass alone. Its replay takes each block's `_inputs_of`."""
         stepper, sequences = self.stepper, self.stepper.sequences
         trees = None if blocks[0].packed else (blocks[0].context, blocks[0].first_row)
         size = blocks[-1].tokens.shape[1] if blocks[-1].packed else 0

@@ -53,7 +53,7 @@ class Parts:
 
     @property
     def of_user(self) -> list[str]:
-        """Those that run a user's code, each as its role and name: "drafter Mine"."""
+        """The parts that run a user's code, each as its role and name: "drafter Mine"."""
         return user_parts(drafter=self.drafter, verifier=self.verifier, policy=self.policy, tree=self.tree)
 
     @property

@@ -20,7 +20,10 @@ from specloop.errors import SpecloopError, require_int, require_number
 
 
 class StepReport(NamedTuple):
-    """One step of the whole batch, summed over its requests. `seconds` is None if it held any prefill."""
+    """The token counts and time of one step, summed over the batch, for `Policy.observe`.
+
+    `seconds` is None if the step included a prefill.
+    """
 
     shape: TreeShape | None
     batch_size: int
@@ -34,47 +37,57 @@ class Policy(ABC):
     """Chooses how much to draft at each step. Under a lossless verifier it changes only the speed.
 
     timed       whether its choices depend on a clock, so that they differ from run to run.
-    capturable  whether a CUDA graph may hold its hooks on the device: they run the same ops at every step, and
-                read no device value.
+    capturable  whether a CUDA graph may hold `allot`, `prune_tree` and `observe_tree`. They must then run the same ops
+                at every step, and read no tensor value on the host.
     """
 
     timed: bool = False
     capturable: bool = False
 
     def attach(self, shape: TreeShape) -> None:
-        """An engine is being built, and `shape` is the most that it can draft. `shape.within` gives less."""
+        """Called when an engine is built, with the largest tree shape that it may draft."""
         self.shape = shape
 
     @abstractmethod
     def choose(self, batch_size: int) -> TreeShape | None:
-        """The shape for a step in which this many requests decode, or None to draft nothing."""
+        """The tree shape for a step with `batch_size` decoding requests, or None to draft nothing."""
 
     def choices(self, most: TreeShape) -> list[TreeShape | None]:
-        """What `choose` may return for the engine's tree, so that a server can capture those graphs at its start."""
+        """The shapes that `choose` may return, so that a server can capture their CUDA graphs in advance.
+
+        `most` is the engine's tree shape.
+        """
         return [most, None]
 
     def allot(self, sequences: Sequences, budget: Budget) -> Budget:
-        """Each row's share of the chosen shape, set on the device: `replace(budget, depth=..., nodes=...)`."""
+        """Lower each row's draft budget before drafting, by returning `replace(budget, depth=..., nodes=...)`.
+
+        Both are int64 [B], on the device. The engine drops a row's nodes that are deeper than its `depth`, or come
+        after its first `nodes`. A row never gets more than the chosen shape.
+        """
         return budget
 
     def prune_tree(self, sequences: Sequences, tree: DraftTree) -> Tensor:
-        """[B, N] bool: the drafted nodes to verify. Their descendants go with the rest.
+        """Choose the drafted nodes to verify, as bool [B, N]. A dropped node's descendants are dropped too.
 
         Under a rejection rule, whether a node stays must not depend on its own token, or on anything drawn after it.
         """
         return tree.live
 
     def observe_tree(self, sequences: Sequences, verdict: Verdict) -> None:
-        """On the device, for a policy that prunes: `sequences.tree` was verified, with this result."""
+        """Called with the verdict on `sequences.tree`, if the policy overrides `prune_tree`."""
 
     def observe(self, report: StepReport) -> None:
-        """A step has been read. With overlap, the next one has been chosen already."""
+        """Called on the host with each step's token counts and time.
+
+        With overlap, `choose` has already been called for the next step.
+        """
 
 
 class DepthSchedule(Policy):
-    """A draft depth for each batch size. A key is an inclusive upper bound, and past the last nothing is drafted.
+    """A policy that sets the draft depth by the batch size.
 
-    `{4: 4, 8: 2}` drafts 4 tokens deep for 1 to 4 requests and 2 for 5 to 8.
+    `{4: 4, 8: 2}` drafts 4 tokens deep for 1 to 4 requests, 2 deep for 5 to 8, and nothing for more.
     """
 
     def __init__(self, depths: Mapping[int, int] | list[list[int]]) -> None:
@@ -102,10 +115,10 @@ class DepthSchedule(Policy):
 
 
 class AcceptanceGate(Policy):
-    """Stops drafting when the mean of accepted ÷ proposed over the last `window` steps is below `threshold`.
+    """A policy that stops drafting while the acceptance rate is low.
 
-    It tries again after `retry_after` steps, with an empty window; 0 stops for good. A step that proposed nothing
-    gives no sample.
+    It stops when the mean of accepted ÷ proposed over the last `window` steps is below `threshold`. Steps that proposed
+    nothing are not counted. It tries again after `retry_after` steps, with an empty window; 0 stops for good.
     """
 
     def __init__(self, *, threshold: float = 0.1, window: int = 16, retry_after: int = 64) -> None:
@@ -153,11 +166,12 @@ class _Record:
 
 
 class Adaptive(Policy):
-    """Chooses among no draft, the engine's tree and smaller ones, by measured tokens/s.
+    """A policy that chooses the tree size with the best measured tokens/s, which may be no draft.
 
-    It takes the size whose rate could be highest, given how little it has been tried (a discounted upper confidence
-    bound, Garivier and Moulines). So a size that is a little slower is tried often, and one that is much slower seldom.
-    Measurements fade over about `memory` steps, and each power of two of the batch size has its own.
+    It is a bandit over no draft, trees of 2, 3, 4, 6, 8, 16... nodes, and the engine's whole tree. It takes the size
+    with the highest discounted upper confidence bound (Garivier and Moulines). So it often retries a size that is a
+    little slower, and seldom one that is much slower. Measurements fade over about `memory` steps, and are kept apart
+    for each power of two of the batch size.
     """
 
     timed = True

@@ -1,4 +1,9 @@
-"""The prefix cache: which of a step's prompt tokens need no forward pass, and what is kept for later requests."""
+"""The prefix cache: which of a step's prompt tokens need no forward pass, and what is kept for later requests.
+
+A drafter that can restore its own KV, such as a draft model, gets that KV back from the cache. Any other drafter is
+shown the cached prefix through its prompt hooks, with the stored taps. Cached tokens still count towards a step's token
+budget.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -41,7 +41,7 @@ class Request:
         return f"request {self.id}, with {prompt} prompt tokens and {self.limit - prompt} new ones,"
 
     def require_within(self, limits: Mapping[str, int]) -> None:
-        """Refuse it if it may pass one of `Engine.length_limits`."""
+        """Refuse the request if its length exceeds one of `EngineConfig.length_limits`."""
         for key, most in limits.items():
             if self.limit > most:
                 raise SpecloopError(f"{self.described} passes engine.{key}={most}; raise that, or lower max_new_tokens")
@@ -49,24 +49,26 @@ class Request:
 
 @dataclass(kw_only=True)
 class Output:
-    """One request's result. The `*_per_step` lists have an entry for each verification step.
+    """One request's tokens, text, per-step counts and latency.
+
+    The `*_per_step` lists have an entry for each verification step.
 
     token_ids          the new tokens, a final EOS included.
-    emitted_per_step   tokens kept. It sums to `len(token_ids) - 1`, because prefill gives the first.
-    accepted_per_step  draft tokens among them.
+    emitted_per_step   the tokens that each step added. They sum to `len(token_ids) - 1`, since prefill gives the first.
+    accepted_per_step  the draft tokens among the emitted tokens.
     proposed_per_step  draft tokens that the target scored.
-    tried_per_step     depths at which a draft token was on trial: the accepted ones, and the next if one was rejected.
+    tried_per_step     the depths that were tested: those accepted, and one more if a draft token was rejected.
     accepted_past_stop  if the answer ended on a draft token, how many more the verifier accepted. None in a replay.
     cached_tokens      the prompt tokens that came from the prefix cache, and were not prefilled.
     cache_revision     the prefix cache's revision at the look-up, from which the lossless check repeats the hit.
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
     logged             what the drafter gave `Sequences.log`, by name and step; None for a step without a finite value.
-    logprobs           with `Sampling.logprobs`, each new token's, from the target's raw logits.
-    top_logprobs       then also each position's likeliest tokens, by id, best first.
-    seed               the one that was drawn for `Sampling(seed=None)`.
-    prompt_logprobs    where the server scored the prompt, each prompt token's. The first token's is None.
-    prompt_top_logprobs  then also each prompt position's likeliest tokens, as in `top_logprobs`.
+    logprobs           with `Sampling.logprobs`, each new token's logprob, from the target's raw logits.
+    top_logprobs       with `Sampling.logprobs`, each position's likeliest tokens, by id, best first.
+    seed               the seed that was drawn for `Sampling(seed=None)`.
+    prompt_logprobs    each prompt token's logprob, if the server scored the prompt. The first is None.
+    prompt_top_logprobs  each prompt position's likeliest tokens, as in `top_logprobs`.
 
     `time_to_first_token` (TTFT) runs from the request's arrival: its `add_request`, its time under an arrival rate, or
     else when it got a slot. `time_per_token` (TPOT) is the mean over the later tokens. Both are in seconds, and None
@@ -100,11 +102,11 @@ class Output:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What one step added to the request at `index`. A request's deltas join to its output's tokens and text.
+    """The tokens and text that one step added to the request at `index`.
 
-    The text waits for the rest of a split character, and for whatever could be the beginning of a stop string.
-    `output` is set in the last delta of a request that was not cancelled. `is_dead_end` then says whether it failed
-    because its guide allows no next token.
+    A request's deltas add up to its output. `text` holds back an incomplete character, and anything that could begin a
+    stop string. `output` is set in a request's last delta, unless the request was cancelled. `is_dead_end` says that
+    the request failed because its grammar allows no next token.
     """
 
     index: int
@@ -163,7 +165,7 @@ class RequestState:
         self.grammar = start_grammar(self._target, self.request.sampling)
 
     def record(self, result: RowResult, now: float) -> int:
-        """Take one verdict, and count the tokens kept. Those after a stop string go, and their share of the counts."""
+        """Append one step's tokens, and return how many were kept. Tokens after a stop string are not counted."""
         self.in_flight -= 1
         self._committed += result.count
         self._ended_on_device = not result.active
@@ -201,7 +203,7 @@ class RequestState:
         return emitted
 
     def log(self, values: Mapping[str, float]) -> None:
-        """For the step that was just recorded."""
+        """Store the values that the drafter logged in the step that was just recorded."""
         logged = self.output.logged
         for name in (*logged, *values):
             column, value = logged.setdefault(name, []), values.get(name, math.nan)
@@ -209,7 +211,7 @@ class RequestState:
                 column += [*[None] * (missing - 1), value if math.isfinite(value) else None]
 
     def add_logprobs(self, table: Sequence[list[float]]) -> None:
-        """For the tokens that were just recorded."""
+        """Store the logprobs of the tokens that were just recorded."""
         own, tops = self.output.logprobs, self.output.top_logprobs
         if own is not None and tops is not None:
             for chosen, *best in table[: len(self.output.token_ids) - len(own)]:
@@ -227,7 +229,7 @@ class RequestState:
         self.delta()
 
     def delta(self) -> Delta:
-        """What is new since the last one. A finished request's completes its output's text."""
+        """The tokens and text since the last delta. For a finished request, it also sets the output's text."""
         output, text = self.output, ""
         token_ids, self._sent = output.token_ids[self._sent :], len(output.token_ids)
         if self._text is not None:
@@ -239,7 +241,7 @@ class RequestState:
         return Delta(index=self.index, token_ids=token_ids, text=text, output=output, is_dead_end=self.is_dead_end)
 
     def write_trees(self) -> None:
-        """Apart from `record`, so that a timed run can leave it until its clock has stopped."""
+        """Add the traced trees to the output. This is not in `record`, so that a timed run can do it off the clock."""
         if self.output.trees is not None:
             self.output.trees += [result.tree(kept) for result, kept in self._traced]
             self._traced.clear()

@@ -61,7 +61,7 @@ class Scheduler:
         return self._launcher.stepper.experts.take()
 
     def step(self) -> list[RequestState]:
-        """Returns the requests that it added to or ended."""
+        """Admit requests, launch a step and read a result. Returns the requests that advanced or ended."""
         wants_update = self._runner.update_is_due and self._serves_teaching_request()
         if not wants_update:
             updated = self._admit()
@@ -124,7 +124,7 @@ class Scheduler:
             self._sequences.release(ended)
 
     def _admit(self) -> list[RequestState]:
-        """Returns those that can never fit, which have failed."""
+        """Start the waiting requests that fit. Returns those that can never fit, which have failed."""
         sequences, waiting = self._sequences, self._waiting
         if not waiting or len(self.running) == len(sequences):
             return []
@@ -236,7 +236,10 @@ class Scheduler:
         return decoding
 
     def _have_all_ended(self, decoding: dict[int, RequestState]) -> bool:
-        """Plain decoding foresees its last step. Speculation cannot, so it waits for a step that may be the last."""
+        """Whether the step in flight ends every request.
+
+        A speculative step's token count is unknown, so this waits for a step that may reach every length limit.
+        """
         if not self._in_flight[-1]:
             return False
         step = self._in_flight[-1][0]
@@ -263,7 +266,7 @@ class Scheduler:
         return tree if policy is None else choose_shape(policy, len(decoding), tree)
 
     def _are_past_drafter(self, decoding: dict[int, RequestState]) -> bool:
-        """With static shapes, their empty trees would cost as much as full ones."""
+        """Whether every request is past the drafter's context. With static shapes, empty trees cost as much as full."""
         drafter = self._parts.drafter
         if not self._sequences.static or drafter is None or drafter.context_limit is None:
             return False

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class Stream(Iterator[Delta]):
-    """The deltas of `Engine.stream`. It decodes only while iterated; `outputs` has each request's result so far."""
+    """An iterator over the deltas of `Engine.stream`. It decodes only while it is iterated.
+
+    `outputs` has each request's result so far. A delta's `index` is its prompt's place in the list.
+    """
 
     def __init__(self, engine: "Engine", indices: Sequence[int]) -> None:
         """The engine empties `indices` at its next call. It holds no stream, since a cycle would keep its buffers."""
@@ -24,13 +27,13 @@ class Stream(Iterator[Delta]):
         return next(self._deltas)
 
     def cancel(self, index: int) -> None:
-        """End one request, running or waiting, with `finish_reason` "cancelled". It keeps the tokens that it has."""
+        """Cancel the request for the prompt at `index`. Its output keeps the tokens so far."""
         if not isinstance(index, int) or not 0 <= index < len(self._indices):
             raise SpecloopError(f"there is no request {index!r} to cancel; this stream has {len(self._indices)}")
         self._engine.abort(self._indices[index])
 
     def close(self) -> None:
-        """Cancel every request that is unfinished."""
+        """Cancel every unfinished request of the stream."""
         for index in self._indices:
             self._engine.abort(index)
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, kw_only=True)
 class Treatment:
-    """peak_concurrency   the most requests that ran at once.
+    """The concurrency, memory and CUDA graphs that a run got.
+
+    peak_concurrency   the most requests that ran at once.
     launches           every step that was launched, those of prefill alone included.
-    eager_launches     those in which the target's pass ran outside a CUDA graph. On a CPU, all of them.
+    eager_launches     the steps whose target pass ran outside a CUDA graph. On a CPU, that is every step.
     graphs, overlap    what the engine was set to.
     kv_budget          the bytes that the engine's KV pools could take.
     kv_tokens          the tokens that there was room for: what the budget holds, or `max_kv_tokens`.

@@ -16,7 +16,7 @@ _MOST_HELD = 64  # a longer list holds data, not parts
 
 
 def user_parts(**parts: Part | None) -> list[str]:
-    """Those that run a user's code, each as its role and name: "drafter Mine"."""
+    """The parts that run a user's code, each as its role and name: "drafter Mine"."""
     return [
         f"{role} {getattr(part, 'name', type(part).__name__)}"
         for role, part in parts.items()

@@ -29,7 +29,7 @@ class CheckedDraft(NamedTuple):
 
     @classmethod
     def of_roots(cls, roots: Tensor) -> Self:
-        """For `rooted_at`."""
+        """A draft of one node for each row, which `rooted_at` reuses."""
         tree = DraftTree.from_roots(roots)
         depths = torch.zeros_like(tree.tokens)
         return cls(tree, depths[:, 0], depths, (depths == 0)[..., None], tree.parents[:, 0], tree)

@@ -1,4 +1,8 @@
-"""The attention function that transformers calls in place of its own. It owns the KV cache and the tree mask."""
+"""The attention function that transformers calls in place of its own. It owns the KV cache and the tree mask.
+
+It runs the Triton kernels or SDPA. A CPU's fused pass does not call it: there attention runs inside a native program,
+which takes only the cache and the blocks from `CachedAttention`.
+"""
 
 import math
 import threading

@@ -2,6 +2,9 @@
 
 transformers' `grouped_mm` reads its offsets on the host wherever torch has no native kernel for it, and `batched_mm`
 copies an expert's weights for every token sent to it. There specloop registers an implementation of its own.
+
+In bf16 on sm_90 and sm_100, torch's `grouped_mm` serves. Elsewhere `routed_matmul` does, once it has matched
+transformers' experts at load. If that check fails, or Triton is missing, the model's own experts run outside any graph.
 """
 
 from collections.abc import Iterator, Sequence

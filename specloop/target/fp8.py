@@ -1,4 +1,9 @@
-"""torchao's FP8 layers in the fused pass: the same codes, scales and matmul, in fewer launches."""
+"""torchao's FP8 layers in the fused pass: the same codes, scales and matmul, in fewer launches.
+
+Weights are e4m3, with a scale for each output. Each token's activations get their own scale, so the batch and the tree
+do not change them. The `lm_head`, stacked experts and any layer with a size that is no multiple of 16 stay in bf16.
+W8A8 and weight-only FP8 give different answers, so they share no cached rollouts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

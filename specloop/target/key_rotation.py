@@ -15,7 +15,9 @@ _PROBE_POSITION = 100  # far enough to tell apart the frequencies of sliding and
 
 
 class KeyRotation(nn.Module):
-    """RoPE for vectors of `size` channels. `KeyRotation.of(target, layer)` is the one that the layer's keys have.
+    """The RoPE of a target layer's keys, for a drafter whose queries attend to those keys.
+
+    `KeyRotation.of(target, layer)` builds it. It rotates vectors of `size` channels.
 
     frequencies  the angle of each pair of channels at position 1. The channels outside the pairs do not rotate.
     interleaved  whether a pair is two adjacent channels, and not one from each half.
@@ -43,7 +45,10 @@ class KeyRotation(nn.Module):
 
     @classmethod
     def of(cls, target: Target, layer: int) -> Self:
-        """Families state their RoPE in many ways, so this finds the one that best explains the layer's own keys."""
+        """The rotation that this layer of the target applies to its keys.
+
+        Families configure RoPE in many ways, so this takes the candidate that best explains the layer's own keys.
+        """
         if target.device.type == "meta":  # a projection's target has no keys, and every rotation costs the same
             return cls(target.kv_specs[layer].key_size)
         position = min(_PROBE_POSITION, target.context_limit - 1)
@@ -62,7 +67,7 @@ class KeyRotation(nn.Module):
                 yield cls(size, frequencies, interleaved=interleaved, last=last)
 
     def forward(self, vectors: Tensor, positions: Tensor) -> Tensor:
-        """[B, N, heads, size], at `positions` [B, N] or [B, 1]."""
+        """Rotate `vectors` [B, N, heads, size] to their `positions`, [B, N] or [B, 1]."""
         angles = positions[..., None, None].float() * self.frequencies
         cos, sin = angles.cos().to(vectors.dtype), angles.sin().to(vectors.dtype)
         return vectors * cos + vectors.index_select(-1, self.partners) * sin

@@ -22,7 +22,7 @@ _LONG_RUN = 2048  # entries; most of such a run is never used, and a CPU would s
 
 
 class AttentionSpan(NamedTuple):
-    """How far back one layer attends: a sliding window, a chunk, or (both None) all the way.
+    """How far back a layer attends: a sliding window, a chunk, or the whole text if both are None.
 
     For draft heads: no row before position `first` exists, and `causal` hides the later tokens of a block.
     """
@@ -33,7 +33,7 @@ class AttentionSpan(NamedTuple):
     causal: bool = False
 
     def within(self, window: int | None) -> "AttentionSpan":
-        """The same span, with a window of at most this size."""
+        """This span, with its window limited to `window` tokens."""
         return self if window is None else self._replace(window=min(window, self.window or window))
 
     def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
@@ -50,10 +50,10 @@ class AttentionSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class KVSpec:
-    """One call of attention in a forward pass: its count of KV heads, and the size of each head's key and value.
+    """The shape of one attention layer's KV cache: its KV heads, and the sizes of a key and a value.
 
-    layer   the index of the layer that makes it, if the module knows one.
-    shares  the earlier call whose keys and values it is given, and so needs no room for.
+    layer   the index of the layer, if its module knows one.
+    shares  the earlier attention call whose keys and values this layer reuses. Such a layer takes no room in the cache.
     """
 
     kv_heads: int
@@ -118,7 +118,9 @@ class KVLayer:
 
 
 class KVCache(StatePool):
-    """`store` is [layers, KV heads, entries, key size + value size], so that one launch compacts all layers.
+    """The KV pool of one model.
+
+    `store` is [layers, KV heads, entries, key size + value size], so that one launch compacts all layers.
 
     An open row owns one run of entries: its request's length, and `margin` more for a tree. Entry i of the run holds
     position i, and a tree's nodes lie after the text in node order. Rejected nodes are masked, then overwritten.

@@ -2,6 +2,8 @@
 
 transformers has no registry for them. Each modelling file defines functions of the same names and looks them up at
 each call, so those are wrapped. Outside `mixing_by` a wrapper calls the original, and the user's model is unchanged.
+
+So any family that calls those functions works. `survey` refuses a layer that mixes tokens in another way.
 """
 
 import inspect

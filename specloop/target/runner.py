@@ -36,7 +36,9 @@ _SCORED = 2  # among a pass's arguments
 
 
 class Runner:
-    """`owns` says that nobody else holds the model's tensors.
+    """Runs one model's forward pass in the fastest way that works.
+
+    `owns` says that nobody else holds the model's tensors.
 
     kind      "fused" (the kernels), "traced" (the same graph on torch's ops), "modules" or "compiled".
     matmuls   None if the model is not to be lowered, and so neither are its draft heads.

@@ -69,7 +69,7 @@ _DEPENDS_ON_SHAPES = "integer blocks need the same bits in every pass, and a tre
 
 
 class TargetOutput(NamedTuple):
-    """What the target computed for one block. Entries at empty slots mean nothing.
+    """The target's logits and hidden states for a batch of trees. Entries at empty nodes mean nothing.
 
     logits    [B, N, V]: the next-token logits after each node.
     features  [B, N, taps * hidden]: the tapped hidden states side by side, or None without taps.
@@ -88,7 +88,7 @@ class _LayerSubset:
 
 
 class Target:
-    """A transformers causal model, or a peft model around one, that scores trees over its own KV cache.
+    """The model whose output must be kept: a transformers causal model, or a peft model around one.
 
     The caller's model is not changed and stays trainable. The target shares its weights, but for those that it packs
     or merges: call `refresh_weights` after changing them. `compile` passes each decoder layer to `torch.compile`.
@@ -97,18 +97,21 @@ class Target:
     execution       how the model runs, and why if that is not the fastest way.
     matmul          its linear layers, counted by the matmul that serves them.
     kv_dtype        the type that its KV cache holds.
-    held_model      the model without a cost: its weights may be packed. To read configs, names and shapes from.
+    held_model      the model, with weights that may be packed. Unlike `model`, reading it costs no memory.
     quantization    the library and scheme of its quantised layers, or the types of its integer blocks, or None.
     integer_blocks  whether it holds matrices in integer blocks, such as q4_0, which the native kernels multiply. Its
                     logits are then bit-equal in any tree, batch and chunk, and the lossless check has no tolerance.
     unknown_code    a hook, patch or adapter in it whose effect no hash can cover, or None. Nothing is then cached.
-    rounding_bound  the most that two right passes' logits can differ by, relative to their size.
-    same_pass_bound the same for one pass, run again or elsewhere. Nothing measured at load widens it.
+    rounding_bound  the largest relative difference that rounding can cause between two passes' logits.
+    same_pass_bound that bound for one pass, run again or elsewhere. Nothing measured at load widens it.
     jumps           whether rounding can change a discrete choice inside it: an expert, or a quantised activation. With
                     `integer_blocks` it cannot, since all its passes round alike.
     findings        `Finding`s that qualify the figures of a run with it.
     weights_version rises at each refresh. What was computed under an earlier one, such as KV, is stale.
     layout_version  rises at a refresh that could not work in place. Earlier states and CUDA graphs are then invalid.
+
+    `rounding_bound` starts at the tolerance of the check at load. If each layer passes alone, it rises to three times
+    the difference that was measured. It is at least 10% with a 16-bit KV cache, and 30% with quantised activations.
     """
 
     reads_packed_prompts = True
@@ -217,7 +220,9 @@ class Target:
         quantization: Quantization = None,
         kv_dtype: str | torch.dtype = "auto",
     ) -> Self:
-        """Load a hub id or a folder, of a model or a peft adapter; a GGUF file; or "tiny" (a built-in random model).
+        """Load a target from a hub id, a folder or a GGUF file. "tiny" is a built-in random model.
+
+        A hub id or a folder may hold a model or a peft adapter.
 
         `dtype="auto"` is fp32 on a CPU and the checkpoint's own on a GPU. `load_format="dummy"` reads no weights.
         `quantization` is q8_0 or q4_0, on a CPU's integer kernels; int8, int4, fp8 or w8a8, by torchao; or a
@@ -276,7 +281,7 @@ class Target:
         return self._snapshot.differs_at_a_glance() if glance else self._snapshot.differs()
 
     def refresh_weights(self) -> None:
-        """Follow the model as it is now. Every engine on this target then drops what it has cached.
+        """Pick up the model's changed weights. Every engine on this target then drops its cached prefixes.
 
         New values are repacked in place. After any other change, such as a new parameter, the model is lowered again.
         """
@@ -339,7 +344,10 @@ class Target:
             raise SpecloopError(f"the vocabulary, width or depth of {self.name} has changed; make a new Target")
 
     def table(self, layer: Any) -> Tensor:
-        """The weight of `held_model`'s embedding or `lm_head` as an ordinary tensor, which drafters may borrow."""
+        """The weight of the embedding or `lm_head` as an ordinary tensor, for a drafter to borrow.
+
+        `layer` is that module of `held_model`.
+        """
         if is_adapted(layer):
             return merged_weight(layer)
         if is_quantized(layer):
@@ -351,14 +359,17 @@ class Target:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The one given, else the one stored with the model, if there is one."""
+        """The tokenizer that was given, else the one stored with the model, else None."""
         if source := self._tokenizer_source:
             self._tokenizer, self._tokenizer_source = load_tokenizer(source, trust_remote_code=False), ""
         return self._tokenizer
 
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
-        """The tokens that end an answer: generation_config's, the tokenizer's EOS, and its template's end of turn."""
+        """The token ids that end an answer.
+
+        They are generation_config's EOS ids, the tokenizer's EOS, and the chat template's end of turn.
+        """
         found = [] if self.tokenizer is None else end_of_turn_ids(self.tokenizer)
         added = (
             token for token in dict.fromkeys(found) if token < self.vocab_size and token not in self._configured_eos
@@ -390,7 +401,7 @@ class Target:
         return self.offload.serve(ModelState(kv, recurrent))
 
     def forward(self, cache: ModelState, blocks: Sequence[Block], taps: Sequence[int] = ()) -> list[TargetOutput]:
-        """Score the blocks in one flat pass, and leave in each layer's state what `keep_path` needs."""
+        """Score trees and prefill chunks in one forward pass. `cache.keep_path` then commits the accepted nodes."""
         return self._forward(self.runner, cache, blocks, taps)
 
     @staticmethod
@@ -420,14 +431,17 @@ class Target:
 
     @property
     def kv_specs(self) -> dict[int, KVSpec]:
-        """By attention layer: `kv_heads`, `key_size`, `value_size`, `span.window`, and `shares` if it stores no KV."""
+        """The `KVSpec` of each attention layer, by the layer's index."""
         specs: dict[int, KVSpec] = {}
         for call, spec in enumerate(self._specs):
             specs.setdefault(call if spec.layer is None else spec.layer, spec)
         return specs
 
     def read(self, tokens: Tensor, taps: Sequence[int] = ()) -> TargetOutput:
-        """One text [n] on its own: the logits after its last token, [1, 1, V], and every token's features."""
+        """Run the target over one text, and return the last token's logits and every token's hidden states.
+
+        `tokens` is [n], and the logits are [1, 1, V]. `taps` are indices into transformers' `hidden_states`.
+        """
         return self.read_with_state(tokens, taps)[0]
 
     @torch.inference_mode()
@@ -449,9 +463,10 @@ class Target:
 
     @torch.inference_mode()
     def layer_subset(self, layers: Collection[int]) -> "Callable[[Sequences, Level], Tensor]":
-        """A `score` for `draft_tree`, given `sequences`: the logits of these decoder layers alone, [B, nodes, V].
+        """A scoring function for `draft_tree` that runs only these decoder layers, for layer-skipping drafters.
 
-        It reads the target's own state, and writes only where the next tree will. Declare `uses_target_state`.
+        The function takes `sequences` and a level, and returns logits [B, nodes, V]. It reads the target's own state,
+        and writes only where the next tree will. The drafter must declare `uses_target_state`.
         """
         if unknown := [layer for layer in layers if type(layer) is not int or not 0 <= layer < self.layer_count]:
             raise SpecloopError(f"{self.name} has layers 0 to {self.layer_count - 1}, and no layer {unknown[0]!r}")
@@ -474,7 +489,7 @@ class Target:
         return score
 
     def feature_size(self, tap: int) -> int:
-        """The width of one tap. The last need not be the hidden size."""
+        """The width of the hidden state at this tap. The last tap's width may differ from the hidden size."""
         if tap not in self._feature_sizes:
             features = self.read(torch.zeros(1, dtype=torch.int64), [tap]).features
             assert features is not None

@@ -15,7 +15,7 @@ from specloop.target.kv_cache import ZERO_ENTRY, AttentionSpan
 
 @dataclass(frozen=True)
 class TargetKV:
-    """One layer's keys and values as the target's cache holds them, after RoPE, and the roots that attend to them.
+    """One target layer's cached keys and values, after RoPE, for a drafter to attend to.
 
     Decoding has one root for each request (R = 1). Training has one for each row of the batch (R = T).
 
@@ -36,7 +36,9 @@ class TargetKV:
 
     @classmethod
     def from_sequences(cls, sequences: Sequences, layer: int, *, window: int | None = None) -> "TargetKV":
-        """A copy of the committed text's keys and values, for `propose`. A CUDA graph can hold this call.
+        """Copy one layer's keys and values of the committed text, for use in `propose`.
+
+        A CUDA graph can hold this call.
 
         With a `window` it copies only that many positions, so its time does not grow with the text.
         """
@@ -67,7 +69,10 @@ class TargetKV:
         return (keys < roots) & self.span.within(self.window).allows(roots, keys)
 
     def attend(self, queries: Tensor, *, scale: float | None = None) -> Tensor:
-        """[B, N, heads, key size] -> [B, N, heads, value size]. N is T in training, and any number in decoding.
+        """Attention of the drafter's queries over these keys and values.
+
+        `queries` [B, N, heads, key size] gives [B, N, heads, value size]. N is T in training, and any number in
+        decoding.
 
         `heads` is a multiple of the KV heads. `scale` defaults to 1 / sqrt(key size). A root that sees no key gets 0.
         """

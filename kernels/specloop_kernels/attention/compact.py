@@ -14,13 +14,17 @@ from ..runtime import block_size, cdiv, jit, launch, tl
 def compact_pool(
     pool: Tensor, offsets: Tensor, starts: Tensor, path: Tensor, count: Tensor, *, backend: str = "auto"
 ) -> None:
-    """In place, for k < count[b], move request b's position starts[b] + path[b, k] to starts[b] + k.
+    """Move the keys and values of each accepted path to the end of its request's text, in place.
+
+    For k < count[b], request b's position starts[b] + path[b, k] moves to starts[b] + k. One launch serves all layers.
 
     pool     [L, H, E, D]: layers, heads, entries, and K and V side by side
     offsets  [B], each request's first entry, in any order; ignored where count is 0
     starts   [B], the position of each root; ignored where count is 0
     path     [B, N], rising over its first count[b] entries, as every path through a tree does
     count    [B]
+
+    The C kernel checks every path before it moves an entry, and raises IndexError for a path that leaves the pool.
     """
     check("pool", pool, "LHED", FLOATS)
     check_unit_stride("pool", pool)

@@ -1,4 +1,9 @@
-"""The tiles and grids of attention. On a GPU they follow from shapes, types and the card, and never from a length."""
+"""The tiles and grids of attention. On a GPU they follow from shapes, types and the card, and never from a length.
+
+A tile has as many query rows as the registers hold. Without wgmma or tcgen05 (sm_80 to sm_89, and sm_120), a matmul's
+operands take registers too, so those cards get smaller tiles. Up to three tiles of keys and values are in flight, as
+the card's shared memory allows.
+"""
 
 from functools import cache
 from typing import Any, NamedTuple

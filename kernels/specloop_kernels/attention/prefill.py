@@ -1,4 +1,9 @@
-"""Causal attention of prefill chunks of any lengths over their cached prefixes, in one launch."""
+"""Causal attention of prefill chunks of any lengths over their cached prefixes, in one launch.
+
+The chunks lie end to end, and `bounds` delimits them, like FlashAttention's `cu_seqlens`. A program runs an online
+softmax over the cached prefix and then over its chunk, with a causal mask on the diagonal tiles only. The context is
+not split, so a short chunk after a long prefix leaves most of a GPU idle.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,9 @@ def prefill_attention(
     out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Write T tokens of B different requests to the pool, and return their attention outputs, [T, H, Dv].
+    """Causal attention of one prefill chunk for each request. It also writes the chunks' keys and values to the pool.
+
+    The chunks hold T tokens of B different requests. The result is [T, H, Dv].
 
     queries  [T, H, Dk]; keys [T, G, Dk] and values [T, G, Dv]
     pool     [G, E, Dk + Dv]. Position p of request b has entry offsets[b] + p.

@@ -2,6 +2,15 @@
 
 Each (KV head, tile of rows) has `requests + wave - 1` programs, of which `wave` run at once. Every program works out
 the same division from the lengths, with integers, so the division needs no launch of its own and no atomics.
+
+This is flash-decoding: up to 32 programs split a request's context, and a second launch merges their results by
+log-sum-exp. The grid follows from the shapes and the GPU, so a CUDA graph stays valid as the texts grow. Idle requests,
+and text outside a window or a chunk, count as no work. If one request alone has enough heads and rows to fill half the
+GPU, the wave is 1 and there is no merge. The scratch memory is two fp32 partial results for each program of a wave,
+whatever the batch size.
+
+The same inputs give the same bits. But a request's splits depend on the other requests' lengths, so its rounding
+depends on them too.
 """
 
 from __future__ import annotations

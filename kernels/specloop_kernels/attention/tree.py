@@ -1,4 +1,8 @@
-"""Attention of a tree's nodes over the cached text and over each other."""
+"""Attention of a tree's nodes over the cached text and over each other.
+
+The new nodes are the last n of a tree's N, so that a drafter can grow a tree level by level. Any mask works: a DFlash
+block lets every node see all the others. A request whose new nodes are all absent reads no text.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,9 @@ def pooled_tree_attention(
     out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Write the last n of N nodes to the pool, and return their attention outputs, [B, n, H, Dv].
+    """Attention of new tree nodes over the cached text and their ancestors. It also caches their keys and values.
+
+    The new nodes are the last n of the tree's N. The result is [B, n, H, Dv].
 
     queries    [B, n, H, Dk]; keys [B, n, G, Dk] and values [B, n, G, Dv]. Query head h reads KV head h // (H / G).
     pool       [G, E, Dk + Dv]: every request's keys and values

@@ -19,9 +19,10 @@ MAX_CANDIDATES = 4096
 
 
 def best_candidates(scores: Tensor, count: int, *, backend: str = "auto") -> Tensor:
-    """scores [B, C] -> the indices [B, count] of the highest scores, in rising order of index and padded with -1.
+    """The indices of each request's `count` highest scores.
 
-    Ties go to the lower index. A score of -inf or NaN is never kept, and `count` may exceed C.
+    `scores` [B, C] gives indices [B, count], in rising order of index and padded with -1. Ties go to the lower index,
+    so a parent is kept before its child. A score of -inf or NaN is never kept, and `count` may exceed C.
     """
     check("scores", scores, "BC", SCORES)
     if count < 0:
@@ -35,7 +36,9 @@ def best_candidates(scores: Tensor, count: int, *, backend: str = "auto") -> Ten
 def prune_tree(
     tokens: Tensor, parents: Tensor, scores: Tensor, nodes: int, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """Candidates' tokens, parents and scores [B, C] -> the tree of the best: tokens and parents [B, nodes].
+    """Build EAGLE-2's draft tree from the `nodes` candidates with the highest scores.
+
+    The candidates' tokens, parents and scores are [B, C]. The tree's tokens and parents are [B, nodes].
 
     Candidate 0 is the root, parents come before children and no child outscores its parent, so the choice of
     `best_candidates` is connected. Nodes keep their order, and empty slots come last. An idle request's tree is empty.

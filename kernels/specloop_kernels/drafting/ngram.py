@@ -25,7 +25,9 @@ def ngram_search(
     pick: str = "earliest",
     backend: str = "auto",
 ) -> Tensor:
-    """history [B, C] and lengths [B] -> drafts [B, matches, depth], padded with -1.
+    """Prompt lookup: draft the tokens that followed earlier occurrences of each request's suffix.
+
+    `history` [B, C] and `lengths` [B] give drafts [B, matches, depth], padded with -1.
 
     Every earlier position is scored by how far the text before it matches the suffix, up to `max_ngram` tokens. Those
     with at least `min_ngram` are ranked by the longer match, then by `pick`. Draft m is the text from the m-th best on,

@@ -1,4 +1,8 @@
-"""A causal depthwise convolution over a tree: a node's window is its nearest ancestors, then the text's end."""
+"""A causal depthwise convolution over a tree: a node's window is its nearest ancestors, then the text's end.
+
+The tree op only reads the committed state. The commit then advances that state along the accepted path, in one launch
+for all layers. An idle request's state is not changed.
+"""
 
 from __future__ import annotations
 

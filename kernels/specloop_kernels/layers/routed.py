@@ -2,6 +2,8 @@
 
 A route is one of a token's R choices of an expert. The first launch lists the routes by expert. In the second, a
 program takes one tile of one expert's routes, so the weights of an expert that nobody chose are never read.
+
+The kernels have been compiled and interpreted, but have not run on a GPU.
 """
 
 from __future__ import annotations

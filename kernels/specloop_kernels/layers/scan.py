@@ -5,6 +5,21 @@ Mamba2 the update is rate * value. In the delta rule it is rate * (value - exp(d
 
 So a node's state is the committed state plus one rank-one term for each ancestor. A tree is scored from those terms
 (the chunked scan, with the ancestor mask in place of the causal one), and the commit adds the accepted path's to S.
+
+Let E[i, j] be the decay from ancestor j to node i (0 for other pairs), and e[i] the decay from the committed state.
+With `*` elementwise and `@` a matmul, the updates U, the outputs O and the commit of node a are:
+
+    Mamba2      U = rate * V
+    delta rule  (I + rate * strictly_lower(E * (K @ K^T))) @ U = rate * (V - e * (K @ S))
+    output      O = e * (Q @ S) + (E * (Q @ K^T)) @ U
+    commit      S = e[a] * S + K^T @ (E[a, :] * U)
+
+States and terms are fp32, whatever the tokens' type. A float64 state runs in torch. An idle request's state is not
+changed.
+
+The Triton kernel takes 16 nodes at a time, with three TF32 matmuls for each fp32 matmul. Prefill takes its tiles in
+turn, so it is parallel only over heads and columns. The C kernel runs the plain recurrence over a few columns of a head
+at a time, which stay in the CPU's cache.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Weights in GGUF's integer blocks, and the torch twin of the native matmul over them."""
+"""Weights in GGUF's integer blocks, and the torch twin of the native matmul over them.
+
+The native matmul reads the stored codes unchanged. It rounds each token's activations to int8 by that token's own
+scales, and multiplies with VNNI, AVX2, NEON's dot product or generic vectors.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self

@@ -1,6 +1,9 @@
 """Builds the C files beside this one into a library, caches it, and calls into it.
 
 `CC` names the compiler, and `SPECLOOP_CFLAGS` replaces `-march=native`.
+
+The library is cached in `specloop/kernels` under `XDG_CACHE_HOME`, and is built again if it is damaged. If the cache
+cannot be written, each process builds its own copy.
 """
 
 import ctypes

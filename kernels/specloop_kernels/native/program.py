@@ -1,4 +1,9 @@
-"""Fused ops, joined into a program that runs in one call. The ops are those of `layers`, a matmul and attention."""
+"""Fused ops, joined into a program that runs in one call. The ops are those of `layers`, a matmul and attention.
+
+A matmul widens 16-bit weights in registers, and several rows share one pass over the weights. The norm before it, and
+the bias, activation, gate and residual after it, are fused in. Values stay in fp32 between ops: for a 16-bit model,
+only the KV cache and the program's results are rounded.
+"""
 
 import ctypes
 from array import array

@@ -1,4 +1,9 @@
-"""The target's choice after each node: an argmax, with or without Gumbel noise."""
+"""The target's choice after each node: an argmax, with or without Gumbel noise.
+
+Each program takes the argmax of a slice of the vocabulary, and a second launch merges the slices. No noise is drawn for
+a slice that lies wholly under the threshold. In a large call a program takes several slices in turn, and also skips
+those that cannot beat an earlier slice. Neither shortcut changes a token.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,9 @@ def choose_tokens(
     live: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """logits [B, N, V] -> choices [B, N]: the argmax of logit / temperature + gumbel(stream, position, token).
+    """The target's token after each node: the argmax, or a sample by Gumbel noise.
+
+    `logits` [B, N, V] gives choices [B, N]: the argmax of logit / temperature + gumbel(stream, position, token).
 
     params      None, like a temperature of 0, takes the plain argmax
     positions   [B, N], the absolute position of the token being chosen; needed with `params`

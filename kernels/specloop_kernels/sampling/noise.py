@@ -2,6 +2,15 @@
 
 The generator is Philox4x32-10 (Salmon et al., 2011). Its key is the stream, low half first; its counter is
 (token // 4, position, step, purpose), each modulo 2^32; a token takes output word token % 4.
+
+purpose      the draw                                                                     step
+0            plain sampling and matching                                                  0
+1            a rejection rule's uniform: word 0 of the counter (node, position, step, 1)  the request's
+2            a rejection rule's bonus token, from the residual                            the request's
+1000 + node  a drafter's samples                                                          the request's
+
+The noise is float32, also for float64 logits, and lies in [-2.82, 22.88]. The words and uniforms are the same on every
+back end, but the logarithms differ by about 1e-6.
 """
 
 from __future__ import annotations
@@ -34,7 +43,9 @@ def gumbel_noise(
     purpose: int | Tensor = 0,
     backend: str = "auto",
 ) -> Tensor:
-    """streams, positions and steps [R] -> standard Gumbel noise, float32 [R, V], always finite.
+    """The standard Gumbel noise that sampling adds to the logits.
+
+    `streams`, `positions` and `steps` are [R]. The noise is float32 [R, V], and always finite.
 
     `purpose` is one number for all rows (an int or a 0-d tensor) or [R]. `choose_tokens` and `verify_match` use step 0
     and purpose 0. A token's noise does not depend on `vocab_size`.

@@ -16,7 +16,10 @@ _MIN_TEMPERATURE = constant(MIN_TEMPERATURE)
 
 
 class SamplingParams(NamedTuple):
-    """One entry for each request, all [B]. A batch may mix greedy and sampled requests."""
+    """The sampling settings of a batch, as tensors [B]. Greedy and sampled requests may share a batch.
+
+    A temperature between 0 and 2^-64 is treated as 2^-64.
+    """
 
     temperature: Tensor  # float64, 0 is greedy
     top_k: Tensor  # int64, 0 is off

@@ -25,7 +25,10 @@ def apply_penalties(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """logits [B, N, V] -> new penalised logits, float32 (float64 for float64), 0 at empty slots and idle requests.
+    """Apply repetition, presence and frequency penalties to each node's logits, counting the draft tokens on its path.
+
+    `logits` [B, N, V] gives new logits in float32 (float64 for float64), which are 0 at empty nodes and for idle
+    requests.
 
     history     [B, C]; its first `lengths[b]` tokens end with the root, and the first `prompt_lengths[b]` are prompt
     repetition  [B] float64, 1 is off: divides the positive and multiplies the negative logits of tokens in the text

@@ -1,4 +1,9 @@
-"""Top-k, top-p and min-p as one threshold on each row's raw logits."""
+"""Top-k, top-p and min-p as one threshold on each row's raw logits.
+
+The threshold is found by a radix search, with no probability tensor. In Triton, a short row or a row in float64 takes
+one launch, and a longer row is split over programs by `truncation_split`. The torch reference searches by histograms,
+once for top-k and once for top-p, and sorts only short rows.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,9 @@ _Search = Callable[[Tensor, Tensor], Tensor]
 def truncation_threshold(
     logits: Tensor, params: SamplingParams, *, use_top_k: bool = True, use_top_p: bool = True, backend: str = "auto"
 ) -> Tensor:
-    """logits [B, N, V] -> thresholds [B, N], float32 (float64 for float64 logits). Keep a token iff logit >= threshold.
+    """Turn top-k, top-p and min-p into one threshold for each node. Tokens with a lower logit are dropped.
+
+    `logits` [B, N, V] gives thresholds [B, N], in float32 (float64 for float64 logits).
 
     The filters apply in transformers' order: temperature, top-k, top-p over the renormalised survivors, min-p. All ties
     at the threshold are kept, and so is the best token. The threshold is -inf if the request is greedy, if its filters
@@ -36,6 +43,8 @@ def truncation_threshold(
 
     `use_top_k` or `use_top_p` false turns that filter off for all requests. The torch back end cannot see that
     nobody uses a filter, and otherwise pays for a search that it throws away.
+
+    A cumulative probability within rounding of `top_p` may fall on either side, and back ends may differ there.
     """
     check_logits(logits)
     check_params(params, logits)

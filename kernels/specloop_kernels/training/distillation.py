@@ -46,7 +46,10 @@ def distillation_loss(
     coverage: Tensor | None = None,
     backend: str = "auto",
 ) -> Distillation:
-    """draft_logits and target_logits [R, V] -> loss, acceptance and agrees, each [R]. Differentiable in draft_logits.
+    """The loss that trains a drafter towards the target's distribution, with each row's acceptance rate.
+
+    `draft_logits` and `target_logits` are [R, V]. The results are [R].
+    The loss is differentiable in `draft_logits`.
 
     With p and q the target's and the draft's softmax, acceptance is alpha = sum min(coverage * p, q). `coverage` [R] is
     the target's mass inside a reduced draft vocabulary, 1 by default. `agrees` is whether the argmaxes are equal.
@@ -57,6 +60,9 @@ def distillation_loss(
 
     Results are float32, or float64 if either input is. A target row that is all -inf has p = 0 and no gradient.
     `backend="native"` has a C kernel for float32 and bfloat16 logits.
+
+    Target logits may be -inf. A NaN makes its row's loss and gradient NaN, even at a weight of 0, so pass only the rows
+    that are supervised.
     """
     check("draft_logits", draft_logits, "RV", FLOATS)
     check("target_logits", target_logits, draft_logits.shape, FLOATS, draft_logits.device)

@@ -1,4 +1,9 @@
-"""Lossy verification: rules that accept more than `verify_match` does, and so change the output's distribution."""
+"""Lossy verification: rules that accept more than `verify_match` does, and so change the output's distribution.
+
+Both rules keep the longest accepted path, and end it with `verify_match`'s choice. Neither accepts a token with p = 0.
+Between equally long paths the lowest last node wins, where Medusa takes the likeliest. Each new `epsilon` or `delta`
+compiles a new kernel.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,9 @@ def verify_typical(
     delta: float,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`verify_match` that also accepts a token with p > min(epsilon, delta * exp(-entropy)), as Medusa does. Lossy.
+    """Medusa's typical acceptance, a lossy rule: `verify_match` that also accepts likely enough tokens.
+
+    A token is likely enough if p > min(epsilon, delta * exp(-entropy)).
 
     p is taken after temperature and truncation, and its entropy in nats. A request with temperature 0 is greedy.
     """
@@ -49,7 +56,9 @@ def verify_relaxed(
     enabled: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`verify_match` that also accepts one of the `top_k` tokens with p >= max p - delta, as TensorRT-LLM does. Lossy.
+    """TensorRT-LLM's relaxed acceptance, a lossy rule: `verify_match` that also accepts tokens near the best.
+
+    A token is near the best if it is among the `top_k`, and p >= max p - delta.
 
     p is taken after temperature and truncation; at temperature 0 it is the plain softmax. Ties with the k-th token are
     in the top k. A request for which `enabled` [B] is false gets the verdict of `verify_match`.

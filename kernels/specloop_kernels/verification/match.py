@@ -18,7 +18,9 @@ from .walk import empty_verdict, load_tree, matches, walk, walk_torch
 def verify_greedy(
     logits: Tensor, tokens: Tensor, parents: Tensor, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """logits [B, N, V] and a tree -> (path, emitted, count) as in `walk_tree`. Emits what greedy decoding would.
+    """Verify draft trees, and emit the tokens that greedy decoding would.
+
+    `logits` is [B, N, V]. The results are `walk_tree`'s path, emitted and count.
 
     Logits at empty slots and of idle requests may hold anything.
     """
@@ -35,7 +37,9 @@ def verify_match(
     thresholds: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`verify_greedy` with the sampled choices of `choose_tokens`. Emits what plain sampling would, for any tree.
+    """Verify draft trees, and emit the tokens that plain sampling would with the same noise.
+
+    It is `verify_greedy` with the sampled choices of `choose_tokens`, and is exact for any tree.
 
     positions   [B, N], the absolute position of the token chosen after each node
     thresholds  [B, N] from `truncation_threshold`. None truncates nothing, whatever the filters in `params`

@@ -10,6 +10,13 @@ All three are one depth-first search, `visit(root, 1)`:
 
 That is traversal. Block visits first children only. Rejection rounds a child's weight to 1 or 0 by u_c on the way down.
 `search_torch` and `search_triton` carry it out.
+
+The output has the target's distribution, but not the tokens that plain sampling draws with the same stream. The ops
+cannot check that a child is a true sample of its q. A one-hot q is right for any tree that does not depend on this
+step's accept and residual noise, such as top-k picks, pruned trees and n-gram drafts.
+
+A token with p = 0 is never accepted, even if its uniform is 0. A child with q = 0, or whose draft row is invalid, is
+skipped and leaves the residual unchanged. If a residual rounds to nothing, the previous residual is kept.
 """
 
 from __future__ import annotations
@@ -46,7 +53,9 @@ def verify_rejection(
     uniforms: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Speculative sampling: logits [B, N, V] and a tree -> (path, emitted, count) as in `walk_tree`.
+    """Verify draft trees by rejection sampling, which keeps the target's distribution.
+
+    `logits` is [B, N, V]. The results are `walk_tree`'s path, emitted and count.
 
     Siblings are tried in node order, each against the residual that the earlier ones left. The output follows the
     target's distribution if each child is a true sample of its q, and was not kept, dropped or moved for its token.

@@ -1,4 +1,7 @@
-"""The search of rejection.py, vectorised: compute every node's weight, then find where the search would stop."""
+"""The search of rejection.py, vectorised: compute every node's weight, then find where the search would stop.
+
+Unlike the Triton kernels, it holds p as one [B, N, V] tensor.
+"""
 
 import torch
 from torch import Tensor

@@ -15,7 +15,9 @@ from ..runtime import jit, launch, tl
 def walk_tree(
     choices: Tensor, tokens: Tensor, parents: Tensor, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """choices, tokens and parents [B, N] -> path [B, N], emitted [B, N] and count [B].
+    """Find each tree's accepted path and bonus token, given the target's choice after each node.
+
+    `choices`, `tokens` and `parents` are [B, N]. The results are path [B, N], emitted [B, N] and count [B].
 
     A node is accepted if its parent is and its token is its parent's choice. The longest accepted path wins, then the
     lowest last node. `path` holds its nodes, root first, and `emitted` the choice after each: the accepted draft tokens
