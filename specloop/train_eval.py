@@ -1,6 +1,7 @@
 """python -m specloop.train_eval: build the parts from a config, train, evaluate, and report."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,8 +19,14 @@ from specloop.cli.settings import Settings
 _ONLINE_EXPORT = "drafter_online"
 
 
+def _compare(arguments: Sequence[str]) -> None:
+    from specloop.compare.__main__ import main as compare  # imported late, for --help's sake
+
+    compare(arguments)
+
+
 @as_one_run()
-@command("config")
+@command("config", compare=_compare)
 def main(config: DictConfig) -> float | None:
     """Returns `eval.objective`, for Hydra's sweepers."""
     with failures_reported():

@@ -15,15 +15,18 @@ from typing import TYPE_CHECKING, Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import CompactHydraException
+from hydra.errors import CompactHydraException, HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from specloop.cli.baselines import Compare, run_baselines
 from specloop.cli.config import CONFIG_DIR, check_overrides, output_folder, parse_override, swept_keys
 from specloop.cli.direction import maximise
 from specloop.cli.folders import RESULT_FILES, held, keep_earlier_results
+from specloop.cli.method_keys import method_keys
 from specloop.cli.placement import require_places
+from specloop.cli.sweep import Task, sweep_of
 from specloop.compat.hydra import command_line
 from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
@@ -43,46 +46,75 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def command(config_name: str) -> Callable[[Callable[[DictConfig], Any]], Callable[[], Any]]:
-    """`hydra.main` over our configs, with the overrides and the output folder checked first."""
+def command(config_name: str, *, compare: Compare | None = None) -> Callable[[Task], Callable[[], Any]]:
+    """`hydra.main` over our configs, with the overrides and the output folder checked first.
 
-    def decorate(job: Callable[[DictConfig], Any]) -> Callable[[], Any]:
+    A command that has `compare` can run experiment=baselines, which ends by calling it.
+    """
+
+    def decorate(job: Task) -> Callable[[], Any]:
         @functools.wraps(job)
         def checked() -> Any:
-            given = command_line()
-            if not (given.config_path or given.shell_completion or wants_traceback()):
-                _check_command(given.config_name or config_name, given)
-            swept = swept_keys(given.overrides)  # a launcher's workers do not see the command line
-
-            @functools.wraps(job)
-            def isolated(config: DictConfig) -> Any:
-                return _run_job(job, config, swept)
-
+            typed = list(sys.argv)
             try:
-                with _prepared(config_name, given):
-                    return hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(isolated)()
+                return _run_command(config_name, job, compare)
+            except Exception as error:  # from a sweep of our own: `hydra.main` turns its errors into exits
+                refusal = str(error) if isinstance(error, HydraException) else _refusal(error)
+                if wants_traceback() or not refusal:
+                    raise
+                raise SystemExit(f"Error: {refusal.removeprefix('Error: ')}") from None
             except KeyboardInterrupt:
                 if not wants_traceback():  # not an exit: a shell's loop stops only if the signal ends the process
                     sys.excepthook = lambda *_: None
                 raise
+            finally:
+                sys.argv[:] = typed
 
         return checked
 
     return decorate
 
 
+def _run_command(config_name: str, job: Task, compare: Compare | None) -> Any:
+    keys = [] if command_line().shell_completion else method_keys(command_line().overrides)
+    words = {key.word for key in keys}
+    sys.argv[:] = [word for word in sys.argv if word not in words]  # Hydra cannot read them
+    given = command_line()
+    if not (given.config_path or given.shell_completion or wants_traceback()):
+        _check_command(given.config_name or config_name, given)
+    # A launcher's workers do not see the command line.
+    swept = swept_keys([*given.overrides, *(key.override for key in keys)])
+
+    @functools.wraps(job)
+    def isolated(config: DictConfig) -> Any:
+        return _run_job(job, config, swept)
+
+    with _prepared(config_name, given):
+        sweep = sweep_of(config_name, command_line(), keys)
+        has_baselines = sweep is not None and "baselines" in sweep.config
+        if sweep is not None and not (has_baselines or sweep.is_multirun):
+            sys.argv[:] = _with_overrides(sweep.for_one_run())
+        elif sweep is not None and _runs(given):
+            if not has_baselines:
+                return sweep.run_by_drafter(isolated)
+            if compare is None:
+                raise SpecloopError("experiment=baselines is for python -m specloop.train_eval")
+            return run_baselines(sweep, isolated, compare if _rank() == 0 else None)
+        return hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(isolated)()
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
+
+
 @contextmanager
 def _prepared(command: str, given: Namespace) -> Iterator[None]:
     """Adds `Preparation` by an override, so that a user's own primary config has it too."""
-    typed = list(sys.argv)
     if command in RESULT_FILES and _runs(given) and not (given.shell_completion or given.experimental_rerun):
         callback = f"{{_target_: {__name__}.Preparation, command: {command}}}"
         sys.argv[:] = _with_overrides([f"++hydra.callbacks.preparation={callback}"])
-    try:
-        with _until_the_end:
-            yield
-    finally:
-        sys.argv[:] = typed
+    with _until_the_end:
+        yield
 
 
 class Preparation(Callback):

@@ -18,7 +18,7 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.utils import get_object, instantiate
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from specloop.compat.hydra import callers_hydra_set_aside, compose_job, config_loader
@@ -34,6 +34,7 @@ _DECODING_GROUPS = ("drafter", "tree", "verifier", "policy")
 _PATH_KEYS = ("path", "cache_dir")
 _PATH_OR_TEXT_KEYS = ("name", "model", "checkpoint", "json_schema", "grammar")  # or a hub id, or the schema itself
 _VERBATIM_KEYS = ("logger", "template_kwargs", "system", "stop", "regex")
+_FOR_ONE_METHOD = "To give a key to one drafter of a sweep, put its name first: eagle3:drafter.checkpoint=FOLDER"
 
 
 @cache
@@ -79,6 +80,14 @@ def composed(overrides: Sequence[str], config_dir: str | os.PathLike[str] | None
             check_overrides("config", overrides, folder)
             raise SpecloopError(str(error)) from error
         return resolved(config)
+
+
+def job_part(config: DictConfig) -> DictConfig:
+    """A copy of a composed config without its `hydra` node, as a job receives it."""
+    config = copy.deepcopy(config)
+    with open_dict(config):
+        del config["hydra"]
+    return config
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -159,12 +168,17 @@ def _check_signature(
 def check_overrides(config_name: str, lines: Sequence[str], config_dir: str | os.PathLike[str] | None) -> None:
     """Refuses only what Hydra refuses, and leaves to Hydra what it cannot put better."""
     overrides = list(map(parse_override, lines))
-    loader = _loader(config_dir)
+    loader = loader_for(config_dir)
     for job in _sample_jobs(overrides, loader):
         try:
             compose_job(loader, config_name, job)
         except Exception:  # Hydra meets it again and reports it, unless it is explained here
-            _explain(list(map(parse_override, job)), loader, partial(compose_job, loader, config_name))
+            try:
+                _explain(list(map(parse_override, job)), loader, partial(compose_job, loader, config_name))
+            except SpecloopError as error:
+                if "drafter" in swept_keys(lines) and str(error).startswith("a key of drafter"):
+                    raise SpecloopError(f"{error} {_FOR_ONE_METHOD}") from None
+                raise
             return
 
 
@@ -172,7 +186,7 @@ def output_folder(config_name: str, lines: Sequence[str], config_dir: str | None
     """Where the command will write, if that can be known before Hydra starts, even with a mistake in `lines`."""
     for chosen in (lines, [line for line in lines if line.lstrip("+").startswith("hydra.")]):
         with suppress(Exception):  # `check_overrides` or Hydra reports it
-            loader = _loader(config_dir)
+            loader = loader_for(config_dir)
             hydra = compose_job(
                 loader, config_name, next(_sample_jobs(list(map(parse_override, chosen)), loader))
             ).hydra
@@ -186,11 +200,11 @@ def swept_keys(lines: Sequence[str]) -> list[str]:
     return []
 
 
-def _loader(config_dir: str | os.PathLike[str] | None) -> ConfigLoader:
+def loader_for(config_dir: str | os.PathLike[str] | None, primary_folder: str = CONFIG_DIR) -> ConfigLoader:
     folder = None if config_dir is None else Path(config_dir).absolute()
     if folder is not None and not folder.is_dir():
         raise SpecloopError(f"no such config folder: {folder}")
-    return config_loader(CONFIG_DIR, folder)
+    return config_loader(primary_folder, folder)
 
 
 def parse_override(line: str) -> Override:

@@ -21,6 +21,9 @@ RESULT_FILES = {
 }
 _EARLIER = ".earlier"  # hidden, so that `compare` passes over it
 _SWEEP_FILES = ("multirun.yaml", "optimization_results.yaml")
+# What experiment=baselines ends with. An earlier sweep's table must not pass for the next one's.
+_COMPARISON_FILES = tuple(f"comparison.{kind}" for kind in ("csv", "md", "tex", "png", "pdf"))
+_COMPARISON_FILES += ("quality.png", "quality.pdf")
 
 
 @contextmanager
@@ -53,7 +56,7 @@ def keep_earlier_results(folder: Path, command: str, *, sweep: bool) -> Path | N
     patterns, markers = tuple(each for group in groups for each in group), tuple(group[0] for group in groups)
     jobs = [folder, *_sweep_jobs(folder)] if sweep else [folder]
     finished = [job for job in jobs if _matching(job, markers)]
-    summaries = [folder / name for name in _SWEEP_FILES if sweep and (folder / name).is_file()]
+    summaries = _matching(folder, (*_SWEEP_FILES, *_COMPARISON_FILES)) if sweep else []
     copy = None
     if finished or summaries:
         kept = (*patterns, ".hydra/*")

@@ -23,8 +23,8 @@ from specloop.target.fingerprint import weights_digest
 from specloop.target.quantization import dequantising
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile")
-_NAME_NO_INPUT = ("logger", "cache_dir", "sampling.stop")
+_NO_EFFECT = ("logger", "cache_dir", "eval", "parallel", "profile", "method")
+_NAME_NO_INPUT = ("logger", "cache_dir", "sampling.stop", "method")
 _MOST_BYTES_READ = 2**20
 
 

@@ -42,7 +42,8 @@ class Settings:
     """`ranks` says whether the command can run on several."""
 
     def __init__(self, config: dict[str, Any], *, ranks: bool = False) -> None:
-        require_exactly("", config, _GROUPS)
+        # `method` is the name that experiment=baselines gives each of its jobs.
+        require_exactly("", {key: value for key, value in config.items() if key != "method"}, _GROUPS)
         self.sizes = _sizes(config)
         self.split = self.sizes["pipeline"] * self.sizes["tensor"] > 1
         if not ranks:
