@@ -27,10 +27,10 @@ _kept: list[tuple[object, "Target"]] = []
 
 
 def build_engine(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> "Engine":
-    """The engine that `python -m specloop.train_eval` builds: `build_engine("drafter=ngram", "tree.depth=3")`.
+    """Build an engine from command-line overrides, as in `build_engine("drafter=ngram", "tree.depth=3")`.
 
     `config_dir` is the command's `--config-dir`. Consecutive calls with the same `target` settings share one target.
-    Nothing is trained, and what an engine does not hold (`sampling`, `data`, `train`, `eval`) goes unused.
+    Nothing is trained, and the groups `sampling`, `data`, `train` and `eval` are not used.
     """
     if not all(isinstance(override, str) for override in overrides):
         raise SpecloopError('each override is a string of its own: build_engine("drafter=ngram", "tree.depth=3")')
