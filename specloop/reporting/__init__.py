@@ -1,4 +1,4 @@
-"""Where a run's figures go: its folder, the terminal, a page, a notebook and W&B."""
+"""Writes a run's results to its folder, the terminal, an HTML report and W&B."""
 
 from specloop.reporting.report import Report, show
 from specloop.reporting.wandb_logger import WandbLogger

@@ -1,55 +1,95 @@
 """What each plot shows. The page draws these in HTML, which costs a job no time, and `figures` in matplotlib."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeGuard
 
 from specloop.evaluation.fairness import is_telling
-from specloop.evaluation.results import Results
+from specloop.evaluation.results import Category, Results
 
 _SIDES = {"": "speculative", "baseline_": "plain"}
 _MOST_CURVES = 6
+_MARGIN = 0.04  # of an axis, beyond its outermost value
+_PHASES = {"prompt": "prefill", "graph": "CUDA graphs"}
+_LENGTH = "Tokens per step, with 95% intervals. Bars start at plain decoding's 1."
 
 
 class Bar(NamedTuple):
     value: float | None
     interval: Sequence[float] | None = None
 
+    @property
+    def bounds(self) -> Sequence[float]:
+        """The interval, if an axis can hold it."""
+        return self.interval if self.interval and all(map(known, self.interval)) else ()
+
 
 @dataclass(frozen=True)
 class Bars:
-    """Each row has a bar for each of `series`. `form` formats a value."""
+    """Each row has a bar for each of `series`. `form` formats a value.
+
+    Bars start at `origin`. An origin of 1 is plain decoding's value, and gets a line. The axis runs at least to
+    `reach`, so that a small effect does not fill it.
+    """
 
     title: str
     caption: str
     series: list[str]
     rows: list[tuple[str, list[Bar]]]
     form: str
+    origin: float = 0
+    reach: float = 0
+    is_speedup: bool = False
 
     @property
-    def end(self) -> float:
-        """Of the axis. An interval over two prompts can be vast, so it may run off the end."""
+    def limits(self) -> tuple[float, float]:
+        """The ends of an axis that holds every bar and every interval."""
         if "%" in self.form:
-            return 1
-        bars = [bar for _, row in self.rows for bar in row]
-        longest = max((bar.value for bar in bars if known(bar.value)), default=0)
-        widest = max((bar.interval[1] for bar in bars if bar.interval), default=0)
-        return min(max(longest, widest), 1.5 * longest) or 1
+            return 0, 1
+        marks = [mark for _, row in self.rows for bar in row for mark in (bar.value, *bar.bounds)]
+        numbers = [mark for mark in (*marks, self.origin, max(self.origin, self.reach)) if known(mark)]
+        if self.is_speedup:  # the side of the losses always shows
+            numbers.append(0.9)
+        low, high = min(numbers), max(numbers)
+        margin = _MARGIN * (high - low) or 1
+        return low - margin if low else 0, high + margin
+
+    def interval_text(self, bar: Bar) -> str:
+        """Without the unit, which the value beside it has."""
+        number = self.form.partition("}")[0] + "}"
+        return " to ".join(map(number.format, bar.interval or ()))
+
+    def tone(self, bar: Bar) -> Literal["gain", "loss", "unclear"]:
+        """Of a speed-up: whether its whole interval lies on one side of 1."""
+        if bar.bounds and bar.bounds[0] > 1:
+            return "gain"
+        if bar.bounds and bar.bounds[1] < 1:
+            return "loss"
+        return "unclear"
 
 
 @dataclass(frozen=True)
 class Curves:
-    """Each series is a list of (x, y)."""
+    """Each series is a list of (x, y). The y axis includes `floor`, and the x axis 0.
+
+    `counts` are written at the points of the first series. The series named `guide` is a dashed line, and no data.
+    """
 
     title: str
     caption: str
+    x_label: str
     series: dict[str, list[tuple[float, float]]]
+    floor: float = 0
+    counts: list[int] = field(default_factory=list)
+    guide: str | None = None
 
     def ticks(self, axis: int) -> list[float]:
-        """Round numbers that span the values, and zero."""
-        values = [0, *(point[axis] for points in self.series.values() for point in points)]
-        rough = (max(values) - min(values)) / 5 or 1
+        """Round numbers that span the values."""
+        values = [point[axis] for points in self.series.values() for point in points]
+        smallest_gap = 1 if all(isinstance(value, int) for value in values) else 0
+        values.append(self.floor if axis else 0)
+        rough = max((max(values) - min(values)) / 5, smallest_gap) or 1
         power = 10 ** math.floor(math.log10(rough))
         gap = next((power * factor for factor in (1, 2, 5) if power * factor >= rough), power * 10)
         first = math.floor(min(values) / gap)
@@ -61,74 +101,111 @@ def known(value: float | None) -> TypeGuard[float]:
 
 
 def charts_of(results: Results) -> dict[str, Bars | Curves]:
-    """Only those that the run has figures for."""
-    charts = *_acceptance(results), *_speed(results), *_failures(results), *_time(results), *_treatment(results)
+    """The charts that the run has numbers for, by name."""
+    charts = *_by_group(results), *_acceptance(results), *_time(results), *_treatment(results)
     bars = {name: chart for name, chart in charts if any(known(bar.value) for _, row in chart.rows for bar in row)}
     curves = *_online(results), *_calibration(results), *_training(results)
     return {**bars, **{name: chart for name, chart in curves if chart.series}}
 
 
-def _acceptance(results: Results) -> Iterator[tuple[str, Bars]]:
-    depths = [(f"depth {row.depth}", [Bar(row.rate), Bar(row.conditional_rate)]) for row in results.by_depth]
-    caption = "Steps that accepted a draft token at this depth."
-    yield "depth", Bars("Acceptance by depth", caption, ["of all steps", "when tried"], depths, "{:.1%}")
-    categories = [
-        (f"{name} ({row.counts.turns})", [Bar(row.acceptance_length, row.intervals.get("acceptance_length"))])
-        for name, row in sorted(results.by_category.items(), key=lambda item: -(item[1].acceptance_length or 0))
+def breakdowns(results: Results) -> dict[str, dict[str, Category]]:
+    """The groups of each breakdown, by label. Turns and context lengths are left out if they make one group."""
+    found = {"category": results.by_category, "task": results.by_task}
+    if len(results.by_turn) > 1:
+        found["turn"] = {f"turn {number}": group for number, group in results.by_turn.items()}
+    if len(results.by_context_length) > 1:
+        found["context length"] = {f"{span} tokens": group for span, group in results.by_context_length.items()}
+    return {kind: groups for kind, groups in found.items() if groups}
+
+
+def _by_group(results: Results) -> Iterator[tuple[str, Bars]]:
+    found = breakdowns(results)
+    categories = sorted(found.get("category", {}).items(), key=lambda item: -(item[1].acceptance_length or 0))
+    if "task" in found:
+        yield "speedup", _speedups("task", found["task"], results)
+    else:
+        yield "speedup", _speedups("category", dict(categories), results)
+    yield "category", _lengths("category", dict(categories))
+    for kind in ("turn", "context length"):
+        name, groups = kind.replace(" ", "_"), found.get(kind, {})
+        if any(known(group.speedup) for group in groups.values()):
+            yield f"speedup_by_{name}", _speedups(kind, groups, results)
+        yield name, _lengths(kind, groups)
+
+
+def _speedups(kind: str, groups: Mapping[str, Category], results: Results) -> Bars:
+    rows = [(name, [Bar(group.speedup, group.intervals.get("speedup"))]) for name, group in groups.items()]
+    title = f"Speed-up by {kind}"
+    if not any(known(group.speedup) for group in groups.values()):  # their turns shared batches
+        rows, title = [], "Speed-up"
+    rows.insert(0, ("whole run", [Bar(results.metrics.get("speedup"), results.intervals.get("speedup"))]))
+    caption = "Over plain decoding, with 95% intervals. Grey means unclear: the interval includes 1×, or is missing."
+    return Bars(title, caption, ["speed-up"], rows, "{:.2f}×", origin=1, reach=1.2, is_speedup=True)
+
+
+def _lengths(kind: str, groups: Mapping[str, Category]) -> Bars:
+    rows = [
+        (f"{name} ({group.counts.turns})", [Bar(group.acceptance_length, group.intervals.get("acceptance_length"))])
+        for name, group in groups.items()
     ]
-    caption = "Tokens a step, with 95% intervals; plain decoding is 1. Turns are in brackets."
-    yield "category", Bars("Acceptance length by category", caption, ["length"], categories, "{:.2f}")
+    caption = f"{_LENGTH} The number of turns is in brackets."
+    return Bars(f"Acceptance length by {kind}", caption, ["acceptance length"], rows, "{:.2f}", origin=1, reach=2)
 
 
-def _speed(results: Results) -> Iterator[tuple[str, Bars]]:
-    kind, groups = ("task", results.by_task) if results.by_task else ("category", results.by_category)
-    rows = [(name, [Bar(row.speedup, row.intervals.get("speedup"))]) for name, row in groups.items()]
-    yield (
-        "speedup",
-        Bars(f"Speed-up by {kind}", "Against plain decoding, with 95% intervals.", ["ratio"], rows, "{:.2f}×"),
-    )
+def _acceptance(results: Results) -> Iterator[tuple[str, Bars]]:
+    rows = [(f"depth {row.depth}", [Bar(row.rate), Bar(row.conditional_rate)]) for row in results.by_depth]
+    caption = "How often a step accepted a draft token at each depth."
+    series = ["of all steps", "of the steps that tried this depth"]
+    yield "depth", Bars("Acceptance rate by depth", caption, series, rows, "{:.1%}")
 
+    rows = [
+        (f"tokens {row.first} to {row.last}", [Bar(row.acceptance_length, row.interval)]) for row in results.by_position
+    ]
+    title = "Acceptance length by position in the answer"
+    yield "position", Bars(title, _LENGTH, ["acceptance length"], rows, "{:.2f}", origin=1, reach=2)
 
-def _failures(results: Results) -> Iterator[tuple[str, Bars]]:
-    rows = [(f"{row.first} to {row.last}", [Bar(row.acceptance_length, row.interval)]) for row in results.by_position]
-    caption = "Tokens a step, by the new tokens before it, with 95% intervals."
-    yield "position", Bars("Acceptance length along the answer", caption, ["length"], rows, "{:.2f}")
     if found := results.diagnosis:
-        rows = [(f"top {width} at each node", [Bar(gain)]) for width, gain in found.wider.items()]
+        rows = [(f"{width} children per node", [Bar(gain)]) for width, gain in found.wider.items()]
         rows.append(("one level deeper", [Bar(found.deeper)]))
-        caption = f"More tokens a step, over {found.steps} traced steps: at least this if wider, an estimate if deeper."
-        yield "gains", Bars("What a larger tree would gain", caption, ["gain"], rows, "{:+.2f}")
+        caption = f"Extra tokens per step, estimated from {found.steps:,} traced steps."
+        if found.wider:
+            caption += " The gains from more children are lower bounds."
+        yield "gains", Bars("What a larger tree would gain", caption, ["gain"], rows, "{:+.2f}", reach=0.5)
 
 
 def _online(results: Results) -> Iterator[tuple[str, Curves]]:
     series: dict[str, list[tuple[float, float]]] = {}
     for window in results.online.windows if results.online else ():
-        for name, length in (("online", window.acceptance_length), ("frozen", window.frozen_acceptance_length)):
+        lengths = {"learning online": window.acceptance_length, "initial weights": window.frozen_acceptance_length}
+        for name, length in lengths.items():
             if known(length):
                 series.setdefault(name, []).append((window.last, length))
-    caption = "Tokens a step in each window, by requests served."
-    yield "online", Curves("Acceptance length while learning", caption, series)
+    caption = "Tokens per step. Each point covers the requests since the previous point."
+    yield "online", Curves("Acceptance length during online training", caption, "requests served", series, floor=1)
 
 
 def _calibration(results: Results) -> Iterator[tuple[str, Curves]]:
     if results.diagnosis and (bins := results.diagnosis.calibration):
-        series = {"drafter": [(row.draft_probability, row.right) for row in bins], "calibrated": [(0, 0), (1.0, 1.0)]}
-        caption = "Share of first candidates that were right, by their draft probability."
-        yield "calibration", Curves("Calibration", caption, series)
+        guide = "perfect calibration"
+        series = {"drafter": [(row.draft_probability, row.right) for row in bins], guide: [(0.0, 0.0), (1.0, 1.0)]}
+        caption = "How often the drafter's first choice was right. The number at each point counts its draft tokens."
+        counts = [row.trials for row in bins]
+        yield "calibration", Curves("Calibration", caption, "draft probability", series, counts=counts, guide=guide)
 
 
 def _time(results: Results) -> Iterator[tuple[str, Bars]]:
     names, seconds = list(_SIDES.values()), results.seconds or {}
     sides = [seconds.get("speculative") or {}, seconds.get("baseline") or {}]
     phases = sorted({**sides[0], **sides[1]}, key=lambda phase: phase == "total")
-    rows = [(phase, [Bar(side.get(phase)) for side in sides]) for phase in phases]
+    rows = [(_PHASES.get(phase, phase), [Bar(side.get(phase)) for side in sides]) for phase in phases]
     rows = [(phase, bars) for phase, bars in rows if any(bar.value for bar in bars)]
-    yield "time", Bars("Where the time went", "Seconds, over all turns.", names, rows, "{:,.2f} s")
-    for key, title in (("time_to_first_token", "Time to first token"), ("time_per_token", "Time per token")):
+    yield "time", Bars("Time by phase", "Seconds, summed over all turns.", names, rows, "{:,.2f} s")
+    titles = {"time_to_first_token": "Time to first token (TTFT)", "time_per_token": "Time per output token (TPOT)"}
+    for key, title in titles.items():
         rows = []
         for quantile in ("median", "p99"):
             rows.append((quantile, [_milliseconds(results, f"{side}{key}_{quantile}") for side in _SIDES]))
-        yield key, Bars(title, "Milliseconds, over requests.", names, rows, "{:,.1f} ms")
+        yield key, Bars(title, "Milliseconds, with 95% intervals. Lower is better.", names, rows, "{:,.1f} ms")
 
 
 def _treatment(results: Results) -> Iterator[tuple[str, Bars]]:
@@ -136,9 +213,10 @@ def _treatment(results: Results) -> Iterator[tuple[str, Bars]]:
         return
     sides = {"plain" if name == "baseline" else name: side for name, side in results.treatment.items()}
     rows = [(name, [Bar(side.peak_concurrency)]) for name, side in sides.items()]
-    yield "concurrency", Bars("Peak concurrency", "The most requests in flight.", ["requests"], rows, "{:,.0f}")
+    caption = "The most requests that were in flight at once."
+    yield "concurrency", Bars("Peak concurrency", caption, ["requests"], rows, "{:,.0f}")
     rows = [(name, [Bar(side.eager_share)]) for name, side in sides.items()]
-    caption = "Steps in which the target ran outside a CUDA graph."
+    caption = "The share of steps in which the target ran outside a CUDA graph."
     yield "eager_steps", Bars("Eager steps", caption, ["share"], rows, "{:.1%}")
 
 
@@ -158,8 +236,9 @@ def _training(results: Results) -> Iterator[tuple[str, Curves]]:
         keys = [key for key in series if part in key][:limit]
         return {key.removeprefix("accuracy_").replace("_", " "): series[key] for key in keys}
 
-    yield "training_loss", Curves("Training loss", "By training step.", named("loss"))
-    caption = "Share of draft tokens that are the target's best, by training step."
-    yield "training_accuracy", Curves("Training accuracy", caption, named("accuracy_depth", _MOST_CURVES))
-    caption = "Tokens a step on held-out texts, by training step."
-    yield "validation", Curves("Held-out acceptance length", caption, named("acceptance_length"))
+    steps = "training step"
+    yield "training_loss", Curves("Training loss", "The loss on the training batches.", steps, named("loss"))
+    caption = "How often the draft token was the target's most likely token."
+    yield "training_accuracy", Curves("Training accuracy", caption, steps, named("accuracy_depth", _MOST_CURVES))
+    caption = "Tokens per step, on texts that were held out of training."
+    yield "validation", Curves("Held-out acceptance length", caption, steps, named("acceptance_length"), floor=1)

@@ -1,4 +1,4 @@
-"""Pages to save or to show in a notebook: a run's report, from its folder alone, and outputs that have no run."""
+"""HTML pages to save or to show in a notebook: a run's report, and a view of an engine's outputs."""
 
 import os
 from collections.abc import Iterable
@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from specloop.errors import SpecloopError
 from specloop.evaluation import other_tools
 from specloop.evaluation.results import flattened
+from specloop.reporting import header
 from specloop.reporting.charts import charts_of
+from specloop.reporting.check_text import describe_check
 from specloop.reporting.page import framed, render, save_page
 from specloop.reporting.stored import Row, read_run
+from specloop.reporting.tables import tables_of
 from specloop.reporting.verdicts import faster, headlines, lossless
 
 if TYPE_CHECKING:
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Report:
-    """The report of the run in `folder`. As the last value of a notebook's cell, it shows itself."""
+    """The HTML report of the run in `folder`. A notebook displays it inline."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._run = read_run(Path(folder).expanduser())
@@ -32,7 +35,7 @@ class Report:
         return save_page(self._html(), path)
 
     def figures(self) -> dict[str, "Figure"]:
-        """The page's plots by name, as matplotlib figures."""
+        """The report's plots as matplotlib figures, by name."""
         from specloop.reporting.figures import draw  # matplotlib takes longer to import than the page to write
 
         return {name: draw(chart) for name, chart in charts_of(self._run.results).items()}
@@ -45,29 +48,32 @@ class Report:
 
     def _html(self) -> str:
         results = self._run.results
-        settings = results.settings
         return render(
             self._run.rows,
             results.divergences,
             results=results,
-            title=f"{settings.get('drafter') or 'No drafter'} on {results.environment.get('target')}",
+            title=header.title(results),
+            facts=header.facts(self._run),
             answers={"Lossless?": lossless(results), "Faster?": faster(results)},
             headlines=list(headlines(results)),
             other_tools=list(other_tools.as_text(results)),
             charts=charts_of(results),
-            settings=settings,
+            tables=tables_of(results),
+            check=describe_check(results.check) if results.check else [],
+            settings=results.settings,
             environment=dict(flattened(results.environment)),
             treatment=dict(flattened(results.model_dump(include={"treatment"})["treatment"])),
         )
 
 
 class OutputsPage:
-    """It displays itself as the last value of a notebook's cell."""
+    """The HTML page that `show` returns. A notebook displays it inline."""
 
     def __init__(self, rows: list[Row]) -> None:
         self._page, self._count = render(rows, title="specloop outputs"), len(rows)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the page to `path`, and returns the path."""
         return save_page(self._page, Path(path).expanduser())
 
     def _repr_html_(self) -> str:
@@ -78,9 +84,10 @@ class OutputsPage:
 
 
 def show(outputs: "Output | Iterable[Output]", tokenizer: Any) -> OutputsPage:
-    """The text, coloured by who wrote each token, and each step's tree if it was generated with `trace=True`.
+    """A page that shows each output's text, with its accepted draft tokens highlighted.
 
-    `tokenizer` is the target's; the `Target` or the `Engine` will do too.
+    Outputs that were generated with `trace=True` also show each step's draft tree.
+    `tokenizer` is the target's tokenizer, the `Target` or the `Engine`.
     """
     from specloop.engine import Output  # torch, which readers of finished runs do without
     from specloop.reporting.token_text import text_fields

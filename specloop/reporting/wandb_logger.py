@@ -37,8 +37,9 @@ _TEXT_COLUMNS = ("id", "prompt", "text")
 
 
 class WandbLogger:
-    """Logs a job. No run is open while anything is timed, so W&B's service never competes with it.
+    """Logs each job as one Weights & Biases run.
 
+    No run is open while anything is timed, so W&B's service never slows the measurement.
     Online, training is logged as it goes, and an evaluation's progress between its rounds, every two minutes.
 
     `project`, `entity`, `name`, `group` and `tags` default to W&B's environment variables, and the project then to
@@ -74,12 +75,15 @@ class WandbLogger:
         self._folder, self._paused_at = Path(), time.monotonic()
 
     def begin(self, config: Mapping[str, Any], *, folder: Path, name: str, group: str | None) -> None:
-        """Names the job that `progress` reports on."""
+        """Starts a job, which later calls of `progress` report on."""
         self._folder, self._paused_at = Path(folder), time.monotonic()
         self._job = config, self._folder, name, group
 
     def progress(self, section: str, values: Mapping[str, float]) -> None:
-        """Online, send these now as `<section>/<key>`. After "train" the run stays open, until `pause`."""
+        """Logs `values` as `<section>/<key>` while the job runs, if W&B is online.
+
+        After the section "train", the run stays open until `pause`.
+        """
         is_due = section == "train" or time.monotonic() - self._paused_at >= _PROGRESS_SECONDS
         if self._job is not None and is_due:
             self._while_live(partial(self._send_progress, section, values))
@@ -87,7 +91,7 @@ class WandbLogger:
                 self.pause()
 
     def pause(self) -> None:
-        """Send what is left, and close the run until there is more."""
+        """Uploads pending values and closes the run. The next `progress` or `log` reopens it."""
         if self._live is not None:
             run, self._live = self._live, None
             self._while_live(run.finish)
@@ -129,8 +133,9 @@ class WandbLogger:
         group: str | None,
         history: Sequence[Mapping[str, float]] = (),
     ) -> None:
-        """`outputs` are the rows of outputs.jsonl, each with its `prompt` as text.
+        """Logs a finished job's results, outputs and training history.
 
+        `outputs` are the rows of outputs.jsonl, each with its `prompt` as text.
         Each entry of `history` holds a "step" and other scalars, which are charted as `train/<key>` against it.
         """
         if not all("step" in point for point in history):

@@ -65,6 +65,28 @@ def write_run(folder, rows=PROMPTS, *, config=(), metrics=(), intervals=(), seco
     return folder
 
 
+def write_gains_and_losses(folder):
+    """After the whole run's unclear speed-up come a gain, a loss, and a category whose intervals are vast."""
+    speedups = {"gain": (2.0, [1.5, 2.5]), "loss": (0.5, [0.4, 0.6]), "vast": (1.25, [0.1, 9.0])}
+    by_category = {
+        name: {
+            "acceptance_length": 2.0,
+            "speedup": speedup,
+            "intervals": {"speedup": bounds, "acceptance_length": [1.0, 4 * bounds[1]]},
+            "counts": _counts([row(0, [2])]),
+        }
+        for name, (speedup, bounds) in speedups.items()
+    }
+    bins = [dict(trials=7, draft_probability=0.05, right=0.0), dict(trials=1200, draft_probability=0.99, right=1.0)]
+    return write_run(
+        folder,
+        metrics={"speedup": 1.1, "time_per_token_median": 0.01},
+        intervals={"speedup": [0.9, 1.3], "time_per_token_median": [0.005, 0.2]},
+        by_category=by_category,
+        diagnosis={"steps": 9, "rejections": 3, "wider": {}, "deeper": 0.1, "calibration": bins},
+    )
+
+
 def _counts(rows):
     sums = {key: sum(sum(each[f"{key}_per_step"]) for each in rows) for key in ("emitted", "accepted", "proposed")}
     steps, failed = sum(len(each["emitted_per_step"]) for each in rows), sum("error" in each for each in rows)

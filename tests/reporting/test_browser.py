@@ -7,7 +7,7 @@ import pytest
 import specloop
 from specloop import DraftModel, DynamicTree, Engine, Target
 from specloop.reporting import show
-from tests.reporting.folders import MARKUP, row, write_run
+from tests.reporting.folders import MARKUP, row, write_gains_and_losses, write_run
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -68,6 +68,31 @@ def test_markup_stays_text_and_nothing_overflows(tmp_path, visit):
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+
+
+def edges(page, selector):
+    """The left and right edge of each element, in pixels."""
+    boxes = (each.bounding_box() for each in page.locator(selector).all())
+    return [(box["x"], box["x"] + box["width"]) for box in boxes]
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_speed_ups_start_at_1_and_no_interval_is_clipped(tmp_path, visit, width):
+    page = visit(specloop.Report(write_gains_and_losses(tmp_path)).save())
+    page.set_viewport_size({"width": width, "height": 800})
+    one = edges(page, "#speedup u")[0][0]
+    _, gain, loss, _ = edges(page, "#speedup .track i")
+    unit = gain[1] - one  # the gain is 2×
+    assert unit > 5 and [*gain, *loss] == pytest.approx([one, one + unit, one - unit / 2, one], abs=0.5)
+    assert edges(page, "#speedup .track b")[-1] == pytest.approx((one - 0.9 * unit, one + 8 * unit), abs=1)
+    colours = page.eval_on_selector_all("#speedup .track i", "all => all.map(i => getComputedStyle(i).backgroundColor)")
+    assert colours[0] == colours[3] and len(set(colours)) == 3
+    for chart in ("speedup", "category", "depth", "time_per_token"):
+        start, end = edges(page, f"#{chart} .track")[0]
+        marks = edges(page, f"#{chart} .track > *")
+        assert marks and all(start <= left and right <= end for left, right in marks), chart
+    assert texts(page, "#calibration .tally") == ["7", "1,200"]
+    assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
 def test_500_prompts_can_be_searched_filtered_and_sorted(tmp_path, visit):

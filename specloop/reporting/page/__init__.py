@@ -61,11 +61,11 @@ def _rejection(trials: Sequence[Trial], accepted: int) -> str:
     if len(trials) <= accepted:
         return ""
     last = trials[-1]
-    stated = "" if last.draft_probability is None else f" and {last.draft_probability:.2f} for the drafter"
+    stated = "" if last.draft_probability is None else f", and the drafter gave it {last.draft_probability:.2f}"
     rank = "" if last.rank is None else f" The right token had rank {last.rank} in the draft."
     return (
-        f" Rejected at depth {len(trials)}: the first candidate's probability was {last.target_probability:.2f} for "
-        f"the target{stated}, and the target's entropy {last.target_entropy:.2f} nats.{rank}"
+        f" Rejected at depth {len(trials)}: the target gave the first candidate a probability of "
+        f"{last.target_probability:.2f}{stated}. The target's entropy was {last.target_entropy:.2f} nats.{rank}"
     )
 
 

@@ -29,7 +29,7 @@ function listTurns() {
     .sort((a, b) => key(a) - key(b));
   $("count").replaceChildren(
     element("span", "", `${found.length < turns.length ? `${found.length} of ` : ""}${counted(turns.length, "turn")}`),
-    element("span", "", "tokens a step"),
+    element("span", "", "tokens per step"),
   );
   $("list").replaceChildren(...found.map((turn) => turn.button));
   $("list").scrollTop = 0;
@@ -46,7 +46,7 @@ function showTurn(turn) {
   $("name").textContent = turn.name;
   $("facts").textContent = `${turn.category} · ${counted(turn.tokens, "token")} · ${counted(steps, "step")} · ${ending}`;
   const { position, kind } = turn.divergence ?? {};
-  $("problem").textContent = turn.error ?? (kind ? `Leaves plain decoding at new token ${position}: ${kind}.` : "");
+  $("problem").textContent = turn.error ?? (kind ? `First differs from plain decoding at new token ${position}: ${kind}.` : "");
   $("problem").hidden = !$("problem").textContent;
   $("prompt").textContent = turn.prompt;
   $("asked").hidden = !turn.prompt;
