@@ -52,7 +52,7 @@ OUTCOME = {
     )""",
     "guided.md": "year.text.isdigit() and len(year.text) == 4",
     "kernels.md": "(path.tolist(), emitted.tolist(), count.tolist()) == ([[0, 2, 3, -1]], [[2, 3, 7, -1]], [3])",
-    "reports.md": "sums['emitted'].tolist() == [14]",
+    "reports.md": "report.save().exists() and 'one, two' in show(outputs, engine).save('outputs.html').read_text()",
     "targets.md": "target.model is model",
     "verifiers.md": "verify.arg_names[-1] == 'V'",
 }
