@@ -4,7 +4,6 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,15 @@ from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.engine.learner import Learner
 from specloop.errors import SpecloopError
-from specloop.evaluation import conditions
 from specloop.evaluation.adaptation import findings_of_online
+from specloop.evaluation.assembly import build_results, examine
 from specloop.evaluation.conditions import write_trace
-from specloop.evaluation.diagnosis import diagnose
 from specloop.evaluation.findings import findings_of
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.metrics import summarise
-from specloop.evaluation.results import Results, Training, count_faults
+from specloop.evaluation.results import count_faults
 from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
-from specloop.evaluation.tasks import score_turn
 from specloop.findings import Finding
 from specloop.parallel import Parallel
 from specloop.reporting.files import RunFolder
@@ -91,39 +87,25 @@ class EvaluationJob:
             digests["drafter weights"] = weights
         coming = self._rounds(folder)
         rounds = list(coming) if folder is None else self._recorded(coming, folder, on_progress)
-        turns = in_input_order(rounds)
-        for turn in turns:
-            turn.findings.update(score_turn(settings.metrics, settings.prompts[turn.prompt_index], turn))
-        if isinstance(self._evaluation, LiveEvaluation):
-            diagnose(self._engine, self._evaluation.traced)
-        adaptation = self._evaluation.adaptation if isinstance(self._evaluation, LiveEvaluation) else None
-        online = None if adaptation is None else adaptation.summary()
-        findings = [
-            *conditions.timing_findings(self._engine, rounds),
-            *chain(*copies.each(conditions.findings, self._evaluation, turns)),
+        findings, online = examine(self._evaluation, rounds, settings.metrics)
+        findings += [
             *self._findings,
             *(findings_of(training) if training else ()),
             *(findings_of_online(online) if online else _unused_training(trained=bool(training))),
         ]
-        draftable = None if self._engine.drafter is None else self._engine.drafter.draftable_tokens
-        startup_seconds = dict(self._engine.startup_seconds)
-        startup_seconds["drafter"] += self._loading_seconds
-        results = Results(
+        contents = build_results(
+            self._engine,
+            rounds,
+            findings,
             config=settings.config,
-            environment={**conditions.environment(self._engine), "parallel": settings.sizes},
-            prompts_fingerprint=conditions.fingerprint(settings.prompts),
             digests=digests,
-            skipped_rows=settings.prompts.skipped_rows,
-            startup_seconds=startup_seconds,
-            training=Training.model_validate(training) if training else None,
-            **summarise(rounds, findings, depth=self._engine.tree.depth, draftable=draftable),
+            prompts=settings.prompts,
+            sizes=settings.sizes,
+            training=training,
+            online=online,
+            loading_seconds=self._loading_seconds,
         )
-        contents = results.contents()
-        if online is not None:
-            contents["online"] = online.contents()
-            if "vocabulary_coverage" in contents["metrics"]:  # the last vocabulary has seen these very tokens
-                contents["metrics"]["vocabulary_coverage"] = online.vocabulary_coverage
-        return contents, turns
+        return contents, in_input_order(rounds)
 
     def profile(self, folder: RunFolder | None) -> None:
         if self._parallel.copies.rank:
