@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """A note on a run. The results, the terminal, the report, `compare` and W&B all show it.
+    """A note on a run, which the results, the terminal, the report, `compare` and W&B all show.
 
     A drafter, a verifier or a target raises one by putting it in its `findings`. docs/metrics.md lists the codes.
 

@@ -1,7 +1,7 @@
 """The `eval` group of a job: running it, resuming it, and reporting its results."""
 
 import logging
-import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +14,7 @@ from transformers import set_seed
 from specloop import released
 from specloop.cli.command import is_swept, shareable_overrides, wants_traceback
 from specloop.cli.identity import drafter_weights, file_digests, journal_keys
+from specloop.cli.narration import narrated
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.engine.learner import Learner
@@ -29,13 +30,15 @@ from specloop.evaluation.rounds import Journal, Round, Turn, in_input_order
 from specloop.evaluation.schedule import Schedule, traced
 from specloop.findings import Finding
 from specloop.parallel import Parallel
+from specloop.progress import doing, say, shortest, wrapped
 from specloop.reporting.files import RunFolder
 from specloop.reporting.stored import printable
-from specloop.reporting.terminal import print_results, with_progress
+from specloop.reporting.terminal import print_answers, print_figures, with_progress
 from specloop.rollouts.replay_guards import require_replayable
 from specloop.storage import digest
 
 _LONGEST_NAME = 120
+_SECONDS_BEFORE_ANSWERS = 20.0  # if the report or the logger takes longer, the answers are printed meanwhile too
 _Progress = Callable[[dict[str, float]], None]
 
 
@@ -49,6 +52,7 @@ class EvaluationJob:
         self._loading_seconds = 0.0  # of the drafter, in an engine before this one
         self._digests = file_digests(settings.config)  # now, since a file may be edited while the job runs
         asked: dict[str, Any] = dict(max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
+        doing("Tokenising the prompts")
         engine.verifier.check_sampling(settings.sampling)
         # Bad rows go once, here, so that the rollout, the evaluation and the results all have the same prompts.
         settings.prompts = Schedule(
@@ -81,12 +85,14 @@ class EvaluationJob:
         settings, copies = self._settings, self._parallel.copies
         # A user's part may draw from generators that earlier jobs have used.
         set_seed(((settings.sampling.seed or 0) + copies.rank) % 2**32)
+        doing("Replaying the rollout" if settings.replay else "Preparing the evaluation")
         digests = dict(self._digests)
         # Weights that this job trained follow from its settings and its files.
         if training is None and (weights := drafter_weights(self._engine)):
             digests["drafter weights"] = weights
         coming = self._rounds(folder)
         rounds = list(coming) if folder is None else self._recorded(coming, folder, on_progress)
+        doing("Scoring the outputs and computing the intervals")
         findings, online = examine(self._evaluation, rounds, settings.metrics)
         findings += [
             *self._findings,
@@ -110,6 +116,7 @@ class EvaluationJob:
     def profile(self, folder: RunFolder | None) -> None:
         if self._parallel.copies.rank:
             return
+        doing("Profiling")
         settings, engine = self._settings, self._engine
         prompts = settings.prompts[: engine.config.batch_size]
         schedule = Schedule(engine.target, prompts, max_new_tokens=settings.max_new_tokens, sampling=settings.sampling)
@@ -127,12 +134,13 @@ class EvaluationJob:
                 if on_progress is not None:
                     on_progress({"turns": done, "all_turns": total})
         except KeyboardInterrupt:
-            _say(f"Interrupted. To resume, repeat the command with the same run folder, {folder.path}")
+            say(f"Interrupted. To resume, repeat the command with the same run folder, {folder.path}")
             raise
         return rounds
 
     def _rollout(self, asked: dict[str, Any]) -> Rollout:
         settings = self._settings
+        doing("Rollouts: the target answers the prompts")
         options = dict(cache_dir=settings.cache_dir, batch_size=settings.batch_size, group=self._parallel.data_group)
         return Rollout(self._engine.target, settings.prompts, **(asked | options))
 
@@ -155,9 +163,9 @@ def _open_journal(folder: RunFolder | None, keys: list[str]) -> tuple[Journal, b
     key = next((key for key in keys if key.encode() in header and b"\n" in rounds), keys[0])
     journal = Journal(folder.journal, key)
     if journal.replaced:
-        _say("The unfinished evaluation in this folder had other settings, code or weights; starting afresh.")
+        say("The unfinished evaluation in this folder had other settings, code or weights; starting afresh.")
     elif journal.finished:
-        _say(f"Resuming after {len(journal.finished)} finished rounds.")
+        say(f"Resuming after {len(journal.finished)} finished rounds.")
     return journal, key != keys[0]
 
 
@@ -171,29 +179,56 @@ def _unused_training(*, trained: bool) -> list[Finding]:
     return []
 
 
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
 def report_results(
     results: dict[str, Any], outputs: list[dict[str, Any]], folder: Path, logger: Any, *, report: bool
 ) -> None:
-    print_results(results)
-    print(f"Results: {folder}")
-    if report:
-        with _as_warning("report.html was not written", folder):
-            from specloop.reporting.report import Report
+    """Print the table, write the report, call the logger, and end with the two answers. A faulty run then fails."""
+    in_sweep, failure = HydraConfig.get().mode is RunMode.MULTIRUN, _failure(results)
+    print_figures(results, brief=in_sweep)
+    print(f"Results: {shortest(folder)}", flush=True)
+    early_answers = threading.Timer(_SECONDS_BEFORE_ANSWERS, print_answers, [results])
+    early_answers.start()
+    try:
+        with narrated(aloud=True):
+            if report:
+                _write_report(folder, quietly=in_sweep)
+            if logger is not None:
+                _log(logger, results, outputs, folder)
+        if failure and not in_sweep:
+            say(wrapped(f"Error: {failure}"))
+    finally:
+        early_answers.cancel()
+        early_answers.join()
+        if not in_sweep:
+            print()
+        print_answers(results)
+    if failure:
+        raise SpecloopError(failure) if in_sweep else _AlreadySaid(failure)
 
-            Report(folder).save()
-    if logger is not None:
-        training = results["training"]
-        with _as_warning("The logger failed", folder):
-            logger.log(
-                results,
-                outputs,
-                **logged_as(folder),
-                history=training["history"] if training else (),
-            )
+
+def _write_report(folder: Path, *, quietly: bool) -> None:
+    doing("Writing the report")
+    with _as_warning("report.html was not written", folder):
+        from specloop.reporting.report import Report
+
+        path = Report(folder).save()
+        if not quietly:
+            print(f"Report:  {shortest(path)}", flush=True)
+
+
+def _log(logger: Any, results: dict[str, Any], outputs: list[dict[str, Any]], folder: Path) -> None:
+    doing("Logging the run")
+    training = results["training"]
+    with _as_warning("The logger failed", folder):
+        logger.log(results, outputs, **logged_as(folder), history=training["history"] if training else ())
+
+
+class _AlreadySaid(SystemExit):
+    """Exits with status 1 and prints nothing, so that the answers stay the last lines."""
+
+    def __init__(self, failure: str) -> None:
+        super().__init__(failure)
+        self.code = 1
 
 
 def logged_as(folder: Path) -> dict[str, Any]:
@@ -215,11 +250,12 @@ def _run_name(overrides: list[str], number: int | None) -> str:
     return " ".join(swept + rest)[:_LONGEST_NAME]
 
 
-def require_success(results: dict[str, Any]) -> None:
+def _failure(results: dict[str, Any]) -> str | None:
     if count_faults(results):
-        raise SpecloopError("an output fails the lossless check, or differs by more than rounding explains")
+        return "an output fails the lossless check, or differs by more than rounding explains"
     if failed := results["counts"]["failed_turns"]:
-        raise SpecloopError(f"{failed} of {results['counts']['turns']} turns failed; the notes give each one's error")
+        return f"{failed} of {results['counts']['turns']} turns failed; the notes give each one's error"
+    return None
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from specloop.cli.config import build, shipped_config
 from specloop.data import Prompt
 from specloop.engine import Engine
 from specloop.errors import SpecloopError, require_flag
+from specloop.progress import begin
 from specloop.training.default_rate import AtDefaultRate
 from specloop.training.run import train_on
 from specloop.training.sources import read_prompts
@@ -57,6 +58,7 @@ class TrainingJob:
         """None if the drafter is not to be trained. Every rank of `group` calls it, and gets the same result."""
         if not (getattr(engine.drafter, "needs_training", False) if self._enabled == "auto" else self._enabled):
             return None
+        begin("Preparing to train the drafter")
         prompts = self._prompts or read_prompts(self._data, folder)
         settings = self._data, self._training, self._cache_dir
         return train_on(

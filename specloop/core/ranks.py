@@ -1,6 +1,5 @@
 """A group of ranks that fail together: a whole job, a target's copies, or the stages and shards of one copy."""
 
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from specloop.errors import SpecloopError
+from specloop.progress import say
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Ranks:
     def say(self, message: str) -> None:
         """Print a line of progress, on rank 0 alone."""
         if self.rank == 0:
-            print(message, file=sys.stderr, flush=True)
+            say(message)
 
     def require_same(self, settings: Mapping[str, object]) -> None:
         """Values are compared by a checksum of their `repr`, so prompts need not travel."""

@@ -1,7 +1,6 @@
 """What the drafters with a head share: where their head comes from, and how it is made ready to train or decode."""
 
 import os
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -29,6 +28,7 @@ from specloop.drafters.ranking import commonest_rows
 from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.drafters.savings import require_integer_drafts
 from specloop.errors import SpecloopError, require_choice, require_flag, require_int, require_number
+from specloop.progress import advise
 from specloop.target import Target
 from specloop_kernels.native.blocks import ROUNDED_TYPES
 
@@ -440,7 +440,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
 
     def _advise(self, advice: str) -> None:
         if advice != self._advice:
-            print(advice, file=sys.stderr, flush=True)
+            advise(advice)
         self._advice = advice
 
     def _write(self, folder: Path, dtype: torch.dtype, *, overwrite: bool) -> Config:

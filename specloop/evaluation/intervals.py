@@ -22,6 +22,7 @@ FEWEST_UNITS = 5
 _MOST_UNITS = 2000  # a resample's memory grows with them, and the skew fades
 _ROUNDING = 1e-9
 _Z = 1.959964
+_POWER = 0.8
 
 
 class Estimate(NamedTuple):
@@ -106,6 +107,21 @@ def quantile_interval(values: Sequence[float], quantile: float) -> list[float] |
     below = bdtr(np.arange(len(values)), len(values), quantile)  # the chance that at most k lie below the quantile
     low, high = int((below <= 0.025).sum()) - 1, int((below < 0.975).sum())
     return [sorted(values)[low], sorted(values)[high]] if low >= 0 and high < len(values) else None
+
+
+def units_to_settle(value: float, interval: Sequence[float], units: int, *, most: int) -> int | None:
+    """How many units would give a ratio an interval without 1, four times in five, if `value` is the true ratio.
+
+    `interval` came from `units` of them. None if `most` would not do.
+    """
+    bound = interval[0] if value > 1 else interval[1]  # the side that has to pass 1
+    if min(value, bound) <= 0:
+        return None
+    error = abs(math.log(bound / value)) / stdtrit(units - 1, 0.975)
+    counts = np.arange(units + 1, most + 1)
+    reach = (stdtrit(counts - 1, 0.975) + stdtrit(counts - 1, _POWER)) * error * np.sqrt(units / counts)
+    enough = counts[reach < abs(math.log(value))]
+    return int(enough[0]) if len(enough) else None
 
 
 def _on_log_scale(units: Sequence[Sequence[float]], statistic: Statistic) -> list[float] | None:

@@ -1,9 +1,13 @@
 """Decoding the same requests with and without the drafter, in alternation."""
 
+import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
+
+import torch
 
 from specloop.core.ranks import ALONE, Ranks
 from specloop.core.sampling import Sampling
@@ -11,11 +15,13 @@ from specloop.data import Prompt
 from specloop.engine import Engine, Request
 from specloop.engine.draft_origin import UNPROVEN_DRAFTS
 from specloop.errors import SpecloopError
+from specloop.evaluation.cpu_time import LoadMeter
 from specloop.evaluation.likelihood import log_likelihoods
 from specloop.evaluation.lossless import Fidelity, LosslessCheck, fidelity_of
 from specloop.evaluation.rounds import Journal, Round, Turn
 from specloop.evaluation.schedule import Question, Schedule, arriving, one_each, traced
 from specloop.findings import Finding
+from specloop.progress import doing
 from specloop.released import usable_rounds
 from specloop.rollouts.replay import Recording, replay
 from specloop.rollouts.replay_guards import may_remember, require_whole
@@ -27,7 +33,9 @@ if TYPE_CHECKING:
 
 
 class LiveEvaluation:
-    """Iterating decodes the prompts round by round. Every first turn is checked on construction, before any work.
+    """Decodes prompts speculatively and plainly, in alternation, and yields each timed `Round`.
+
+    Every first turn is checked on construction, before any work.
 
     rollout       gives the baseline's tokens, which is then neither decoded nor timed.
     trace         how many of the first prompts keep their trees.
@@ -75,6 +83,7 @@ class LiveEvaluation:
         self.findings = list(rollout.cache.store.findings) if rollout else []
         self.traced: list[tuple[Request, Turn]] = []
         self._rollout, self._trace, self._arrival_rate = rollout, trace, arrival_rate
+        self._meter = LoadMeter(torch.get_num_threads() if engine.target.device.type == "cpu" else 1)
         if arrival_rate:
             message = (
                 f"Requests arrived at {arrival_rate:g} a second, and waiting for them counts as time. Unless that "
@@ -94,6 +103,7 @@ class LiveEvaluation:
 
     def rounds(self, journal: Journal | None = None) -> Iterator[Round]:
         """The journal's rounds are not decoded again, and each new one is added to it."""
+        doing("Warming up")
         self._warm_up()
         if journal:
             journal.keep(usable_rounds(journal.finished, self.schedule.is_put_last))
@@ -124,6 +134,7 @@ class LiveEvaluation:
         number, questions = task
         if journal is None or number >= len(journal.finished):
             return self._decode(questions, baseline_first=baseline_first)
+        doing("Resuming", f"round {number + 1} of {len(journal.finished)}")
         round = journal.recall(number, questions)
         self._remind_drafter(questions, round)
         return round
@@ -151,7 +162,12 @@ class LiveEvaluation:
                 (engine, arriving(requests, self._arrival_rate, self.schedule.sampling.seed))
                 for engine, requests in work
             ]
-        runs = {engine: engine.run(requests) for engine, requests in work}
+        before, runs = self._meter.read(), {}
+        with _full_collections_put_off():
+            for engine, requests in work:
+                doing("Decoding speculatively" if engine is self.engine else "Decoding plainly")
+                runs[engine] = engine.run(requests)
+        cpu_time = self._meter.since(before)
         self.engine.check_weights()
         ours, plain = runs[self.engine], runs.get(self.baseline)
         baselines = self._rollout.answers_to(questions) if self._rollout else runs[self.baseline].outputs
@@ -161,13 +177,16 @@ class LiveEvaluation:
             for question, output, baseline in sides
         ]
         if self._check is None:
-            return Round(list(map(self._scored, turns)), ours, plain)
+            doing("Scoring the outputs' log-likelihood")
+            return Round(list(map(self._scored, turns)), ours, plain, cpu_time)
+        doing("Checking that the outputs are lossless")
         found = self._check(traced(questions, 0), ours.outputs, baselines, kv_tokens=ours.treatment.kv_tokens)
         for turn in turns:
             if turn.prompt_index >= self._trace:
                 turn.output.trees = None
         checked = zip(turns, found, strict=True)
-        return Round([replace(turn, check=check, divergence=parts) for turn, (check, parts) in checked], ours, plain)
+        turns = [replace(turn, check=check, divergence=parts) for turn, (check, parts) in checked]
+        return Round(turns, ours, plain, cpu_time)
 
     def _scored(self, turn: Turn) -> Turn:
         outputs = [turn.output.token_ids, turn.baseline.token_ids]
@@ -195,3 +214,17 @@ class LiveEvaluation:
         except SpecloopError:
             message = f"Drafter {drafter.name} cannot be replayed, so it lost any memory of those rounds."
             self.findings.append(Finding("lost_memory", message))
+
+
+@contextmanager
+def _full_collections_put_off() -> Iterator[None]:
+    """A full garbage collection walks all of torch and transformers, and would add tenths of a second to one side.
+
+    Young objects are still collected, so a long round does not pile up garbage.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**31 - 1)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)

@@ -24,6 +24,7 @@ from specloop.evaluation.intervals import (
     ratio,
     ratio_of_rates_interval,
 )
+from specloop.evaluation.machine_load import machine_load, of_busy_machine
 from specloop.evaluation.results import Category, Check, Counts, Depth, Divergence, Position, Summary, Timing
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.spec_bench import task_of
@@ -60,6 +61,9 @@ def summarise(
     turns = in_input_order(rounds)
     if draftable is not None:
         results["metrics"]["vocabulary_coverage"] = _coverage(turns, draftable)
+    if load := machine_load(round.cpu_time for round in rounds if not round.turns[0].repeat):
+        results["machine_load"] = load.contents()
+        findings += of_busy_machine(load, results["intervals"]["speedup"])
     findings += [*of_uncounted_repeats(turns), *of_loops(results), *of_answers(turns)]
     return results | {"findings": as_records(findings), "notes": messages(findings)}
 

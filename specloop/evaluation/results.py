@@ -13,6 +13,7 @@ from specloop.evaluation.findings import against_speedup
 from specloop.findings import Finding
 
 FORMAT = 1
+_BUSY_SHARE = 0.05
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 _Finding = Annotated[Finding, BeforeValidator(TypeAdapter(Finding).validate_python)]  # strict mode wants an instance
 
@@ -146,6 +147,23 @@ class Timing(Record):
     category: str | None = None
 
 
+class MachineLoad(Record):
+    """The shares of the CPU time that the timed rounds needed, and that went elsewhere."""
+
+    seconds: float  # of the rounds that were measured
+    others: float  # to other processes, beyond what the spare cores could hold
+    stolen: float  # to the hypervisor
+    throttled: float  # to a container's quota
+
+    @property
+    def lost(self) -> float:
+        return min(self.others + self.stolen + self.throttled, 1.0)
+
+    @property
+    def busy(self) -> bool:
+        return self.lost >= _BUSY_SHARE
+
+
 class Training(Record):
     """Its other fields are those of `train_drafter`'s result."""
 
@@ -194,6 +212,7 @@ class Summary(Record):
     seconds: dict[str, dict[str, float | None] | None] | None = None
     treatment: dict[str, Side] = {}
     rounds: list[Timing] | None = None
+    machine_load: MachineLoad | None = None
     divergences: list[Divergence] = []
     check: Check | None = None
     findings: list[_Finding] = []

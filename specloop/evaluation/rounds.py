@@ -10,6 +10,7 @@ from typing import Any
 from specloop.engine import Output, Treatment
 from specloop.engine.engine import Run
 from specloop.errors import SpecloopError
+from specloop.evaluation.cpu_time import CpuTime
 from specloop.evaluation.divergence import Divergence
 from specloop.evaluation.lossless import Check, Fidelity
 from specloop.evaluation.schedule import Question
@@ -21,7 +22,10 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Turn:
-    """One request, decoded both ways. If equal tokens were promised they are compared; otherwise both are scored."""
+    """One request, decoded speculatively and plainly.
+
+    If equal tokens were promised they are compared; otherwise both are scored.
+    """
 
     prompt_index: int
     number: int  # within its conversation, from 0
@@ -38,11 +42,15 @@ class Turn:
 
 @dataclass(frozen=True)
 class Round:
-    """Requests that both engines decoded back to back. A side that came from a rollout has no run, and so no time."""
+    """Requests that both engines decoded back to back.
+
+    A side that came from a rollout has no run, and so no time.
+    """
 
     turns: list[Turn]
     speculative: Run | None = None
     baseline: Run | None = None
+    cpu_time: CpuTime | None = None  # the machine's, while the sides were timed
 
 
 def in_input_order(rounds: Iterable[Round]) -> list[Turn]:
@@ -88,7 +96,7 @@ class Journal:
     def add(self, round: Round) -> None:
         if not self.writes:
             return
-        entry: dict[str, Any] = {"turns": list(map(asdict, round.turns))}
+        entry: dict[str, Any] = {"turns": list(map(asdict, round.turns)), "cpu_time": round.cpu_time}
         for side in ("speculative", "baseline"):
             run = getattr(round, side)
             entry[side] = run and _run_entry(run)
@@ -128,7 +136,8 @@ def _round(entry: dict[str, Any]) -> Round:
         entry[side] and _run(entry[side], [getattr(turn, name) for turn in turns])
         for side, name in (("speculative", "output"), ("baseline", "baseline"))
     )
-    return Round(turns, ours, plain)
+    cpu_time = entry.get("cpu_time")  # an earlier release recorded none
+    return Round(turns, ours, plain, CpuTime(*cpu_time) if cpu_time else None)
 
 
 def _run_entry(run: Run) -> dict[str, Any]:

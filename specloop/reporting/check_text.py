@@ -19,13 +19,20 @@ _CAUSES = {
 def describe_check(check: Check) -> list[str]:
     """A line for each part, and then the `gaps`."""
     return [
-        f"Checked {_count(check.turns, 'output')}, by decoding the timed trees again.",
-        f"Each token is plain sampling's pick from its step's own logits: {_outcome(check, 'verifier')}.",
+        f"Checked {counted(check.turns, 'output')}, by decoding the timed trees again.",
+        _verifier(check),
         *_ops(check),
         *_rerun(check),
         _logits(check),
         *gaps(check),
     ]
+
+
+def failures(check: Check) -> list[str]:
+    """The lines of the parts that failed."""
+    lines = {"verifier": [_verifier(check)], "ops": _ops(check), "rerun": _rerun(check), "target": [_logits(check)]}
+    failed = {fault.part for fault in check.faults}
+    return [line for part, own in lines.items() if part in failed for line in own]
 
 
 def gaps(check: Check) -> list[str]:
@@ -36,20 +43,24 @@ def gaps(check: Check) -> list[str]:
         found.append("Not shown: no attention was compared with a twin, so only the logits' tolerance bounds it.")
     if check.unsteady_turns:
         found.append(
-            f"Not shown: the graphs and overlap, in {_count(check.unsteady_turns, 'output')}. Two eager reruns "
+            f"Not shown: the graphs and overlap, in {counted(check.unsteady_turns, 'output')}. Two eager reruns "
             "differed from each other, so the kernels do not repeat their bits."
         )
     if coarse and check.unrepeated_turns:
         found.append(
-            f"Not shown: the timed steps of {_count(check.unrepeated_turns, 'output')} that the rerun did not repeat, "
+            f"Not shown: the timed steps of {counted(check.unrepeated_turns, 'output')} that the rerun did not repeat, "
             "as when arrivals or the prefix cache shaped the batch. Only the logits' tolerance bounds their tokens."
         )
     if check.unseen_flip_turns:
         found.append(
             f"Not shown: that rounding flipped a route or a quantised value in "
-            f"{_count(check.unseen_flip_turns, 'output')}. It could have, but those steps could not be watched."
+            f"{counted(check.unseen_flip_turns, 'output')}. It could have, but those steps could not be watched."
         )
     return found
+
+
+def _verifier(check: Check) -> str:
+    return f"Each token is plain sampling's pick from its step's own logits: {_outcome(check, 'verifier')}."
 
 
 def _ops(check: Check) -> Iterator[str]:
@@ -57,7 +68,7 @@ def _ops(check: Check) -> Iterator[str]:
         return
     claim = "Each node has its tree's token and position"
     calls = {"attention call": check.attention_calls, "recurrent call": check.recurrent_calls}
-    compared = " and ".join(_count(number, noun) for noun, number in calls.items() if number)
+    compared = " and ".join(counted(number, noun) for noun, number in calls.items() if number)
     if compared:
         error = _figure(check.largest_op_ulps)
         claim += f", and a sample of {compared}, with their caches, agrees with fp32 twins (largest error {error} ulp)"
@@ -86,10 +97,10 @@ def _outcome(check: Check, part: str) -> str:
 
 
 def _share(turns: int, check: Check) -> str:
-    return "" if turns == check.turns else f" (in {_count(turns, 'output')})"
+    return "" if turns == check.turns else f" (in {counted(turns, 'output')})"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 

@@ -1,209 +1,183 @@
-"""Progress while a run lasts, and its figures afterwards."""
+"""A run in the terminal: its progress, one short table, and the two answers. The report has the rest."""
 
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from specloop.evaluation.fairness import is_telling
-from specloop.evaluation.findings import SPEEDUPS, in_brief
-from specloop.evaluation.results import Category, Divergence, Results
+from specloop import progress
+from specloop.evaluation.results import Divergence, Results
 from specloop.evaluation.rounds import Round
-from specloop.reporting.check_text import describe_check, gaps
+from specloop.reporting.check_text import counted, failures, gaps
 from specloop.reporting.stored import printable
+from specloop.reporting.verdicts import faster, lossless
 
-_SHOWN_DIVERGENCES = 10
-_NOT_COMPARED = {
-    "lossless": "This verifier keeps plain decoding's distribution but not its tokens, so they were not compared.",
-    "unproven": "UNPROVEN: nothing shows that this verifier, with these drafts, keeps the target's distribution.",
-    "lossy": "LOSSY: this verifier changes the output. Quote the log-likelihood beside the speed-up.",
-}
+_MOST_OF_A_KIND = 3  # faults, or notes with one code
+_COLOURS = {"good": "green", "bad": "red", "unsure": "yellow"}
+
+
+class _Row(NamedTuple):
+    label: str
+    value: str
+    interval: str = ""
+    plain: str = ""
 
 
 def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
-    """It redraws between rounds only: a refreshing thread would take time from the code being timed."""
-    console = Console(stderr=True)
+    """A bar on a terminal, and lines in a log. Both are written between rounds, so they take no time from one."""
+    console = Console(stderr=True, soft_wrap=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("Evaluating", total=total_turns)
-        done = 0
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_interactive)
+    task = bar.add_task("Decoding", total=total_turns)
+    if bar.disable:
+        progress.begin(f"Decoding {counted(total_turns, 'turn')}")
+    bar.start()
+    try:
+        done, last = 0, time.monotonic()
         for round in rounds:
-            before, done = done, done + len(round.turns)
-            progress.update(task, completed=done, refresh=True)
-            if not console.is_terminal and done * 10 // total_turns > before * 10 // total_turns:
-                console.print(f"Decoded {done} of {total_turns} turns")
+            done += len(round.turns)
+            now = time.monotonic()
+            if not bar.disable:
+                bar.update(task, completed=done, refresh=True)
+                progress.heard()
+            elif progress.is_line_due(within=2 * (now - last)):  # or the line might fall inside the next round
+                progress.say(f"Decoded {done} of {total_turns} turns")
+            last = now
             yield round
+    finally:
+        if not bar.disable:
+            bar.stop()
 
 
 def print_results(contents: Mapping[str, Any]) -> None:
-    """From the contents of results.json."""
-    results = Results.model_validate(contents)
-    console = Console(markup=False, emoji=False, highlight=False)  # users' text stays text
-    groups = _groups("By category", results.by_category), _groups("By task", results.by_task)
-    timing = _latency(results), _seconds(results), _treatment(results)
-    for table in (_headline(results), *groups, _depths(results), *timing):
-        if table.row_count:
-            console.print(table)
-    for finding in results.findings:
-        if not finding.invalidates:
-            console.print(f"Note: {finding.message}", style="yellow", soft_wrap=True)
-    for reason in results.against_speedup:
-        console.print(f"No speed-up is given. {reason.message}", style="red", soft_wrap=True)
-    divergences = sorted(results.divergences, key=lambda divergence: divergence.kind != "fault")
-    for divergence in divergences[:_SHOWN_DIVERGENCES]:
-        console.print(_describe(divergence), style="red" if divergence.kind == "fault" else "yellow", soft_wrap=True)
-    if results.check:
-        console.print("\n  ".join(describe_check(results.check)), soft_wrap=True)
-    console.print(_verdict(results), style="bold", soft_wrap=True)
+    """The table, the notes and the answers, from the contents of results.json."""
+    print_figures(contents)
+    print_answers(contents)
 
 
-def _table(title: str, first: str, *others: str) -> Table:
-    table = Table(first, title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
-    for name in others:
-        table.add_column(name, justify="right")
-    return table
+def print_figures(contents: Mapping[str, Any], *, brief: bool = False) -> None:
+    """The table, the notes and any faults. A `brief` table has only the figures of the outputs' quality."""
+    results, console = Results.model_validate(contents), _console()
+    rows = [*([] if brief else _speed_rows(results)), *_quality_rows(results)]
+    if not brief:
+        console.print()
+        _print(console, _title(results), "bold")
+    if rows:
+        console.print(_table(rows))
+        console.print()
+    for note in _notes(results):
+        _print(console, f"Note: {note}", "yellow")
+    if results.check and results.divergences:  # equal outputs need no check to explain them
+        for gap in gaps(results.check):
+            _print(console, gap, "yellow")
+    for fault in _faults(results):
+        _print(console, fault, "red")
 
 
-def _headline(results: Results) -> Table:
-    counts, environment, reasons = results.counts, results.environment, results.against_speedup
+def print_answers(contents: Mapping[str, Any]) -> None:
+    results, console = Results.model_validate(contents), _console()
+    for label, answer in (("Lossless: ", lossless(results)), ("Faster: ", faster(results))):
+        _print(console, label + answer.line, f"bold {_COLOURS[answer.tone]}", indent=len(label))
+
+
+def _console() -> Console:
+    return Console(width=progress.WIDTH, markup=False, emoji=False, highlight=False)  # users' text stays text
+
+
+def _print(console: Console, text: str, style: str, indent: int = 2) -> None:
+    line = printable(" ".join(text.splitlines()))
+    console.print(progress.wrapped(line, indent), style=style, soft_wrap=True)
+
+
+def _title(results: Results) -> str:
+    counts, environment = results.counts, results.environment
     precision = environment.get("quantization") or environment["dtype"]
-    title = f"{environment['target']}, {precision}: {counts.turns} turns, {counts.new_tokens} new tokens"
-    if results.fidelity in ("lossy", "unproven"):
-        title = f"{results.fidelity.upper()}. {title}"
-    table = _table(title, "", "value", "95% interval")
-    table.min_width = min(len(title), 78)
-    rows = [
-        ("acceptance_length", "Acceptance length (tokens per step)", "{:.2f}"),
-        ("acceptance_rate", "Acceptance rate", "{:.1%}"),
-        ("tokens_per_second", "Tokens/s", "{:.1f}"),
-        ("baseline_tokens_per_second", "Tokens/s, plain", "{:.1f}"),
-        ("speedup", "Speed-up", "{:.2f}×"),
-        ("decode_speedup", "Speed-up without prefill", "{:.2f}×"),
-    ]
-    if environment.get("parallel", {}).get("data", 1) > 1:
-        rows = [(key, label.replace("/s", "/s per copy"), form) for key, label, form in rows]
-    if results.replayed:
-        rows = rows[:2]
-    if "vocabulary_coverage" in results.metrics:
-        rows.insert(2, ("vocabulary_coverage", "Tokens in the draft vocabulary", "{:.1%}"))
-    if results.metrics.get("cached_fraction") or results.metrics.get("baseline_cached_fraction"):
-        rows += [
-            ("cached_fraction", "Prompt tokens cached", "{:.1%}"),
-            ("baseline_cached_fraction", "Prompt tokens cached, plain", "{:.1%}"),
-        ]
-    for key, side in (("experts_read", ""), ("baseline_experts_read", ", plain")):
-        if key in results.metrics:
-            rows.append((key, f"Experts read per layer, of {results.metrics['experts_per_layer']:g}{side}", "{:.1f}"))
-    if results.fidelity != "identical":
-        rows += [
-            ("log_likelihood", "Log-likelihood per token", "{:.3f}"),
-            ("baseline_log_likelihood", "Log-likelihood per token, plain", "{:.3f}"),
-            ("log_likelihood_difference", "Difference in log-likelihood", "{:+.3f}"),
-        ]
-    for name in results.task_metrics:
-        rows += [(name, name, "{:.3f}"), (f"baseline_{name}", f"{name}, plain", "{:.3f}")]
-        rows += [(f"{name}_difference", f"Difference in {name}", "{:+.3f}")]
-    for key, label, form in rows:
-        value = in_brief(reasons) if reasons and key in SPEEDUPS else _figure(results.metrics[key], form)
-        table.add_row(label, value, _interval(results.intervals.get(key), form))
-        if answers := results.answers.get(key):
-            table.add_row(f"  of {answers.scored}: cut, unreadable", f"{answers.cut}, {answers.unreadable}")
-        elif answers := results.answers.get(key.removeprefix("baseline_")):
-            counts_of_plain = f"{answers.baseline_cut}, {answers.baseline_unreadable}"
-            table.add_row(f"  of {answers.scored}: cut, unreadable", counts_of_plain)
+    title = f"{environment['target']}, {precision}: {counted(counts.turns, 'turn')}, {counts.new_tokens:,} new tokens"
+    return f"{results.fidelity.upper()}. {title}" if results.fidelity in ("lossy", "unproven") else title
+
+
+def _table(rows: list[_Row]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column(overflow="fold")
+    has_plain = any(row.plain for row in rows)
+    for name in ("value", "95% interval", "plain") if has_plain else ("value", "95% interval"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(row if has_plain else row[:-1]))
     return table
 
 
-def _groups(title: str, groups: Mapping[str, Category]) -> Table:
-    timed = any(row.speedup for row in groups.values())
-    speed_headers = ["speed-up", "95% interval"] if timed else []
-    table = _table(title, "", "turns", "length", "95% interval", "rate", *speed_headers)
-    for name, row in groups.items():
-        speed = [_figure(row.speedup, "{:.2f}×"), _interval(row.intervals.get("speedup"), "{:.2f}")]
-        table.add_row(
-            printable(name),
-            str(row.counts.turns),
-            _figure(row.acceptance_length, "{:.2f}"),
-            _interval(row.intervals.get("acceptance_length"), "{:.2f}"),
-            _figure(row.acceptance_rate, "{:.1%}"),
-            *(speed if timed else []),
-        )
-    return table
-
-
-def _depths(results: Results) -> Table:
-    table = _table("Accepted by depth", "depth", "of all steps", "when tried")
-    for row in results.by_depth:
-        table.add_row(str(row.depth), _figure(row.rate, "{:.1%}"), _figure(row.conditional_rate, "{:.1%}"))
-    return table
-
-
-def _latency(results: Results) -> Table:
-    table = _table("Milliseconds", "", "median", "95% interval", "p99")
-    for label, name in (("TTFT", "time_to_first_token"), ("TPOT", "time_per_token")):
-        for side, key in ((label, name), (f"{label}, plain", f"baseline_{name}")):
-            if median := results.metrics.get(f"{key}_median"):
-                bounds, p99 = results.intervals.get(f"{key}_median"), results.metrics.get(f"{key}_p99")
-                interval = _interval(bounds and [1000 * bound for bound in bounds], "{:.1f}")
-                table.add_row(side, f"{1000 * median:.1f}", interval, _figure(p99 and 1000 * p99, "{:.1f}"))
-    return table
-
-
-def _seconds(results: Results) -> Table:
-    sides = {side: phases or {} for side, phases in (results.seconds or {}).items()}
-    names = [name for name in sides.get("speculative", ()) if any(phases.get(name) for phases in sides.values())]
-    table = _table("Seconds", "", *names)
-    for side, phases in sides.items():
-        table.add_row("plain" if side == "baseline" else side, *(f"{phases.get(name) or 0:.2f}" for name in names))
-    return table
-
-
-def _treatment(results: Results) -> Table:
-    sides = results.treatment
-    table = _table("Treatment", "", "peak concurrency", "eager steps", "room for tokens", "waited for memory")
-    if is_telling(sides.values()):
-        for name, side in sides.items():
-            table.add_row(
-                "plain" if name == "baseline" else name,
-                str(side.peak_concurrency),
-                _figure(side.eager_share, "{:.1%}"),
-                f"{side.kv_tokens:,}",
-                "yes" if side.waited_for_memory else "no",
-            )
-    return table
-
-
-def _describe(divergence: Divergence) -> str:
-    return (
-        f"Prompt {divergence.id}, turn {divergence.turn + 1}, "
-        f"leaves plain decoding at new token {divergence.position}: "
-        f"{divergence.token} for {divergence.baseline_token}, margin {_figure(divergence.margin, '{:.2g}')}, "
-        f"tolerance {_figure(divergence.tolerance, '{:.2g}')}: {divergence.kind.replace('_', ' ')}"
+def _row(results: Results, key: str, label: str, form: str, scale: float = 1) -> _Row:
+    value, plain = results.metrics.get(key), results.metrics.get(f"baseline_{key}")
+    return _Row(
+        label,
+        "–" if value is None else form.format(scale * value),
+        " to ".join(form.format(scale * bound) for bound in results.intervals.get(key) or ()),
+        "" if plain is None else form.format(scale * plain),
     )
 
 
-def _verdict(results: Results) -> str:
-    counts, divergences = results.counts, results.divergences
-    if results.replayed:
-        return "Replayed against the target's rollout: nothing was timed, and the tokens are the rollout's own."
-    if results.fidelity in _NOT_COMPARED:
-        return _NOT_COMPARED[results.fidelity]
-    equal = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding, token for token."
-    if faults := results.faults:
-        return f"NOT LOSSLESS: {faults} outputs fail the check, or differ by more than rounding explains. {equal}"
-    if not divergences:
-        return equal
-    if results.check and gaps(results.check):
-        return f"{equal} {len(divergences)} part from it at a near-tie. That rounding explains it is only partly shown."
-    return f"{equal} {len(divergences)} part from it at a near-tie, which rounding explains."
+def _speed_rows(results: Results) -> Iterator[_Row]:
+    yield _row(results, "acceptance_length", "Acceptance length (tokens per step)", "{:.2f}")
+    yield _row(results, "acceptance_rate", "Acceptance rate", "{:.1%}")
+    if "vocabulary_coverage" in results.metrics:
+        yield _row(results, "vocabulary_coverage", "Tokens in the draft vocabulary", "{:.1%}")
+    if results.replayed or not results.has_true_speeds:
+        return
+    has_copies = results.environment.get("parallel", {}).get("data", 1) > 1
+    yield _row(results, "tokens_per_second", "Tokens/s per copy" if has_copies else "Tokens/s", "{:.1f}")
+    if results.settings.get("eval.arrival_rate"):
+        for label, name in (("TTFT", "time_to_first_token"), ("TPOT", "time_per_token")):
+            for quantile in ("median", "p99"):
+                yield _row(results, f"{name}_{quantile}", f"{label}, {quantile} (ms)", "{:.1f}", scale=1000)
+    elif results.metrics.get("speedup") is not None and not results.against_speedup:
+        yield _row(results, "speedup", "Speed-up", "{:.2f}×")
+        yield _row(results, "decode_speedup", "Speed-up without prefill", "{:.2f}×")
 
 
-def _figure(value: float | None, form: str) -> str:
-    return "–" if value is None else form.format(value)
+def _quality_rows(results: Results) -> Iterator[_Row]:
+    if results.fidelity != "identical":
+        yield _row(results, "log_likelihood", "Log-likelihood per token", "{:.3f}")
+        yield _row(results, "log_likelihood_difference", "  difference from plain", "{:+.3f}")
+    for name in results.task_metrics:
+        yield _row(results, name, printable(name), "{:.3f}")
+        yield _row(results, f"{name}_difference", "  difference from plain", "{:+.3f}")
+        if answers := results.answers.get(name):
+            ours = f"{answers.cut}, {answers.unreadable}"
+            plain = f"{answers.baseline_cut}, {answers.baseline_unreadable}"
+            yield _Row(f"  of {answers.scored}: cut, unreadable", ours, plain=plain)
 
 
-def _interval(bounds: list[float] | None, form: str) -> str:
-    return "" if bounds is None else " to ".join(map(form.format, bounds))
+def _notes(results: Results) -> Iterator[str]:
+    """Those that withhold the speed-up are in the answer."""
+    seen: Counter[str] = Counter()
+    for finding in results.findings:
+        if not finding.invalidates:
+            seen[finding.code] += 1
+            if seen[finding.code] <= _MOST_OF_A_KIND:
+                yield finding.message
+    for code, count in seen.items():
+        if count > _MOST_OF_A_KIND:
+            yield f"results.json has {count - _MOST_OF_A_KIND} more of the kind {code}."
+
+
+def _faults(results: Results) -> Iterator[str]:
+    faults = [divergence for divergence in results.divergences if divergence.kind == "fault"]
+    yield from map(_describe, faults[:_MOST_OF_A_KIND])
+    if len(faults) > _MOST_OF_A_KIND:
+        yield f"results.json has {counted(len(faults) - _MOST_OF_A_KIND, 'more fault')}."
+    if results.check:
+        yield from failures(results.check)
+
+
+def _describe(fault: Divergence) -> str:
+    margin, tolerance = ("–" if value is None else f"{value:.2g}" for value in (fault.margin, fault.tolerance))
+    return (
+        f"Fault: prompt {fault.id}, turn {fault.turn + 1}, leaves plain decoding at new token {fault.position}: "
+        f"{fault.token} for {fault.baseline_token}, margin {margin}, tolerance {tolerance}."
+    )

@@ -1,17 +1,29 @@
-"""The top of a report: is it lossless, is it faster, and the headline figures."""
+"""A run's answers, to "is it lossless?" and "is it faster?", and its headline figures."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from specloop.evaluation.results import Results
+from specloop.reporting import unclear
 from specloop.reporting.charts import known
-from specloop.reporting.check_text import describe_check, gaps
+from specloop.reporting.check_text import counted, describe_check, gaps
+
+Tone = Literal["good", "bad", "unsure"]
+_NOTABLE_DRAFTING = 0.2  # of a step's time
 
 
 class Answer(NamedTuple):
-    tone: Literal["good", "bad", "unsure"]
+    """One verdict, which the terminal, the report, `compare` and W&B all show.
+
+    word    the verdict alone, for a heading or a table's cell.
+    reason  the sentences that go under `word`, with all the evidence.
+    line    the verdict and its main reason, to follow a label: "yes. All 60 outputs equal plain decoding's."
+    """
+
+    tone: Tone
     word: str
     reason: str
+    line: str
 
 
 class Headline(NamedTuple):
@@ -23,56 +35,108 @@ class Headline(NamedTuple):
 
 def lossless(results: Results) -> Answer:
     counts = results.counts
-    check = "".join(f" {line}" for line in describe_check(results.check)) if results.check else ""
+    check = " ".join(describe_check(results.check)) if results.check else ""
     if results.fidelity == "lossy":
-        return Answer("bad", "No", "This verifier changes the output. Quote the log-likelihood beside the speed-up.")
+        reason = "This verifier changes the output. Quote the log-likelihood beside the speed-up."
+        return _answer("bad", "No", reason)
     if results.faults:
         reason = f"{results.faults} of {counts.turns} outputs fail the check, or differ by more than rounding explains."
-        return Answer("bad", "No", reason + check)
+        return _answer("bad", "No", reason, check)
     if counts.failed_turns:
-        return Answer("bad", "Not shown", f"{counts.failed_turns} of {counts.turns} turns ended with an error.")
+        return _answer("bad", "Not shown", f"{counts.failed_turns} of {counts.turns} turns ended with an error.")
     if results.fidelity == "unproven":
         reason = (
             "Nothing shows that this verifier, with these drafts, keeps the target's distribution. "
             "Test it with specloop.audit."
         )
-        return Answer("unsure", "Unproven", reason)
+        return _answer("unsure", "Unproven", reason)
     if results.replayed:
-        reason = "A replay scores the drafter against plain decoding's own tokens, so there was nothing to compare."
-        return Answer("unsure", "Not checked", reason)
+        return _answer("unsure", "Not checked", "A replay decodes no output to compare.")
     if results.fidelity == "lossless":
-        reason = "This verifier keeps the target's distribution but not plain decoding's tokens: none were compared."
-        return Answer("good", "By design", reason)
-    reason = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding, token for token."
+        reason = "This verifier keeps the target's distribution but not plain decoding's tokens, so none were compared."
+        return _answer("good", "By design", reason)
     if ties := len(results.divergences):
-        reason = f"{reason} {ties} part from it at a near-tie.{check}"
+        reason = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding's, and "
+        reason += "1 differs after a near-tie." if ties == 1 else f"{ties} differ after a near-tie."
         if results.check and gaps(results.check):
-            return Answer("unsure", "Partly shown", reason)
-        return Answer("good", "Yes, up to rounding", reason)
-    return Answer("good", "Yes", reason + check)
+            return _answer("unsure", "Partly shown", f"{reason} The check could not rule out a fault.", check)
+        return _answer("good", "Yes, up to rounding", reason, check)
+    if counts.turns == 1:
+        return _answer("good", "Yes", "The one output equals plain decoding's.", check)
+    return _answer("good", "Yes", f"All {counts.turns} outputs equal plain decoding's.", check)
 
 
 def faster(results: Results) -> Answer:
     speedup, interval = results.metrics.get("speedup"), results.intervals.get("speedup")
+    length = results.metrics.get("acceptance_length")
     if reasons := results.against_speedup:
-        return Answer("unsure", "Cannot tell", " ".join(["No speed-up is given.", *(each.message for each in reasons)]))
+        return _answer(
+            "unsure", "Cannot tell", " ".join(["No speed-up is given.", *(each.message for each in reasons)])
+        )
     if not known(speedup):
-        reason = "A replay times nothing: use eval.mode=live." if results.replayed else "Plain decoding was not timed."
-        return Answer("unsure", "Not measured", reason)
+        return _answer("unsure", "Not measured", _why_untimed(results, length))
     measured = f"{speedup:.2f}× plain decoding's speed"
     if results.counts.failed_turns:
-        return Answer("unsure", "Cannot tell", f"{measured}, but some turns failed.")
+        return _answer("unsure", "Cannot tell", f"{measured}, but some turns failed.")
     if results.settings.get("eval.arrival_rate"):
-        return Answer("unsure", "Cannot tell", f"{measured}, with the waits for arrivals. Compare the latencies.")
+        return _answer("unsure", "Cannot tell", f"{measured}, with the waits for arrivals. Compare the latencies.")
     if not results.counts.proposed:
-        return Answer("unsure", "Nothing drafted", f"{measured}, with no draft token proposed.")
+        return _answer("unsure", "Nothing drafted", f"{measured}, with no draft token proposed.")
     if interval is None:
-        return Answer("unsure", "Cannot tell", f"{measured}, from too few rounds for an interval. Use more prompts.")
+        rounds = counted(len(results.rounds), "timed round") if results.rounds else "so few timed rounds"
+        reason = f"{measured}, but there is no interval from {rounds}. Use more prompts."
+        return _answer("unsure", "Cannot tell", reason)
+    figures = f"{speedup:.2f}× (95% interval {_bounds(interval)})"
+    if known(length):
+        figures += f", at {length:.2f} tokens per step"
     if interval[0] > 1:
-        return Answer("good", f"Yes, {speedup:.2f}×", "The whole 95% interval lies above plain decoding's speed.")
+        reason = "The whole 95% interval lies above plain decoding's speed."
+        return Answer("good", f"Yes, {speedup:.2f}×", reason, f"yes, {figures}.")
     if interval[1] < 1:
-        return Answer("bad", f"No, {speedup:.2f}×", "The whole 95% interval lies below plain decoding's speed.")
-    return Answer("unsure", "No clear difference", f"{measured}, and the 95% interval includes 1.")
+        cause = _why_slower(results)
+        reason = f"The whole 95% interval lies below plain decoding's speed. {cause}"
+        return Answer("bad", f"No, {speedup:.2f}×", reason.rstrip(), f"no, {figures}. {cause}".rstrip())
+    advice = unclear.advice(results, speedup, interval)
+    reason = f"{measured}, and the 95% interval includes 1. {advice}"
+    return Answer("unsure", "No clear difference", reason, f"no clear difference, {figures}. {advice}")
+
+
+def _answer(tone: Tone, word: str, reason: str, evidence: str = "") -> Answer:
+    return Answer(tone, word, f"{reason} {evidence}".rstrip(), f"{word.lower()}. {reason}")
+
+
+def _bounds(interval: list[float]) -> str:
+    """A bound that would be rounded to 1 gets another digit, since the verdict turns on it."""
+    digits = 3 if any(round(bound, 2) == 1 for bound in interval) else 2
+    return " to ".join(f"{bound:.{digits}f}" for bound in interval)
+
+
+def _why_untimed(results: Results, length: float | None) -> str:
+    reason = "Plain decoding was not timed."
+    if results.replayed:
+        reason = "A replay times nothing: use eval.mode=live."
+    elif results.settings.get("eval.baseline") == "cached":
+        reason = "Plain decoding was not timed: use eval.baseline=timed."
+    return f"{reason} A step emits {length:.2f} tokens." if known(length) else reason
+
+
+def _why_slower(results: Results) -> str:
+    """A plain step emits one token, so a step's cost in plain steps is its tokens over the decoding speed-up."""
+    length, decoding = results.metrics.get("acceptance_length"), results.metrics.get("decode_speedup")
+    if not length or not decoding:
+        return ""
+    ours, plain = ((results.seconds or {}).get(side) or {} for side in ("speculative", "baseline"))
+    prefill, plain_prefill = ours.get("prompt") or 0, plain.get("prompt") or 0
+    if decoding >= 1:
+        cause = f"Without prefill the speed-up is {decoding:.2f}×"
+        if prefill > plain_prefill:
+            return f"{cause}, but prefill takes {prefill:.2f} s against plain decoding's {plain_prefill:.2f} s."
+        return f"{cause}."
+    cause = f"A step costs as much as {length / decoding:.2f} plain steps"
+    steps = (ours.get("total") or 0) - prefill - (ours.get("idle") or 0)
+    if steps > 0 and (share := (ours.get("draft") or 0) / steps) >= _NOTABLE_DRAFTING:
+        return f"{cause}, and drafting takes {share:.0%} of it."
+    return f"{cause}."
 
 
 def headlines(results: Results) -> Iterator[Headline]:

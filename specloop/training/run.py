@@ -26,6 +26,7 @@ from specloop.drafters.reloading import probe, require_same_after_reload
 from specloop.engine import Engine
 from specloop.errors import SpecloopError
 from specloop.findings import Finding, as_records, messages
+from specloop.progress import doing
 from specloop.released import BLOCK_DRAFTER_DEPTH, EAGLE3_CPU_TREE
 from specloop.rollouts.shards import Shard, roll_out, shard_requests, shard_texts
 from specloop.rollouts.store import Store
@@ -146,11 +147,13 @@ def _train(
         if training.validations:
             with _decoding_untrained(drafter):
                 ranks.own(try_decoding, replaying, sources.held_out[0])
+    doing("Rollouts: the target answers the training prompts")
     started = time.perf_counter()
     rolled, cached = roll_out(
         engine, shards, teacher.taps, store, ranks.say, batch_size=data.batch_size, features=data.features, ranks=ranks
     )
     rollout_seconds = ranks.first(lambda: time.perf_counter() - started)
+    doing("Preparing to train the drafter")
     answers = list(chain.from_iterable(rolled[: len(held_out)]))
     texts = list(chain.from_iterable(rolled[len(held_out) :]))
     asked = [request for shard in held_out for request in shard.requests]
@@ -167,6 +170,7 @@ def _train(
         trainer = Trainer(drafter, teacher, validator, texts, training, ranks, on_entry)
         state, resumed_at, precision = trainer.run(folder / STATE_FILE, recipe, fresh=fresh)
         del trainer  # frees the optimiser's memory before the layers come back
+    doing("Exporting the drafter")
     ranks.own(require_same_target, engine)
     drafter.needs_training = False
     _export_and_reload(drafter, engine.target, sources.prompt_hashes, folder / "drafter", ranks)

@@ -20,6 +20,7 @@ from specloop.core.user_code import blamed_on
 from specloop.drafters import TrainableDrafter
 from specloop.drafters.batch import TrainingBatch
 from specloop.errors import SpecloopError
+from specloop.progress import doing
 from specloop.rollouts.text import Text
 from specloop.storage import digest
 from specloop.training.cpu_tuning import attending_by_matmuls, reusing_memory
@@ -111,6 +112,7 @@ class Trainer:
         now = partial(self._ranks.first, time.perf_counter)  # one clock, so that all ranks save at the same step
         outcomes, saved = [], now()
         for step in range(state.step, steps):
+            doing("Training", f"step {step + 1} of {steps}")
             outcomes.append(self._step(step, batches))
             state.step = step + 1
             if state.step % _STEPS_PER_LOG and state.step not in candidates:
@@ -120,6 +122,7 @@ class Trainer:
             entry = self._entry(state.step, [outcome.loss for outcome in outcomes])
             outcomes = []
             if state.step in candidates:
+                doing("Training", f"validating step {state.step} of {steps}")
                 self._keep_if_best(state, entry)
             state.history.append(entry)
             self._on_entry(entry)

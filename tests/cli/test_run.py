@@ -53,7 +53,7 @@ def test_the_files_hold_the_documented_fields_and_agree(run, capsys):
 
     printed = capsys.readouterr().out
     assert f"{metrics['acceptance_length']:.2f}" in printed and f"{metrics['speedup']:.2f}×" in printed
-    assert f"{len(outputs)} of {len(outputs)} outputs equal plain decoding" in printed
+    assert f"\n\nLossless: yes. All {len(outputs)} outputs equal plain decoding's.\nFaster: " in printed
 
     documented = (ROOT / "docs" / "metrics.md").read_text()
     assert [key for key in [*results, *metrics, *counts, *outputs[0]] if f"`{key}`" not in documented] == []
@@ -115,7 +115,7 @@ def test_a_verifier_that_breaks_its_promise_fails_loudly_and_keeps_the_evidence(
     )
     with pytest.raises(SystemExit, match="more than rounding explains"):
         run("verifier=user", "verifier._target_=liar.py:Liar")
-    assert "NOT LOSSLESS" in capsys.readouterr().out
+    assert "Lossless: no. 2 of 2 outputs fail the check" in capsys.readouterr().out
     results = json.loads((tmp_path / "run0" / "results.json").read_text())
     assert results["metrics"]["identical_fraction"] == 0
     assert {(row["position"], row["kind"]) for row in results["divergences"]} == {(0, "fault")}

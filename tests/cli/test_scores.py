@@ -36,5 +36,5 @@ def test_cut_and_unreadable_answers_are_counted_beside_the_score(run, data, caps
     assert job.results["answers"] == {"final_number": counts}
     assert {"cut_answers", "unreadable_answers"} <= {finding["code"] for finding in job.results["findings"]}
     assert [row["unreadable"] for row in job.outputs] == [["final_number"]] * 3
-    assert " ".join(capsys.readouterr().out.split()).count("of 3: cut, unreadable 3, 3") == 2
+    assert " ".join(capsys.readouterr().out.split()).count("of 3: cut, unreadable 3, 3 3, 3") == 1
     assert "Of 3 answers, 3 cut and 3 unreadable" in (job.path / "report.html").read_text()

@@ -54,7 +54,7 @@ def test_a_capture_that_fails_on_one_side_gives_no_speedup_and_says_why(run, mon
     assert results["treatment"][side]["capture_failure"] in finding["message"]
     assert results["metrics"]["speedup"] is None and results["metrics"]["decode_speedup"] is None
     assert results["metrics"]["identical_fraction"] == 1
-    assert f"No speed-up is given. {finding['message']}" in capsys.readouterr().out
+    assert f"No speed-up is given. {finding['message']}" in " ".join(capsys.readouterr().out.split())
     assert "No speed-up is given." in specloop.Report(folder.path).save().read_text(encoding="utf-8")
 
 

@@ -187,7 +187,8 @@ def test_a_killed_rank_ends_the_job_and_the_same_command_carries_on(command, run
 def test_a_refusal_is_said_once(command, size, overrides, message):
     ended = command(size, *overrides)
     assert ended.codes == [1] * size
-    (line,) = "".join(ended.printed).splitlines()
+    assert ["Starting specloop" in text for text in ended.printed] == [True] + [False] * (size - 1)
+    (line,) = [line for line in "".join(ended.printed).splitlines() if "Error" in line or message in line]
     assert line.startswith("Error: ") and message in line
 
 

@@ -34,6 +34,6 @@ def test_the_report_and_the_terminal_say_the_same(tmp_path, job, capsys, check, 
     answer = lossless(read_run(write_run(tmp_path, check=check, divergences=[TIE])).results)
     assert answer.word == word and said in answer.reason and unsaid not in answer.reason
     print_results({**job()[0], "check": check, "divergences": [TIE]})
-    printed = capsys.readouterr().out
-    assert said in printed and ("partly shown" in printed) == (word == "Partly shown")
-    assert ("NOT LOSSLESS" in printed) == (word == "No")
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"Lossless: {word.lower()}. " in printed
+    assert (said in printed) == (answer.tone != "good")  # the parts that held are left to the report

@@ -21,8 +21,8 @@ def test_any_text_stays_on_its_line_and_the_files_are_strict_json(job, tmp_path)
     assert [(row["text"], row["log_likelihood_sum"]) for row in rows] == [(text, None)] * 2
 
 
-def test_a_users_category_is_printed_as_text(job, capsys):
-    print_results(job()[0])
+def test_a_users_text_is_printed_as_text(job, capsys):
+    print_results({**job()[0], "findings": [{"code": "mine", "message": "[red]a b\x1b"}]})
     printed = capsys.readouterr().out
     assert "[red]a" in printed and "b\\x1b" in printed and "ikelihood" not in printed
 
@@ -37,15 +37,15 @@ def test_a_fault_is_shown_before_any_number_of_near_ties(job, capsys):
     tie = dict(id=7, turn=0, position=3, token=1, baseline_token=2, margin=1e-6, tolerance=1e-4, kind="near_tie")
     print_results({**job()[0], "divergences": [tie]})
     printed = capsys.readouterr().out
-    assert "rounding explains" in printed and "NOT LOSSLESS" not in printed
+    assert "Lossless: yes, up to rounding." in printed and "Fault" not in printed
     print_results({**job()[0], "divergences": [tie] * 30 + [{**tie, "margin": 2.5, "kind": "fault"}]})
-    printed = capsys.readouterr().out
-    assert "new token 3: 1 for 2, margin 2.5" in printed and "NOT LOSSLESS: 1 outputs" in printed
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "new token 3: 1 for 2, margin 2.5" in printed and "Lossless: no. 1 of 6 outputs" in printed
 
 
-def test_a_latency_has_its_interval_in_milliseconds(job, capsys):
+def test_a_paced_run_shows_its_latencies_in_milliseconds(job, capsys):
     results = job()[0]
-    results["metrics"] |= {"baseline_time_per_token_median": 0.02, "baseline_time_per_token_p99": 0.05}
-    results["intervals"]["baseline_time_per_token_median"] = [0.0125, 0.03]
-    print_results(results)
-    assert "TPOT, plain 20.0 12.5 to 30.0 50.0" in " ".join(capsys.readouterr().out.split())
+    metrics = results["metrics"] | {"time_per_token_median": 0.02, "baseline_time_per_token_median": 0.05}
+    intervals = results["intervals"] | {"time_per_token_median": [0.0125, 0.03]}
+    print_results(results | {"metrics": metrics, "intervals": intervals, "config": {"eval": {"arrival_rate": 2}}})
+    assert "TPOT, median (ms) 20.0 12.5 to 30.0 50.0" in " ".join(capsys.readouterr().out.split())

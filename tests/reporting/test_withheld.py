@@ -52,16 +52,9 @@ def printed(results, capsys):
 def test_the_terminal(tmp_path, capsys):
     alike = printed(saved(tmp_path), capsys)
     assert "Speed-up 2.50×" in alike and "speed-up 2.50." in alike
-    assert "speculative 1 20.0% 400 no plain 1 5.9% 600 no" in alike
     starved = printed(saved(tmp_path, baseline=STARVED), capsys)
     assert "×" not in starved and "2.50" not in starved
-    assert "Speed-up unequal memory Speed-up without prefill unequal memory" in starved
-    assert "plain 1 5.9% 300 yes" in starved and starved.count(REASON) == 1
-
-
-def test_the_terminal_leaves_out_a_treatment_that_says_nothing(job, capsys):
-    results, _ = job()
-    assert results["treatment"]["baseline"]["eager_share"] == 1 and "Treatment" not in printed(results, capsys)
+    assert "Faster: cannot tell. No speed-up is given." in starved and starved.count(REASON) == 1
 
 
 def test_the_report(pair):

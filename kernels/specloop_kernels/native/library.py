@@ -8,6 +8,7 @@ cannot be written, each process builds its own copy.
 
 import ctypes
 import hashlib
+import logging
 import os
 import platform
 import shlex
@@ -94,6 +95,7 @@ def _load(command: list[str], path: Path) -> ctypes.CDLL:
     if not _is_intact(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent) as scratch:
+            logging.getLogger(__name__).info("Building the native CPU kernels, once")
             built = Path(scratch) / path.name
             _compile(*command, *sorted(SOURCES.glob("*.c")), "-o", built, "-lm")
             code = built.read_bytes()
