@@ -12,7 +12,7 @@ _SIDES = {"": "speculative", "baseline_": "plain"}
 _MOST_CURVES = 6
 _MARGIN = 0.04  # of an axis, beyond its outermost value
 _PHASES = {"prompt": "prefill", "graph": "CUDA graphs"}
-_LENGTH = "Tokens per step, with 95% intervals. Bars start at plain decoding's 1."
+_LENGTH = "Tokens per step, with 95% intervals. Plain decoding is at 1."
 
 
 class Bar(NamedTuple):
@@ -79,6 +79,7 @@ class Curves:
     title: str
     caption: str
     x_label: str
+    y_label: str
     series: dict[str, list[tuple[float, float]]]
     floor: float = 0
     counts: list[int] = field(default_factory=list)
@@ -139,7 +140,7 @@ def _speedups(kind: str, groups: Mapping[str, Category], results: Results) -> Ba
     if not any(known(group.speedup) for group in groups.values()):  # their turns shared batches
         rows, title = [], "Speed-up"
     rows.insert(0, ("whole run", [Bar(results.metrics.get("speedup"), results.intervals.get("speedup"))]))
-    caption = "Over plain decoding, with 95% intervals. Grey means unclear: the interval includes 1×, or is missing."
+    caption = "With 95% intervals. Plain decoding is at 1×. Grey bars have no interval, or one that includes 1×."
     return Bars(title, caption, ["speed-up"], rows, "{:.2f}×", origin=1, reach=1.2, is_speedup=True)
 
 
@@ -181,16 +182,18 @@ def _online(results: Results) -> Iterator[tuple[str, Curves]]:
             if known(length):
                 series.setdefault(name, []).append((window.last, length))
     caption = "Tokens per step. Each point covers the requests since the previous point."
-    yield "online", Curves("Acceptance length during online training", caption, "requests served", series, floor=1)
+    title = "Acceptance length during online training"
+    yield "online", Curves(title, caption, "requests served", "acceptance length", series, floor=1)
 
 
 def _calibration(results: Results) -> Iterator[tuple[str, Curves]]:
     if results.diagnosis and (bins := results.diagnosis.calibration):
         guide = "perfect calibration"
         series = {"drafter": [(row.draft_probability, row.right) for row in bins], guide: [(0.0, 0.0), (1.0, 1.0)]}
-        caption = "How often the drafter's first choice was right. The number at each point counts its draft tokens."
+        caption = "How often the drafter's first choice was right. Each point shows its count of draft tokens."
         counts = [row.trials for row in bins]
-        yield "calibration", Curves("Calibration", caption, "draft probability", series, counts=counts, guide=guide)
+        chart = Curves("Calibration", caption, "draft probability", "share right", series, counts=counts, guide=guide)
+        yield "calibration", chart
 
 
 def _time(results: Results) -> Iterator[tuple[str, Bars]]:
@@ -237,8 +240,10 @@ def _training(results: Results) -> Iterator[tuple[str, Curves]]:
         return {key.removeprefix("accuracy_").replace("_", " "): series[key] for key in keys}
 
     steps = "training step"
-    yield "training_loss", Curves("Training loss", "The loss on the training batches.", steps, named("loss"))
+    yield "training_loss", Curves("Training loss", "The loss on the training batches.", steps, "loss", named("loss"))
     caption = "How often the draft token was the target's most likely token."
-    yield "training_accuracy", Curves("Training accuracy", caption, steps, named("accuracy_depth", _MOST_CURVES))
+    accuracies = named("accuracy_depth", _MOST_CURVES)
+    yield "training_accuracy", Curves("Training accuracy", caption, steps, "accuracy", accuracies)
     caption = "Tokens per step, on texts that were held out of training."
-    yield "validation", Curves("Held-out acceptance length", caption, steps, named("acceptance_length"), floor=1)
+    lengths = named("acceptance_length")
+    yield "validation", Curves("Held-out acceptance length", caption, steps, "acceptance length", lengths, floor=1)

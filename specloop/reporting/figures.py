@@ -43,7 +43,7 @@ def styled() -> AbstractContextManager[None]:
 
 def draw(chart: Bars | Curves) -> Figure:
     with styled():
-        bars = len(chart.rows[:_MOST_ROWS]) * len(chart.series) if isinstance(chart, Bars) else 11
+        bars = len(chart.rows[:_MOST_ROWS]) * len(chart.series) if isinstance(chart, Bars) else 13
         figure = InlineFigure(figsize=(6, 1.4 + 0.22 * bars), dpi=120, layout="constrained")
         axes = figure.add_subplot()
         axes.set_title(chart.title, loc="left", fontweight="bold")
@@ -65,8 +65,9 @@ def _curves(axes: Axes, chart: Curves) -> None:
             axes.plot(xs, ys, label=name, marker="o" if len(points) < 12 else "")
     for count, point in zip(chart.counts, next(iter(chart.series.values())), strict=False):
         axes.annotate(f"{count:,}", point, (-2, 6), textcoords="offset points", ha="center", fontsize=8)
-    axes.set(xlabel=chart.x_label, xticks=chart.ticks(0), yticks=chart.ticks(1))
-    axes.set_ylabel(textwrap.fill(chart.caption, 40))
+    axes.set(xticks=chart.ticks(0), yticks=chart.ticks(1))
+    axes.set_xlabel(f"{chart.x_label}\n\n{textwrap.fill(chart.caption, 70)}")
+    axes.set_ylabel(chart.y_label)
 
 
 def _bars(axes: Axes, chart: Bars) -> None:
