@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specloop.evaluation.results import Results
+from specloop.reporting.check_text import counted
 from specloop.reporting.stored import StoredRun, printable
 
 _UNSET = (None, "auto", [], {})
@@ -41,15 +42,15 @@ def facts(run: StoredRun) -> dict[str, str]:
 def _data(run: StoredRun) -> str:
     settings, counts = run.results.settings, run.results.counts
     prompts = sum(row.turn == 0 for row in run.rows)
-    source = _counted(prompts, "prompt")
+    source = counted(prompts, "prompt")
     if "data.path" in settings:
         source += f" from {printable(settings['data.path'] or 'the bundled set', _VALUE_WIDTH)}"
     if categories := settings.get("data.categories"):
         source += f" (categories={printable(categories, _VALUE_WIDTH)})"
     phrases = [source]
     if counts.turns != prompts:
-        phrases.append(_counted(counts.turns, "turn"))
-    phrases.append(_counted(counts.new_tokens, "new token"))
+        phrases.append(counted(counts.turns, "turn"))
+    phrases.append(counted(counts.new_tokens, "new token"))
     return ", ".join(phrases)
 
 
@@ -78,7 +79,3 @@ def _as_call(value: Any) -> str:
     given = {key: each for key, each in value.items() if key != "_target_" and each not in _UNSET}
     arguments = ", ".join(f"{printable(key)}={_as_call(each)}" for key, each in given.items())
     return f"{name}({arguments})" if arguments else name
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -16,7 +16,7 @@ class Answer(NamedTuple):
     """One verdict, which the terminal, the report, `compare` and W&B all show.
 
     word    the verdict alone, for a heading or a table's cell.
-    reason  the sentences that go under `word`, with all the evidence.
+    reason  the sentences that go under `word`, with the evidence.
     line    the verdict and its main reason, to follow a label: "yes. All 60 outputs equal plain decoding's."
     """
 
@@ -61,9 +61,10 @@ def lossless(results: Results) -> Answer:
         if results.check and gaps(results.check):
             return _answer("unsure", "Partly shown", f"{reason} The check could not rule out a fault.", check)
         return _answer("good", "Yes, up to rounding", reason, check)
+    caveats = " ".join(gaps(results.check)) if results.check else ""  # the report lists the parts that held apart
     if counts.turns == 1:
-        return _answer("good", "Yes", "The one output equals plain decoding's.", check)
-    return _answer("good", "Yes", f"All {counts.turns} outputs equal plain decoding's.", check)
+        return _answer("good", "Yes", "The one output equals plain decoding's.", caveats)
+    return _answer("good", "Yes", f"All {counts.turns} outputs equal plain decoding's.", caveats)
 
 
 def faster(results: Results) -> Answer:
