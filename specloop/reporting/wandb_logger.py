@@ -10,7 +10,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from pydantic import ValidationError
 from specloop.errors import SpecloopError, require_choice, require_number
 from specloop.evaluation import other_tools
 from specloop.evaluation.findings import against_speedup, findings_of
-from specloop.evaluation.results import task_metrics
+from specloop.evaluation.results import Results, task_metrics
+from specloop.progress import shortest, wrapped
 from specloop.reporting.privacy import without_text
 from specloop.reporting.report import Report
+from specloop.reporting.verdicts import faster, lossless
 from specloop.storage import digest, replacing
 
 _log = logging.getLogger(__name__)
@@ -190,7 +192,7 @@ class WandbLogger:
                 raise
             _log.warning("W&B could not be reached, so the run is kept offline: %.200r", error)
             run = wandb.init(mode="offline", **options)
-        sync = f"upload it with `wandb sync {Path(run.dir).parent}`"
+        sync = f"upload it with `wandb sync {shortest(Path(run.dir).parent)}`"
         place = f"offline; {sync}" if run.offline else run.url
         try:
             with _staging_in(folder), run:
@@ -199,7 +201,7 @@ class WandbLogger:
                     run.log_artifact(_checkpoint(folder / "drafter", run.id, options["config"]))
         except TimeoutError:
             place = f"not all sent within {self._timeout:g} seconds; {sync}"
-        print(f"W&B run: {place}")
+        print(wrapped(f"W&B run: {place}"))
 
     def _options(self, config: Mapping[str, Any], folder: Path, name: str, group: str | None) -> dict[str, Any]:
         import wandb
@@ -326,6 +328,9 @@ def _fill(
     else:  # a message may quote a prompt, or an error of the user's code
         findings = [{key: finding.get(key) for key in ("code", "invalidates")} for finding in findings]
     run.summary["findings"] = findings
+    with suppress(ValidationError):  # from Python, the figures may come without a config
+        whole = Results.model_validate(results)
+        run.summary.update({"lossless": lossless(whole).word, "faster": faster(whole).word})
     run.log(dict(_scalars(results)), commit=False)
     replayed = results["mode"] == "replay"
     columns = [column for column in _COLUMNS if with_text or column not in _TEXT_COLUMNS]

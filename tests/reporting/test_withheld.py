@@ -76,6 +76,7 @@ def test_wandb(tmp_path, wandb_runs):
     assert not [key for key in logged if "speedup" in key]
     assert (logged["treatment/speculative_eager_share"], logged["treatment/baseline_peak_concurrency"]) == (0.2, 1)
     assert run.tags == ["identical", "unequal_memory"]
+    assert (run.summary["lossless"], run.summary["faster"]) == ("Yes", "Cannot tell")
     assert run.summary["findings"] == [
         {key: each[key] for key in ("code", "invalidates")} for each in results["findings"]
     ]
