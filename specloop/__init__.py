@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from specloop.audit import AuditReport as AuditReport
     from specloop.audit import audit_verifier as audit_verifier
     from specloop.cli.engine import build_engine as build_engine
+    from specloop.cli.run_result import RunResult as RunResult
+    from specloop.cli.run_result import evaluate as evaluate
     from specloop.compare import load_results as load_results
     from specloop.core.best_first_tree import BestFirstTree as BestFirstTree
     from specloop.core.dynamic_tree import DynamicTree as DynamicTree

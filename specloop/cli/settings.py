@@ -62,7 +62,7 @@ class Settings:
         require_flag("eval.report", options["report"])
         if data["max_new_tokens"] == "auto":
             # The config takes the number, so that results and journals hold the limit that applied.
-            data["max_new_tokens"] = _answer_room(config, bool(options["metrics"]))
+            data["max_new_tokens"] = answer_room(config, bool(options["metrics"]))
         require_int("data.max_new_tokens", data["max_new_tokens"], 1)
         self.config = config
         self.replay, self.cached_baseline = options["mode"] == "replay", options["baseline"] == "cached"
@@ -146,7 +146,7 @@ def _sizes(config: dict[str, Any]) -> dict[str, int]:
     return {key: options[key] for key in _SIZES}
 
 
-def _answer_room(config: dict[str, Any], scored: bool) -> int:
+def answer_room(config: dict[str, Any], scored: bool) -> int:
     """The default of data.max_new_tokens. Half of any bound on a request's length is left to the prompt."""
     if not scored:
         return _TIMED_TOKENS

@@ -191,7 +191,7 @@ def _flag(runs: Sequence[StoredRun]) -> str:
     standings = {run.results.standing for run in runs}
     if any(run.results.check and gaps(run.results.check) for run in runs):
         standings.add("partly shown")
-    worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "partly shown")
+    worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "not checked", "partly shown")
     worst = next((flag for flag in worst_first if flag in standings), "")
     flattered = in_brief(finding for run in runs for finding in run.results.findings if finding.code in FLATTERING)
     return ", ".join(filter(None, [worst, flattered]))

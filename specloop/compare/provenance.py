@@ -15,6 +15,13 @@ _OF_TARGET = "target target. engine.backend parallel."
 _SOURCES = {
     "prompts": "data. target.name target.revision eval.count_repeats",
     "drafter weights": "drafter drafter. target. train.online",
+    "target weights": "target target.",
+    # Runs from Python record these.
+    **{
+        f"{part} {fact}": f"{part} {part}."
+        for part in ("drafter", "tree", "verifier", "policy")
+        for fact in ("code", "arguments")
+    },
     "environment.device": "target.device",
     "environment.threads": "parallel.",
     "environment.parallel": "parallel.",

@@ -61,6 +61,8 @@ def load_prompts(
         raise SpecloopError(f"data.seed must be an integer, not {seed!r}")
     check_chat_options("data.", system, template_kwargs)
     bad = BadRows(bad_rows)
+    arguments: dict[str, Any] = dict(path=path, limit=limit, categories=categories, column=column, chat=chat, seed=seed)
+    arguments |= dict(system=system, template_kwargs=template_kwargs, bad_rows=bad_rows, row_settings=row_settings)
     if path is None:
         path = str(resources.files("specloop.data") / "prompts" / "evaluation.jsonl")
     if not isinstance(path, str | Path) or not str(path).strip():
@@ -90,7 +92,7 @@ def load_prompts(
         prompts = sample_evenly(prompts, limit, seed)
     for finding in bad.findings():
         log.warning("%s", finding.message)
-    return Prompts((with_defaults(prompt, system, template_kwargs) for prompt in prompts), bad.skipped)
+    return Prompts((with_defaults(prompt, system, template_kwargs) for prompt in prompts), bad.skipped, arguments)
 
 
 def sample_evenly(prompts: Sequence[Prompt], limit: int, seed: int) -> list[Prompt]:

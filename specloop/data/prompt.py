@@ -56,10 +56,19 @@ class Prompt:
 
 
 class Prompts(list[Prompt]):
-    """A list of prompts, and in `skipped_rows` the `source` and `reason` of each row that was left out."""
+    """A list of prompts, and in `skipped_rows` the `source` and `reason` of each row that was left out.
 
-    def __init__(self, prompts: Iterable[Prompt] = (), skipped_rows: Iterable[dict[str, str]] = ()) -> None:
+    `loaded_with` holds the arguments of the `load_prompts` call that returned it, if one did.
+    """
+
+    def __init__(
+        self,
+        prompts: Iterable[Prompt] = (),
+        skipped_rows: Iterable[dict[str, str]] = (),
+        loaded_with: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(prompts)
+        self.loaded_with = loaded_with
         self.skipped_rows = list(skipped_rows)
 
 

@@ -47,12 +47,14 @@ def build_results(
     training: Mapping[str, Any] | None = None,
     online: Online | None = None,
     loading_seconds: float = 0.0,
+    mode: str | None = None,
 ) -> dict[str, Any]:
     """The contents of results.json.
 
     prompts          None if only their tokens are known.
     sizes            those of the `parallel` group.
     loading_seconds  what the drafter took to load in an earlier engine.
+    mode             as for `summarise`.
     """
     draftable = None if engine.drafter is None else engine.drafter.draftable_tokens
     startup_seconds = dict(engine.startup_seconds)
@@ -65,7 +67,7 @@ def build_results(
         skipped_rows=[] if prompts is None else prompts.skipped_rows,
         startup_seconds=startup_seconds,
         training=Training.model_validate(training) if training else None,
-        **summarise(rounds, findings, depth=engine.tree.depth, draftable=draftable),
+        **summarise(rounds, findings, depth=engine.tree.depth, draftable=draftable, mode=mode),
     ).contents()
     if online is not None:
         contents["online"] = online.contents()

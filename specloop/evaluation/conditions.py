@@ -99,7 +99,7 @@ def findings(evaluation: LiveEvaluation | ReplayEvaluation, turns: Sequence[Turn
         *_of_execution(engine),
         *_of_settings(evaluation),
         *evaluation.schedule.findings(),
-        *_of_turns(engine, turns),
+        *of_turns(engine, turns),
         *seen_prompts(engine.drafter, evaluation.schedule.prompts, turns),
         *better_readings(engine, [turn.baseline for turn in turns]),
     ]
@@ -167,7 +167,7 @@ def _of_settings(evaluation: LiveEvaluation | ReplayEvaluation) -> Iterator[Find
         )
 
 
-def _of_turns(engine: Engine, turns: Sequence[Turn]) -> Iterator[Finding]:
+def of_turns(engine: Engine, turns: Sequence[Turn]) -> Iterator[Finding]:
     for turn in turns:
         if turn.output.error:
             yield Finding("failed_turn", f"Prompt {turn.output.id} failed: {turn.output.error}")

@@ -32,6 +32,13 @@ if TYPE_CHECKING:
     from specloop.evaluation.rollout import Rollout
 
 
+def fidelity_with_drafts(engine: Engine) -> Fidelity:
+    """The verifier's fidelity, unless the drafts so far void its proof."""
+    declared = fidelity_of(engine.verifier)
+    doubted = any(finding.code == UNPROVEN_DRAFTS for finding in engine.findings)
+    return "unproven" if declared == "lossless" and doubted else declared
+
+
 class LiveEvaluation:
     """Decodes prompts speculatively and plainly, in alternation, and yields each timed `Round`.
 
@@ -93,10 +100,7 @@ class LiveEvaluation:
 
     @property
     def fidelity(self) -> Fidelity:
-        """The verifier's, unless the drafts so far void its proof."""
-        declared = fidelity_of(self.engine.verifier)
-        doubted = any(finding.code == UNPROVEN_DRAFTS for finding in self.engine.findings)
-        return "unproven" if declared == "lossless" and doubted else declared
+        return fidelity_with_drafts(self.engine)
 
     def __iter__(self) -> Iterator[Round]:
         return self.rounds()

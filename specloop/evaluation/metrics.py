@@ -45,16 +45,19 @@ def summarise(
     *,
     depth: int | None = None,
     draftable: Collection[int] | None = None,
+    mode: str | None = None,
 ) -> dict[str, Any]:
     """The contents of a `Summary`. If any finding invalidates the speed-up, none is given.
 
     findings  those that the rounds do not show.
     depth     the tree's, which bounds the acceptance length.
     draftable  the tokens that the drafter can propose, if that is not all.
+    mode      "outputs" for those of a user's loop. By default timed rounds are "live", and others a "replay".
     """
     pairs = [(round.speculative, round.baseline) for round in rounds if round.speculative and round.baseline]
     findings = list(dict.fromkeys([*compare_treatment(pairs), *findings]))
-    results = _summary(rounds, depth).contents()
+    mode = mode or ("replay" if rounds[0].speculative is None else "live")
+    results = _summary(rounds, depth, mode).contents()
     if reasons := against_speedup(findings):
         results = without_speedups(results)
         results["null_reasons"][other_tools.SPEEDUP] = in_brief(reasons)
@@ -68,14 +71,14 @@ def summarise(
     return results | {"findings": as_records(findings), "notes": messages(findings)}
 
 
-def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
+def _summary(all_rounds: Sequence[Round], depth: int | None, mode: str) -> Summary:
     turns = in_input_order(all_rounds)
     rounds = [round for round in all_rounds if not round.turns[0].repeat]  # repeats have rounds of their own
     counted = [turn for turn in turns if not turn.repeat]
-    counts, replayed, most = _count(turns), rounds[0].speculative is None, _most_per_step(turns, depth)
+    counts, most = _count(turns), _most_per_step(turns, depth)
     # A replay's tokens are the rollout's by construction, which shows nothing.
-    unchecked = {"identical_fraction": None} if replayed else {}
-    batch_steps = None if replayed else sum(round.speculative.steps for round in rounds if round.speculative)
+    unchecked = {"identical_fraction": None} if mode == "replay" else {}
+    batch_steps = None if mode != "live" else sum(round.speculative.steps for round in rounds if round.speculative)
     (scores, score_intervals), (latencies, latency_intervals) = task_figures(turns), _latencies(rounds)
     categories = _grouped(turns, lambda turn: turn.output.category)
     tasks = _grouped(turns, lambda turn: task_of(turn.output.category))
@@ -89,7 +92,7 @@ def _summary(all_rounds: Sequence[Round], depth: int | None) -> Summary:
         return Category.model_validate(_part(members, rounds, depth, openings) | unchecked)
 
     return Summary(
-        mode="replay" if replayed else "live",
+        mode=mode,
         fidelity="unproven" if any(turn.fidelity == "unproven" for turn in turns) else turns[0].fidelity,
         metrics={
             **quality(turns),
@@ -159,12 +162,12 @@ def _count(turns: Sequence[Turn]) -> Counts:
     accepted = [count for turn in counted for count in turn.output.accepted_per_step]
     tried = [depth for turn in counted for depth in turn.output.tried_per_step]
     deepest = max(tried, default=0)
+    identical = sum(
+        turn.output.token_ids == turn.baseline.token_ids and turn.output.finish_reason != "error" for turn in turns
+    )
     return Counts(
         turns=len(turns),
-        identical_turns=sum(
-            output.token_ids == turn.baseline.token_ids and output.finish_reason != "error"
-            for output, turn in zip(outputs, turns, strict=True)
-        ),
+        identical_turns=identical if all(turn.has_baseline for turn in turns) else None,
         failed_turns=sum("error" in (turn.output.finish_reason, turn.baseline.finish_reason) for turn in turns),
         repeated_turns=len(turns) - len(counted),
         prompt_tokens=sum(len(output.prompt_ids) for output in outputs),

@@ -13,6 +13,7 @@ from specloop.evaluation.findings import against_speedup
 from specloop.findings import Finding
 
 FORMAT = 1
+GIVEN_IN_PYTHON = "<python>"  # the data.path of prompts that are not the result of one `load_prompts` call
 _BUSY_SHARE = 0.05
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 _Finding = Annotated[Finding, BeforeValidator(TypeAdapter(Finding).validate_python)]  # strict mode wants an instance
@@ -227,6 +228,15 @@ class Summary(Record):
         return self.mode == "replay"
 
     @property
+    def from_outputs(self) -> bool:
+        """Whether it was made from the outputs of a user's loop, which nothing timed."""
+        return self.mode == "outputs"
+
+    @property
+    def lacks_baseline(self) -> bool:
+        return self.from_outputs and self.counts.identical_turns is None
+
+    @property
     def against_speedup(self) -> list[Finding]:
         """Why the run gives no speed-up, whatever it timed."""
         return against_speedup(self.findings)
@@ -242,7 +252,11 @@ class Summary(Record):
     @property
     def standing(self) -> str:
         """The fidelity, unless something worse has to be said."""
-        return "NOT LOSSLESS" if self.faults else "failed turns" if self.counts.failed_turns else self.fidelity
+        if self.faults:
+            return "NOT LOSSLESS"
+        if self.counts.failed_turns:
+            return "failed turns"
+        return "not checked" if self.lacks_baseline and self.fidelity == "identical" else self.fidelity
 
 
 class Results(Summary):

@@ -18,6 +18,7 @@ from specloop.storage import append_lines, replacing
 from specloop.target.experts_read import ExpertsRead
 
 _FORMAT = 1
+NOT_DECODED = Output(id="", category="", prompt_ids=[])  # the baseline of a turn that was not decoded plainly
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Turn:
     check: Check | None = None
     repeat: bool = False  # of an earlier turn, which the drafter may remember: its steps and times are not counted
     findings: dict[str, Any] = field(default_factory=dict)  # more fields of outputs.jsonl, added once all is timed
+
+    @property
+    def has_baseline(self) -> bool:
+        return self.baseline is not NOT_DECODED
 
 
 @dataclass(frozen=True)

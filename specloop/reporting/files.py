@@ -30,12 +30,14 @@ def output_row(turn: Turn, tokenizer: Any = None) -> dict[str, Any]:
     row = {"format": FORMAT, "fidelity": turn.fidelity, "turn": turn.number, **asdict(turn.output)}
     del row["cache_revision"]  # it means nothing outside the process
     row = {key: value for key, value in row.items() if key not in _OPTIONAL or value not in (None, {})}
-    row |= {"baseline_text": turn.baseline.text, "loop": is_loop(turn.output.token_ids), **turn.findings}
+    if turn.has_baseline:
+        row["baseline_text"] = turn.baseline.text
+    row |= {"loop": is_loop(turn.output.token_ids), **turn.findings}
     if turn.repeat:
         row["repeat"] = True
     if tokenizer is not None:
         row |= text_fields(turn.output, tokenizer)
-    if turn.output.token_ids != turn.baseline.token_ids:
+    if turn.has_baseline and turn.output.token_ids != turn.baseline.token_ids:
         row["baseline_token_ids"] = turn.baseline.token_ids
     for key, value in (
         ("log_likelihood_sum", turn.log_likelihood),

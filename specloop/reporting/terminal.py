@@ -127,7 +127,7 @@ def _speed_rows(results: Results) -> Iterator[_Row]:
     yield _row(results, "acceptance_rate", "Acceptance rate", "{:.1%}")
     if "vocabulary_coverage" in results.metrics:
         yield _row(results, "vocabulary_coverage", "Tokens in the draft vocabulary", "{:.1%}")
-    if results.replayed or not results.has_true_speeds:
+    if results.replayed or results.from_outputs or not results.has_true_speeds:
         return
     has_copies = results.environment.get("parallel", {}).get("data", 1) > 1
     yield _row(results, "tokens_per_second", "Tokens/s per copy" if has_copies else "Tokens/s", "{:.1f}")

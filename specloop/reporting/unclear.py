@@ -5,7 +5,7 @@ from collections import Counter
 from specloop.data import load_prompts
 from specloop.evaluation.intervals import units_to_settle
 from specloop.evaluation.machine_load import describe
-from specloop.evaluation.results import Results
+from specloop.evaluation.results import GIVEN_IN_PYTHON, Results
 
 MOST_PROMPTS = 2000  # a difference that needs more is too small to matter
 
@@ -38,7 +38,7 @@ def _rounded_up(count: float) -> int:
 
 def _how(results: Results, prompts: int, needed: int) -> str:
     settings = results.settings
-    if "data.path" not in settings:  # a run from Python
+    if settings.get("data.path", GIVEN_IN_PYTHON) == GIVEN_IN_PYTHON:
         return ""
     if settings["data.path"] is not None:
         if settings.get("data.limit") == prompts:

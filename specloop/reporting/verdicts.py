@@ -44,6 +44,9 @@ def lossless(results: Results) -> Answer:
         return _answer("bad", "No", reason, check)
     if counts.failed_turns:
         return _answer("bad", "Not shown", f"{counts.failed_turns} of {counts.turns} turns ended with an error.")
+    for finding in results.findings:
+        if finding.code == "unexplained_differences":
+            return _answer("unsure", "Not shown", finding.message)
     if results.fidelity == "unproven":
         reason = (
             "Nothing shows that this verifier, with these drafts, keeps the target's distribution. "
@@ -55,6 +58,8 @@ def lossless(results: Results) -> Answer:
     if results.fidelity == "lossless":
         reason = "This verifier keeps the target's distribution but not plain decoding's tokens, so none were compared."
         return _answer("good", "By design", reason)
+    if results.lacks_baseline:
+        return _answer("unsure", "Not checked", "No outputs of plain decoding were given to compare with.")
     if ties := len(results.divergences):
         reason = f"{counts.identical_turns} of {counts.turns} outputs equal plain decoding's, and "
         reason += "1 differs after a near-tie." if ties == 1 else f"{ties} differ after a near-tie."
@@ -116,6 +121,8 @@ def _why_untimed(results: Results, length: float | None) -> str:
     reason = "Plain decoding was not timed."
     if results.replayed:
         reason = "A replay times nothing: use eval.mode=live."
+    elif results.from_outputs:
+        reason = "Outputs alone hold no timing: use specloop.evaluate."
     elif results.settings.get("eval.baseline") == "cached":
         reason = "Plain decoding was not timed: use eval.baseline=timed."
     return f"{reason} A step emits {length:.2f} tokens." if known(length) else reason

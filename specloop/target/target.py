@@ -116,6 +116,7 @@ class Target:
 
     reads_packed_prompts = True
     findings: tuple[Finding, ...] = ()
+    loaded_with: dict[str, Any] | None = None  # the arguments of `from_pretrained`, for a run's config
     _why_nan = "its own logits are NaN or allow no token; check its weights, or use a wider dtype"
     _owns_model = False  # whether nobody else holds its tensors
     _follows_model = True  # whether it watches the model for changes, and can be refreshed
@@ -250,6 +251,8 @@ class Target:
             options["kv_dtype"] = kv_dtype
         cls.__init__(target, model, tokenizer=load_tokenizer(name, **hub), **options)
         target.revision, target._tokenizer_source = loaded_commit(name, hub["revision"]), ""  # noqa: SLF001
+        target.loaded_with = dict(name=name, device=device, dtype=dtype, kv_dtype=kv_dtype, load_format=load_format)
+        target.loaded_with |= dict(matmul=matmul, compile=compile, quantization=quantization, **hub)
         return target
 
     @cached_property
