@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specloop.evaluation.results import Results
+from specloop.evaluation.results import GIVEN_IN_PYTHON, Results
 from specloop.reporting.check_text import counted
 from specloop.reporting.stored import StoredRun, printable
 
@@ -23,7 +23,8 @@ _VALUE_WIDTH = 80
 def title(results: Results) -> str:
     settings = results.settings
     drafter = settings.get("drafter.fn") or settings.get("drafter") or "No drafter"
-    return f"{str(drafter).rpartition('/')[2]} on {results.environment.get('target')}"
+    method = settings.get("method") or str(drafter).rpartition(":")[2]  # a user's code is named as file.py:name
+    return f"{method} on {results.environment.get('target')}"
 
 
 def facts(run: StoredRun) -> dict[str, str]:
@@ -43,7 +44,9 @@ def _data(run: StoredRun) -> str:
     settings, counts = run.results.settings, run.results.counts
     prompts = sum(row.turn == 0 for row in run.rows)
     source = counted(prompts, "prompt")
-    if "data.path" in settings:
+    if settings.get("data.path") == GIVEN_IN_PYTHON:
+        source += " given in Python"
+    elif "data.path" in settings:
         source += f" from {printable(settings['data.path'] or 'the bundled set', _VALUE_WIDTH)}"
     if categories := settings.get("data.categories"):
         source += f" (categories={printable(categories, _VALUE_WIDTH)})"

@@ -104,6 +104,13 @@ def test_the_header_names_the_data_and_each_parts_arguments(tmp_path):
     }
 
 
+@pytest.mark.parametrize(("named", "title"), [({}, "propose on tiny"), ({"method": "Mine"}, "Mine on tiny")])
+def test_the_header_of_a_run_from_python(tmp_path, named, title):
+    config = {"drafter": {"_target_": "specloop.FunctionDrafter", "fn": "a/b.py:propose"}, "data": {"path": "<python>"}}
+    page = specloop.Report(write_run(tmp_path, config=config | named)).save().read_text()
+    assert f"<h1>{title}</h1>" in page and "6 prompts given in Python" in page
+
+
 def test_the_tables_hold_what_the_terminal_leaves_out(tmp_path):
     metrics = {"cached_fraction": 0.25, "baseline_cached_fraction": 0.5, "decode_speedup": 1.5}
     metrics |= {"experts_read": 3.0, "baseline_experts_read": 2.0, "experts_per_layer": 8.0}
