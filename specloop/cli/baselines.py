@@ -40,6 +40,8 @@ class _Run:
 
 def run_baselines(sweep: Sweep, task: Task, compare: Compare | None) -> None:
     """Run every method, and compare those that finish. `compare` is None on the ranks that write nothing."""
+    if compare is not None:
+        print("Checking each method's settings", file=sys.stderr, flush=True)
     runs = _planned(sweep)
     jobs = _named(runs)
     if str(sweep.config.hydra.launcher["_target_"]).endswith(_LOCAL_LAUNCHERS):  # a cluster's nodes may have more
@@ -244,15 +246,27 @@ def _check_early(jobs: Sequence[Job]) -> None:
     """Make the checks that need no target, so that the last method's typo does not wait for the other methods."""
     from specloop.cli.engine import build_parts  # which imports the command that calls this
 
-    print(f"Checking {len(jobs)} jobs.", file=sys.stderr, flush=True)
     for job in jobs:
         try:
             with isolated_imports(Path.cwd(), in_sweep=True):
                 config = resolved(job_part(job.config))
                 Settings(config, ranks=True)
                 build_parts(config)
+                _require_local_weights(config["drafter"])
         except SpecloopError as error:
             raise SpecloopError(f"{job.name}: {error}") from error
+
+
+def _require_local_weights(drafter: dict[str, Any]) -> None:
+    """A head or a draft model is read only once the target is loaded. A path that is no hub id can be checked now."""
+    if "load_format" not in drafter:
+        return
+    for key in ("checkpoint", "name"):
+        source = str(drafter.get(key) or "")
+        has_many_parts = source.rstrip("/").count("/") > 1 and not source.endswith(".gguf")
+        is_path = source.startswith(("/", ".", "~")) or has_many_parts
+        if is_path and not Path(source).expanduser().exists():
+            raise SpecloopError(f"drafter.{key}: no such file or folder: {source}")
 
 
 def _comparison_arguments(sweep: Sweep, jobs: Sequence[Job], finished: Sequence[Outcome]) -> list[str]:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from specloop import DFlash, Eagle3, Engine, Target
@@ -27,8 +28,6 @@ def planned(tmp_path, monkeypatch, own_root_logger):
     monkeypatch.setattr("specloop.cli.baselines._check_early", lambda jobs: None)
 
     def plan(*words):
-        from hydra.core.hydra_config import HydraConfig
-
         configs = {}
 
         def record(config):
@@ -92,6 +91,7 @@ def test_a_method_in_the_users_own_yaml_reaches_no_baseline(planned, tmp_path):
     assert (jobs["ngram"]["data"]["path"], jobs["ngram"]["data"]["limit"]) == ("rows.jsonl", "auto")
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("words", [["-m"], ["drafter=ngram"], ["ngram:tree.depth=7"]])
 def test_nothing_runs_twice(planned, words):
     assert list(planned("experiment=baselines", *NGRAM_ALONE, *words)) == ["ngram"]
@@ -137,9 +137,16 @@ def test_a_mistake_is_refused_before_anything_is_written(planned, tmp_path, word
     assert message in str(caught.value.code) and not (tmp_path / "runs").exists()
 
 
-def test_a_bad_value_of_the_last_method_stops_the_first(refusal, tmp_path):
-    message = refusal("experiment=baselines", "token_recycling:drafter.top_k=0", sweep=True, name="sweep")
-    assert "token_recycling: drafter.top_k must be" in message and not (tmp_path / "sweep").exists()
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("ngram:drafter.max_ngram=0", "ngram: drafter.max_ngram must be"),
+        ("eagle3:drafter.checkpoint=runs/hed/drafter", "eagle3: drafter.checkpoint: no such file or folder"),
+    ],
+)
+def test_a_bad_value_of_the_last_method_stops_the_first(refusal, tmp_path, word, cause):
+    message = refusal("experiment=baselines", *NGRAM_ALONE, *MINE, word, sweep=True, name="sweep")
+    assert cause in message and not (tmp_path / "sweep").exists()
 
 
 @pytest.mark.slow
