@@ -25,7 +25,17 @@ from specloop.evaluation.intervals import (
     ratio_of_rates_interval,
 )
 from specloop.evaluation.machine_load import machine_load, of_busy_machine
-from specloop.evaluation.results import Category, Check, Counts, Depth, Divergence, Position, Summary, Timing
+from specloop.evaluation.results import (
+    Category,
+    Check,
+    Counts,
+    Depth,
+    Divergence,
+    Position,
+    Summary,
+    Timing,
+    context_bucket,
+)
 from specloop.evaluation.rounds import Round, Turn, in_input_order
 from specloop.evaluation.spec_bench import task_of
 from specloop.evaluation.tasks import count_answers, of_answers, task_figures
@@ -33,7 +43,6 @@ from specloop.findings import Finding, as_records, messages
 from specloop.target.experts_read import ExpertsRead
 
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
-_FIRST_CONTEXT_BUCKET = 32  # shorter contexts share one bucket
 _Key = TypeVar("_Key", bound=Hashable)
 _Openings = Mapping[int, tuple[int, ...]]  # the tokens of each prompt's first turn, by the prompt's index
 _PREFIXES = {"speculative": "", "baseline": "baseline_"}
@@ -84,7 +93,7 @@ def _summary(all_rounds: Sequence[Round], depth: int | None, mode: str) -> Summa
     tasks = _grouped(turns, lambda turn: task_of(turn.output.category))
     straight = [turn for turn in turns if not (is_loop(turn.output.token_ids) or is_loop(turn.baseline.token_ids))]
     numbers = _grouped(turns, lambda turn: turn.number + 1)
-    contexts = _grouped(turns, lambda turn: _context_bucket(len(turn.output.prompt_ids)))
+    contexts = _grouped(turns, lambda turn: context_bucket(len(turn.output.prompt_ids)))
     others = other_tools.measure(_by_prompt(turns), rounds)
     openings = _openings(turns)
 
@@ -141,14 +150,6 @@ def _summary(all_rounds: Sequence[Round], depth: int | None, mode: str) -> Summa
         ],
         check=Check.model_validate(check) if (check := _check(turns)) else None,
     )
-
-
-def _context_bucket(tokens: int) -> tuple[int, int]:
-    """The least and the greatest length of the bucket: 1-31, 32-63, 64-127, and so on."""
-    if tokens < _FIRST_CONTEXT_BUCKET:
-        return 1, _FIRST_CONTEXT_BUCKET - 1
-    first = 2 ** (tokens.bit_length() - 1)
-    return first, 2 * first - 1
 
 
 def _coverage(turns: Sequence[Turn], draftable: Collection[int]) -> float | None:

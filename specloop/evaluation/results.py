@@ -15,6 +15,7 @@ from specloop.findings import Finding
 FORMAT = 1
 GIVEN_IN_PYTHON = "<python>"  # the data.path of prompts that are not the result of one `load_prompts` call
 _BUSY_SHARE = 0.05
+_FIRST_CONTEXT_BUCKET = 32  # shorter contexts share one bucket
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 _Finding = Annotated[Finding, BeforeValidator(TypeAdapter(Finding).validate_python)]  # strict mode wants an instance
 
@@ -275,6 +276,14 @@ class Results(Summary):
     @property
     def settings(self) -> dict[str, Any]:
         return dict(flattened(self.config))
+
+
+def context_bucket(tokens: int) -> tuple[int, int]:
+    """The least and the greatest length of the bucket: 1-31, 32-63, 64-127, and so on."""
+    if tokens < _FIRST_CONTEXT_BUCKET:
+        return 1, _FIRST_CONTEXT_BUCKET - 1
+    first = 2 ** (tokens.bit_length() - 1)
+    return first, 2 * first - 1
 
 
 def task_metrics(metrics: Mapping[str, Any]) -> list[str]:
