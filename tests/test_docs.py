@@ -35,6 +35,7 @@ head.save("runs/first/drafter")
 GIVEN = {
     "audit.md": "from examples.rejection import verify",
     "checkpoints.md": ENGINE + HEAD,
+    "comparing.md": RUNS.replace("depth/0", "sweep/0"),
     "guided.md": "import specloop, types; budget = types.SimpleNamespace(constrain=None)",
     "reports.md": ENGINE + RUNS,
     "targets.md": ENGINE + "model, tokenizer = target.model, target.tokenizer",
@@ -43,6 +44,7 @@ GIVEN = {
 OUTCOME = {
     "audit.md": "report.verdict == 'lossless'",
     "checkpoints.md": "specloop.Engine(target, drafter=specloop.Eagle3(checkpoint='converted'))",
+    "comparing.md": "sums['emitted'].tolist() == [14]",
     "configuration.md": "engine.tree.depth == 3",
     "data.md": "len(prompts) == 12",
     "engine.md": """(

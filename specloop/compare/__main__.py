@@ -4,14 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from specloop.compare import paper, tables
-from specloop.compare.comparison import RANKINGS, Comparison, compare
-from specloop.compare.pivot import pivot
+from specloop.compare import RANKINGS
 from specloop.errors import SpecloopError
-from specloop.storage import replacing
 
 _LAYOUT = ("rows", "columns", "within", "mean_over", "figures")
 
@@ -19,7 +15,7 @@ _LAYOUT = ("rows", "columns", "within", "mean_over", "figures")
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m specloop.compare",
-        description="Compare runs by the settings that differ, with paired 95% intervals against a reference.",
+        description="Say which runs are lossless, which is fastest, and whether its lead is clear.",
     )
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="folders of runs or of sweeps")
     parser.add_argument(
@@ -32,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     table = parser.add_argument_group("a paper's table", "KEYS are settings, with commas between them.")
     keys: dict[str, Any] = dict(metavar="KEYS", type=lambda text: text.split(","), action="extend", default=[])
     table.add_argument("--rows", **keys, help="a line for each value (default: drafter)")
-    table.add_argument("--columns", metavar="KEY", help="category, task (Spec-Bench's six), or a setting")
+    table.add_argument(
+        "--columns", metavar="KEY", help="category, task (Spec-Bench's six), turn, context_length, or a setting"
+    )
     table.add_argument("--within", **keys, help="compare only the runs that agree in these")
     table.add_argument("--mean-over", **keys, help="pool the runs that differ in these, such as sampling.seed")
     table.add_argument(
@@ -49,35 +47,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--reference and --by are for the list of runs, and do not go with a paper's table")
     if unsplit := [label for label in options.label if "=" not in label]:
         parser.error(f"--label takes NAME=LABEL, got {unsplit[0]!r}")
+    print("Reading the runs", file=sys.stderr, flush=True)
+
+    # Imported late, so that --help and the line above do not wait for them.
+    from specloop.compare.comparison import compare
+    from specloop.compare.output import show
+    from specloop.compare.pivot import pivot
+
     try:
-        shown: Any
-        writers: ModuleType
-        if layout or options.label:
-            shown, writers = pivot(options.runs, labels=options.label, **layout), paper
-        else:
-            shown, writers = compare(options.runs, reference=options.reference, by=options.by), tables
-        print(writers.as_text(shown), end="", flush=True)
-        for warning in tables.warnings(shown):
-            print(warning, file=sys.stderr)
-        if options.out is not None:
-            _save(shown if writers is tables else compare(options.runs), shown, writers, options.out.expanduser())
+        laid_out = pivot(options.runs, labels=options.label, **layout) if layout or options.label else None
+        comparison = compare(options.runs, reference=options.reference, by=options.by)
+        show(comparison, laid_out, folder=options.out and options.out.expanduser())
     except SpecloopError as error:
         sys.exit(f"error: {error}")
-
-
-def _save(comparison: Comparison, shown: Any, writers: ModuleType, folder: Path) -> None:
-    from specloop.compare.plot import plot, plot_pivot, plot_quality  # matplotlib is slow to import
-
-    for suffix, write in (("csv", writers.as_csv), ("md", writers.as_markdown), ("tex", writers.as_latex)):
-        with replacing(folder / f"comparison.{suffix}") as scratch:
-            scratch.write_text(write(shown), encoding="utf-8")
-    main_figure = plot(comparison) if shown is comparison else plot_pivot(shown)
-    for name, figure in (("comparison", main_figure), ("quality", plot_quality(comparison))):
-        for suffix in ("png", "pdf") if figure else ():
-            with replacing(folder / f"{name}.{suffix}") as scratch:
-                assert figure is not None
-                figure.savefig(scratch, format=suffix)
-    print(f"Tables and plot: {folder}")
 
 
 if __name__ == "__main__":

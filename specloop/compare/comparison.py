@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specloop import released
+from specloop.compare import RANKINGS
+from specloop.compare.names import differing, drafter_name, is_plain, method_names, with_flag
 from specloop.compare.paired import compare_length, compare_speed, prompts_of
 from specloop.compare.provenance import unexplained
 from specloop.compare.runs import find_runs, names_of
@@ -18,8 +20,6 @@ from specloop.findings import Finding
 from specloop.reporting.check_text import gaps
 from specloop.reporting.stored import StoredRun, printable
 
-RANKINGS = ("speedup", "acceptance_length", "tokens_per_second")
-_WITHOUT_EFFECT = ("logger", "cache_dir")
 _UNUSED_WHEN_GREEDY = ("sampling.seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")
 _UNLESS_RECORDED = {"environment.quantization": "none", "environment.kv_dtype": "unrounded"}
 
@@ -44,11 +44,15 @@ _CONDITIONS = {
     "other online training": ("train.online", "and a drafter that learns depends on the prompts' number and order"),
     "another mode": ("eval.mode", "and a replay has no measured speed"),
 }
+_OF_THE_METHOD = {"another policy", "other online training"}  # these leave the baseline as it is
 
 
 @dataclass(frozen=True)
 class Entry:
-    name: str
+    name: str  # its folder's
+    method: str  # its drafter, and the settings that tell it from other runs of that drafter
+    label: str  # the method, with the folder too if another run has the same method
+    run: StoredRun
     is_reference: bool
     fidelity: str
     settings: dict[str, Any]  # those that differ between the runs
@@ -56,6 +60,14 @@ class Entry:
     withheld: str  # why it has no speed-up, in brief; empty if nothing invalidates it
     findings: list[Finding]
     null_reasons: dict[str, str]  # why a figure of another tool is null
+
+    @property
+    def flag(self) -> str:
+        return flag_of([self.run])
+
+    @property
+    def flagged_label(self) -> str:
+        return with_flag(self.label, self.flag)
 
     @property
     def flattered(self) -> str:
@@ -69,6 +81,11 @@ class Comparison:
     settings: list[str]
     ranked_by: str
     warnings: list[str]
+    has_chosen_reference: bool
+
+    @property
+    def has_plain_run(self) -> bool:
+        return any(is_plain(entry.run.results.settings) for entry in self.entries)
 
     @property
     def figures(self) -> list[str]:
@@ -92,9 +109,14 @@ def compare(paths: Sequence[str], *, reference: str | None = None, by: str | Non
         runs.insert(0, base)
     names, keys = names_of(runs), differing([run.results.settings for run in runs])
     metrics = list(dict.fromkeys(name for run in runs for name in run.results.task_metrics))
-    entries = [_entry(name, run, base, keys, metrics) for name, run in zip(names, runs, strict=True)]
+    methods = method_names([run.results.settings for run in runs])
+    entries = []
+    for name, method, run in zip(names, methods, runs, strict=True):
+        label = method if methods.count(method) == 1 else f"{method} (run {printable(name)})"
+        entries.append(_entry(name, method, label, run, base, keys, metrics))
     if by is None:
-        timed = all(entry.figures["speedup"].value is not None for entry in entries)
+        drafting = [entry for entry in entries if not is_plain(entry.run.results.settings)] or entries
+        timed = all(entry.figures["speedup"].value is not None for entry in drafting)
         by = "speedup" if timed else "acceptance_length"
     require_choice("--by", by, RANKINGS)
     if by != "acceptance_length" and all(entry.figures[by].value is None for entry in entries):
@@ -102,13 +124,16 @@ def compare(paths: Sequence[str], *, reference: str | None = None, by: str | Non
         cause = f" ({reasons})" if reasons else ""
         raise SpecloopError(f"no run has a measured {by}{cause}; rank by acceptance_length")
     entries.sort(key=lambda entry: -(entry.figures[by].value or 0))
-    return Comparison(entries, keys, by, warnings + caveats(runs, names, base))
+    return Comparison(entries, keys, by, warnings + caveats(runs, names, base), reference is not None)
 
 
 def _reference(given: str, runs: list[StoredRun]) -> StoredRun:
     names = names_of(runs)
     if given in names:
         return runs[names.index(given)]
+    methods = method_names([run.results.settings for run in runs])
+    if methods.count(given) == 1:
+        return runs[methods.index(given)]
     try:
         found, _ = find_runs([given])
     except SpecloopError as error:
@@ -118,7 +143,15 @@ def _reference(given: str, runs: list[StoredRun]) -> StoredRun:
     return next((run for run in runs if run.folder.samefile(found[0].folder)), found[0])
 
 
-def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str], metrics: Sequence[str]) -> Entry:
+def _entry(
+    name: str,
+    method: str,
+    label: str,
+    run: StoredRun,
+    reference: StoredRun,
+    keys: Sequence[str],
+    metrics: Sequence[str],
+) -> Entry:
     results, settings = run.results, run.results.settings
     figures = {
         "acceptance_length": _own(results, "acceptance_length"),
@@ -133,7 +166,17 @@ def _entry(name: str, run: StoredRun, reference: StoredRun, keys: Sequence[str],
     own = {key: settings[key] for key in keys if key in settings}
     withheld = in_brief(results.against_speedup)
     return Entry(
-        name, run is reference, results.standing, own, figures, withheld, results.findings, results.null_reasons
+        name,
+        method,
+        label,
+        run,
+        run is reference,
+        results.standing,
+        own,
+        figures,
+        withheld,
+        results.findings,
+        results.null_reasons,
     )
 
 
@@ -141,28 +184,24 @@ def _own(results: Results, key: str) -> Estimate:
     return Estimate(results.metrics.get(key), *(results.intervals.get(key) or ()))
 
 
-def differing(configs: Sequence[dict[str, Any]]) -> list[str]:
-    """An option that only one kind of part has is no difference of its own: the part's name already says it."""
-
-    def differs(key: str) -> bool:
-        part = key.split(".")[0]
-        kinds = [config.get(part) for config in configs if key in config]
-        alike = [config for config in configs if key in config or part == key or config.get(part) in kinds]
-        values = [released.setting(config, key) for config in alike]
-        return any(value != values[0] for value in values)
-
-    keys = dict.fromkeys(key for config in configs for key in config)
-    parts = list(dict.fromkeys(key.split(".")[0] for key in keys))
-    found = [key for key in keys if key.split(".")[0] not in _WITHOUT_EFFECT and differs(key)]
-    return sorted(found, key=lambda key: parts.index(key.split(".")[0]))
+def flag_of(runs: Sequence[StoredRun]) -> str:
+    """Why these runs' method cannot be called the best. Empty if it is lossless, and nothing flatters it."""
+    standings = {run.results.standing for run in runs}
+    if any(run.results.check and gaps(run.results.check) for run in runs):
+        standings.add("partly shown")
+    worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "not checked", "partly shown")
+    worst = next((flag for flag in worst_first if flag in standings), "")
+    flattered = in_brief(finding for run in runs for finding in run.results.findings if finding.code in FLATTERING)
+    return ", ".join(filter(None, [worst, flattered]))
 
 
-def label(entry: Entry) -> str:
-    settings = " ".join(f"{key}={printable(value, 24)}" for key, value in entry.settings.items())
-    flag = "" if entry.fidelity in ("identical", "lossless") else f" [{entry.fidelity}]"
-    if entry.flattered:
-        flag += f" [{entry.flattered}]"
-    return f"{printable(entry.name, 30)}{flag}{': ' if settings else ''}{settings}"
+def are_like_for_like(runs: Sequence[StoredRun]) -> bool:
+    """Whether plain decoding had the same work in each run, so that the highest speed-up is the highest speed."""
+    first = runs[0]
+    return all(
+        prompts_of(run).keys() == prompts_of(first).keys() and set(_changed_conditions(run, first)) <= _OF_THE_METHOD
+        for run in runs[1:]
+    )
 
 
 def caveats(
@@ -171,6 +210,8 @@ def caveats(
     """Each once, after the names of the runs that it applies to. Differences in the keys `meant` are none."""
     affected = defaultdict(list)
     for name, run in zip(names, runs, strict=True):
+        if name.isdigit():  # a sweep's job, whose number says nothing
+            name = f"{name} ({drafter_name(run.results.settings)})"
         for caveat in (*_of_run(run), *_against(run, reference, meant)):
             affected[caveat].append(name)
     return [f"{'Runs' if len(of) > 1 else 'Run'} {', '.join(of)}: {caveat}" for caveat, of in affected.items()]
@@ -207,12 +248,19 @@ def _against(run: StoredRun, reference: StoredRun, meant: Sequence[str]) -> Iter
     own, _ = unexplained([run, reference], differing([run.results.settings, reference.results.settings]))
     if changed := [name for name in own if name in run.results.digests and name in reference.results.digests]:
         yield f"other {' and '.join(changed)} than the reference's, under the same settings."
+    for condition, changes in _changed_conditions(run, reference, meant).items():
+        yield f"{condition} than the reference's ({changes}), {_CONDITIONS[condition][1]}."
+
+
+def _changed_conditions(run: StoredRun, reference: StoredRun, meant: Sequence[str] = ()) -> dict[str, str]:
+    """For each of `_CONDITIONS` that differs, its keys and their two values."""
     a, b = {key: value for key, value in _facts(run).items() if key not in meant}, _facts(reference)
-    for condition, (prefixes, consequence) in _CONDITIONS.items():
+    changed = {}
+    for condition, (prefixes, _) in _CONDITIONS.items():
         keys = [key for key in a if key.startswith(tuple(prefixes.split())) and key in b and a[key] != b[key]]
         if keys:
-            changes = "; ".join(f"{key} {printable(a[key], 40)}, not {printable(b[key], 40)}" for key in keys)
-            yield f"{condition} than the reference's ({changes}), {consequence}."
+            changed[condition] = "; ".join(f"{key} {printable(a[key])}, not {printable(b[key])}" for key in keys)
+    return changed
 
 
 def _facts(run: StoredRun) -> dict[str, Any]:

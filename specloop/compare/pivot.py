@@ -5,28 +5,35 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from operator import truediv
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specloop import released
-from specloop.compare.comparison import caveats, differing
+from specloop.compare.comparison import caveats, flag_of
+from specloop.compare.names import differing, drafter_name, is_plain, method_names, setting_text
 from specloop.compare.paired import emitted_and_steps, max_acceptance_length, timings, turns_by_prompt
+from specloop.compare.parts import KINDS, OVERALL, Part, parts_by_heading
 from specloop.compare.pooled import Units, pooled
 from specloop.compare.provenance import unexplained
 from specloop.compare.runs import find_runs, names_of
 from specloop.errors import SpecloopError, require_choice
 from specloop.evaluation import other_tools
-from specloop.evaluation.findings import FLATTERING, SPEEDUPS, in_brief
+from specloop.evaluation.findings import SPEEDUPS, in_brief
 from specloop.evaluation.intervals import FEWEST_UNITS, Estimate, from_log, proportion_interval
 from specloop.evaluation.results import Results
-from specloop.evaluation.spec_bench import TASKS, task_of
 from specloop.findings import Finding
-from specloop.reporting.check_text import gaps
-from specloop.reporting.stored import Row, StoredRun, printable
+from specloop.reporting.stored import Row, StoredRun
 
-OVERALL = "all"
-_PARTS = ("category", "task")
+_NAMING = ("drafter", "method")
+_RANKED_BY = ("speedup", "acceptance_length")
+
+
+class Ranked(NamedTuple):
+    """The runs behind one of a line's columns, and the figures by which methods are ranked."""
+
+    runs: list[StoredRun]
+    figures: dict[str, Estimate]
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,15 @@ class Line:
     """One method in one group. `cells` is by figure, and then by column."""
 
     group: str
-    method: str
+    method: str  # its classes and every setting that differs, as the CSV has it
+    name: str  # short, for people
     flag: str  # empty if it is lossless, and nothing flatters it
     runs: int
     cells: dict[str, dict[str, Estimate]]
     withheld: dict[str, str]  # by column: why it has no speed-up, in brief
     findings: list[Finding]
+    members: list[StoredRun]
+    ranked: dict[str, Ranked]  # by each of `Pivot.ranked_columns`
 
     def reason(self, figure: str, column: str) -> str:
         """What stands in the figure's place, if anything."""
@@ -55,6 +65,11 @@ class Pivot:
     columns: list[str]
     figures: list[str]
     warnings: list[str]
+    ranked_columns: list[str]  # those that hold whole runs
+
+    def lacks_plain_run(self, group: str) -> bool:
+        members = [run for line in self.lines if line.group == group for run in line.members]
+        return not any(is_plain(run.results.settings) for run in members)
 
     def is_best(self, line: Line, figure: str, column: str) -> bool:
         """Among the lossless methods of its own group."""
@@ -87,7 +102,7 @@ def pivot(
         unused.discard(label)
         return name if label is None else label[len(name) + 1 :]
 
-    across = [] if columns is None or columns in _PARTS else [columns]
+    across = [] if columns is None or columns in KINDS else [columns]
     for flag, keys in (("--rows", rows), ("--columns", across), ("--within", within), ("--mean-over", mean_over)):
         _require_settings(flag, keys, runs)
     metrics = list(dict.fromkeys(name for run in runs for name in run.results.task_metrics))
@@ -97,10 +112,11 @@ def pivot(
 
     names, lines = dict(zip(map(id, runs), names_of(runs), strict=True)), list[Line]()
     parts = _parts(runs, columns)
+    whole = [column for column, part in parts.items() if part is None]
     for group, members in _grouped(runs, within).items():
         title = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in zip(within, group, strict=True))
         warnings += caveats(members, [names[id(run)] for run in members], members[0], [*mean_over, *across])
-        for method, alike in _methods(members, rows, [*mean_over, *across]):
+        for method, short, alike in _methods(members, rows, [*mean_over, *across]):
             by_column = _grouped(alike, across)
             pools = {column: by_column.get((column,) * len(across), []) for column in parts}
             cells = {
@@ -112,17 +128,27 @@ def pivot(
                 for column, pool in pools.items()
             }
             findings = [finding for run in alike for finding in run.results.findings]
-            lines.append(Line(named(title), named(method), _flag(alike), len(alike), cells, withheld, findings))
+            ranked = {
+                named(column): Ranked(pools[column], {key: _estimate(key, pools[column], None) for key in _RANKED_BY})
+                for column in whole
+            }
+            if named(method) != method:
+                method = short = named(method)
+            elif named(short) != short:
+                method = short = named(short)
+            lines.append(
+                Line(named(title), method, short, flag_of(alike), len(alike), cells, withheld, findings, alike, ranked)
+            )
     if unused:
-        choices = ", ".join(dict.fromkeys(line.method for line in lines))
+        choices = ", ".join(dict.fromkeys(line.name for line in lines))
         raise SpecloopError(f"--label: {min(unused)!r} names nothing in the table, whose methods are {choices}")
     if len({named(column) for column in parts}) < len(parts):
         raise SpecloopError("--label gives two columns the same name")
-    if len({(line.group, line.method, line.flag) for line in lines}) < len(lines):
+    if labels and len({(line.group, line.name, line.flag) for line in lines}) < len(lines):
         raise SpecloopError("--label gives two lines the same name")
     warnings += _missing(figures, runs, names_of(runs))
     shown = [figure for figure in figures or known if any(line.has(figure) for line in lines)]
-    return Pivot(lines, [named(column) for column in parts], shown, warnings)
+    return Pivot(lines, [named(column) for column in parts], shown, warnings, [named(column) for column in whole])
 
 
 def _missing(figures: Sequence[str], runs: Sequence[StoredRun], names: Sequence[str]) -> Iterator[str]:
@@ -135,7 +161,7 @@ def _missing(figures: Sequence[str], runs: Sequence[StoredRun], names: Sequence[
 def _require_settings(flag: str, keys: Sequence[str], runs: Sequence[StoredRun]) -> None:
     settings = {key for run in runs for key in run.results.settings}
     if unknown := [key for key in keys if key not in settings]:
-        choices = [*settings, *_PARTS] if flag == "--columns" else settings
+        choices = [*settings, *KINDS] if flag == "--columns" else settings
         near = get_close_matches(unknown[0], choices, cutoff=0.4)
         raise SpecloopError(f"{flag}: no run has a setting {unknown[0]!r}; the nearest are {', '.join(near) or 'none'}")
 
@@ -144,25 +170,28 @@ def _grouped(runs: Sequence[StoredRun], keys: Sequence[str]) -> dict[tuple[str, 
     groups = defaultdict(list)
     for run in runs:
         settings = run.results.settings
-        groups[tuple(_text(released.setting(settings, key)) for key in keys)].append(run)
+        groups[tuple(setting_text(released.setting(settings, key)) for key in keys)].append(run)
     return groups
-
-
-def _text(value: Any) -> str:
-    if value is None:
-        return "none"
-    return f"{value:.15g}" if isinstance(value, float) else printable(value)
 
 
 def _methods(
     runs: Sequence[StoredRun], rows: Sequence[str], free: Sequence[str]
-) -> Iterator[tuple[str, list[StoredRun]]]:
+) -> Iterator[tuple[str, str, list[StoredRun]]]:
+    """Each line's full name, its short name, and its runs."""
     for values, members in _grouped(runs, rows).items():
         keys = [key for key in differing([run.results.settings for run in members]) if key not in free]
-        for others, alike in _grouped(members, keys).items():
+        groups = _grouped(members, keys)
+        configs = [alike[0].results.settings for alike in groups.values()]
+        for (others, alike), brief in zip(groups.items(), method_names(configs, free), strict=True):
             pairs = [f"{key}={value}" for key, value in zip(keys, others, strict=True) if value != "none"]
+            drafter = drafter_name(alike[0].results.settings)
+            if any(key in _NAMING for key in rows):
+                words = [drafter if key in _NAMING else value for key, value in zip(rows, values, strict=True)]
+                words += brief.removeprefix(drafter).split()
+            else:
+                words = [*values, brief] if len(groups) > 1 else [*values]
             for facts, same in _by_provenance(alike).items():
-                yield " ".join([*values, *pairs, *facts]), same
+                yield " ".join([*values, *pairs, *facts]), " ".join([*words, *facts]), same
 
 
 def _by_provenance(runs: Sequence[StoredRun]) -> dict[tuple[str, ...], list[StoredRun]]:
@@ -172,36 +201,22 @@ def _by_provenance(runs: Sequence[StoredRun]) -> dict[tuple[str, ...], list[Stor
     return groups
 
 
-def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Sequence[str] | None]:
-    """Each column's categories, or None for all."""
-    categories = list(dict.fromkeys(row.category for run in runs for row in run.rows))
-    if columns == "task":
-        if others := [name for name in categories if task_of(name) is None]:
-            raise SpecloopError(f"--columns task is for Spec-Bench, which has no {others[0]!r}; use --columns category")
-        return {**{task: names for task, names in TASKS.items() if {*names} & {*categories}}, OVERALL: None}
-    if columns == "category":
-        return {
-            **{"'all'" if name == OVERALL else name: [name] for name in categories if categories[1:]},
-            OVERALL: None,
-        }
-    return dict.fromkeys([OVERALL] if columns is None else [value for (value,) in _grouped(runs, [columns])])
+def _parts(runs: Sequence[StoredRun], columns: str | None) -> dict[str, Part | None]:
+    """Each column's part of the turns, or None for all of them."""
+    if columns is None:
+        return {OVERALL: None}
+    if columns in KINDS:
+        return parts_by_heading(runs, columns)
+    return dict.fromkeys(value for (value,) in _grouped(runs, [columns]))
 
 
-def _flag(runs: Sequence[StoredRun]) -> str:
-    standings = {run.results.standing for run in runs}
-    if any(run.results.check and gaps(run.results.check) for run in runs):
-        standings.add("partly shown")
-    worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "not checked", "partly shown")
-    worst = next((flag for flag in worst_first if flag in standings), "")
-    flattered = in_brief(finding for run in runs for finding in run.results.findings if finding.code in FLATTERING)
-    return ", ".join(filter(None, [worst, flattered]))
-
-
-def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] | None) -> Estimate:
-    prompts = [_prompts(run, categories) for run in runs]
+def _estimate(figure: str, runs: Sequence[StoredRun], part: Part | None) -> Estimate:
+    prompts = [_prompts(run, part) for run in runs]
     count = len({key for run in prompts for key in run})
+    if figure == "speedup" and part is not None and not part.is_of_categories:
+        return _recorded_speedup(runs, part)
     if figure == "speedup":
-        rounds = [_rounds(run, categories) for run in runs]
+        rounds = [_rounds(run, part) for run in runs]
         logs = pooled(rounds, lambda a, b, c, d: np.log(a / b / (c / d)), fewest=2)  # a round may hold many prompts
         speedup = Estimate(*(None if log is None else from_log(log) for log in logs))
         return speedup if count >= FEWEST_UNITS else Estimate(speedup.value)
@@ -211,7 +226,7 @@ def _estimate(figure: str, runs: Sequence[StoredRun], categories: Sequence[str] 
     if figure in other_tools.LENGTHS:
         return _other_length(figure, prompts)
     if figure == other_tools.SPEEDUP:
-        return _spec_bench_speedup(runs, categories)
+        return _spec_bench_speedup(runs, part)
     scores = [
         {key: [row.scores[figure] for row in rows if figure in row.scores] for key, rows in run.items()}
         for run in prompts
@@ -239,42 +254,55 @@ def _other_length(figure: str, runs: Sequence[dict[Any, list[Row]]]) -> Estimate
     return pooled(units, truediv).within(1, np.inf)
 
 
-def _spec_bench_speedup(runs: Sequence[StoredRun], categories: Sequence[str] | None) -> Estimate:
+def _spec_bench_speedup(runs: Sequence[StoredRun], part: Part | None) -> Estimate:
     """Spec-Bench takes the mean over runs. That mean has no interval here."""
-    estimates = [_recorded(other_tools.SPEEDUP, run.results, categories) for run in runs]
+    estimates = [_recorded(other_tools.SPEEDUP, run.results, part) for run in runs]
     if len(estimates) == 1:
         return estimates[0]
     values = [estimate.value for estimate in estimates if estimate.value is not None]
     return Estimate(sum(values) / len(values)) if values and len(values) == len(runs) else Estimate()
 
 
-def _recorded(figure: str, results: Results, categories: Sequence[str] | None) -> Estimate:
-    """Of the whole run, of one category, or of the task that several categories make up."""
-    if categories is None:
-        return Estimate(results.metrics.get(figure), *(results.intervals.get(figure) or ()))
-    if len(categories) == 1:
-        part = results.by_category.get(categories[0])
-    else:
-        part = results.by_task.get(task_of(categories[0]) or "")
-    if part is None:
+def _recorded_speedup(runs: Sequence[StoredRun], part: Part) -> Estimate:
+    """A stored round does not name its turns. So each run's own totals are pooled, which gives no interval."""
+    if len(runs) == 1:
+        return _recorded("speedup", runs[0].results, part)
+    totals = []
+    for run in runs:
+        recorded = part.recorded_in(run.results)
+        if recorded is None or recorded.speedup is None:
+            return Estimate()
+        speeds, counts = recorded.contents(), recorded.counts
+        first_tokens = counts.turns - counts.repeated_turns  # of the turns that count
+        ours, plain = first_tokens + counts.emitted, first_tokens + counts.baseline_steps
+        totals.append([ours, ours / speeds["tokens_per_second"], plain, plain / speeds["baseline_tokens_per_second"]])
+    if not totals:
         return Estimate()
-    return Estimate(part.contents().get(figure), *(part.intervals.get(figure) or ()))
+    tokens, seconds, baseline_tokens, baseline_seconds = np.sum(totals, axis=0)
+    return Estimate(float(tokens / seconds / (baseline_tokens / baseline_seconds)))
 
 
-def _is_in(row: Row, categories: Sequence[str] | None) -> bool:
-    return categories is None or row.category in categories
+def _recorded(figure: str, results: Results, part: Part | None) -> Estimate:
+    if part is None:
+        return Estimate(results.metrics.get(figure), *(results.intervals.get(figure) or ()))
+    if (recorded := part.recorded_in(results)) is None:
+        return Estimate()
+    return Estimate(recorded.contents().get(figure), *(recorded.intervals.get(figure) or ()))
 
 
-def _prompts(run: StoredRun, categories: Sequence[str] | None) -> dict[Any, list[Row]]:
-    prompts = {key: [row for row in rows if _is_in(row, categories)] for key, rows in turns_by_prompt(run).items()}
+def _is_in(row: Row, part: Part | None) -> bool:
+    return part is None or part.holds(row)
+
+
+def _prompts(run: StoredRun, part: Part | None) -> dict[Any, list[Row]]:
+    prompts = {key: [row for row in rows if _is_in(row, part)] for key, rows in turns_by_prompt(run).items()}
     return {key: rows for key, rows in prompts.items() if rows}
 
 
-def _rounds(run: StoredRun, categories: Sequence[str] | None) -> Units:
-    """Empty unless each of these categories' turns was timed in a round without other categories."""
+def _rounds(run: StoredRun, part: Part | None) -> Units:
+    """Empty unless each of the part's turns was timed in a round without other categories."""
+    rows = [row for row in run.rows if _is_in(row, part) and not row.repeat]
+    categories = {row.category for row in rows}
     rounds = enumerate(zip(run.results.rounds or (), timings(run), strict=False))
-    units: Units = {
-        place: sums for place, (round, sums) in rounds if categories is None or round.category in categories
-    }
-    tokens = sum(len(row.token_ids) for row in run.rows if _is_in(row, categories) and not row.repeat)
-    return units if sum(unit[0] for unit in units.values()) == tokens else {}
+    units: Units = {place: sums for place, (round, sums) in rounds if part is None or round.category in categories}
+    return units if sum(unit[0] for unit in units.values()) == sum(len(row.token_ids) for row in rows) else {}

@@ -1,105 +1,177 @@
-"""The figures of `compare`: a forest plot of runs, a paper's bars, and quality against speed."""
+"""The figures of `compare`: a bar for each run, a paper's grouped bars, and quality against speed."""
 
+import math
 import textwrap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
-from specloop.compare.comparison import Comparison, label
+from specloop.compare.comparison import Comparison
+from specloop.compare.names import PLAIN
 from specloop.compare.paper import name_of
 from specloop.compare.pivot import Pivot
-from specloop.compare.tables import FIGURES, heading
-from specloop.reporting.figures import COLOURS, styled
+from specloop.compare.tables import FIGURES, heading, quality_differences, short_columns
+from specloop.evaluation.findings import SPEEDUPS
+from specloop.evaluation.intervals import Estimate
+from specloop.reporting.figures import COLOURS, TONES, styled
 from specloop.reporting.stored import printable
 
-_NO_EFFECT = {"acceptance_length": 1, "length_difference": 0, "speedup": 1, "speedup_ratio": 1}
+_NO_EFFECT = {"speedup": 1, "speedup_ratio": 1, "acceptance_length": 1, "length_difference": 0}
+_RATIOS = (*SPEEDUPS, "speedup_ratio")
 _MOST_RUNS = 60
+_WIDEST_LINEAR_RANGE = 20  # an interval from two rounds can be vast, and is shown whole on a log scale
 
 
 def plot(comparison: Comparison) -> Figure:
+    """Each bar starts at "no effect", so a loss points the other way from a gain."""
     entries = comparison.entries[:_MOST_RUNS]
-    keys = [key for key in comparison.figures if key in _NO_EFFECT] or ["acceptance_length"]
-    labels = [textwrap.fill(label(entry), 48, max_lines=4) for entry in entries]
-    row_height = 0.14 + 0.15 * max(text.count("\n") + 1 for text in labels)
+    shown = set(short_columns(comparison)) & set(comparison.figures)
+    keys = [key for key in _NO_EFFECT if key in shown] or ["acceptance_length"]
+    labels = [_filled(entry.flagged_label, 36) for entry in entries]
+    if not comparison.has_plain_run:
+        labels.append(PLAIN)
+    row_height = 0.16 + 0.15 * max(map(_line_count, labels))
     with styled():
-        figure = Figure(figsize=(3.4 + 2.1 * len(keys), 1.1 + row_height * len(entries)), dpi=150, layout="constrained")
+        size = 0.6 + 0.085 * _longest_line(labels) + 2.9 * len(keys), 1.2 + row_height * len(labels)
+        figure = Figure(figsize=size, dpi=150, layout="constrained")
         panels = figure.subplots(ncols=len(keys), sharey=True, squeeze=False)[0]
         for axes, key in zip(panels, keys, strict=True):
-            axes.axvline(_NO_EFFECT[key], color=COLOURS[1], linewidth=0.8, linestyle="--")
-            for place, entry in enumerate(entries):
-                value, low, high = entry.figures[key]
-                colour = COLOURS[1 if entry.is_reference else 0]
-                if low is not None:
-                    axes.plot([low, high], [place, place], color=colour, linewidth=1.8)
-                if value is not None:
-                    axes.plot(value, place, "o", color=colour, markerfacecolor="white" if low is None else colour)
-            axes.set_title(FIGURES[key][0], fontsize=10)
-            axes.grid(axis="y", color="#e8eaee")
-            axes.locator_params(axis="x", nbins=4)
-            axes.tick_params(axis="y", length=0)
-            axes.spines["left"].set_visible(False)
-        panels[0].set_yticks(range(len(entries)), labels)
-        panels[0].set_ylim(len(entries) - 0.5, -0.5)
-        caption = "95% intervals. Grey: the reference. Hollow: no interval."
+            estimates = [entry.figures[key] for entry in entries]
+            if not comparison.has_plain_run:
+                estimates.append(Estimate(1) if key in ("speedup", "acceptance_length") else Estimate())
+            _draw_bars(axes, key, estimates)
+        panels[0].set_yticks(range(len(labels)), labels)
+        panels[0].set_ylim(len(labels) - 0.5, -0.5)
+        caption = "Lines: 95% intervals. Green: a clear gain. Red: a clear loss. Grey: not clear."
+        if any(key in ("speedup_ratio", "length_difference") for key in keys):
+            reference = next(entry for entry in comparison.entries if entry.is_reference)
+            caption += f" The reference is {reference.label}."
         if len(entries) < len(comparison.entries):
             caption += f" The best {len(entries)} of {len(comparison.entries)}."
         if comparison.warnings:
             caption += " See the warnings."
-        figure.supxlabel(caption, fontsize=8)
+        figure.supxlabel(_filled(caption, int(size[0] * 14)), fontsize=8)
     return figure
 
 
+def _draw_bars(axes: Axes, key: str, estimates: Sequence[Estimate]) -> None:
+    origin = _NO_EFFECT[key]
+    axes.axvline(origin, color="black", linewidth=0.8)
+    for place, (value, low, high) in enumerate(estimates):
+        tone = "unclear"
+        if low is not None and high is not None:
+            axes.plot([low, high], [place, place], color="black", linewidth=1, marker="|")
+            if low > origin:
+                tone = "gain"
+            elif high < origin:
+                tone = "loss"
+        if value is not None:
+            colour = COLOURS[-1] if key == "acceptance_length" else TONES[tone]  # a slower method may accept more
+            axes.barh(place, value - origin, 0.6, left=origin, color=colour)
+    axes.use_sticky_edges = False
+    axes.locator_params(axis="x", nbins=4)
+    if key in _RATIOS:
+        _mark_as_ratio(axes.xaxis, estimates)
+    axes.set_title(heading(key), fontsize=10)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    # As tick labels, the values get room of their own, clear of the bars and the intervals.
+    form = FIGURES[key][1] + ("×" if key in _RATIOS else "")
+    texts = ["" if estimate.value is None else form.format(estimate.value) for estimate in estimates]
+    values = axes.secondary_yaxis("right")
+    values.set_yticks(range(len(texts)), texts)
+    values.tick_params(length=0)
+    values.spines["right"].set_visible(False)
+
+
+def _mark_as_ratio(axis: XAxis | YAxis, estimates: Iterable[Estimate]) -> None:
+    numbers = [1, *(number for estimate in estimates for number in estimate if number is not None)]
+    if max(numbers) > _WIDEST_LINEAR_RANGE * min(numbers):
+        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+        axis.set_minor_formatter(NullFormatter())
+    axis.set_major_formatter("{x:g}×")
+
+
 def plot_pivot(pivot: Pivot) -> Figure:
-    """A panel for each group and figure."""
-    groups, methods = (list(dict.fromkeys(map(key, pivot.lines))) for key in (lambda line: line.group, name_of))
+    """A panel for each group and figure. A speed-up's bar starts at 1×, so a loss points down."""
+    groups = list(dict.fromkeys(line.group for line in pivot.lines))
+    methods = list(dict.fromkeys(map(name_of, pivot.lines)))
     figures, width = pivot.figures or ["acceptance_length"], 0.8 / len(methods)
+    names = [_filled(printable(column), 24) for column in pivot.columns]
+    labels = {method: _filled(method, 60) for method in methods}
     with styled():
-        size = max(5, 1 + 0.16 * (len(methods) + 1) * len(pivot.columns)), 1.2 + 1.8 * len(groups) * len(figures)
-        figure = Figure(figsize=size, dpi=150, layout="constrained")
+        inches = max(5.5, 1 + max(0.16 * (len(methods) + 1), 0.3 * max(map(_line_count, names))) * len(names))
+        legend_columns = max(1, int(inches / (0.7 + 0.085 * _longest_line(labels.values()))))
+        legend_height = 0.2 * max(map(_line_count, labels.values())) * math.ceil(len(methods) / legend_columns)
+        height = 1.2 + legend_height + 1.9 * len(groups) * len(figures)
+        figure = Figure(figsize=(inches, height), dpi=150, layout="constrained")
         panels = iter(figure.subplots(len(groups) * len(figures), sharex=True, squeeze=False)[:, 0])
         handles = {}
         for group, key in ((group, key) for group in groups for key in figures):
-            (axes := next(panels)).set_title(printable(group), loc="left", fontsize=9)
-            axes.set_ylabel(heading(key))
-            if key in _NO_EFFECT:
-                axes.axhline(1, color="black", linewidth=0.6, linestyle="--")
-            for line in (line for line in pivot.lines if line.group == group):
+            axes = next(panels)
+            axes.set_title(_filled(printable(group), 60), loc="left", fontsize=9)
+            axes.set_ylabel(_filled(heading(key), 22))
+            origin = 1 if key in _RATIOS or key in _NO_EFFECT else 0
+            axes.axhline(origin, color="black", linewidth=0.8)
+            lines = [line for line in pivot.lines if line.group == group]
+            for line in lines:
                 place = methods.index(name := name_of(line))
                 values, lows, highs = np.array([line.cells[key][column] for column in pivot.columns], dtype=float).T
                 xs = np.arange(len(values)) - 0.4 + (place + 0.5) * width
-                handles[name] = axes.bar(xs, values, width * 0.9, color=_colour(place, len(methods)))
+                colour = _colour(place, len(methods))
+                handles[labels[name]] = axes.bar(xs, values - origin, width * 0.9, bottom=origin, color=colour)
                 axes.vlines(xs, lows, highs, color="black", linewidth=0.8)
-            tallest = np.nanmax([0.1, *(bar.get_height() for bar in axes.patches)])
-            axes.set_ylim(top=min(axes.get_ylim()[1], 1.5 * tallest))  # an interval over two prompts can be vast
-        names = [printable(column, 24) for column in pivot.columns]
-        axes.set_xticks(range(len(names)), names, rotation=25, ha="right")
-        figure.legend(handles.values(), handles, loc="outside upper center", ncols=3)
+            axes.use_sticky_edges = False
+            if key in _RATIOS:
+                _mark_as_ratio(axes.yaxis, (cell for line in lines for cell in line.cells[key].values()))
+        axes.set_xticks(range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor")
+        figure.legend(handles.values(), handles, loc="outside upper center", ncols=legend_columns)
     return figure
 
 
 def plot_quality(comparison: Comparison) -> Figure | None:
     """Each run's difference from plain decoding, by each task metric or else by log-likelihood, against its speed."""
-    keys = [key for key in comparison.figures if key.endswith("_difference") and key != "length_difference"]
-    keys = [key for key in keys if key not in FIGURES] or keys
+    keys = quality_differences(comparison)
     speed = "speedup" if "speedup" in comparison.figures else "acceptance_length"
     if not keys or all(entry.fidelity == "identical" for entry in comparison.entries):
         return None
     entries = comparison.entries[:20]
+    labels = [_filled(entry.flagged_label, 64) for entry in entries]
     with styled():
-        figure = Figure(figsize=(1.5 + 4 * len(keys), 3.4 + 0.2 * len(entries)), dpi=150, layout="constrained")
+        size = 1.5 + 4 * len(keys), 3.4 + 0.2 * sum(map(_line_count, labels))
+        figure = Figure(figsize=size, dpi=150, layout="constrained")
         for axes, key in zip(figure.subplots(ncols=len(keys), squeeze=False)[0], keys, strict=True):
             axes.axhline(0, color=COLOURS[1], linewidth=0.8, linestyle="--")
-            axes.set(xlabel=f"{heading(speed)}, with 95% intervals", ylabel=heading(key))
+            axes.axvline(1, color=COLOURS[1], linewidth=0.8, linestyle="--")
+            axes.set(xlabel=f"{heading(speed)}, with 95% intervals", ylabel=_filled(heading(key), 36))
             points = []
             for place, entry in enumerate(entries):
                 (x, *across), (y, *up) = np.array([entry.figures[speed], entry.figures[key]], dtype=float)
                 colour = _colour(place, len(entries))
                 axes.plot(across, [y, y], [x, x], up, color=colour, linewidth=1)
                 points += axes.plot(x, y, "s" if entry.fidelity == "lossy" else "o", color=colour)
-        figure.legend(points, [printable(label(entry), 80) for entry in entries], loc="outside lower left", fontsize=8)
+            if speed in _RATIOS:
+                _mark_as_ratio(axes.xaxis, (entry.figures[speed] for entry in entries))
+        figure.legend(points, labels, loc="outside lower left", fontsize=8)
     return figure
+
+
+def _filled(text: str, width: int) -> str:
+    return textwrap.fill(text, width, break_on_hyphens=False)
+
+
+def _line_count(text: str) -> int:
+    return text.count("\n") + 1
+
+
+def _longest_line(texts: Iterable[str]) -> int:
+    return max(len(line) for text in texts for line in text.split("\n"))
 
 
 def _colour(place: int, count: int) -> Any:

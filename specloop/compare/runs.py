@@ -22,8 +22,9 @@ _SWEEP_FILES = ("multirun.yaml", "optimization_results.yaml")  # which `sweep/*`
 
 
 def load_results(*paths: _Path | Iterable[_Path], per: str = "run") -> "DataFrame":
-    """A row for each run in these folders of runs or sweeps; with `per="turn"` or `"step"`, for each of those.
+    """Load finished runs as a pandas DataFrame, with a row for each run, turn or step.
 
+    `paths` are folders of runs or sweeps. `per` is "run", "turn" or "step".
     A job that failed, or a sweep's run that is damaged, is left out with a warning that names it.
     """
     import pandas as pd  # the command line has no need of it

@@ -5,25 +5,26 @@ import io
 import re
 from typing import Any
 
-from rich.cells import cell_len
-
 from specloop.compare.comparison import Comparison, Entry
+from specloop.compare.names import PLAIN, drafter_name, with_flag
 from specloop.compare.pivot import Pivot
 from specloop.evaluation import other_tools
 from specloop.evaluation.findings import codes
 from specloop.evaluation.intervals import Estimate
+from specloop.reporting import fitted
 from specloop.reporting.stored import printable
 
 FIGURES = {
-    "acceptance_length": ("length", "{:.2f}"),
+    "acceptance_length": ("acceptance length", "{:.2f}"),
     "length_difference": ("length − reference", "{:+.3f}"),
     "speedup": ("speed-up", "{:.2f}"),
     "speedup_ratio": ("speed-up ÷ reference", "{:.3f}"),
-    "tokens_per_second": ("tokens a second", "{:.1f}"),
+    "tokens_per_second": ("tokens/s", "{:.1f}"),
     "log_likelihood_difference": ("log-likelihood − plain", "{:+.3f}"),
     **{key: (label, "{:.2f}") for key, label in other_tools.LABELS.items()},
 }
 _PAIRED = ("length_difference", "speedup_ratio")
+_WIDEST_PADDED_FOLDER = 12
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},  # after \\, a bracket or a star is an argument
@@ -36,22 +37,59 @@ _LATEX = {
     '"': r"\texttt{\char34}",
     "−": "$-$",
     "÷": r"$\div$",
+    "×": r"$\times$",
     "–": "--",
 }
 
 
 def as_text(comparison: Comparison) -> str:
-    text = text_table(_cells(comparison, width=40), _caption(comparison))
-    if cells := _other_tools_cells(comparison):
-        text += "\n" + text_table(cells, "\n".join(_other_tools_remarks(comparison)))
-    return text
+    """The short table, in 80 columns. Warnings name runs by folder, so a folder not named for its method is shown."""
+    rows = _short_cells(comparison)
+    if any(entry.name.partition(",")[0] != drafter_name(entry.run.results.settings) for entry in comparison.entries):
+        folders = ["run", *(printable(entry.name) for entry in comparison.entries), ""]
+        methods = ["method", *(with_flag(entry.method, entry.flag) for entry in comparison.entries), PLAIN]
+        width = max(len(folder) for folder in folders if len(folder) <= _WIDEST_PADDED_FOLDER)
+        for row, folder, method in zip(rows, folders, methods, strict=False):
+            row[0] = f"{folder:<{width}}  {method}"
+    return f"{fitted.table(rows)}\n\n{fitted.paragraphs(_caption(short_columns(comparison)))}\n"
 
 
-def text_table(rows: list[list[str]], caption: str) -> str:
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "\n".join([*("  ".join(row).rstrip() for row in padded), "", caption, ""])
+def short_columns(comparison: Comparison) -> list[str]:
+    """Acceptance length and speed-up; what the options ask for; and quality, where it varies."""
+    wanted = {"acceptance_length", "speedup", comparison.ranked_by}
+    if comparison.has_chosen_reference or "speedup" not in comparison.columns:
+        wanted.add("length_difference" if comparison.ranked_by == "acceptance_length" else "speedup_ratio")
+    for key in comparison.columns:
+        values = {entry.figures[key].value for entry in comparison.entries} - {None}
+        if key in quality_differences(comparison) and any(values):
+            wanted |= {key, key.removesuffix("_difference")}
+        elif key not in FIGURES and len(values) > 1:
+            wanted.add(key)
+    return [key for key in comparison.columns if key in wanted]
+
+
+def quality_differences(comparison: Comparison) -> list[str]:
+    """Each task metric's difference from plain decoding; or the log-likelihood's, if there is no task metric."""
+    keys = [key for key in comparison.figures if key.endswith("_difference") and key != "length_difference"]
+    return [key for key in keys if key not in FIGURES] or keys
+
+
+def _short_cells(comparison: Comparison) -> list[list[str]]:
+    keys = short_columns(comparison)
+    rows = [["method", *map(heading, keys)]]
+    for entry in comparison.entries:
+        rows.append([entry.flagged_label, *(_cell(entry, key) for key in keys)])
+    if not comparison.has_plain_run:
+        rows.append([PLAIN, *(_plain_cell(comparison, key) for key in keys)])
+    return rows
+
+
+def _plain_cell(comparison: Comparison, key: str) -> str:
+    """Each run decodes its own baseline, so a score is given only where they all agree, and a speed never."""
+    if key in ("acceptance_length", "speedup"):
+        return _figure(key, Estimate(1))
+    scores = {entry.run.results.metrics.get(f"baseline_{key}") for entry in comparison.entries}
+    return "–" if key in FIGURES or len(scores) > 1 else _figure(key, Estimate(scores.pop()))
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -81,7 +119,10 @@ def csv_table(rows: list[list[Any]]) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    text = markdown_table(_cells(comparison), [_caption(comparison), *warnings(comparison)])
+    """The short table, and then the table of every differing setting and every figure."""
+    text = markdown_table(_short_cells(comparison), [_caption(short_columns(comparison)), *warnings(comparison)])
+    remark = f"The same runs in full, ranked by {heading(comparison.ranked_by)}. {_caption(comparison.columns)}"
+    text += "\n" + markdown_table(_cells(comparison), [remark])
     if cells := _other_tools_cells(comparison):
         text += "\n" + markdown_table(cells, _other_tools_remarks(comparison))
     return text
@@ -94,12 +135,17 @@ def markdown_table(cells: list[list[str]], remarks: list[str]) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    """A tabular for booktabs. The caption and the warnings are comments above it."""
-    cells = _cells(comparison)
-    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in cells)
-    comments = map(latex_comment, (_caption(comparison), *warnings(comparison)))
+    """The short table, as a tabular for booktabs. The caption and the warnings are comments above it."""
+    cells = _short_cells(comparison)
+    header, *rows = (" & ".join([latex_text(name), *map(_latex_figure, row)]) + r" \\" for name, *row in cells)
+    comments = map(latex_comment, (_caption(short_columns(comparison)), *warnings(comparison)))
     table = [rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*comments, *table, r"\end{tabular}", ""])
+
+
+def _latex_figure(cell: str) -> str:
+    """An interval is set small, to keep the table narrow."""
+    return re.sub(r"\(.*, .*\)", r"{\\scriptsize\g<0>}", latex_text(cell))
 
 
 def latex_comment(line: str) -> str:
@@ -115,15 +161,15 @@ def warnings(comparison: Comparison | Pivot) -> list[str]:
     return [f"Warning: {printable(warning)}" for warning in comparison.warnings]
 
 
-def _cells(comparison: Comparison, width: int | None = None) -> list[list[str]]:
+def _cells(comparison: Comparison) -> list[list[str]]:
     shows_fidelity = any(entry.fidelity != "identical" for entry in comparison.entries)
     header = ["run", *map(printable, comparison.settings)]
     if shows_fidelity:
         header.append("fidelity")
     rows = [header + [heading(key) for key in comparison.columns]]
     for entry in comparison.entries:
-        row = [printable(entry.name, width)]
-        row += [printable(entry.settings.get(key, "–"), width) for key in comparison.settings]
+        row = [printable(entry.name)]
+        row += [printable(entry.settings.get(key, "–")) for key in comparison.settings]
         if shows_fidelity:
             row.append(entry.fidelity)
         rows.append(row + [_cell(entry, key) for key in comparison.columns])
@@ -136,7 +182,7 @@ def _other_tools_cells(comparison: Comparison) -> list[list[str]]:
         return []
     rows = [["run", *other_tools.LABELS.values()]]
     for entry in comparison.entries:
-        rows.append([printable(entry.name, 40), *(_figure(key, entry.figures[key]) for key in other_tools.LABELS)])
+        rows.append([printable(entry.name), *(_figure(key, entry.figures[key]) for key in other_tools.LABELS)])
     return rows
 
 
@@ -164,8 +210,9 @@ def _figure(key: str, estimate: Estimate) -> str:
     if key in FIGURES:
         form = FIGURES[key][1]
     value, low, high = (number is not None and form.format(number).replace("-", "−") for number in estimate)
+    unit = "×" if key == "speedup" else ""
     if key not in _PAIRED:
-        return f"{value} ({low}, {high})" if low and key != "tokens_per_second" else f"{value}"
+        return f"{value}{unit} ({low}, {high})" if low and key != "tokens_per_second" else f"{value}{unit}"
     if estimate.low is None or estimate.high is None:
         return f"{value} (no interval)"
     even = 0 if key == "length_difference" else 1
@@ -174,11 +221,11 @@ def _figure(key: str, estimate: Estimate) -> str:
     return f"{value} ({low}, {high}){'' if estimate.low <= even <= estimate.high else ' *'}"
 
 
-def _caption(comparison: Comparison) -> str:
-    return (
-        f"Ranked by {comparison.ranked_by.replace('_', ' ')}. Length is tokens a step. Brackets hold 95% intervals. "
-        "A star marks a clear difference from the reference; 1 in 20 equal runs gets one by chance."
-    )
+def _caption(keys: list[str]) -> str:
+    caption = "Acceptance length is tokens per step. Brackets hold 95% intervals."
+    if any(key in _PAIRED for key in keys):
+        caption += " A star marks a clear difference from the reference; 1 in 20 equal runs gets one by chance."
+    return caption
 
 
 def _inert(value: Any) -> Any:

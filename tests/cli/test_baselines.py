@@ -64,7 +64,7 @@ def test_a_method_is_run_beside_the_baselines_and_compared(run, capsys):
     assert OmegaConf.load(folder / "suffix/.hydra/config.yaml").tree == found[2]["config"]["tree"]
     table = (folder / "comparison.tex").read_text()
     assert all(name in table for name in names) and (folder / "comparison.png").stat().st_size
-    assert str(folder) in capsys.readouterr().out.splitlines()[-1]
+    assert "\nLossless: yes (all 3 runs).\nFastest: " in capsys.readouterr().out.rpartition("Tables and plot:")[2]
 
 
 def test_the_users_method_reaches_no_baseline(planned):

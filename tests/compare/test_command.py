@@ -33,9 +33,11 @@ def test_a_sweep_without_torch(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "specloop.compare", sweep, "--out", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert not {"torch", "pandas", "hydra"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert f"{sweep / '3' / 'results.json'} is damaged" in done.stderr
-    assert f"{sweep / '4'} (tree.depth=0) failed or has not finished" in done.stderr
-    assert done.stdout.split()[:3] == ["run", "tree.depth", "length"]
+    unwrapped = "".join(done.stderr.split())
+    assert f"{sweep / '3' / 'results.json'}isdamaged" in unwrapped
+    assert f"{sweep / '4'}(tree.depth=0)failedorhasnotfinished" in unwrapped
+    assert "Highest acceptance length: ngram tree.depth=8, at 3.30" in done.stdout
+    assert done.stderr.index("Reading the runs") < done.stderr.index("numpy")  # -X importtime names each import
     best, reference = csv.DictReader(io.StringIO((tmp_path / "out" / "comparison.csv").read_text()))
     assert (best["run"], best["tree.depth"], reference["run"], reference["reference"]) == ("10", "8", "2", "True")
     assert float(best["length_difference"]) == pytest.approx(33 / 10 - 33 / 18)
@@ -44,9 +46,9 @@ def test_a_sweep_without_torch(tmp_path):
 
 
 def test_a_run_compared_with_itself(tmp_path, capsys):
-    main([str(write_run(tmp_path, seconds=SECONDS))] * 2)
+    main([str(write_run(tmp_path, seconds=SECONDS))] * 2 + ["--reference", str(tmp_path)])
     printed = capsys.readouterr()
-    assert (printed.out.count(" same"), printed.out.count("*"), printed.err) == (2, 0, "")
+    assert (printed.out.count(" same"), printed.out.count("*"), printed.err) == (1, 0, "Reading the runs\n")
 
 
 def test_prompts_pair_by_their_tokens_with_all_their_turns(tmp_path):
@@ -134,7 +136,7 @@ def test_formulas_and_markup_stay_text(tmp_path):
 
     latex = tables.as_latex(comparison)
     assert r"{[}a{]}(b) \textbar{} {*}c{*} \_d\_ {`}e{`} \&amp; \textbackslash{}input\{f\} 5\% \#\textascii" in latex
-    assert {line.count(" & ") for line in latex.splitlines() if line.endswith(r"\\")} == {3}
+    assert {line.count(" & ") for line in latex.splitlines() if line.endswith(r"\\")} == {2}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import pytest
 
@@ -53,7 +54,7 @@ def test_a_difference_that_follows_from_the_pooled_setting_is_pooled(tmp_path):
     head(2, "b", "3")
     assert [runs for _, runs in lines(tmp_path, "drafter.checkpoint")] == [1, 1, 1]
     (warning,) = [each for each in compare([tmp_path], reference="1").warnings if "contents" in each]
-    assert warning.startswith("Run 2: other drafter.checkpoint contents")
+    assert warning.startswith("Run 2 (eagle3): other drafter.checkpoint contents")
 
 
 def test_settings_that_differ_in_a_late_digit_are_not_pooled(tmp_path):
@@ -79,7 +80,7 @@ def test_a_flattered_run_is_marked_in_every_table_and_is_never_the_best(tmp_path
     for writers, shown in ((tables, listed), (paper, table)):
         assert shown.warnings == ["Run c: It saw them."]
         for write in (writers.as_text, writers.as_markdown, writers.as_latex):
-            assert write(shown).count("trained on prompts") == 1
+            assert "eagle3 [trained on prompts]" in re.sub(r"[{}\\]", "", write(shown))
         assert {row["findings"] for row in csv.DictReader(io.StringIO(writers.as_csv(shown)))} == {"", TRAINED["code"]}
     assert [table.is_best(line, "acceptance_length", "all") for line in table.lines] == [True, True, False]
 

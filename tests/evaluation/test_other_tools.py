@@ -179,8 +179,8 @@ def test_the_report_and_compare_show_figures_and_reasons(tmp_path, capsys):
     write_run(tmp_path / "earlier")
     print_results(results)
     assert "SGLang" not in capsys.readouterr().out
-    compare([str(tmp_path / "run"), str(tmp_path / "earlier")])
-    for text in (capsys.readouterr().out, Report(tmp_path / "run").save().read_text()):
+    compare([str(tmp_path / "run"), str(tmp_path / "earlier"), "--out", str(tmp_path / "out")])
+    for text in ((tmp_path / "out/comparison.md").read_text(), Report(tmp_path / "run").save().read_text()):
         assert "SGLang" in text and f"{results['metrics']['sglang_acceptance_length']:.2f}" in text
         assert "plain decoding was not timed" in text
     assert "As other tools count" not in Report(tmp_path / "earlier").save().read_text()

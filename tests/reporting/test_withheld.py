@@ -85,9 +85,10 @@ def test_wandb(tmp_path, wandb_runs):
 def test_compare(pair):
     comparison = compare(pair)
     assert comparison.ranked_by == "acceptance_length" and "speedup_ratio" not in comparison.figures
-    # Text and Markdown have a second table, with Spec-Bench's speed-up.
-    for write, count in ((tables.as_text, 2), (tables.as_markdown, 2), (tables.as_latex, 1)):
-        assert (write(comparison).count("2.50 ("), write(comparison).count("unequal memory")) == (count, count)
+    # Markdown also has the full table, and one with Spec-Bench's speed-up.
+    for write, count in ((tables.as_text, 1), (tables.as_markdown, 3), (tables.as_latex, 1)):
+        assert write(comparison).count("unequal memory") == count
+    assert tables.as_text(comparison).count("2.50× (") == 1
     rows = csv.DictReader(io.StringIO(tables.as_csv(comparison)))
     assert [(row["speedup"], row["withheld"]) for row in rows] == [("2.5", ""), ("", "unequal memory")]
     (warning,) = [each for each in comparison.warnings if REASON in each]
@@ -97,7 +98,7 @@ def test_compare(pair):
 
 def test_compare_where_no_run_has_a_speedup(pair):
     assert "unequal memory" in tables.as_text(compare(pair[1:]))
-    assert [axes.get_title() for axes in plot(compare(pair[1:])).axes] == ["length"]
+    assert [axes.get_title() for axes in plot(compare(pair[1:])).axes] == ["acceptance length"]
     assert all(math.isnan(bar.get_height()) for bar in plot_pivot(pivot(pair[1:])).axes[0].patches)
     with pytest.raises(SpecloopError, match=r"no run has a measured speedup \(unequal memory\)"):
         compare(pair[1:], by="speedup")
@@ -105,7 +106,7 @@ def test_compare_where_no_run_has_a_speedup(pair):
 
 def test_a_papers_table(pair):
     apart = pivot(pair, columns="sampling.seed", figures=["speedup"])
-    assert "speed-up 2.50 (2.50, 2.50) unequal memory" in " ".join(paper.as_text(apart).split())
+    assert "ngram 2.50 (2.50, 2.50) unequal memory" in " ".join(paper.as_text(apart).split())
     assert r"$2.50\,_{2.50}^{2.50}$ & \shortstack{unequal\\memory}" in paper.as_latex(apart)
     pooled = pivot(pair, columns="category", mean_over=["sampling.seed"])
     rows = [row for row in csv.DictReader(io.StringIO(paper.as_csv(pooled))) if row["figure"] == "speedup"]
