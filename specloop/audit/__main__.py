@@ -10,9 +10,10 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from specloop import audit
+from specloop import audit, progress
 from specloop.cli.command import command, refusals_without_traceback
 from specloop.cli.config import build, job_config, require_keys
+from specloop.cli.narration import announced, narrated
 from specloop.errors import SpecloopError
 
 LOSSLESS, BIASED, COULD_NOT_RUN = 0, 1, 2
@@ -25,12 +26,13 @@ def main() -> int:
     @command("audit")
     def job(config: DictConfig) -> None:
         statuses.append(COULD_NOT_RUN)
-        with refusals_without_traceback():
+        with refusals_without_traceback(), narrated(aloud=True):
             statuses[-1] = LOSSLESS if _job(job_config(config)) else BIASED
 
     # Hydra and Python both exit with 1 on any failure, which here would read as a verdict.
     try:
-        job()
+        with announced():
+            job()
     except SystemExit as exit:
         if isinstance(exit.code, str):
             print(exit.code, file=sys.stderr)
@@ -43,6 +45,8 @@ def main() -> int:
 
 
 def _job(config: dict[str, Any]) -> "audit.AuditReport":
+    from specloop.reporting.fitted import paragraphs  # imported late, so that --help does not wait
+
     job = HydraConfig.get()
     if job.runtime.choices["hydra/launcher"] != "basic":
         raise SpecloopError("an audit needs Hydra's basic launcher: its exit status is decided in this process")
@@ -55,13 +59,24 @@ def _job(config: dict[str, Any]) -> "audit.AuditReport":
     verifier, tree, sampling = (build(group, config[group]) for group in ("verifier", "tree", "sampling"))
 
     policy = build("policy", config.get("policy", {}))
+    progress.begin("Decoding, and testing the outputs against the exact distribution")
     report = audit.audit_verifier(
         verifier, drafter=drafter, tree=tree, policy=policy, sampling=sampling, **config["audit"]
     )
-    print(report)
     result = {"format": 1, "config": config, "verdict": report.verdict, **asdict(report)}
     Path(job.runtime.output_dir, "audit.json").write_text(json.dumps(result, indent=2) + "\n")
+    print(report, end="\n\n")
+    print(paragraphs(f"Results: {progress.shortest(Path(job.runtime.output_dir))}", _answer(report)), flush=True)
     return report
+
+
+def _answer(report: "audit.AuditReport") -> str:
+    if report.impossible:
+        return f"Lossless: no. {report.impossible:,} of {report.samples:,} outputs are impossible for the target."
+    if not report:
+        return f"Lossless: no. The outputs do not follow the target's distribution (p-value {report.p_value:.2g})."
+    untested = " The notes say what was not tested." if report.notes else ""
+    return f"Lossless: yes. {report.samples:,} outputs show no bias (p-value {report.p_value:.2g}).{untested}"
 
 
 def _for_audit_target(drafter: dict[str, Any], overridden: set[str], device: str) -> dict[str, Any]:

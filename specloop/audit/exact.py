@@ -51,7 +51,10 @@ def target_model(*, device: str = "cpu", vocab_size: int = VOCAB_SIZE) -> LlamaF
 
 
 def draft_model(*, device: str = "cpu", vocab_size: int = VOCAB_SIZE) -> LlamaForCausalLM:
-    """The audit's target with noisy weights: often wrong, but right often enough to reach deep nodes."""
+    """The audit's default draft model: its target, with noise added to the weights.
+
+    It is often wrong, but right often enough to reach deep nodes.
+    """
     return _llama(_DRAFT_ERROR, device, vocab_size)
 
 

@@ -35,6 +35,7 @@ from specloop.drafters.merged import Merged
 from specloop.engine import Engine, Output, Policy
 from specloop.engine.user_parts import runs_user_code
 from specloop.errors import SpecloopError, require_int, require_number
+from specloop.reporting.fitted import wrapped
 from specloop.target import Target
 from specloop.verifiers import FunctionVerifier, Verifier
 from specloop.verifiers.function import VerifyFunction, draft_probabilities
@@ -45,6 +46,7 @@ DEFAULT_SAMPLING = Sampling(temperature=0.8, top_p=0.9)
 DEFAULT_SAMPLES = 30_000
 DEFAULT_LENGTH = 6
 
+_LABEL_WIDTH = 21
 _MAX_LENGTH = 9
 _MIN_SAMPLES = 100
 _NODES_PER_PASS = 16_384
@@ -57,7 +59,9 @@ _TAIL_NODES_PER_PASS = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class AuditReport:
-    """True if the run was lossless, so `assert audit_verifier(...)` is a test. `print` gives the whole report.
+    """The result of an audit. It is true if no bias was found, so `assert audit_verifier(...)` is a test.
+
+    `print` gives the whole report.
 
     lossless           whether `p_value` is at least `alpha`.
     p_value            the chance that a lossless rule strays this far in either test; 0 if any sample is impossible.
@@ -117,7 +121,10 @@ class AuditReport:
             ("chain optimum", f"{self.chain_optimum:.3f}"),
             *(("note", note) for note in self.notes),
         ]
-        return "\n".join([f"{self.verdict}: {self.setting}", *(f"  {label:<19}{text}" for label, text in rows)])
+        lines = wrapped(f"{self.verdict}: {self.setting}")
+        for label, text in rows:
+            lines += wrapped(f"  {label}".ljust(_LABEL_WIDTH) + text, indent=" " * _LABEL_WIDTH)
+        return "\n".join(lines)
 
     def _long_tail_row(self) -> Iterator[tuple[str, str]]:
         if self.tail_p_value is not None:
@@ -138,9 +145,9 @@ def audit_verifier(
     backend: str = "auto",
     device: str = "cpu",
 ) -> AuditReport:
-    """Run the engine on a four-token target, and test whether whole outputs have the target's distribution.
+    """Test whether a verifier keeps the target's distribution, by running the engine on a tiny target.
 
-    A second, shorter run has a long-tailed vocabulary of 800, for the faults that four tokens cannot show.
+    That target has four tokens. A second, shorter run has 800, for the faults that four tokens cannot show.
 
     verifier, drafter, tree, policy and backend are as for `Engine`, but the default drafter is its own draft model.
     samples  outputs to draw. Four times as many halve the detectable bias.

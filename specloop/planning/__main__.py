@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from specloop import progress
 from specloop.cli.command import command, refusals_without_traceback
 from specloop.cli.config import job_config, require_exactly, shipped_config
 from specloop.cli.engine import assemble, build_parts
+from specloop.cli.narration import announced, narrated
 from specloop.cli.settings import Settings
 from specloop.errors import SpecloopError, require_flag
 
@@ -21,9 +23,10 @@ _PLANNED_BATCH_SIZES = [1, 2, 4, 8]
 _PROJECTED_BATCH_SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 
 
+@announced()
 @command("planning")
 def main(config: DictConfig) -> None:
-    with refusals_without_traceback():
+    with refusals_without_traceback(), narrated(aloud=True):
         _job(job_config(config))
 
 
@@ -74,6 +77,7 @@ def _project(config: dict[str, Any], options: dict[str, Any], settings: Settings
         raise SpecloopError("a projection prices the same tree at every step; set policy=none")
 
     lengths = options["prompt_tokens"], options["new_tokens"]
+    progress.begin("Pricing the steps of the target and the drafter")
     draft = trace(parts["drafter"], model, parts["tree"])
     workload = Workload.of_lengths(*lengths)
     question = Question(model, kind_of(parts["drafter"]), draft, workload, options["acceptance_length"])
@@ -106,7 +110,7 @@ def _trained_engine(config: dict[str, Any], parts: dict[str, Any]) -> "Engine":
 def _rollout(engine: "Engine", settings: Settings) -> "Rollout":
     from specloop.evaluation.rollout import Rollout
 
-    print("Rolling the target out, or finding that in the cache", flush=True)
+    progress.begin("Decoding the prompts with the target, unless its answers are cached")
     return Rollout(
         engine.target,
         settings.prompts,
@@ -143,15 +147,15 @@ def _plan(config: dict[str, Any], settings: Settings, folder: Path) -> None:
     costs = CostModel.load(stored) if reusable else None
     if costs and not {engine.config.batch_size, *options["batch_sizes"]} <= set(costs.batch_sizes):
         costs = None  # a step's time is not linear across a wide gap
-    print("Replaying each tree, and timing steps unless their costs are stored", flush=True)
+    progress.begin("Replaying each tree, and timing steps unless their costs are stored")
     result = plan(engine, rollout, costs=costs, **options)
     if result.costs is not costs and not result.costs.noisy:
         result.costs.save(stored)
 
     files.save(result, folder, config)
-    files.print_plan(result, folder)
     if result.costs is costs:
         print("The costs are from an earlier job; planning.remeasure=true times them again.")
+    files.print_plan(result, folder)
 
 
 def _layer_sizes(engine: "Engine") -> list[list[int]]:

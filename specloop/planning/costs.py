@@ -20,7 +20,9 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True, kw_only=True)
 class CostModel:
-    """Measured step times in seconds, as tables over b `batch_sizes`, c `contexts`, n `nodes` and l `prompt_lengths`.
+    """The measured times of engine steps on one device, from which speed-ups are predicted.
+
+    Times are in seconds, in tables over b `batch_sizes`, c `contexts`, n `nodes` and l `prompt_lengths`.
 
     conditions  the device, threads, versions, target, drafter, verifier and sampling that it holds for.
     padded      whether a step's cost follows its padded shape, as on a GPU, and not its non-empty nodes.
@@ -52,11 +54,11 @@ class CostModel:
 
     @property
     def noisy(self) -> bool:
-        """Whether the machine seems to have been busy with something else."""
+        """Whether the timings scattered so much that the machine was probably busy."""
         return max(map(max, self.noise)) > _MOST_NOISE
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON."""
+        """Write the cost model to a JSON file."""
         with replacing(Path(path)) as scratch:
             scratch.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
 

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
+from specloop import progress
 from specloop.core.shapes import Chain, StaticTree, TreeShape
 from specloop.findings import as_records
 from specloop.planning.planner import Plan
 from specloop.planning.prediction import Prediction
+from specloop.reporting import fitted
 from specloop.storage import replacing
 
 FORMAT = 1
@@ -61,28 +59,24 @@ def save(plan: Plan, folder: Path, config: dict[str, Any]) -> None:
 
 
 def print_plan(plan: Plan, folder: Path) -> None:
-    sizes, console = plan.batch_sizes, Console(markup=False, emoji=False, highlight=False)
-    table = Table("tree", title="Predicted speed-up, by batch size", title_justify="left", box=box.SIMPLE_HEAD)
-    for header in ("acceptance\nlength", *map(str, sizes)):
-        table.add_column(header, justify="right", no_wrap=True)
+    sizes, folder = plan.batch_sizes, progress.shortest(folder)
+    rows = [["tree", "τ", *(f"batch {size}" for size in sizes)]]
     for tree in dict.fromkeys(each.tree for each in plan.predictions):
         row = [each for each in plan.predictions if each.tree is tree]
         names = [f"best_{budget}" for budget, best in plan.static_trees.items() if best.paths == _paths(tree)]
         name = label(tree) + (f" ({', '.join(names)})" if names else "")
-        table.add_row(name, f"{row[0].acceptance_length:.2f}", *(f"{each.predicted_speedup:.2f}×" for each in row))
-    table.add_section()
-    table.add_row("predicted best depth", "", *(str(plan.predicted_best_depth(size) or "none") for size in sizes))
-    console.print(table)
-
+        rows.append([name, f"{row[0].acceptance_length:.2f}", *(f"{each.predicted_speedup:.2f}×" for each in row)])
+    rows.append(["predicted best depth", "", *(str(plan.predicted_best_depth(size) or "none") for size in sizes)])
+    print("Predicted speed-up, by batch size. τ is the replayed acceptance length.", end="\n\n")
+    print(fitted.table(rows), end="\n\n")
     lines = [
-        *_conclusions(plan),
-        "No speed-up here was measured. To measure a static tree, end the main job's command with: "
-        f"tree=best_{min(plan.static_trees)} --config-dir {shlex.quote(str(folder / 'conf'))}",
+        *(f"Note: {finding.message}" for finding in plan.findings),
+        "No speed-up here was measured. To measure a static tree, give train_eval:",
+        f"  tree=best_{min(plan.static_trees)} --config-dir {shlex.quote(str(folder / 'conf'))}",
         f"Results: {folder}",
+        *_conclusions(plan),
     ]
-    console.print("\n".join(lines), soft_wrap=True)
-    for finding in plan.findings:
-        console.print(f"Note: {finding.message}", style="yellow", soft_wrap=True)
+    print(fitted.paragraphs(*lines))
 
 
 def _conclusions(plan: Plan) -> Iterator[str]:

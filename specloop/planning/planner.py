@@ -44,7 +44,10 @@ class Plan:
     findings: list[Finding] = field(default_factory=list)
 
     def predicted_best(self, batch_size: int, *, chain: bool = False) -> Prediction:
-        """The highest predicted speed-up; with `chain`, among the chains. It may lose to plain decoding."""
+        """The prediction with the highest speed-up at this batch size, which may be below 1.
+
+        With `chain`, only chains are considered.
+        """
         found = [each for each in self.predictions if each.batch_size == batch_size]
         if not found:
             raise SpecloopError(f"this plan is for batch sizes {self.batch_sizes}, got {batch_size!r}")
@@ -52,13 +55,13 @@ class Plan:
         return max(allowed, key=lambda each: each.predicted_speedup)
 
     def predicted_best_depth(self, batch_size: int) -> int | None:
-        """Of a chain. None if no chain is predicted to beat plain decoding."""
+        """The depth of the best chain, or None if no chain is predicted to beat plain decoding."""
         best = self.predicted_best(batch_size, chain=True)
         return best.tree.depth if best.pays else None
 
     @property
     def batch_sizes(self) -> list[int]:
-        """Those that it has predictions for, ascending."""
+        """The batch sizes that the plan has predictions for, in ascending order."""
         return sorted({each.batch_size for each in self.predictions})
 
     @property
@@ -68,7 +71,7 @@ class Plan:
 
     @property
     def predicted_to_stop_paying_at(self) -> int | None:
-        """The next of `batch_sizes` after `predicted_to_pay_at`. Speculation stops paying somewhere between the two."""
+        """The batch size tried next after `predicted_to_pay_at`. Speculation stops paying between the two."""
         paying = self.predicted_to_pay_at or 0
         return next((size for size in self.batch_sizes if size > paying), None)
 
@@ -90,7 +93,7 @@ def plan(
     batch_sizes: Sequence[int] = (1, 2, 4, 8),
     repeats: int = 7,
 ) -> Plan:
-    """Replay the engine's drafter with its own tree, each chain and the best static trees, and predict their speed.
+    """Predict the speed-up of the engine's own tree, of a chain of each depth, and of the best static trees.
 
     costs         measured anew, with `repeats` timings of each step, if there are none or they do not reach far enough.
     depth, width  the deepest chain or tree, if the drafter allows it, and the most children of a node.

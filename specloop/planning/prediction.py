@@ -15,7 +15,10 @@ from specloop.planning.work import Step, Work, full_growth
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """The acceptance length is replayed. The speeds count prefill, as those of results.json do."""
+    """The predicted speed of one tree at one batch size.
+
+    The acceptance length is replayed. The speeds count prefill, as those of results.json do.
+    """
 
     tree: TreeShape
     batch_size: int
@@ -26,7 +29,7 @@ class Prediction:
 
     @property
     def pays(self) -> bool:
-        """Whether it is predicted to beat plain decoding."""
+        """Whether the tree is predicted to beat plain decoding."""
         return self.predicted_speedup > 1
 
 

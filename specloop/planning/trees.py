@@ -32,8 +32,9 @@ def acceptance_by_rank(outputs: Sequence[Output], depth: int, width: int) -> lis
 
 
 def best_static_tree(rates: Rates, *, nodes: int) -> StaticTree:
-    """The tree of at most `nodes` nodes, the root included, that expects the most tokens per step.
+    """The static tree with the highest expected acceptance length, among those of at most `nodes` nodes.
 
+    `nodes` counts the root.
     `rates[d][r]` is the chance that a child of rank r is accepted, once its parent at depth d is. A rank needs the
     ranks before it, and measured rates need not fall with rank, so taking the likeliest nodes one by one would not do.
     """

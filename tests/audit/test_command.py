@@ -36,14 +36,17 @@ def audit(monkeypatch, tmp_path, own_root_logger):
 @pytest.mark.sample(2)
 def test_lossless_exits_with_0(audit, arguments, capsys, tmp_path):
     assert audit(arguments) == 0
-    assert capsys.readouterr().out.startswith("lossless")
+    printed = capsys.readouterr().out
+    assert printed.startswith("lossless") and max(map(len, printed.splitlines())) <= 80
+    assert "\nLossless: yes. 300 outputs show no bias" in printed
     assert json.loads((tmp_path / "audit.json").read_text())["verdict"] == "lossless"
 
 
 @pytest.mark.parametrize("arguments", ["verifier=typical", "-m verifier=relaxed,match"])
 def test_biased_exits_with_1(audit, arguments, capsys):
     assert audit(arguments) == 1
-    assert "biased: " in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "biased: " in printed and "\nLossless: no." in printed
 
 
 @pytest.mark.parametrize(

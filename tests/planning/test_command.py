@@ -39,7 +39,9 @@ def run(tmp_path, monkeypatch, own_root_logger):
 
 def test_a_plan_is_labelled_and_its_tree_is_a_config(run, capsys):
     folder = run("tree.depth=3", "engine.batch_size=2")
-    assert "Predicted speed-up" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Predicted speed-up" in printed and max(map(len, printed.splitlines())) <= 80
+    assert " predicted to " in printed.splitlines()[-1]
     plan = json.loads((folder / "plan.json").read_text(), parse_constant=pytest.fail)
     found = {(row["tree"], row["batch_size"]) for row in plan["predictions"]}
     assert {(f"Chain(depth={depth})", size) for depth in (1, 2, 3) for size in (1, 2)} <= found

@@ -341,7 +341,8 @@ def test_the_command_agrees_with_python_and_ends_where_memory_does(run, tmp_path
     expected = project(QWEN, **B200, drafter="eagle3", depth=3, batch_size=8, acceptance_length=2.5)
     assert (stored["format"], row["predicted_speedup"]) == (1, expected.predicted_speedup)
     assert row["findings"][-1]["code"] == "larger_batches_do_not_fit"
-    assert f"{expected.predicted_speedup:.2f}×" in capsys.readouterr().out
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-1].endswith(f"{expected.predicted_speedup:.2f}× at batch size 8.") and max(map(len, lines)) <= 80
     assert (tmp_path / "run/projection.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -365,4 +366,10 @@ def test_the_stored_calibration_and_the_manual_are_what_validation_gives():
     assert validation.calibration.overheads == pytest.approx(stored.overheads, abs=2e-4)
     assert validation.calibration.speedups == stored.speedups
     assert validation.calibration.plain_steps == stored.plain_steps
-    assert validation.table in (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    assert validation.table.partition("\n| plain time")[0] in page
+    errors = [check.errors for check in stored.plain_steps]
+    medians = sorted(each.median for each in errors)
+    assert f"{sum(each.points for each in errors)} plain runs" in page and f"{validation.refused_runs} more" in page
+    worst = max(each.worst for each in errors)
+    assert f"is {medians[0]:.0%} to {medians[-1]:.0%}, and the worst error is {worst:.0%}" in page

@@ -1,18 +1,18 @@
 """Projections as a plot, as files, and on the terminal."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+from specloop import progress
 from specloop.errors import SpecloopError
 from specloop.planning.projection.result import FORMAT, Projection
+from specloop.reporting import fitted
 from specloop.reporting.figures import InlineFigure, styled
 from specloop.storage import replacing
 
@@ -21,7 +21,7 @@ _SETTINGS += ["prompt_tokens", "new_tokens", "acceptance_length"]
 
 
 def plot_projections(projections: Iterable[Projection]) -> Figure:
-    """The break-even acceptance length against batch size, by device; and the speed-up, if there is one.
+    """Plot the break-even acceptance length against batch size, and the speed-up if there is one.
 
     A band spans the median error that validation showed. A dashed line has no published speed-up to validate it.
     """
@@ -101,23 +101,38 @@ def save(projections: Sequence[Projection], folder: Path, config: dict[str, Any]
 
 
 def print_projections(projections: Sequence[Projection], folder: Path) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(f"Projection (format {FORMAT}): {_heading(projections)}", soft_wrap=True)
+    print(fitted.paragraphs(f"Projection (format {FORMAT}): {_heading(projections)}"), end="\n\n")
     has_speedups = projections[0].predicted_speedup is not None
-    for name, curve in _curves(projections).items():
-        table = Table(title=f"Predicted for {name}", title_justify="left", box=box.SIMPLE_HEAD)
-        for header in ("batch size", "plain tokens/s", "break-even acceptance length"):
-            table.add_column(header, justify="right")
+    curves = _curves(projections)
+    for name, curve in curves.items():
+        rows = [["batch size", "plain tokens/s", "break-even acceptance length"]]
         if has_speedups:
-            table.add_column("speed-up", justify="right")
+            rows[0].append("speed-up")
         for each in curve:
             cells = [f"{each.predicted_baseline_tokens_per_second:,.0f}", f"{each.break_even_acceptance_length:.2f}"]
             if has_speedups:
                 cells.append(f"{each.predicted_speedup:.2f}×")
-            table.add_row(str(each.batch_size), *cells)
-        console.print(table)
+            rows.append([str(each.batch_size), *cells])
+        print(fitted.paragraphs(f"Predicted for {name}"))
+        print(fitted.table(rows), end="\n\n")
+    findings = dict.fromkeys(finding for each in projections for finding in each.findings)
+    lines = [f"Note: {finding.message}" for finding in findings]
     if not has_speedups:
-        console.print("For a speed-up, set planning.acceptance_length to one measured on this model.", soft_wrap=True)
-    for finding in dict.fromkeys(finding for each in projections for finding in each.findings):
-        console.print(f"Note: {finding.message}", style="yellow", soft_wrap=True)
-    console.print(f"Results: {folder}", soft_wrap=True)
+        lines.append("For a speed-up, set planning.acceptance_length to one measured on this model.")
+    lines.append(f"Results: {progress.shortest(folder)}")
+    print(fitted.paragraphs(*lines, *(_conclusion(name, curve) for name, curve in curves.items())))
+
+
+def _conclusion(name: str, curve: Sequence[Projection]) -> str:
+    """It speaks of the smallest and the largest batch size."""
+    ends = {each.batch_size: each for each in (curve[0], curve[-1])}
+    if curve[0].predicted_speedup is not None:
+        speedups = [f"{each.predicted_speedup:.2f}× at batch size {size}" for size, each in ends.items()]
+        return f"Predicted speed-up for {name}: {', and '.join(speedups)}."
+    clauses = [
+        f"none at batch size {size}"
+        if math.isinf(each.break_even_acceptance_length)
+        else f"{each.break_even_acceptance_length:.2f} at batch size {size}"
+        for size, each in ends.items()
+    ]
+    return f"Predicted break-even acceptance length for {name}: {', and '.join(clauses)}."

@@ -6,13 +6,16 @@ from typing import Any
 
 from specloop.findings import Finding
 from specloop.planning.projection.calibration import Errors
+from specloop.reporting.fitted import paragraphs
 
 FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Projection:
-    """What `project` returns. Every time and speed is predicted, and counts prefill.
+    """What `project` returns: a drafter's predicted break-even acceptance length and speed on a named GPU.
+
+    Every time and speed is predicted, and counts prefill.
 
     break_even_acceptance_length  the tokens per step, the bonus token included, at which speculation only matches
                                   plain decoding. A longer acceptance length pays.
@@ -48,7 +51,7 @@ class Projection:
     findings: tuple[Finding, ...]
 
     def as_json(self) -> dict[str, Any]:
-        """Its fields, as JSON holds them. A break-even that no acceptance length reaches is null."""
+        """The fields as a JSON-ready dict. A break-even that no acceptance length reaches is null."""
         record = asdict(self)
         record["validation"] = None if self.validation is None else self.validation.model_dump()
         record["findings"] = list(record["findings"])
@@ -64,4 +67,4 @@ class Projection:
         ]
         if self.predicted_speedup is not None:
             lines.append(f"Predicted speed-up at {self.acceptance_length:.2f}: {self.predicted_speedup:.2f}×")
-        return "\n".join(lines + [f"Note: {finding.message}" for finding in self.findings])
+        return paragraphs(*lines, *(f"Note: {finding.message}" for finding in self.findings))
