@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from specloop.cli.config import job_part, parse_override, resolved, swept_keys
 from specloop.cli.method_keys import overrides_of, require_methods
+from specloop.cli.narration import is_first_rank, narrated
 from specloop.cli.settings import Settings
 from specloop.cli.sweep import Job, Outcome, Sweep, Task, require_success
 from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
+from specloop.progress import begin, say
 
 Compare = Callable[[Sequence[str]], None]  # takes the arguments of `python -m specloop.compare`
 
@@ -38,18 +39,18 @@ class _Run:
     config: DictConfig
 
 
-def run_baselines(sweep: Sweep, task: Task, compare: Compare | None) -> None:
-    """Run every method, and compare those that finish. `compare` is None on the ranks that write nothing."""
-    if compare is not None:
-        print("Checking each method's settings", file=sys.stderr, flush=True)
-    runs = _planned(sweep)
-    jobs = _named(runs)
-    if str(sweep.config.hydra.launcher["_target_"]).endswith(_LOCAL_LAUNCHERS):  # a cluster's nodes may have more
-        _check_early(jobs)
+def run_baselines(sweep: Sweep, task: Task, compare: Compare) -> None:
+    """Run every method, and compare those that finish."""
+    with narrated(aloud=is_first_rank()):
+        begin("Checking each method's settings")
+        jobs = _named(_planned(sweep))
+        # A cluster's nodes may have packages and files that this machine lacks.
+        if str(sweep.config.hydra.launcher["_target_"]).endswith(_LOCAL_LAUNCHERS):
+            _check_early(jobs)
     outcomes = sweep.launch(jobs, task)
     finished = [outcome for outcome in outcomes if (outcome.folder / "results.json").exists()]
     try:
-        if compare is not None and finished:
+        if finished and is_first_rank():
             print(flush=True)
             compare(_comparison_arguments(sweep, jobs, finished))
     finally:
@@ -136,7 +137,8 @@ def _baseline_runs(sweep: Sweep, name: str, preset: list[str], shared: list[str]
             raise SpecloopError(f"the baseline {name} has no weights; give {name}:{missing[0]}=NAME_OR_FOLDER")
         run = _Run(name, [*_swept_among(own, given), *context], config)
         if _cannot_be_replayed(config) and not given:
-            print(f"{name} is left out: it reads logits, which a replay lacks.", file=sys.stderr, flush=True)
+            if is_first_rank():
+                say(f"{name} is left out: it reads logits, which a replay lacks.")
         else:
             yield run
 

@@ -99,12 +99,8 @@ def _run_command(config_name: str, job: Task, compare: Compare | None) -> Any:
                 return sweep.run_by_drafter(isolated)
             if compare is None:
                 raise SpecloopError("experiment=baselines is for python -m specloop.train_eval")
-            return run_baselines(sweep, isolated, compare if _rank() == 0 else None)
+            return run_baselines(sweep, isolated, compare)
         return hydra.main(config_path=CONFIG_DIR, config_name=config_name, version_base="1.3")(isolated)()
-
-
-def _rank() -> int:
-    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
 
 
 @contextmanager
