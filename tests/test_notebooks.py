@@ -29,8 +29,9 @@ assert list(lengths.index) == [1, 2, 4, 8] and lengths[1] < lengths[4] == measur
 """,
     "2_write_a_drafter": """
 assert continuations([1, 2, 3, 9, 2, 4, 1, 2], 2) == [[3, 9], [4, 1]]
-assert 1 < table["acceptance length"]["longest_match"] < table["acceptance length"]["three_matches"]
-assert (live.token_ids, live.emitted_per_step) == (replayed.token_ids, replayed.emitted_per_step)
+lengths = runs[runs["tree.depth"] == 4].set_index("method")["acceptance_length"]
+assert 1 < lengths["longest_match"] < lengths["three_matches"] == live.results["metrics"]["acceptance_length"]
+assert live.results["metrics"]["identical_fraction"] == 1 and best.trees
 assert len(axes.lines) == 4
 """,
     "3_audit_a_verifier": """

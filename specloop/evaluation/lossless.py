@@ -1,10 +1,14 @@
-"""The lossless check of a verifier that claims plain decoding's tokens. docs/metrics.md gives the method.
+"""The lossless check of a verifier that claims plain decoding's tokens.
 
 A round is decoded again, off the clock, with the trees that were timed, and four things are tested apart. The verifier
 must emit exactly what plain sampling picks from the step's own logits. The ops that see the tree must agree with their
 fp32 twins. A second rerun, through the CUDA graphs and with overlap, must give the same logits bit for bit. And those
 logits must agree with a plain pass over the output, within the rounding measured on this model and device. A
 target in integer blocks is allowed none.
+
+The ops are tested apart because, in 16 bits, a deep model's logits round by more than a wrong mask moves them, while
+one op rounds by less than an ulp. The reruns have the timed trees, step sizes and prefix-cache hits, but not the
+drafter's own ops or the arrival times.
 """
 
 from collections import Counter, deque

@@ -110,6 +110,12 @@ class Divergence(Record):
 
 
 class Fault(Record):
+    """A part of the lossless check that failed at this new token.
+
+    The `cause` of an `ops` fault is a node's token or position (`input`), the KV `cache`, an `attention` or
+    `recurrence` op, or a `timed` step whose tokens two agreeing reruns do not repeat, as after a stale CUDA graph.
+    """
+
     id: str | int
     turn: int
     position: int
@@ -118,6 +124,20 @@ class Fault(Record):
 
 
 class Check(Record):
+    """The lossless check's findings, over the `turns` and `tokens` that it decoded again.
+
+    largest_error      of the logits against a plain pass. It must be within `tolerance`.
+    rounding           the same error between specloop's plain pass and transformers' own, neither of which has a tree.
+    witnessed_turns    those whose ops were watched.
+    attention_calls, recurrent_calls  the ops that were compared with fp32, with at most `largest_op_ulps` of error.
+    graph_turns, overlap_turns  those that were also decoded through CUDA graphs, and with overlap.
+
+    These count the turns for which something is "Not shown":
+    unsteady_turns     two eager decodings differ, as with atomic adds, so the graphs could not be checked.
+    unrepeated_turns   decoding again had other shapes and gave other tokens, so the timed ones met `tolerance` alone.
+    unseen_flip_turns  a difference is put down to an expert's route or a quantised activation that was not watched.
+    """
+
     turns: int
     tokens: int
     largest_error: float | None
@@ -136,7 +156,7 @@ class Check(Record):
 
 
 class Timing(Record):
-    """A round. The fields of a side that was not timed are absent."""
+    """A round. The fields of a side that was not timed are absent. `emitted` is by the steps with no prefill."""
 
     new_tokens: int | None = None
     seconds: float | None = None

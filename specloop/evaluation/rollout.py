@@ -29,7 +29,7 @@ _MOST_TOKENS, _MOST_NODES = 2**16, 2048
 
 
 class Rollout:
-    """Decodes the prompts plainly, or finds that in `cache_dir`. docs/replay.md says what can be replayed.
+    """The target's plain answers to some prompts, cached in `cache_dir`, against which drafters are replayed.
 
     prompts     what `Engine.generate` takes, or the `Prompt`s of `specloop.data.load_prompts`, with all their turns.
     batch_size  the requests in flight while the target answers, and in a replay.
@@ -88,12 +88,12 @@ class Rollout:
         self.skipped_rows = self.schedule.prompts.skipped_rows
 
     def replay(self, engine: Engine, *, trace: bool = False) -> list[Output]:
-        """The outputs, step counts included, that the engine would give live: one for each turn, in input order."""
+        """The outputs and step counts that the engine would give live, one for each turn, in input order."""
         rounds = self.rounds(engine, trace=len(self.outputs) if trace else 0)
         return [turn.output for turn in in_input_order(rounds)]
 
     def score(self, engine: Engine, *, count_repeats: bool = False) -> dict[str, Any]:
-        """A replay's figures, as results.json has them: `metrics`, `intervals`, `counts`, `by_depth`, `by_category`.
+        """Replay the engine, and return its acceptance figures under the keys of results.json.
 
         A repeated prompt is left out if the drafter may remember its answer, unless `count_repeats` is set.
         """
