@@ -102,6 +102,10 @@ def heard() -> None:
         narrator.heard()
 
 
+def is_narrating() -> bool:
+    return bool(_narrators)
+
+
 def is_line_due(within: float) -> bool:
     """Whether a silence would have to be broken within so many seconds."""
     return any(narrator.seconds_to_next_line() <= within for narrator in _narrators)

@@ -40,12 +40,15 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
     try:
         done, last = 0, time.monotonic()
         for round in rounds:
-            done += len(round.turns)
-            now = time.monotonic()
+            before, done, now = done, done + len(round.turns), time.monotonic()
+            if progress.is_narrating():
+                is_due = progress.is_line_due(within=2 * (now - last))  # or it might fall inside the next round
+            else:
+                is_due = done * 10 // total_turns > before * 10 // total_turns
             if not bar.disable:
                 bar.update(task, completed=done, refresh=True)
                 progress.heard()
-            elif progress.is_line_due(within=2 * (now - last)):  # or the line might fall inside the next round
+            elif is_due:
                 progress.say(f"Decoded {done} of {total_turns} turns")
             last = now
             yield round

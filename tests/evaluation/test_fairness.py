@@ -52,9 +52,10 @@ def test_one_round_with_unlike_sides_takes_every_speedup(method, baseline, codes
         *((c, "speedup") for c in codes),
         LOOPS,
     ]
-    # Three figures and their intervals for the whole, two categories, two tasks, and the turns without loops.
+    # Three figures and their intervals for the whole, two categories, two tasks, the first turns, one context
+    # length, and the turns without loops.
     # A category and a task have too few prompts for their intervals.
-    assert len(speedups(alike)) == 6 * 6 and list(speedups(alike).values()).count(None) == 3 * 4
+    assert len(speedups(alike)) == 6 * 8 and list(speedups(alike).values()).count(None) == 3 * 4
     assert results.pop("null_reasons") == {"spec_bench_speedup": ", ".join(codes).replace("_", " ")}
     assert speedups(results) == dict.fromkeys(speedups(alike))
     for key in ("acceptance_length", "tokens_per_second", "baseline_tokens_per_second"):

@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from specloop.evaluation.rounds import Round
 from specloop.reporting.files import RunFolder
-from specloop.reporting.terminal import print_results
+from specloop.reporting.terminal import print_results, with_progress
 
 
 def test_any_text_stays_on_its_line_and_the_files_are_strict_json(job, tmp_path):
@@ -49,3 +50,8 @@ def test_a_paced_run_shows_its_latencies_in_milliseconds(job, capsys):
     intervals = results["intervals"] | {"time_per_token_median": [0.0125, 0.03]}
     print_results(results | {"metrics": metrics, "intervals": intervals, "config": {"eval": {"arrival_rate": 2}}})
     assert "TPOT, median (ms) 20.0 12.5 to 30.0 50.0" in " ".join(capsys.readouterr().out.split())
+
+
+def test_outside_a_command_a_log_gets_a_line_for_each_tenth(capsys):
+    assert len(list(with_progress([Round([None])] * 20, 20))) == 20
+    assert capsys.readouterr().err.splitlines() == [f"Decoded {done} of 20 turns" for done in range(2, 21, 2)]
