@@ -34,12 +34,14 @@ from specloop.verifiers import FunctionVerifier
 
 UNRECORDED = "unrecorded"
 _LONGEST_VALUE = 2000  # characters of JSON; a longer value is recorded by its hash
-# The attributes in which the built-in heads keep these arguments.
-_HEAD_ATTRIBUTES = {
+# The attributes in which the built-in heads and `OnlineTraining` keep these arguments.
+_ATTRIBUTES = {
     "engine": "_serving_engine",
     "copy_heads": "_wanted_copy_heads",
     "modules": "_module_count",
     "config_overrides": "_overrides",
+    "adapt_vocabulary": "_adapts_vocabulary",
+    "skip_failed_updates": "_skips_failed_updates",
 }
 
 
@@ -130,6 +132,7 @@ def _part(part: Any) -> dict[str, Any]:
     held = {name.removeprefix("_"): value for name, value in sorted(getattr(part, "__dict__", {}).items())}
     if isinstance(part, torch.nn.Module):
         held |= dict(part.named_children())
+    held |= {name: vars(part)[kept] for name, kept in _ATTRIBUTES.items() if kept in getattr(part, "__dict__", {})}
     held |= _kept_otherwise(part)
     arguments = {name: _value(held[name]) if name in held else UNRECORDED for name in _parameters(type(part))}
     if type(part) is FunctionDrafter:
@@ -163,9 +166,8 @@ def _kept_otherwise(part: Any) -> dict[str, Any]:
 
 def _of_head(drafter: Any) -> dict[str, Any]:
     held = vars(drafter)
-    arguments = {name: held[attribute] for name, attribute in _HEAD_ATTRIBUTES.items() if attribute in held}
-    for name in ("taps", "context_limit"):  # the public attributes hold what was resolved
-        arguments[name] = held.get(f"_{name}")
+    # The public attributes of these names hold what was resolved.
+    arguments: dict[str, Any] = {name: held.get(f"_{name}") for name in ("taps", "context_limit")}
     arguments["load_format"] = "dummy" if held["_dummy"] else "auto"
     arguments["head"] = None  # another head has other weights, and so another digest
     if isinstance(drafter, DFlash) and not held["_has_own_decay"]:

@@ -23,11 +23,16 @@ from specloop.evaluation.rollout import ReplayEvaluation, Rollout
 from specloop.evaluation.rounds import Turn, in_input_order
 from specloop.evaluation.schedule import Schedule
 from specloop.evaluation.tasks import Metric, load_metrics
+from specloop.findings import Finding
 from specloop.reporting.files import RunFolder
 from specloop.reporting.report import Report
 from specloop.reporting.terminal import print_results, with_progress
 from specloop.rollouts.replay_guards import require_replayable
 
+_UNTRAINED = Finding(
+    "untrained_drafter",
+    "The drafter has no checkpoint, and specloop has not trained it. evaluate trains nothing: see train_drafter.",
+)
 _COMMAND = "config"  # train_eval's, whose folders these are
 
 
@@ -160,6 +165,8 @@ def evaluate(
     findings, online = examine(evaluation, rounds, scorers)
     if online is not None:
         findings += findings_of_online(online)
+    elif getattr(engine.drafter, "needs_training", False):
+        findings.append(_UNTRAINED)
     results = build_results(engine, rounds, findings, config=config, digests=digests, prompts=checked, online=online)
     run = RunResult(results, in_input_order(rounds), engine.target.tokenizer)
     if not quiet:

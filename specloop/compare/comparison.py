@@ -42,7 +42,7 @@ _CONDITIONS = {
     ),
     "another policy": ("policy engine.max_concurrency", "and length counts the steps that drafted less or nothing"),
     "other online training": ("train.online", "and a drafter that learns depends on the prompts' number and order"),
-    "another mode": ("eval.mode", "and a replay has no measured speed"),
+    "another mode": ("eval.mode", "and only a live run has a measured speed"),
 }
 _OF_THE_METHOD = {"another policy", "other online training"}  # these leave the baseline as it is
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import specloop
+from examples.medusa import Medusa
 from specloop import Chain, Engine, NGram, RunResult, Sampling, SpecloopError, evaluate
 from specloop.cli.config import composed
 from specloop.cli.description import _part, describe
@@ -171,6 +172,18 @@ def test_what_cannot_be_read_is_never_taken_as_equal(target):
     assert digests(engine)["drafter arguments"] != digests(engine)["drafter arguments"]
     assert "drafter arguments" not in digests(engine, **{"drafter.scale": 1})
     assert "target weights" in digests(Engine(specloop.Target(tiny_model())))
+
+
+def test_an_untrained_drafter_is_pointed_out(target):
+    run = evaluate(Engine(target, drafter=Medusa()), PROMPTS[:1], max_new_tokens=3, quiet=True)
+    assert "untrained_drafter" in [finding["code"] for finding in run.results["findings"]]
+
+
+def test_online_training_is_described(target):
+    engine = Engine(target, drafter=Medusa(), learner=specloop.OnlineTraining(adapt_vocabulary=False))
+    config, digests = describe(engine, Sampling(), {}, {})
+    assert (config["train"]["online"], config["train"]["updates"]["adapt_vocabulary"]) == (True, False)
+    assert "train arguments" not in digests
 
 
 def test_saving_again_loses_nothing(engine, sides, tmp_path):
