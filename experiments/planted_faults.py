@@ -160,7 +160,7 @@ LIBRARY_FAULTS = {
         ("drafts past the end count as accepted", "append(min(result.accepted, emitted))", "append(result.accepted)"),
     ],
     ("evaluation/metrics.py", "evaluation/test_metrics.py pitfalls/test_figures.py"): [
-        ("equal failures count as identical", ' and output.finish_reason != "error"', ""),
+        ("equal failures count as identical", ' and turn.output.finish_reason != "error"', ""),
         ("the length counts the prompt's token", "ratio(counts.emitted,", "ratio(counts.new_tokens,"),
         ("the interval is another rate's", "(c.accepted, c.proposed)", "(c.accepted, c.emitted)"),
         ("the mean batch size counts tokens", "ratio(counts.steps, batch_steps)", "ratio(counts.emitted, batch_steps)"),
