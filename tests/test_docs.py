@@ -112,7 +112,7 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     table = (ROOT / "README.md").read_text().partition("## Manual")[2]
-    assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"\(docs/(?:maintainers/)?(\w+\.md)\)", table)) == {page.name for page in PAGES[1:]}
 
 
 def test_the_api_reference_is_up_to_date():

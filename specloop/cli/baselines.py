@@ -77,9 +77,10 @@ def _planned(sweep: Sweep) -> list[_Run]:
         users = list(_users_runs(sweep, users_lines, shared, context, baselines))
         known |= dict.fromkeys(run.method for run in users)
         runs += [*users, *baselines]
-    for key in sweep.keys:
-        if key.method in sweep.config.baselines and key.method not in listed and key.method not in known:
-            raise SpecloopError(f"{key.word} has no effect, since baselines.{key.method}=null leaves that method out")
+    for given in sweep.keys:
+        method = given.method
+        if method in sweep.config.baselines and method not in listed and method not in known:
+            raise SpecloopError(f"{given.word} has no effect, since baselines.{method}=null leaves that method out")
     require_methods(sweep.keys, dict.fromkeys([*known, *listed]))
     if not runs:
         raise SpecloopError("every baseline is left out and no method is given, so there is nothing to run")

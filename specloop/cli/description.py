@@ -119,7 +119,8 @@ def _target(target: Target) -> dict[str, Any]:
 
 def _engine(engine: Engine) -> dict[str, Any]:
     """A setting is "auto" where that resolves to what the engine has."""
-    actual, automatic = asdict(engine.config), dict.fromkeys(("backend", "static", "graphs", "overlap"), "auto")
+    actual = asdict(engine.config)
+    automatic: dict[str, Any] = dict.fromkeys(("backend", "static", "graphs", "overlap"), "auto")
     usual = asdict(EngineConfig.resolve(engine.target.device, **(actual | automatic)))
     keys = actual | {key: "auto" for key in automatic if actual[key] == usual[key]}
     return {key: value for key, value in keys.items() if key in shipped_config("engine/default") or value != "auto"}

@@ -94,7 +94,8 @@ class Sweep:
         if not self.is_grid:
             self._search(task)
             return
-        jobs, methods = {}, {}
+        jobs = {}
+        methods: dict[str, None] = {}
         for shared in self.grid(self.lines):
             method = self._drafter_of(shared)
             methods[method] = None

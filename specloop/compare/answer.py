@@ -213,11 +213,16 @@ def _evidence(best: _Method, rival: _Method, figure: str, *, clear: bool) -> str
 def _what_would_settle(ratio: Estimate, methods: Sequence[_Method]) -> Iterator[str]:
     """Whether a machine was busy, and about how many prompts would make `ratio` clear."""
     runs = [run.results for method in methods for run in method.runs]
-    busiest = max(runs, key=lambda results: results.machine_load.lost if results.machine_load else -1)
+    busiest = max(runs, key=_busyness)
     if len(runs) == len(methods) and ratio.value and ratio.low and ratio.high:
         yield unclear.advice(busiest, ratio.value, [ratio.low, ratio.high])
     elif busiest.machine_load is not None:
         yield describe(busiest.machine_load)
+
+
+def _busyness(results: Results) -> float:
+    load = results.machine_load
+    return -1 if load is None else max(load.lost, load.disturbed)
 
 
 def _is_above(estimate: Estimate, level: float) -> bool:

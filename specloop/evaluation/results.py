@@ -176,14 +176,20 @@ class MachineLoad(Record):
     others: float  # to other processes, beyond what the spare cores could hold
     stolen: float  # to the hypervisor
     throttled: float  # to a container's quota
+    disturbed: float = 0.0  # the share of `seconds` in rounds that a burst of other work hit
 
     @property
     def lost(self) -> float:
         return min(self.others + self.stolen + self.throttled, 1.0)
 
     @property
-    def busy(self) -> bool:
+    def crowded(self) -> bool:
         return self.lost >= _BUSY_SHARE
+
+    @property
+    def busy(self) -> bool:
+        """A burst takes little CPU time, but stalls every thread at the next barrier, and so can spoil a run."""
+        return self.crowded or self.disturbed >= _BUSY_SHARE
 
 
 class Training(Record):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -89,7 +89,7 @@ def _built_in(name: str, prompts: Sequence[Prompt]) -> Metric:
     return metric
 
 
-def score_turn(metrics: dict[str, Metric], prompt: Prompt, turn: Turn) -> dict[str, Any]:
+def score_turn(metrics: Mapping[str, Metric], prompt: Prompt, turn: Turn) -> dict[str, Any]:
     """The fields of outputs.jsonl. A conversation is scored by its last turn, and equal texts are scored once."""
     if turn.number + 1 < len(prompt.turns):
         return {}

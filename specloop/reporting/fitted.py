@@ -19,7 +19,7 @@ def wrapped(text: str, width: int = WIDTH, *, indent: str = _GAP) -> list[str]:
     console = Console(width=width)
     first, *_ = Text(text).wrap(console, width)
     rest = text[len(first.plain) :].lstrip()
-    others = Text(rest).wrap(console, width - len(indent)) if rest else []
+    others = list(Text(rest).wrap(console, width - len(indent))) if rest else []
     return [first.plain.rstrip(), *(indent + line.plain.rstrip() for line in others)]
 
 

@@ -7,7 +7,7 @@ from specloop.evaluation.results import GIVEN_IN_PYTHON, Results
 from specloop.reporting.check_text import counted
 from specloop.reporting.stored import StoredRun, printable
 
-_UNSET = (None, "auto", [], {})
+_UNSET: tuple[object, ...] = (None, "auto", [], {})
 _NEUTRAL_SAMPLING = {
     "top_k": 0,
     "top_p": 1,

@@ -13,7 +13,7 @@ from specloop.evaluation import cpu_time
 from specloop.evaluation.cpu_time import CpuTime, LoadMeter
 from specloop.evaluation.intervals import ratio_of_rates_interval, units_to_settle
 from specloop.evaluation.live import LiveEvaluation
-from specloop.evaluation.machine_load import machine_load
+from specloop.evaluation.machine_load import describe, machine_load
 from specloop.evaluation.metrics import summarise
 from specloop.evaluation.rounds import Journal
 from tests.evaluation.treated import treated_rounds
@@ -72,6 +72,14 @@ def test_the_share_of_cpu_time_that_was_lost(measure, used, options, lost):
 def test_counters_that_stand_still_and_short_runs_tell_nothing(measure):
     assert measure([0, 0], own=20, threads=2) is None
     assert machine_load([CpuTime(1, 2, 0, 1, 1, 0, 0), None]) is None
+
+
+def test_a_short_burst_makes_the_machine_busy_and_the_counters_jitter_does_not():
+    quiet = [CpuTime(1, 2, 0, 2, jitter, 0, 0) for jitter in [0.04, -0.04] * 28]
+    assert not machine_load(quiet).busy
+    load = machine_load([*quiet, CpuTime(4, 8, 0, 5, 3, 0, 0)])
+    assert load.lost == pytest.approx(3 / 120) and load.disturbed == pytest.approx(4 / 60)
+    assert describe(load) == "The machine was busy for 7% of the timed seconds."
 
 
 @pytest.mark.parametrize("others", [0.0, 1.0])
