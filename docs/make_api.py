@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from functools import cache
@@ -31,6 +32,8 @@ links to its source. `help(specloop.Engine)` prints the whole docstring, with th
 
 In shapes, B is the rows of the batch, N the nodes of a tree, V the vocabulary, H the hidden size and T the tokens.
 """
+# Most programs fill in or read the fields of these, so their tables of fields are shown too.
+_WITH_FIELDS = ("Engine", "Output", "Delta", "DraftTree", "Verdict", "Budget", "Level")
 _ROOT = PAGE.parents[1]
 _PROGRAMS = ["examples/*.py", "notebooks/*.ipynb"]
 
@@ -113,6 +116,9 @@ def _lines(public: Any, listed: set[tuple[str, str]]) -> Iterator[str]:
     source = Path(inspect.getfile(import_module(public.__module__))).relative_to(_ROOT).as_posix()
     signature = f"`{first.signature}`" if first.signature else ""
     yield f"- [**{public.__name__}**](../{source}){signature}: {_summary(first.docstring)}"
+    if public.__name__ in _WITH_FIELDS:
+        tables = [paragraph for paragraph in first.docstring.split("\n\n") if "  " in paragraph]
+        yield from (textwrap.indent(f"```text\n{table}\n```", "  ") for table in tables)
     repeated = []
     for member in members:
         name = member.name.rpartition(".")[2]
@@ -178,6 +184,7 @@ def _parameter(name: str, default: ast.expr | None) -> str:
         return name
     text = re.sub(r"field\(default=(.*?)(, \w+=False)+\)$", r"\1", ast.unparse(default))
     text = re.sub(r"field\(default_factory=(\w+).*", r"\1()", text)
+    text = text.replace("list()", "[]").replace("dict()", "{}")
     return f"{name}={text}"
 
 

@@ -49,6 +49,8 @@ def module_of(words):
 def made_small(module, arguments):
     """The sizes go straight after the command's overrides, since no flag may come between two overrides."""
     text = " ".join(arguments)
+    if "planning.device" in text:  # a projection loads no model
+        return arguments
     sizes = dict(SMALL.get(module, {}))
     if module == "specloop.train_eval" and re.search(r"eagle3|mtp|dflash|dspark|train\.|_target_=examples", text):
         sizes |= TRAINING
@@ -128,7 +130,8 @@ def test_a_pages_commands_run_in_order(page, monkeypatch):
             continue
         written = words[words.index("-m") + 2 :]
         if ELSEWHERE.search(" ".join(words)):
-            run_here(module, [*(word for word in written if word != "-m"), "--cfg", "job"], monkeypatch)
+            first_job = [word if "[" in word else word.partition(",")[0] for word in written if word != "-m"]
+            run_here(module, [*first_job, "--cfg", "job"], monkeypatch)
         elif module == "specloop.serve":
             serve_one_request(made_small(module, written))
         elif words[0] == "torchrun":

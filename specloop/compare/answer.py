@@ -10,6 +10,7 @@ from specloop.compare.paired import compare_length, compare_speed
 from specloop.compare.pivot import Pivot
 from specloop.evaluation.intervals import Estimate
 from specloop.evaluation.machine_load import describe
+from specloop.evaluation.results import Results
 from specloop.reporting import unclear, verdicts
 from specloop.reporting.stored import StoredRun, printable
 
