@@ -3,6 +3,7 @@
 python -m experiments.studies.batch --data question.jsonl --heads eagle3=runs/a/drafter
 
 A round is one full batch that arrives at once. Every engine decodes it before the next, in a rotating order.
+Large batches repeat the prompts, so their intervals show timing noise, and not how other prompts would differ.
 """
 
 import math

@@ -1,6 +1,8 @@
 """Depth and tree shape at batch 1: acceptance by replay, and the speed-up that the cost model predicts.
 
 python -m experiments.studies.shapes --data question.jsonl --heads eagle3=runs/a/drafter
+
+The static trees are fitted to the prompts that they are scored on, so their figures are biased upwards.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""Paired differences between two runs: which prompts and rounds match, and 95% studentised bootstrap intervals."""
+"""Paired differences between two runs: which prompts and rounds match, and 95% studentised bootstrap intervals.
+
+A few prompts often hold most of a gain, which would make a percentile bootstrap too narrow.
+"""
 
 from collections.abc import Iterable
 from typing import Any

@@ -27,7 +27,11 @@ Path = tuple[int, ...]
 
 
 def diagnose(engine: Engine, asked: Sequence[tuple[Request, Turn]]) -> None:
-    """Gives each turn its `trials`: for each step, the first candidate at each depth that was on trial."""
+    """Gives each turn its `trials`: for each step, the first candidate at each depth that was on trial.
+
+    A trial is `deepest` at the tree's last level, and `greedy` at temperature 0. The drafter's probabilities come from
+    drafting the turns again. They are left out of a step whose draft differs the second time.
+    """
     if engine.drafter is None or not asked:
         return
     listener = _Listener(engine.drafter, {request.stream: turn.output for request, turn in asked})
