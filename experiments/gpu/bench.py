@@ -96,7 +96,10 @@ class Bench:
 
     @cached_property
     def bandwidth(self) -> float | None:
-        """The bytes a second, read and written, of one pass over a tensor that is far larger than any cache."""
+        """The bytes a second, read and written, of one pass over a tensor that is far larger than any cache.
+
+        Shares of bandwidth are taken of this figure, which is below the data sheet's.
+        """
         source = torch.randn(self.size.uncached_bytes // 2, device=self.device)
         copy = torch.empty_like(source)
         (seconds,) = self.seconds([lambda: torch.neg(source, out=copy)])

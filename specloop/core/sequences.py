@@ -266,9 +266,9 @@ class Sequences:
         return apply_penalties(logits, *text, tree.tokens, tree.parents, *self.penalties, backend=self.backend)
 
     def thresholds(self, logits: Tensor, params: SamplingParams | None = None) -> Tensor | None:
-        """[B, n, V] -> [B, n]: the lowest logit that top-k, top-p and min-p keep.
+        """The lowest logit that top-k, top-p and min-p keep at each node.
 
-        It is None if no request uses those filters.
+        Logits [B, n, V] give [B, n]. It is None if no request uses those filters.
 
         `params` is for logits that hold only some of the rows.
         """
@@ -283,6 +283,9 @@ class Sequences:
         )
 
     def commit(self, verdict: Verdict) -> Verdict:
-        """For the engine: append the emitted tokens up to an EOS, the limit or a failure, and return those kept."""
+        """Append the emitted tokens up to an EOS, the length limit or a failure. Only the engine calls this.
+
+        It returns the verdict, cut to the tokens that were kept.
+        """
         state = self.tokens, self.lengths, self.limits, self.steps, self.active
         return Verdict(*commit_tokens(*state, self._device_eos_ids, *verdict, backend=self.backend))

@@ -178,14 +178,13 @@ class Budget:
 
     shape      the tree to fill.
     depth      [B] int64: the most draft tokens on any path of each row. The engine drops deeper nodes.
-    draw       what suits the verifier, for a drafter that has a distribution: "coupled" (add the target's own noise),
-               "sampled" (draw independently, and attach the `Proposal`) or "greedy" (the likeliest tokens).
-    constrain  None unless a request is guided. Using it only raises acceptance: the target is masked anyway.
-    nodes      [B] int64, or None for the shape's: the most nodes of each row, the root included. The engine keeps
-               that many, in the tree's order.
-    floor      None, or a scalar tensor: the tree should have `confidence`, and nodes whose survival is below this will
-               be dropped, so drafting them is wasted.
-    listen     None, except in an untimed diagnosis. `draft_tree` gives it each level's tree, nodes and logits.
+    draw       how the verifier wants tokens drawn from draft logits: "coupled" (with the target's own noise),
+               "sampled" (independently, with a `Proposal` attached) or "greedy" (the likeliest tokens).
+    constrain  masks draft logits by the grammar; None if no request is guided. Ignoring it only lowers acceptance.
+    nodes      [B] int64: the most nodes of each row, including the root. The engine drops later nodes. None leaves
+               the limit to `shape`.
+    floor      a scalar tensor, or None. The policy drops a node if the product of `confidence` on its path is lower.
+    listen     a callback for diagnosis, or None. `draft_tree` calls it with each level's tree, nodes and logits.
     """
 
     shape: TreeShape

@@ -38,7 +38,7 @@ class SuffixIndex:
             self._counts.drop(self._sizes.popleft())
 
     def draft(self, tail: Text, shape: TreeShape, *, depth: int, factor: float, offset: float, floor: float) -> Draft:
-        """The draft with the most expected tokens after any suffix of `tail`. Its `score` is that expectation.
+        """The best draft to follow any suffix of `tail`. Its `score` is the expected number of accepted tokens.
 
         A match of m tokens drafts at most `factor` * m + `offset` nodes, each with a probability of at least `floor`.
         """

@@ -312,7 +312,7 @@ class TrainableDrafter(Drafter, nn.Module):
         return nullcontext()
 
     def prepare(self, statistics: Statistics) -> None:
-        """Called before training. Fit to the data anything that is not learned by gradients."""
+        """Called before training, with the data's statistics. Set whatever is not learned by gradients."""
 
     def adapt_vocabulary(self, token_counts: Tensor) -> None:
         """Called before an online update, so that a reduced vocabulary can take in the commonest tokens.

@@ -86,11 +86,11 @@ class TrainingBatch:
         return cls(tokens, features, upload_mask(answer_mask, target.device), answers, target_kv=target_kv)
 
     def ahead(self, steps: int) -> Tensor:
-        """[B, T]: token t + `steps` at each row t."""
+        """[B, T]: the tokens shifted left, so that position t holds token t + `steps`."""
         return shifted(self.tokens, steps)
 
     def rows(self, depth: int) -> Tensor:
-        """[B, T] bool: the rows whose draft token at this depth, token t + 1 + depth, belongs to an answer."""
+        """[B, T] bool: the positions t to train on at this depth, where token t + 1 + depth is part of an answer."""
         return upload_mask(shifted(on_host(self.supervised), 1 + depth), self.supervised.device)
 
     def select(self, values: Tensor, rows: Tensor) -> Tensor:

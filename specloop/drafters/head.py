@@ -121,7 +121,7 @@ class Head(nn.Module, ABC):
 
     @torch.no_grad()
     def adapt_vocabulary(self, target: Target, token_counts: Tensor) -> None:
-        """Switch the reduced vocabulary to the tokens with the highest counts, [V], keeping its size.
+        """Refill the reduced vocabulary with the commonest tokens in `token_counts` [V], keeping its size.
 
         Ties keep the present tokens.
 
@@ -189,7 +189,7 @@ class Head(nn.Module, ABC):
         return self
 
     def compact(self, target: Target) -> None:
-        """Hold the weights in the form that decoding reads, so that the copy from `for_decoding` shares them.
+        """Convert the weights to the form that decoding uses, so that `for_decoding` need not copy them.
 
         A second copy remains in a few cases. If the target's dtype rounds the checkpoint's, the exact values stay in
         host memory. On a CPU, reading `drafter.head` or `drafter.parameters()` unpacks the matrices, a borrowed whole
@@ -230,7 +230,10 @@ class Head(nn.Module, ABC):
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Widen the head, and put stand-ins in place of the shared tables: a write to those would change the target."""
+        """A context for loading weights into the head without overwriting the target's embedding or `lm_head`.
+
+        It widens the head, and puts stand-ins in place of the tables that the head shares with the target.
+        """
         self.widen()
         shared = self._frozen_borrowed_tables()
         if self.vocabulary is not None:
@@ -320,7 +323,7 @@ class Head(nn.Module, ABC):
             vars(self).update(methods)
 
     def reserve(self, positions: int) -> None:
-        """Prepare a copy from `for_decoding` for positions up to this one."""
+        """Extend the RoPE tables of a head from `for_decoding` to this many positions."""
         for lowered in self._lowered:
             lowered.reserve(positions)
 
@@ -381,7 +384,7 @@ class Head(nn.Module, ABC):
         return self.lm_head(states.to(self.lm_head.weight.dtype))
 
     def scaled(self, features: Tensor) -> Tensor:
-        """The taps with each channel near unit size, in a head that was trained from scratch."""
+        """Scale each channel of the taps to about unit size. Only a head trained from scratch has these scales."""
         return features if self.feature_scale is None else features * self.feature_scale
 
 
@@ -401,7 +404,9 @@ class TrainingAttention:
     def unrolled(
         cls, batch: TrainingBatch, layers: Sequence[KVSpec | AttentionSpan], depths: int, *, first: int = 0
     ) -> Iterator[tuple[Tensor, Self]]:
-        """For each depth from 1, the positions [1, T] of `batch.ahead(depth)` and an attention that matches drafting.
+        """Yield each draft depth's positions, [1, T], and an attention function that sees what drafting would.
+
+        The positions are those of `batch.ahead(depth)`, for depths from 1.
 
         Depth 1 stands for committed text. A later depth sees that text up to its row, and its row's earlier depths.
         So the later depths can leave out the rows before `first`, and then have T - `first` positions.
@@ -426,7 +431,7 @@ class TrainingAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, _: None = None, *, scaling: float | None = None, **_rest: Any
     ) -> Tensor:
-        """[B, heads, T, D] each -> [B, T, heads, D]"""
+        """Attend with a query, key and value of [B, heads, T, D] each, and return [B, T, heads, D]."""
         layer = len(self.seen)
         if self._earlier:
             key, value = (torch.cat(pair, dim=2) for pair in zip(self._earlier[layer], (key, value), strict=True))

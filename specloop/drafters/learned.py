@@ -349,7 +349,7 @@ class HeadDrafter(TrainableDrafter, Generic[H]):
         return super().train(mode)
 
     def compact(self) -> None:
-        """Hold one copy of the weights, in the form that decoding reads.
+        """Save memory by keeping only the copy of the weights that decoding uses.
 
         Saving still gives their exact values.
         """

@@ -17,12 +17,12 @@ from specloop_kernels.drafting.levels import draft_gumbel, top_tokens
 
 
 class Level(NamedTuple):
-    """The nodes whose next-token logits a drafter is asked for.
+    """One level of a growing draft tree: the nodes whose next-token logits the drafter must compute.
 
-    tree    the tree so far, which ends with them.
-    nodes   their indices.
-    depth   their depth; 0 is the root alone.
-    wanted  [B] bool: the rows that need them.
+    tree    the tree so far. The level's nodes come last.
+    nodes   the slice of the level's nodes.
+    depth   the level's depth; 0 is the root.
+    wanted  [B] bool: the rows that need logits.
     """
 
     tree: DraftTree

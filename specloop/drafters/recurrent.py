@@ -36,7 +36,7 @@ class RecurrentHead(Head):
     stages = 1
 
     def fuse(self, features: Tensor) -> Tensor:
-        """The target's taps, side by side -> a state."""
+        """Turn the target's concatenated taps into the head's input state."""
         return features
 
     @abstractmethod
@@ -45,7 +45,7 @@ class RecurrentHead(Head):
 
     @abstractmethod
     def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, stage: int = 0) -> Tensor:
-        """[b, t], [b, t, H] and [b, t] -> the next states, which `logits` reads."""
+        """Return the next states, for `logits`. `tokens` and `positions` are [b, t], and `states` is [b, t, H]."""
 
     def layer_shapes(self) -> list[KVSpec]:
         """The KV spec of each layer in one stage's cache."""

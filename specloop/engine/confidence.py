@@ -20,7 +20,7 @@ _TIMED_STEPS, _FIT_EVERY = 256, 8
 
 
 class Confidence(Adaptive):
-    """A policy that verifies only the draft tokens that are likely enough to be accepted to pay for their time.
+    """A policy that verifies a draft token only if its chance of acceptance is worth the time.
 
     A node's survival is its chance of being accepted: the product of the confidences on its path. Confidences come from
     a confidence head, or else from draft probabilities. Isotonic regression calibrates them against what was accepted.

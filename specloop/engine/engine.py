@@ -75,7 +75,7 @@ class Engine:
     prefix_cache     whether a request reuses the KV of a prefix that it shares with an earlier request.
     prefix_cache_bytes  the prefix cache's size; by default a fifth of the KV budget, and at most 4 GiB on a CPU.
     backend          "triton", "native" (C kernels) or "torch". "auto" is triton on a GPU, and native on a CPU.
-    static           whether shapes are padded and no value is read on the host; "auto" is true on a GPU.
+    static           whether to pad tensors to fixed shapes, as CUDA graphs need; "auto" does on a GPU.
     graphs           whether to replay each step as a CUDA graph; "auto" does on a GPU.
     overlap          whether to launch a step before the last one's result is read; "auto" does on a GPU.
     scorer           a stand-in for the target's forward pass, as in a replay.
@@ -402,7 +402,10 @@ class Engine:
         self._runner.clear_prefix_cache()
 
     def release_graphs(self) -> None:
-        """Free the graphs and the target's cache. Graphs hold the parts' settings, so call it after changing one."""
+        """Free the CUDA graphs and the KV cache. Call it after changing a setting of the drafter or verifier.
+
+        A captured graph would otherwise keep the old setting.
+        """
         self._require_idle("release_graphs or sleep")
         self.clear_prefix_cache()
         self._runner.free()

@@ -103,6 +103,9 @@ class WeightsGuard:
 
     The target's quick checks run around every call, and between the steps that the caller drives. A hash of all its
     weights runs at times, off the clock. A model that only specloop's own code holds is not checked.
+
+    On a GPU the checks between steps read no values. So a write through `.data` under running requests is reported only
+    when the last of them ends.
     """
 
     def __init__(self, target: Target, parts: Parts) -> None:

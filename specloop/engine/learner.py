@@ -58,7 +58,7 @@ class Learner(ABC):
 
     @abstractmethod
     def attach(self, target: Target, drafter: Drafter | None, backend: str) -> None:
-        """An engine is being built, and its drafter is attached. Refuse one that cannot learn."""
+        """Called when an engine is built. It refuses a drafter that cannot learn."""
 
     @abstractmethod
     def add(self, served: Served) -> None:
@@ -75,4 +75,4 @@ class Learner(ABC):
 
     @abstractmethod
     def original_weights(self) -> AbstractContextManager[None]:
-        """Within this block the drafter is as it was before the first update. Decode on `variant(learner=None)`."""
+        """A context in which the drafter has its original weights. Decode in it with `engine.variant(learner=None)`."""

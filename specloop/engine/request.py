@@ -60,10 +60,10 @@ class Output:
     tried_per_step     the depths that were tested: those accepted, and one more if a draft token was rejected.
     accepted_past_stop  if the answer ended on a draft token, how many more the verifier accepted. None in a replay.
     cached_tokens      the prompt tokens that came from the prefix cache, and were not prefilled.
-    cache_revision     the prefix cache's revision at the look-up, from which the lossless check repeats the hit.
+    cache_revision     the prefix cache's version at the look-up, so that the lossless check can repeat the same hit.
     error              why `finish_reason` is "error".
     trees              with `trace`, each step's `tokens`, `parents` and kept `path`; node 0 is the root.
-    logged             what the drafter gave `Sequences.log`, by name and step; None for a step without a finite value.
+    logged             the drafter's values from `Sequences.log`, by name and step; None where a step has no finite one.
     logprobs           with `Sampling.logprobs`, each new token's logprob, from the target's raw logits.
     top_logprobs       with `Sampling.logprobs`, each position's likeliest tokens, by id, best first.
     seed               the seed that was drawn for `Sampling(seed=None)`.

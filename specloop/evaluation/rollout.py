@@ -109,7 +109,7 @@ class Rollout:
         return [*self.findings, *raised_by(engine), *seen_prompts(engine.drafter, self.schedule.prompts, turns)]
 
     def rounds(self, engine: Engine, *, trace: int = 0, count_repeats: bool = False) -> Iterator[Round]:
-        """For evaluation and planning: a replay, batch by batch."""
+        """Replay the engine, and yield the results one batch at a time."""
         self._check(engine)
         if engine.drafter is not None:
             engine.drafter.forget_requests()

@@ -3,6 +3,9 @@
 Every rank calls the model's own `forward`. The layers of other stages are replaced by modules without weights, and
 hooks put the previous stage's states in their place. Whatever a rank cannot know is NaN, so a family that reads such
 a value fails the check at load and cannot go wrong in silence.
+
+The first stage holds the embedding table, and the leader holds `lm_head`. The leader also reads the embedding table if
+it is tied, or when a draft head borrows it.
 """
 
 import re

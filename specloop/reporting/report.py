@@ -30,7 +30,7 @@ class Report:
         self._run = read_run(Path(folder).expanduser())
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Writes the page, by default to report.html in the run's folder, and returns its path."""
+        """Write the page, by default to report.html in the run's folder, and return its path."""
         path = self._run.folder / "report.html" if path is None else Path(path).expanduser()
         return save_page(self._html(), path)
 

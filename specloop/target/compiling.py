@@ -1,4 +1,8 @@
-"""`torch.compile` of each decoder layer. Equal layers share one compiled graph, in which attention is one opaque op."""
+"""`torch.compile` of each decoder layer. Equal layers share one compiled graph, in which attention is one opaque op.
+
+One graph serves a single token, and is compiled on first use. Another serves any other count, and is compiled at load.
+On a CPU it needs a C++ compiler, and its matmuls are `F.linear`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

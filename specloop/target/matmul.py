@@ -1,6 +1,6 @@
 """Which matmul serves a model's linear layers.
 
-On a CPU, with `F.linear` a second token nearly doubles the cost of a forward pass, and speculation cannot pay. The
+Speculation pays only if a few tokens cost little more than one, and on a CPU `F.linear` is not tuned for that. So the
 native kernel comes first. Without it, two private torch ops serve, each of which keeps a second copy of the weights.
 Every one is checked against `F.linear` before use, and their order follows `experiments/matmul.py`.
 """

@@ -102,7 +102,7 @@ class DrafterCache:
 
     @property
     def positions(self) -> int:
-        """The most entries that a row can have, its draft included."""
+        """The most tokens that one row can cache, including its draft."""
         return self._states[0].kv.positions
 
     def prompt_pools(self) -> Sequence[KVCache]:
@@ -153,7 +153,7 @@ class DrafterCache:
         return [NewTokens(Block.of_packed(prompts.below(limit)), self._states, features_of=_given(features))]
 
     def commit(self, sequences: Sequences, features: Tensor | None, verdict: Verdict) -> None:
-        """For `observe`: keep the accepted nodes' features until their tokens are read."""
+        """Store the accepted nodes' features for the head to read later. Call it from `observe`."""
         if self._backlog is not None:
             assert features is not None
             self._backlog.add(sequences, features, verdict)

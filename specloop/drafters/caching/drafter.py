@@ -32,7 +32,7 @@ class CachingDrafter(TrainableDrafter):
 
     @abstractmethod
     def read(self, new: NewTokens) -> object:
-        """Run the head over committed text, which puts that text in the cache.
+        """Run the head over committed text, to cache that text's keys and values.
 
         If the drafter keeps any other state, override `prompt_pools` to return no pools.
         """

@@ -89,7 +89,7 @@ class NewTokens:
         return model.forward(self._states[0], [block])[0].logits
 
     def at_nodes(self, outputs: Tensor) -> Tensor:
-        """[1, t, C] -> [B, n, C]: the outputs at a level's nodes.
+        """Reshape this pass's outputs, [1, t, C], to the level's nodes, [B, n, C].
 
         Committed text has one node, which is its last token.
         """
@@ -99,7 +99,10 @@ class NewTokens:
         return flat.to_grid(outputs[0])
 
     def at_parents(self, values: Tensor) -> Tensor:
-        """[B, the shape's scratch nodes, C] -> [1, t, C]: the values at the parents of a level's nodes."""
+        """Pick each new token's parent from `values`, [B, nodes, C], and return [1, t, C].
+
+        `nodes` is the shape's count of scratch nodes.
+        """
         if self._parents is None:
             raise SpecloopError("only the levels below the root have parents; committed text has `features`")
         return self._flat.pick(values, self._parents())[None]
