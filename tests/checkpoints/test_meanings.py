@@ -78,6 +78,18 @@ def test_a_disputed_key_must_be_stated_and_an_override_states_it(tmp_path, sampl
     assert torch.equal(unrolled_logits(settled), unrolled_logits(attached(sample)))
 
 
+@pytest.mark.parametrize("non_causal", [False, True])
+def test_an_override_of_a_windows_causality_holds_in_every_layout(tmp_path, non_causal):
+    layer_types = ["sliding_attention"] * config_of(DFLASH)["num_hidden_layers"]
+    windows = {"layer_types": layer_types, "use_sliding_window": True, "sliding_window": 8, "is_causal": non_causal}
+    specforge, speculators = edited(DFLASH, tmp_path, windows, foreign=True), tmp_path / "dflash"
+    attached(specforge, layout="speculators").save(speculators, dtype=torch.float64)
+    override = {"sliding_window_non_causal": non_causal}
+    expected = unrolled_logits(attached(speculators, config_overrides=override))
+    assert not torch.allclose(unrolled_logits(attached(specforge)), expected)
+    torch.testing.assert_close(unrolled_logits(attached(specforge, config_overrides=override)), expected)
+
+
 def test_an_override_that_would_do_nothing_is_refused():
     with pytest.raises(SpecloopError, match="config_overrides must be one of"):
         attached(EAGLE3, config_overrides={"norm_outptu": True})

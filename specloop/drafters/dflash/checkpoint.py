@@ -49,7 +49,7 @@ def load_dflash(
     layouts.check_target(config, layers, target)
     taps = _taps(config, layers.num_hidden_layers, target) if taps is None else taps
     sizes = layouts.checked_tap_sizes(config, layers, target, taps)
-    block = _block(config, layers, kind)
+    block = _block(config, layers, kind, files.overrides)
     with building():
         head = kind(layers, taps=taps, tap_sizes=sizes, draft_size=weights.draft_size(config, target), **block)
     if dummy:
@@ -135,7 +135,7 @@ def _taps(config: Config, layers: int, target: Target) -> list[int]:
     return [index + 1 for index in ids]
 
 
-def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead]) -> dict[str, Any]:
+def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead], overrides: Config) -> dict[str, Any]:
     keys = config | section(config, "dflash_config")
     for key in (*_BLOCK_KEYS, *kind.defaults):
         if config.get(key) not in (None, keys.get(key)):
@@ -162,6 +162,8 @@ def _block(config: Config, layers: Qwen3Config, kind: type[DFlashHead]) -> dict[
         causal = flag(keys, key, True)
         if keys.get(key) and not all(windows):
             raise SpecloopError(f"its {key} makes full-attention layers causal, which specloop does not implement")
+        if "sliding_window_non_causal" in overrides:  # this layout has no such key, but the user's choice still counts
+            causal = not flag(overrides, "sliding_window_non_causal")
     if not causal and any(window and window < keys["block_size"] for window in windows):
         raise SpecloopError("its sliding_window is shorter than its block, and not causal: readers disagree on that")
     return dict(
