@@ -37,6 +37,9 @@ def best_static_tree(rates: Rates, *, nodes: int) -> StaticTree:
     `nodes` counts the root.
     `rates[d][r]` is the chance that a child of rank r is accepted, once its parent at depth d is. A rank needs the
     ranks before it, and measured rates need not fall with rank, so taking the likeliest nodes one by one would not do.
+
+    A node's chance is taken as the product of the rates on its path. That overrates what follows a second choice, so
+    a plan reports the acceptance length of a replay of the tree itself.
     """
     require_int("nodes", nodes, 2)
     if nodes > MAX_NODES:

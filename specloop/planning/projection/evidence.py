@@ -87,7 +87,12 @@ def published_speedups() -> Iterator[PublishedSpeedup]:
 
 
 def plain_runs() -> tuple[list[PlainRun], int]:
-    """Those within a projection's scope, and how many more of them `project` would refuse."""
+    """The measured runs within a projection's scope, and how many more of them `project` would refuse.
+
+    An FP8 run's scales are taken as dynamic unless its model's config says otherwise. That matters, because
+    TensorRT-LLM's matmuls are much faster with static scales. The GB200 runs are erratic: at batch size 1, their time
+    per token ranges from 8 to 42 ms.
+    """
     runs, refused = [], 0
     for row in filter(_is_in_scope, _rows(measured_runs_file())):
         try:

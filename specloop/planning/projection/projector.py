@@ -152,6 +152,10 @@ def project(
                          replay gives the acceptance length too.
     prompt_tokens, new_tokens  without a rollout, each request's lengths: 128 and 512.
     quantization         "fp8", "fp8_static", "fp8_block" or "bfloat16", in place of the config's precision.
+
+    Matmuls, attention and all-reduces take their times from NVIDIA's measured tables, and norms from their memory
+    traffic. Verification reads the KV cache once for all nodes, and its nodes choose experts as unrelated tokens do.
+    Requests are prefilled one at a time, in a server whose batch is always full.
     """
     deployment = Deployment(device, engine, tensor_parallel, kv_dtype)
     sizes = read_model(model, quantization)
