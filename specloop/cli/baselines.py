@@ -1,8 +1,9 @@
 """`experiment=baselines`: the user's method and the usual baselines as one sweep, and then their comparison."""
 
+import os
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from specloop.cli.settings import Settings
 from specloop.cli.sweep import Job, Outcome, Sweep, Task, require_success
 from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
-from specloop.progress import begin, say
+from specloop.progress import begin, say, wrapped
 
 Compare = Callable[[Sequence[str]], None]  # takes the arguments of `python -m specloop.compare`
 
@@ -84,10 +85,24 @@ def _planned(sweep: Sweep) -> list[_Run]:
     require_methods(sweep.keys, dict.fromkeys([*known, *listed]))
     if not runs:
         raise SpecloopError("every baseline is left out and no method is given, so there is nothing to run")
+    if is_first_rank():
+        _note_unshared_training(sweep, chosen, users_lines)
     seed = secrets.randbits(31)
     for run in runs:
         _complete(run, seed)
     return runs
+
+
+def _note_unshared_training(sweep: Sweep, baselines: Iterable[str], users_lines: Sequence[str]) -> None:
+    """A user who has a baseline trained may well expect it to be trained on the same data, for as long."""
+    for name in baselines:
+        given = {each.key_or_group: each for each in map(parse_override, overrides_of(name, sweep.keys))}
+        if "train.enabled" not in given or given["train.enabled"].value() is False:
+            continue
+        training = [line for line in users_lines if _group(line) == "train"]
+        if unshared := [line for line in training if parse_override(line).key_or_group not in given]:
+            remedy = " ".join(f"{name}:{line}" for line in unshared)
+            say(wrapped(f"Note: your train settings do not reach {name}. To train it alike, add {remedy}"))
 
 
 def _listed(config: DictConfig) -> dict[str, list[str]]:
@@ -196,8 +211,9 @@ def _name_of(config: DictConfig) -> str:
 
 
 def _require_same_conditions(method: str, lines: Sequence[str]) -> None:
+    """The other engine keys also apply to the job's plain decoding, which its speed-up is measured against."""
     for line in lines:
-        if _group(line) not in (*_METHOD_GROUPS, "engine"):
+        if _group(line) not in _METHOD_GROUPS and parse_override(line).key_or_group != "engine.max_concurrency":
             raise SpecloopError(
                 f"{method}:{line} would give one method other conditions than the rest; set {line} for all methods"
             )
@@ -255,21 +271,29 @@ def _check_early(jobs: Sequence[Job]) -> None:
                 config = resolved(job_part(job.config))
                 Settings(config, ranks=True)
                 build_parts(config)
-                _require_local_weights(config["drafter"])
+                _require_weights("drafter", config["drafter"])
         except SpecloopError as error:
             raise SpecloopError(f"{job.name}: {error}") from error
 
 
-def _require_local_weights(drafter: dict[str, Any]) -> None:
-    """A head or a draft model is read only once the target is loaded. A path that is no hub id can be checked now."""
-    if "load_format" not in drafter:
+def _require_weights(key: str, drafter: dict[str, Any]) -> None:
+    """A job reads a head or a draft model only after it has loaded the target. Look for them now."""
+    from specloop.drafters.checkpoints.files import opened  # imported late, for --help's sake
+
+    for name, part in drafter.items():
+        if isinstance(part, dict) and "_target_" in part:  # of a merged drafter
+            _require_weights(f"{key}.{name}", part)
+    if "load_format" not in drafter or not str(drafter["_target_"]).startswith("specloop."):
         return
-    for key in ("checkpoint", "name"):
-        source = str(drafter.get(key) or "")
-        has_many_parts = source.rstrip("/").count("/") > 1 and not source.endswith(".gguf")
-        is_path = source.startswith(("/", ".", "~")) or has_many_parts
-        if is_path and not Path(source).expanduser().exists():
-            raise SpecloopError(f"drafter.{key}: no such file or folder: {source}")
+    if checkpoint := drafter.get("checkpoint"):
+        source = os.path.expanduser(str(checkpoint))  # noqa: PTH111 - pathlib would rewrite a hub id
+        with opened(source, drafter.get("revision"), f"{key}.checkpoint", drafter.get("config_overrides")):
+            return  # opening reads config.json alone
+    model = str(drafter.get("name") or "")
+    has_many_parts = model.rstrip("/").count("/") > 1 and not model.endswith(".gguf")
+    is_path = model.startswith(("/", ".", "~")) or has_many_parts
+    if is_path and not Path(model).expanduser().exists():
+        raise SpecloopError(f"{key}.name: no such file or folder: {model}")
 
 
 def _comparison_arguments(sweep: Sweep, jobs: Sequence[Job], finished: Sequence[Outcome]) -> list[str]:

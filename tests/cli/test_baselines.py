@@ -9,7 +9,7 @@ import pytest
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from specloop import DFlash, Eagle3, Engine, Target
+from specloop import DFlash, DFlash2, DSpark, Eagle3, Engine, Target
 from specloop.cli.command import command
 from specloop.cli.config import composed, resolved
 
@@ -51,6 +51,13 @@ def conditions_of(config):
 
 def results(folder):
     return json.loads((folder / "results.json").read_text())
+
+
+def save_heads(folder, *kinds):
+    for kind in kinds:
+        drafter = kind(load_format="dummy")
+        Engine(Target.from_pretrained("tiny"), drafter=drafter)
+        drafter.save(folder / kind.__name__)
 
 
 def test_a_method_is_run_beside_the_baselines_and_compared(run, capsys):
@@ -123,6 +130,7 @@ def test_baselines_can_be_given_changed_added_and_swept(planned):
         (["draft_model:train.enabled=true"], "give draft_model:drafter.name="),
         (["suffix:tree.nodes=4"], "leaves that method out"),
         (["ngram:data.limit=3"], "other conditions"),
+        (["ngram:engine.backend=torch"], "other conditions"),
         (["ngram:hydra.job.chdir=true"], "whole sweep"),
         (["baselines.eagle3=folder"], "eagle3:drafter.checkpoint=FOLDER"),
         (["baselines.sufix=null"], "Did you mean 'suffix'?"),
@@ -141,7 +149,9 @@ def test_a_mistake_is_refused_before_anything_is_written(planned, tmp_path, word
     ("word", "cause"),
     [
         ("ngram:drafter.max_ngram=0", "ngram: drafter.max_ngram must be"),
-        ("eagle3:drafter.checkpoint=runs/hed/drafter", "eagle3: drafter.checkpoint: no such file or folder"),
+        ("eagle3:drafter.checkpoint=runs/hed/drafter", "eagle3: cannot load 'runs/hed/drafter' as drafter.checkpoint"),
+        ("dspark:drafter.checkpoint=.", "dspark: cannot load '.' as drafter.checkpoint: it has no config.json"),
+        ("draft_model:drafter.name=./smal", "draft_model: drafter.name: no such file or folder"),
     ],
 )
 def test_a_bad_value_of_the_last_method_stops_the_first(refusal, tmp_path, word, cause):
@@ -164,10 +174,7 @@ def test_a_failed_method_is_named_and_a_second_run_keeps_nothing_stale(run, refu
 
 @pytest.mark.slow
 def test_given_heads_are_replayed_in_groups_and_pooled_over_seeds(run, tmp_path):
-    for kind in (Eagle3, DFlash):
-        drafter = kind(load_format="dummy")
-        Engine(Target.from_pretrained("tiny"), drafter=drafter)
-        drafter.save(tmp_path / kind.__name__)
+    save_heads(tmp_path, Eagle3, DFlash)
     heads = ["eagle3:drafter.checkpoint=Eagle3", "dflash:drafter.checkpoint=DFlash", "draft_model:drafter.name=tiny"]
     swept = ["sampling.temperature=0.5,1.0", "sampling.seed=1,2", "baselines.ngram=null", "baselines.suffix=null"]
     folder = run("experiment=baselines", "eval.mode=replay", *heads, *swept, sweep=True).path
@@ -179,12 +186,30 @@ def test_given_heads_are_replayed_in_groups_and_pooled_over_seeds(run, tmp_path)
 
 
 @pytest.mark.slow
+def test_block_drafters_draft_their_whole_block(run, tmp_path):
+    save_heads(tmp_path, DFlash2, DSpark)
+    heads = ["dflash2:drafter.checkpoint=DFlash2", "dspark:drafter.checkpoint=DSpark"]
+    folder = run("experiment=baselines", *NGRAM_ALONE, "baselines.ngram=null", *heads, sweep=True).path
+    for name in ("dflash2", "dspark"):
+        found = results(folder / name)
+        assert found["config"]["tree"]["depth"] > 4 and found["metrics"]["identical_fraction"] == 1
+
+
+@pytest.mark.slow
 def test_a_launcher_runs_the_baselines(run):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     words = ["experiment=baselines", *NGRAM_ALONE, *MINE, "+launcher=joblib", "hydra.launcher.n_jobs=2"]
     folder = run(*words, "~hydra.callbacks.placement", "eval.mode=replay", sweep=True).path
     assert results(folder / "ngram")["config"]["drafter"]["_target_"] == "specloop.NGram"
     assert "successors" in (folder / "comparison.csv").read_text()
+
+
+def test_a_baseline_that_is_trained_otherwise_is_pointed_out(planned, capsys):
+    given = ["eagle3:train.enabled=true", "eagle3:train.data.limit=9", "eagle3:engine.max_concurrency=2"]
+    jobs = planned("experiment=baselines", *NGRAM_ALONE, "drafter=mtp", "train.epochs=9", "train.data.limit=9", *given)
+    assert (jobs["my_mtp"]["train"]["epochs"], jobs["eagle3"]["train"]["epochs"]) == (9, 3)
+    printed = capsys.readouterr()
+    assert "eagle3:train.epochs=9" in printed.out + printed.err and "data.limit" not in printed.out + printed.err
 
 
 def test_a_key_reaches_one_drafter_of_any_sweep(planned):
