@@ -6,7 +6,9 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,7 @@ def describe(
     """The `config` and `digests` of results.json.
 
     groups    the keys of `data` and `eval` that are known.
-    settings  dotted keys that the user states. They take the place of what is read from the engine.
+    settings  dotted keys that the user states. They add to what is read from the engine.
     """
     config = composed(["logger=none"])
     parts = {"drafter": engine.drafter, "tree": engine.tree, "verifier": engine.verifier, "policy": engine.policy}
@@ -63,9 +65,21 @@ def describe(
         config["train"] |= {"online": True, "updates": _part(engine.learner)}
     for group, keys in groups.items():
         config[group] |= {key: _value(value) for key, value in keys.items()}
+    built_in = [role for role, part in parts.items() if _is_built_in(type(part))]
+    _require_consistent(settings, {group: config[group] for group in ("sampling", "engine", "eval", *built_in)})
     for key, value in settings.items():
         _put(config, key, value)
     return config, {**file_digests(config), **dict(_digests(engine, config, parts))}
+
+
+def _require_consistent(settings: Mapping[str, Any], known: dict[str, Any]) -> None:
+    """A saved run must not claim a setting that it did not have."""
+    for key, actual in flattened(known):
+        if key in settings and actual not in (UNRECORDED, _value(settings[key])):
+            raise SpecloopError(
+                f"settings: {key} is {actual!r} in this run, not {settings[key]!r}. `settings` changes nothing in a "
+                "run: it records what specloop cannot read for itself"
+            )
 
 
 def _put(config: dict[str, Any], key: str, value: Any) -> None:
@@ -95,15 +109,29 @@ def _digests(engine: Engine, config: dict[str, Any], parts: Mapping[str, Any]) -
 
 
 def _user_code(part: Any) -> Iterator[str | None]:
-    """The code as it is in memory, which a notebook has in no file."""
+    """Hashes of the code as it is in memory, which a notebook has in no file, and of the values that steer it."""
     if part is None:
         return
     if not _is_built_in(type(part)):
         yield code_digest(part)
+        yield digest(_plain_attributes(part))
     if isinstance(part, FunctionDrafter | FunctionVerifier):
         yield state_digest(_function_of(part))
     for inner in part.parts if isinstance(part, Merged) else ():
         yield from _user_code(inner)
+
+
+def _plain_attributes(part: Any) -> dict[str, str]:
+    """The public attributes that may be settings: those set after construction, or kept from `**options`."""
+    attributes = {}
+    for name, value in sorted(getattr(part, "__dict__", {}).items()):
+        # A dict by token, or an empty one, is what the part has learned from requests.
+        is_table = isinstance(value, Mapping) and not any(isinstance(key, str) for key in value)
+        is_mode = name == "training" and isinstance(part, torch.nn.Module)
+        if not (name.startswith("_") or is_table or is_mode):
+            with suppress(TypeError, ValueError):  # a tensor, a model or another object
+                attributes[name] = json.dumps(value)
+    return attributes
 
 
 def _function_of(part: FunctionDrafter | FunctionVerifier) -> Any:
@@ -216,6 +244,8 @@ def _is_built_in(code: Any) -> bool:
 
 def _import_name(code: Any) -> str:
     """As a config names it: "specloop.NGram", "mine.py:propose", or "__main__:propose" in a notebook."""
+    if isinstance(code, partial):
+        return _import_name(code.func)
     name, module = function_name(code), str(getattr(code, "__module__", ""))
     if _is_built_in(code):
         return f"specloop.{name}"

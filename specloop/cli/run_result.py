@@ -65,6 +65,11 @@ class RunResult:
         require_int("max_new_tokens", max_new_tokens, 1)
         rounds, findings = rounds_of(engine, outputs, plain)
         turns = in_input_order(rounds)
+        longest = max(len(turn.output.token_ids) for turn in turns)
+        if longest > max_new_tokens:
+            raise SpecloopError(
+                f"max_new_tokens is {max_new_tokens}, but an output has {longest} tokens; give the loop's highest limit"
+            )
         data = {**_data(None, len({turn.prompt_index for turn in turns})), "max_new_tokens": max_new_tokens}
         config, digests = describe(engine, sampling, {"data": data, "eval": {"mode": "outputs"}}, stated)
         results = build_results(engine, rounds, findings, config=config, digests=digests, prompts=None, mode="outputs")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -83,7 +84,6 @@ def test_evaluate_gives_the_command_lines_run(run, target, tmp_path, mode, capsy
     ],
 )
 def test_parts_are_described_as_the_configs_that_built_them(overrides, monkeypatch, request):
-
     monkeypatch.chdir(request.config.rootpath)
     config = composed(overrides.split())
     if config["tree"]["_target_"] == "specloop.Chain":
@@ -172,6 +172,41 @@ def test_what_cannot_be_read_is_never_taken_as_equal(target):
     assert digests(engine)["drafter arguments"] != digests(engine)["drafter arguments"]
     assert "drafter arguments" not in digests(engine, **{"drafter.scale": 1})
     assert "target weights" in digests(Engine(specloop.Target(tiny_model())))
+
+
+def test_a_setting_that_is_no_named_argument_tells_runs_apart(target):
+    class Tuned(NGram):
+        gain = 1
+
+        def __init__(self, **options):
+            super().__init__()
+            self.options, self.seen = options, {}
+
+    def digests(engine):
+        return describe(engine, Sampling(), {}, {})[1]
+
+    engine = Engine(target, drafter=Tuned(width=1))
+    first = digests(engine)
+    assert digests(Engine(target, drafter=Tuned(width=2))) != first
+    engine.generate(PROMPTS[:1], **ASKED)
+    engine.drafter.seen[5] = 6
+    assert digests(engine) == first
+    engine.drafter.gain = 2
+    assert digests(engine) != first
+
+
+def test_a_run_cannot_claim_settings_that_it_did_not_have(engine, sides):
+    outputs, _ = sides
+    for false in ({"tree.depth": 9}, {"sampling.temperature": 1}, {"engine.batch_size": 1}):
+        with pytest.raises(SpecloopError, match="in this run, not"):
+            RunResult.from_outputs(engine, outputs, settings=false, **ASKED)
+    RunResult.from_outputs(engine, outputs, settings={"tree.depth": 3, "drafter.gain": 2}, **ASKED)
+    with pytest.raises(SpecloopError, match="max_new_tokens is 4, but"):
+        RunResult.from_outputs(engine, outputs, sampling=Sampling(), max_new_tokens=4)
+
+
+def test_a_partial_is_named_after_its_function():
+    assert _part(specloop.FunctionDrafter(partial(looking_back(1))))["fn"].endswith("test_from_python.py:propose")
 
 
 def test_an_untrained_drafter_is_pointed_out(target):
