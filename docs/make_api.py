@@ -97,17 +97,18 @@ def _taught() -> Taught:
 
 
 def render() -> str:
-    return "\n\n".join([INTRODUCTION.strip(), *map(_section, MODULES)]) + "\n"
+    return "\n\n".join([INTRODUCTION.strip(), *filter(None, map(_section, MODULES))]) + "\n"
 
 
 def _section(module_name: str) -> str:
-    lines = [f"## {module_name}", ""]
+    """Empty if the manual shows none of the module's names."""
+    lines: list[str] = []
     listed: set[tuple[str, str]] = set()
     for public, name in public_names().items():
         module, _, short_name = name.rpartition(".")
         if module == module_name and short_name in _taught().names and not get_origin(public):
             lines += _lines(public, listed)
-    return "\n".join(lines)
+    return "\n".join([f"## {module_name}", "", *lines]) if lines else ""
 
 
 def _lines(public: Any, listed: set[tuple[str, str]]) -> Iterator[str]:

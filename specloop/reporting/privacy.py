@@ -9,8 +9,8 @@ WITHHELD = "<withheld>"
 # Keys whose strings name something. Any other string may be a user's text, under a key of their own too.
 _NAMING = re.compile(
     "_target_|fn|head|loss|metrics|name|checkpoint|revision|path|cache_dir|column|categories|answers|backend|bad_rows"
-    "|baseline|context_limit|device|dtype|features|kv_dtype|layout|load_format|markov_head_type|matmul|mode|objective|pick"
-    "|precision|quantization|project|entity|group|tags|upload"
+    "|baseline|context_limit|device|dtype|features|kv_dtype|layout|load_format|markov_head_type|matmul|method|mode|objective"
+    "|pick|precision|quantization|project|entity|group|tags|upload"
 )
 # Numbers under these are content too: token ids, a schema's constants, a template's variables.
 _CONTENT = ("system", "stop", "span", "regex", "grammar", "json_schema", "template_kwargs", "prompts", "logit_bias")

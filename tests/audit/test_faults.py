@@ -32,4 +32,4 @@ def test_a_rule_that_accepts_everything_fails_at_temperature_0():
 
     assert not audit_verifier(credulous, sampling=Sampling(), samples=100)
     report = audit_verifier(Rejection(), sampling=Sampling(), samples=100)
-    assert report and "sampling is untested" in str(report)
+    assert report and "sampling is untested" in " ".join(str(report).split())
