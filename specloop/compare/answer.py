@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from specloop.compare.comparison import Comparison, are_like_for_like
+from specloop.compare.comparison import Comparison, are_like_for_like, why_speedup_is_moot
 from specloop.compare.names import PLAIN, is_plain, with_flag
 from specloop.compare.paired import compare_length, compare_speed
-from specloop.compare.pivot import Pivot
+from specloop.compare.pivot import Line, Pivot
 from specloop.evaluation.intervals import Estimate
 from specloop.evaluation.machine_load import describe
 from specloop.evaluation.results import Results
 from specloop.reporting import unclear, verdicts
 from specloop.reporting.stored import StoredRun, printable
 
-_WORST_FIRST = ("bad", "unsure", "good")
 _MOST_LISTED = 5
+_NO_INTERVAL = "too few prompts for an interval"
 
 
 class _Method(NamedTuple):
@@ -29,8 +29,10 @@ class _Method(NamedTuple):
         return not is_plain(self.runs[0].results.settings)
 
     def estimate(self, figure: str) -> Estimate:
-        """With arrivals, a speed counts the waits for requests, and so ranks nothing."""
-        if figure != "acceptance_length" and any(run.results.settings.get("eval.arrival_rate") for run in self.runs):
+        """Empty for a speed that ranks nothing. With arrivals, for example, a speed counts the waits for requests."""
+        if figure == "speedup" and why_speedup_is_moot(self.runs):
+            return Estimate()
+        if figure == "tokens_per_second" and any(run.results.settings.get("eval.arrival_rate") for run in self.runs):
             return Estimate()
         return self.figures.get(figure, Estimate())
 
@@ -39,7 +41,7 @@ def of_comparison(comparison: Comparison) -> list[str]:
     methods = [_Method(entry.label, entry.flag, [entry.run], entry.figures) for entry in comparison.entries]
     lines = list(_lossless(methods))
     if comparison.ranked_by == "tokens_per_second":
-        return [*lines, _most_tokens_per_second(methods)]
+        return [*lines, *_most_tokens_per_second(methods)]
     if comparison.ranked_by == "acceptance_length":
         lines += _longest(methods)
     return [*lines, *_fastest(methods)]
@@ -47,7 +49,7 @@ def of_comparison(comparison: Comparison) -> list[str]:
 
 def of_pivot(pivot: Pivot) -> list[str]:
     """Each group has its own best method. So has each column, if the columns are a setting's values."""
-    lines = list(_lossless([_Method(line.name, line.flag, line.members, {}) for line in pivot.lines]))
+    lines = list(_lossless([_Method(_with_group(line), line.flag, line.members, {}) for line in pivot.lines]))
     for group in dict.fromkeys(line.group for line in pivot.lines):
         for column in pivot.ranked_columns:
             methods = [
@@ -64,12 +66,15 @@ def of_pivot(pivot: Pivot) -> list[str]:
     return lines
 
 
+def _with_group(line: Line) -> str:
+    return f"{line.name} for {printable(line.group)}" if line.group else line.name
+
+
 def _lossless(methods: Sequence[_Method]) -> Iterator[str]:
     names: dict[str, list[str]] = defaultdict(list)
-    answers = [[verdicts.lossless(run.results) for run in method.runs] for method in methods]
-    for method, own in zip(methods, answers, strict=True):
-        worst = min(own, key=lambda answer: _WORST_FIRST.index(answer.tone))
-        names[worst.word.lower()].append(method.name)
+    for method in methods:
+        answer = verdicts.least_lossless(run.results for run in method.runs)
+        names[answer.word.lower()].append(method.name)
     if len(names) == 1:
         count = sum(len(method.runs) for method in methods)
         runs = {1: "the one run", 2: "both runs"}.get(count, f"all {count} runs")
@@ -113,15 +118,14 @@ def _fastest(methods: Sequence[_Method]) -> Iterator[str]:
     if not ranked:
         yield f"Fastest: {_why_untimed(drafting)}"
         return
-    if untimed := [method.name for method in drafting if method.estimate("speedup").value is None]:
-        yield f"Not ranked, for want of a speed-up: {_listed(untimed)}."
+    yield from _without_speedup(drafting)
     yield from _passed_over(ahead, "speedup", "{:.2f}×")
 
     best, *rivals = ranked
     speedup = best.estimate("speedup")
     # Under other conditions the baselines differ, and the highest speed-up need not be the highest speed.
     title = "Fastest" if are_like_for_like([method.runs[0] for method in ranked]) else "Highest speed-up"
-    measured = f"{speedup.value:.2f}× plain decoding's speed ({_interval(speedup, '{:.2f}')})"
+    measured = f"{speedup.value:.2f}× plain decoding's speed ({_ratio_interval(speedup, digits=2)})"
     if all(_is_below(method.estimate("speedup"), 1) for method in ranked):
         yield f"{title}: {PLAIN}. Next comes {_flagged(best)}, at {measured}."
     elif not _is_above(speedup, 1):
@@ -129,6 +133,15 @@ def _fastest(methods: Sequence[_Method]) -> Iterator[str]:
         yield from _what_would_settle(speedup, [best])
     else:
         yield from _lead(title, best, rivals, "speedup", measured)
+
+
+def _without_speedup(methods: Sequence[_Method]) -> Iterator[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for method in methods:
+        if method.estimate("speedup").value is None:
+            names[why_speedup_is_moot(method.runs) or "no speed-up is given"].append(method.name)
+    for reason, own in names.items():
+        yield f"Not ranked, since {reason}: {_listed(own)}."
 
 
 def _why_untimed(methods: Sequence[_Method]) -> str:
@@ -141,6 +154,9 @@ def _why_untimed(methods: Sequence[_Method]) -> str:
         return "cannot tell. With eval.arrival_rate, speeds count the waits for requests: compare the latencies."
     if any(each.against_speedup for each in results):
         return "cannot tell. The warnings say why no speed-up is given."
+    timed = [run for method in methods for run in method.runs if run.results.metrics.get("speedup") is not None]
+    if moot := why_speedup_is_moot(timed):
+        return f"cannot tell, since {moot}."
     return "not measured. Plain decoding was not timed."
 
 
@@ -154,14 +170,16 @@ def _longest(methods: Sequence[_Method]) -> Iterator[str]:
         yield from _lead("Highest acceptance length", best, rivals, "acceptance_length", measured)
 
 
-def _most_tokens_per_second(methods: Sequence[_Method]) -> str:
-    ranked, _ = _ranked(methods, "tokens_per_second")
+def _most_tokens_per_second(methods: Sequence[_Method]) -> Iterator[str]:
+    ranked, ahead = _ranked(methods, "tokens_per_second")
     if not ranked:
-        return f"Fastest: {_why_untimed(methods)}"
+        yield f"Fastest: {_why_untimed(methods)}"
+        return
+    yield from _passed_over(ahead, "tokens_per_second", "{:.1f} tokens/s")
     speed = ranked[0].estimate("tokens_per_second")
-    return (
-        f"Fastest: {_flagged(ranked[0])}, at {speed.value:.1f} tokens/s ({_interval(speed, '{:.1f}')}). "
-        "Whether that is clear is not tested, since a machine's speed drifts between runs."
+    yield (
+        f"Most tokens/s: {_flagged(ranked[0])}, at {speed.value:.1f} tokens/s ({_interval(speed, '{:.1f}')}). "
+        "That lead is not tested, since a machine's speed drifts between runs."
     )
 
 
@@ -205,7 +223,7 @@ def _evidence(best: _Method, rival: _Method, figure: str, *, clear: bool) -> str
     if difference.value is None:
         return "their prompts differ"
     if figure == "speedup":
-        return f"{difference.value:.3f}× ({_interval(difference, '{:.3f}')})"
+        return f"{difference.value:.3f}× ({_ratio_interval(difference, digits=3)})"
     if difference.low == difference.high == 0:
         return "every prompt gave the same length"
     return f"{difference.value:+.3f} ({_interval(difference, '{:+.3f}')})"
@@ -234,7 +252,13 @@ def _is_below(estimate: Estimate, level: float) -> bool:
     return estimate.high is not None and estimate.high < level
 
 
+def _ratio_interval(ratio: Estimate, digits: int) -> str:
+    if ratio.low is None or ratio.high is None:
+        return _NO_INTERVAL
+    return f"95% interval {verdicts.ratio_bounds(ratio.low, ratio.high, digits)}"
+
+
 def _interval(estimate: Estimate, form: str) -> str:
     if estimate.low is None or estimate.high is None:
-        return "too few prompts for an interval"
+        return _NO_INTERVAL
     return f"95% interval {form.format(estimate.low)} to {form.format(estimate.high)}"

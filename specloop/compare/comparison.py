@@ -19,6 +19,7 @@ from specloop.evaluation.results import Results, flattened
 from specloop.findings import Finding
 from specloop.reporting.check_text import gaps
 from specloop.reporting.stored import StoredRun, printable
+from specloop.reporting.verdicts import lossless
 
 _UNUSED_WHEN_GREEDY = ("sampling.seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")
 _UNLESS_RECORDED = {"environment.quantization": "none", "environment.kv_dtype": "unrounded"}
@@ -187,12 +188,17 @@ def _own(results: Results, key: str) -> Estimate:
 def flag_of(runs: Sequence[StoredRun]) -> str:
     """Why these runs' method cannot be called the best. Empty if it is lossless, and nothing flatters it."""
     standings = {run.results.standing for run in runs}
-    if any(run.results.check and gaps(run.results.check) for run in runs):
+    if any(lossless(run.results).word == "Partly shown" for run in runs):
         standings.add("partly shown")
     worst_first = ("NOT LOSSLESS", "failed turns", "lossy", "unproven", "not checked", "partly shown")
     worst = next((flag for flag in worst_first if flag in standings), "")
     flattered = in_brief(finding for run in runs for finding in run.results.findings if finding.code in FLATTERING)
     return ", ".join(filter(None, [worst, flattered]))
+
+
+def why_speedup_is_moot(runs: Sequence[StoredRun]) -> str:
+    """The first reason that any of these runs has. Empty if none has one."""
+    return next(filter(None, (run.results.why_speedup_is_moot for run in runs)), "")
 
 
 def are_like_for_like(runs: Sequence[StoredRun]) -> bool:

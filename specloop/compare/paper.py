@@ -65,7 +65,10 @@ def as_csv(pivot: Pivot) -> str:
 def as_latex(pivot: Pivot) -> str:
     """For booktabs and graphicx. It shrinks to the line's width if it is wider."""
     width = 2 + len(pivot.columns)
-    caption = "Scripts give the 95% interval. Bold: the best lossless method of a group, significant or not."
+    caption = (
+        "Scripts give the 95% interval. Bold: the best lossless method of a group, significant or not. "
+        "A speed-up below 1 is never bold."
+    )
     lines = [
         *map(tables.latex_comment, (caption, *tables.warnings(pivot))),
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specloop import released
-from specloop.compare.comparison import caveats, flag_of
+from specloop.compare.comparison import caveats, flag_of, why_speedup_is_moot
 from specloop.compare.names import differing, drafter_name, is_plain, method_names, setting_text
 from specloop.compare.paired import emitted_and_steps, max_acceptance_length, timings, turns_by_prompt
 from specloop.compare.parts import KINDS, OVERALL, Part, parts_by_heading
@@ -55,6 +55,10 @@ class Line:
         """What stands in the figure's place, if anything."""
         return self.withheld[column] if figure in SPEEDUPS else ""
 
+    def may_win(self, figure: str, column: str) -> bool:
+        runs = self.ranked[column].runs if column in self.ranked else self.members
+        return not self.flag and not (figure in SPEEDUPS and why_speedup_is_moot(runs))
+
     def has(self, figure: str) -> bool:
         return any(cell.value is not None or self.reason(figure, column) for column, cell in self.cells[figure].items())
 
@@ -72,10 +76,12 @@ class Pivot:
         return not any(is_plain(run.results.settings) for run in members)
 
     def is_best(self, line: Line, figure: str, column: str) -> bool:
-        """Among the lossless methods of its own group."""
-        rivals = [each for each in self.lines if each.group == line.group and not each.flag]
+        """Among the lossless methods of its own group. A speed-up must also beat plain decoding's, which is 1."""
+        rivals = [each for each in self.lines if each.group == line.group and each.may_win(figure, column)]
         values = [value for each in rivals if (value := each.cells[figure][column].value) is not None]
-        return not line.flag and len(values) > 1 and line.cells[figure][column].value == max(values)
+        if not line.may_win(figure, column) or len(values) < 2 or (figure in SPEEDUPS and max(values) <= 1):
+            return False
+        return line.cells[figure][column].value == max(values)
 
 
 def pivot(

@@ -12,8 +12,8 @@ from matplotlib.axis import XAxis, YAxis
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from specloop.compare.comparison import Comparison
-from specloop.compare.names import PLAIN
+from specloop.compare.comparison import Comparison, why_speedup_is_moot
+from specloop.compare.names import PLAIN, is_plain
 from specloop.compare.paper import name_of
 from specloop.compare.pivot import Pivot
 from specloop.compare.tables import FIGURES, heading, quality_differences, short_columns
@@ -45,7 +45,7 @@ def plot(comparison: Comparison) -> Figure:
             estimates = [entry.figures[key] for entry in entries]
             if not comparison.has_plain_run:
                 estimates.append(Estimate(1) if key in ("speedup", "acceptance_length") else Estimate())
-            _draw_bars(axes, key, estimates)
+            _draw_bars(axes, key, estimates, moot=_moot_places(comparison, key))
         panels[0].set_yticks(range(len(labels)), labels)
         panels[0].set_ylim(len(labels) - 0.5, -0.5)
         caption = "Lines: 95% intervals. Green: a clear gain. Red: a clear loss. Grey: not clear."
@@ -60,17 +60,30 @@ def plot(comparison: Comparison) -> Figure:
     return figure
 
 
-def _draw_bars(axes: Axes, key: str, estimates: Sequence[Estimate]) -> None:
+def _moot_places(comparison: Comparison, key: str) -> set[int]:
+    """The rows whose speeds show neither a gain nor a loss, whatever their intervals."""
+    if key not in _RATIOS:
+        return set()
+    reference = next(entry.run for entry in comparison.entries if entry.is_reference)
+    places = set()
+    for place, entry in enumerate(comparison.entries):
+        runs = [entry.run]
+        if key == "speedup_ratio":  # a plain run drafts nothing, and is still a fair side of a ratio
+            runs = [run for run in (entry.run, reference) if not is_plain(run.results.settings)]
+        if why_speedup_is_moot(runs):
+            places.add(place)
+    return places
+
+
+def _draw_bars(axes: Axes, key: str, estimates: Sequence[Estimate], *, moot: set[int]) -> None:
     origin = _NO_EFFECT[key]
     axes.axvline(origin, color="black", linewidth=0.8)
     for place, (value, low, high) in enumerate(estimates):
         tone = "unclear"
         if low is not None and high is not None:
             axes.plot([low, high], [place, place], color="black", linewidth=1, marker="|")
-            if low > origin:
-                tone = "gain"
-            elif high < origin:
-                tone = "loss"
+            if place not in moot and not low <= origin <= high:
+                tone = "gain" if low > origin else "loss"
         if value is not None:
             colour = COLOURS[-1] if key == "acceptance_length" else TONES[tone]  # a slower method may accept more
             axes.barh(place, value - origin, 0.6, left=origin, color=colour)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from typing import Any
 
 from specloop.compare.comparison import Comparison, Entry
@@ -25,7 +26,16 @@ FIGURES = {
 }
 _PAIRED = ("length_difference", "speedup_ratio")
 _WIDEST_PADDED_FOLDER = 12
+# pdfLaTeX stops at a Greek letter or a relation that is not written as a command.
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa mu nu xi pi rho sigma tau upsilon phi chi psi omega"
+_GREEK_CAPITALS = "Gamma Delta Theta Xi Pi Sigma Phi Psi Omega"
+_MATHS = {
+    **{unicodedata.lookup(f"GREEK SMALL LETTER {name}"): name for name in _GREEK.split()},
+    **{unicodedata.lookup(f"GREEK CAPITAL LETTER {name}"): name for name in _GREEK_CAPITALS.split()},
+    **{"λ": "lambda", "Λ": "Lambda", "≤": "le", "≥": "ge", "≈": "approx", "∞": "infty", "÷": "div", "×": "times"},
+}
 _LATEX = {
+    **{character: f"$\\{command}$" for character, command in _MATHS.items()},
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},  # after \\, a bracket or a star is an argument
     "\\": r"\textbackslash{}",
@@ -36,8 +46,6 @@ _LATEX = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "−": "$-$",
-    "÷": r"$\div$",
-    "×": r"$\times$",
     "–": "--",
 }
 

@@ -303,6 +303,15 @@ class Results(Summary):
     def settings(self) -> dict[str, Any]:
         return dict(flattened(self.config))
 
+    @property
+    def why_speedup_is_moot(self) -> str:
+        """Why a measured speed-up does not show whether the method is faster, as a clause. Empty if it does show it."""
+        if self.counts.failed_turns:
+            return "some turns failed"
+        if self.settings.get("eval.arrival_rate"):
+            return "the times include the waits for requests to arrive"
+        return "" if self.counts.proposed else "no draft token was proposed"
+
 
 def context_bucket(tokens: int) -> tuple[int, int]:
     """The least and the greatest length of the bucket: 1-31, 32-63, 64-127, and so on."""

@@ -41,6 +41,7 @@ class Bars:
     origin: float = 0
     reach: float = 0
     is_speedup: bool = False
+    is_moot: bool = False  # speed-ups that show neither a gain nor a loss, whatever their intervals
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -62,11 +63,11 @@ class Bars:
 
     def tone(self, bar: Bar) -> Literal["gain", "loss", "unclear"]:
         """Of a speed-up: whether its whole interval lies on one side of 1."""
-        if bar.bounds and bar.bounds[0] > 1:
+        if self.is_moot or not bar.bounds:
+            return "unclear"
+        if bar.bounds[0] > 1:
             return "gain"
-        if bar.bounds and bar.bounds[1] < 1:
-            return "loss"
-        return "unclear"
+        return "loss" if bar.bounds[1] < 1 else "unclear"
 
 
 @dataclass(frozen=True)
@@ -140,8 +141,10 @@ def _speedups(kind: str, groups: Mapping[str, Category], results: Results) -> Ba
     if not any(known(group.speedup) for group in groups.values()):  # their turns shared batches
         rows, title = [], "Speed-up"
     rows.insert(0, ("whole run", [Bar(results.metrics.get("speedup"), results.intervals.get("speedup"))]))
-    caption = "With 95% intervals. Plain decoding is at 1×. Grey bars have no interval, or one that includes 1×."
-    return Bars(title, caption, ["speed-up"], rows, "{:.2f}×", origin=1, reach=1.2, is_speedup=True)
+    moot = results.why_speedup_is_moot
+    grey = f"The bars are grey because {moot}." if moot else "Grey bars have no interval, or one that includes 1×."
+    caption = f"With 95% intervals. Plain decoding is at 1×. {grey}"
+    return Bars(title, caption, ["speed-up"], rows, "{:.2f}×", origin=1, reach=1.2, is_speedup=True, is_moot=bool(moot))
 
 
 def _lengths(kind: str, groups: Mapping[str, Category]) -> Bars:

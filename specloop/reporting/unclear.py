@@ -17,7 +17,7 @@ def advice(results: Results, speedup: float, interval: list[float]) -> str:
     rounds = max(len(results.rounds or ()) or prompts, 2)
     needed = units_to_settle(speedup, interval, rounds, most=MOST_PROMPTS * rounds // prompts)
     if needed is None:
-        settling = f"If the speeds are this near, even {max(MOST_PROMPTS, prompts):,} prompts would not settle it."
+        settling = f"If {speedup:.2f}× holds, even {max(MOST_PROMPTS, prompts):,} prompts would not settle it."
     else:
         count = _rounded_up(needed * prompts / rounds)
         settling = f"If {speedup:.2f}× holds, about {count:,} prompts would settle it{_how(results, prompts, count)}."

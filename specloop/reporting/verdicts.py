@@ -1,6 +1,6 @@
 """A run's answers, to "is it lossless?" and "is it faster?", and its headline figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from specloop.evaluation.results import Results
@@ -10,6 +10,18 @@ from specloop.reporting.check_text import counted, describe_check, gaps
 
 Tone = Literal["good", "bad", "unsure"]
 _NOTABLE_DRAFTING = 0.2  # of a step's time
+_MOST_DIGITS = 5
+# Every word of `lossless`, the worst first.
+_LOSSLESS_WORDS = (
+    "No",
+    "Not shown",
+    "Unproven",
+    "Not checked",
+    "Partly shown",
+    "By design",
+    "Yes, up to rounding",
+    "Yes",
+)
 
 
 class Answer(NamedTuple):
@@ -72,6 +84,11 @@ def lossless(results: Results) -> Answer:
     return _answer("good", "Yes", f"All {counts.turns} outputs equal plain decoding's.", caveats)
 
 
+def least_lossless(runs: Iterable[Results]) -> Answer:
+    """The answer that holds for all of several runs."""
+    return min(map(lossless, runs), key=lambda answer: _LOSSLESS_WORDS.index(answer.word))
+
+
 def faster(results: Results) -> Answer:
     speedup, interval = results.metrics.get("speedup"), results.intervals.get("speedup")
     length = results.metrics.get("acceptance_length")
@@ -82,17 +99,18 @@ def faster(results: Results) -> Answer:
     if not known(speedup):
         return _answer("unsure", "Not measured", _why_untimed(results, length))
     measured = f"{speedup:.2f}× plain decoding's speed"
-    if results.counts.failed_turns:
-        return _answer("unsure", "Cannot tell", f"{measured}, but some turns failed.")
-    if results.settings.get("eval.arrival_rate"):
-        return _answer("unsure", "Cannot tell", f"{measured}, with the waits for arrivals. Compare the latencies.")
-    if not results.counts.proposed:
-        return _answer("unsure", "Nothing drafted", f"{measured}, with no draft token proposed.")
+    if moot := results.why_speedup_is_moot:
+        reason = f"{measured}, but {moot}."
+        if results.counts.failed_turns:
+            return _answer("unsure", "Cannot tell", reason)
+        if results.settings.get("eval.arrival_rate"):
+            return _answer("unsure", "Cannot tell", f"{reason} Compare the latencies.")
+        return _answer("unsure", "Nothing drafted", reason)
     if interval is None:
         rounds = counted(len(results.rounds), "timed round") if results.rounds else "so few timed rounds"
         reason = f"{measured}, but there is no interval from {rounds}. Use more prompts."
         return _answer("unsure", "Cannot tell", reason)
-    figures = f"{speedup:.2f}× (95% interval {_bounds(interval)})"
+    figures = f"{speedup:.2f}× (95% interval {ratio_bounds(*interval)})"
     if known(length):
         figures += f", at {length:.2f} tokens per step"
     if interval[0] > 1:
@@ -111,10 +129,11 @@ def _answer(tone: Tone, word: str, reason: str, evidence: str = "") -> Answer:
     return Answer(tone, word, f"{reason} {evidence}".rstrip(), f"{word.lower()}. {reason}")
 
 
-def _bounds(interval: list[float]) -> str:
-    """A bound that would be rounded to 1 gets another digit, since the verdict turns on it."""
-    digits = 3 if any(round(bound, 2) == 1 for bound in interval) else 2
-    return " to ".join(f"{bound:.{digits}f}" for bound in interval)
+def ratio_bounds(low: float, high: float, digits: int = 2) -> str:
+    """A bound that would be rounded to 1 gets more digits, since the verdict turns on it."""
+    while digits < _MOST_DIGITS and any(bound != 1 and round(bound, digits) == 1 for bound in (low, high)):
+        digits += 1
+    return f"{low:.{digits}f} to {high:.{digits}f}"
 
 
 def _why_untimed(results: Results, length: float | None) -> str:

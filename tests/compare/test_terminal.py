@@ -1,16 +1,22 @@
 """The command's output: 80 columns, short names, the answer at the end, and figures that hide nothing."""
 
 import random
+import re
 
 import pytest
+from matplotlib.colors import to_hex
 from rich.cells import cell_len
 
+from specloop.compare import paper
 from specloop.compare.__main__ import main
 from specloop.compare.comparison import compare
 from specloop.compare.pivot import pivot
 from specloop.compare.plot import plot, plot_pivot
 from specloop.evaluation.intervals import ratio_of_rates_interval
 from specloop.reporting import fitted
+from specloop.reporting.figures import TONES
+from specloop.reporting.report import Report
+from specloop.reporting.verdicts import faster
 from tests.reporting.folders import PROMPTS, row, write_run
 
 PLAIN_SECONDS = [2.0, 1.5, 2.2, 1.9, 1.2, 2.5]
@@ -66,6 +72,8 @@ def test_runs_of_one_drafter_are_named_by_the_fewest_settings(tmp_path):
 
 
 BUSY = {"machine_load": {"seconds": 9.0, "others": 0.4, "stolen": 0.0, "throttled": 0.0}}
+GAP = dict(turns=6, tokens=9, largest_error=0.0, rounding=0.0, faults=[], unsteady_turns=6)
+TIE = dict(id=0, turn=0, position=1, kind="near_tie")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +84,9 @@ BUSY = {"machine_load": {"seconds": 9.0, "others": 0.4, "stolen": 0.0, "throttle
         (0.7, 1.01, {}, ["Fastest: not clear. The best drafter, suffix, runs at 1.01×", "would settle it"]),
         (1.3, 2, {"fidelity": "lossy"}, ["Lossless: no (suffix).", "Not ranked: suffix [lossy]", "Fastest: ngram"]),
         (1.3, 2, {"config": {"engine": {"batch_size": 8}}}, ["Highest speed-up: suffix"]),
-        (1.3, 2, {"config": {"eval": {"arrival_rate": 2}}}, ["for want of a speed-up: suffix", "Fastest: ngram"]),
+        (1.3, 2, {"config": {"eval": {"arrival_rate": 2}}}, ["requests to arrive: suffix", "Fastest: ngram"]),
+        (1.3, 2, {"check": GAP}, ["Lossless: yes (both runs). Fastest: suffix, at 2.00×"]),
+        (1.3, 2, {"check": GAP, "divergences": [TIE]}, ["Not ranked: suffix [partly shown]", "Fastest: ngram"]),
     ],
 )
 def test_the_answer(tmp_path, printed, ngram, suffix, run, sentences):
@@ -84,6 +94,54 @@ def test_the_answer(tmp_path, printed, ngram, suffix, run, sentences):
     timed(tmp_path / "1", "SuffixDecoding", suffix, shift=1, **run)
     text = printed(tmp_path)
     assert [sentence for sentence in sentences if sentence not in text] == []
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"rows": [row(0, [2], error="NaN"), *PROMPTS[1:]]},
+        {"rows": [row(number, [1], proposed_per_step=[0]) for number in range(6)]},
+        {"config": {"eval": {"arrival_rate": 2}}},
+    ],
+)
+def test_a_speedup_that_a_run_gives_no_verdict_on_wins_nowhere(tmp_path, printed, run):
+    timed(tmp_path / "0", "NGram", 1.5, **run), timed(tmp_path / "1", "MTP", 1.2, **run)
+    comparison, table = compare([tmp_path]), pivot([tmp_path])
+    assert faster(comparison.entries[0].run.results).tone == "unsure"
+    assert "Fastest: cannot tell" in printed(tmp_path) and "Fastest: cannot tell" in printed(tmp_path, "--rows=drafter")
+    assert not any(table.is_best(line, "speedup", "all") for line in table.lines)
+    for axes in (plot(comparison).axes[0], Report(tmp_path / "0").figures()["speedup"].axes[0]):
+        assert {to_hex(bar.get_facecolor()) for bar in axes.patches} == {TONES["unclear"]}
+
+
+def test_pooled_runs_get_the_worst_of_their_answers(tmp_path, printed):
+    for seed, divergences in enumerate([[], [TIE]]):
+        timed(tmp_path / str(seed), "NGram", 1.5, config={"sampling": {"seed": seed}}, divergences=divergences)
+    assert "Lossless: yes, up to rounding (both runs)." in printed(tmp_path, "--mean-over=sampling.seed")
+    assert "Lossless: yes (ngram for seed 0)." in printed(tmp_path, "--within=sampling.seed")
+
+
+def test_a_bound_is_not_rounded_to_one(tmp_path, printed):
+    write_run(tmp_path, metrics={"speedup": 1.1}, intervals={"speedup": [1.0003, 1.2]})
+    assert "(95% interval 1.0003 to 1.2000)" in printed(tmp_path)
+
+
+def test_the_most_tokens_per_second_are_not_called_the_fastest(tmp_path, printed):
+    write_run(tmp_path / "0", metrics={"tokens_per_second": 10.0})
+    write_run(tmp_path / "1", metrics={"tokens_per_second": 20.0}, fidelity="lossy", config={"drafter": USER})
+    text = printed(tmp_path, "--by=tokens_per_second")
+    assert "[lossy], though it reaches 20.0 tokens/s. Most tokens/s: ngram, at 10.0" in text
+
+
+@pytest.mark.parametrize(("speedup", "bold"), [(0.9, []), (1.1, ["1.10"])])
+def test_a_method_that_loses_to_plain_decoding_is_not_bold(tmp_path, speedup, bold):
+    timed(tmp_path / "0", "NGram", 0.7), timed(tmp_path / "1", "MTP", speedup)
+    assert re.findall(r"mathbf\{(.*?)\}", paper.as_latex(pivot([tmp_path], figures=["speedup"]))) == bold
+
+
+def test_a_greek_label_becomes_commands_that_pdflatex_knows(tmp_path):
+    timed(tmp_path, "NGram", 1.2)
+    assert r"$\tau$ $\le$ 4, $\Delta$" in paper.as_latex(pivot([tmp_path], labels=["ngram=τ ≤ 4, Δ"]))
 
 
 def test_a_lead_must_be_clear_over_every_rival(tmp_path, printed):
