@@ -27,6 +27,9 @@ hydra:
   job_logging:
     root:
       level: WARNING
+  hydra_logging:
+    formatters:
+      simple: {class: specloop.cli.narration.WrappedLines, format: "%(message)s"}
   help:
     app_name: specloop.audit
     header: "Test whether a verifier keeps the target's distribution. Exit status: 0 lossless, 1 biased, 2 could not run."

@@ -27,6 +27,11 @@ hydra:
   job_logging:
     root:
       level: WARNING  # the hub client logs every request at INFO
+  hydra_logging:
+    formatters:
+      simple: {class: specloop.cli.narration.WrappedLines, format: "%(message)s"}
+    loggers:
+      alembic: {level: WARNING}  # Optuna's storage lists its plugins at INFO
   help:
     app_name: specloop
     header: Train a drafter if it needs it, decode speculatively, compare with plain decoding, and report.

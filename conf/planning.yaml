@@ -30,6 +30,9 @@ hydra:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}_plan_sweep
   job:
     name: planning
+  hydra_logging:
+    formatters:
+      simple: {class: specloop.cli.narration.WrappedLines, format: "%(message)s"}
   help:
     app_name: specloop.planning
     header: Predict the speed-up of each depth, tree and batch size, from a replay and this device's step costs; or project it for a named GPU.

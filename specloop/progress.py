@@ -24,8 +24,8 @@ Detail = str | Callable[[], str]
 class _Narrator:
     """Breaks silences from a thread. The thread sleeps until a line is due, so it leaves timed code alone."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None, job: str) -> None:
+        self.folder, self.job = folder, job
         self._started = self._last_output = time.monotonic()
         self._work: tuple[str, Detail, float] = ("Working", "", self._started)
         self._commands: list[str] = []
@@ -65,16 +65,19 @@ class _Narrator:
         activity, detail, since = self._work
         detail = detail if isinstance(detail, str) else detail()
         doing = f"{activity}: {detail}" if detail else activity
-        say(f"{doing} ({time.monotonic() - since:.0f} s)")
+        say(of_job(f"{doing} ({time.monotonic() - since:.0f} s)"))
 
 
 _narrators: list[_Narrator] = []
 
 
 @contextmanager
-def narrating(folder: Path | None = None) -> Iterator[None]:
-    """Break every silence with the present activity. `folder` is the run's, which takes the commands of `advise`."""
-    narrator = _Narrator(folder)
+def narrating(folder: Path | None = None, job: str = "") -> Iterator[None]:
+    """Break every silence with the present activity.
+
+    `folder` is the run's, which takes the commands of `advise`. In a sweep, `job` starts each line of progress.
+    """
+    narrator = _Narrator(folder, job)
     _narrators.append(narrator)
     try:
         yield
@@ -93,7 +96,13 @@ def begin(activity: str, detail: Detail = "") -> None:
     """As `doing`, for work that is usually long: a command says it at once."""
     doing(activity, detail)
     if _narrators:
-        say(activity)
+        say(of_job(activity))
+
+
+def of_job(line: str) -> str:
+    """In a sweep, the line with its job's name before it."""
+    job = next((narrator.job for narrator in _narrators if narrator.job), "")
+    return f"[{job}] {line}" if job else line
 
 
 def heard() -> None:

@@ -11,10 +11,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from specloop.cli.command import as_one_run, command, failures_reported
+from specloop.cli.command import as_one_run, command, failures_reported, is_swept
 from specloop.cli.config import build, job_config
 from specloop.cli.engine import assemble_on, build_parts, connect
-from specloop.cli.narration import announced, download_watcher, is_first_rank, narrated
+from specloop.cli.narration import announced, download_watcher, is_first_rank, job_name, narrated
 from specloop.cli.settings import Settings
 from specloop.progress import begin, doing
 
@@ -46,7 +46,8 @@ def _clean_up() -> None:
 
 
 def _job(config: dict[str, Any]) -> float | None:
-    with narrated(aloud=is_first_rank()):
+    job = job_name(is_swept)
+    with narrated(aloud=is_first_rank(), job=job):
         # What is cheap to check comes before the model is loaded.
         doing("Reading the prompts and importing PyTorch", downloaded := download_watcher())
         settings = Settings(config, ranks=True)
@@ -69,7 +70,7 @@ def _job(config: dict[str, Any]) -> float | None:
         # The other ranks gave Hydra a scratch folder.
         path = parallel.world.first(Path, HydraConfig.get().runtime.output_dir)
 
-    with narrated(path, aloud=parallel.writes):
+    with narrated(path, aloud=parallel.writes, job=job):
         is_first_job = HydraConfig.get().mode is RunMode.RUN or HydraConfig.get().job.num == 0
         (begin if is_first_job else doing)(f"Loading {config['target'].get('name') or 'the target'}", downloaded)
         with assemble_on(parallel, settings, parts) as engine:

@@ -11,9 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from specloop import audit, progress
-from specloop.cli.command import command, refusals_without_traceback
+from specloop.cli.command import command, is_swept, refusals_without_traceback
 from specloop.cli.config import build, job_config, require_keys
-from specloop.cli.narration import announced, narrated
+from specloop.cli.narration import announced, job_name, narrated
 from specloop.errors import SpecloopError
 
 LOSSLESS, BIASED, COULD_NOT_RUN = 0, 1, 2
@@ -26,7 +26,8 @@ def main() -> int:
     @command("audit")
     def job(config: DictConfig) -> None:
         statuses.append(COULD_NOT_RUN)
-        with refusals_without_traceback(), narrated(aloud=True):
+        with refusals_without_traceback(), narrated(aloud=True, job=job_name(is_swept)):
+            progress.doing("Importing PyTorch and building the drafter")
             statuses[-1] = LOSSLESS if _job(job_config(config)) else BIASED
 
     # Hydra and Python both exit with 1 on any failure, which here would read as a verdict.
@@ -76,7 +77,10 @@ def _answer(report: "audit.AuditReport") -> str:
     if not report:
         return f"Lossless: no. The outputs do not follow the target's distribution (p-value {report.p_value:.2g})."
     untested = " The notes say what was not tested." if report.notes else ""
-    return f"Lossless: yes. {report.samples:,} outputs show no bias (p-value {report.p_value:.2g}).{untested}"
+    return (
+        f"Lossless: yes. {report.samples:,} outputs show no bias (p-value {report.p_value:.2g}). "
+        f"A bias below {report.detectable_bias:.2g} in total variation may go unseen.{untested}"
+    )
 
 
 def _for_audit_target(drafter: dict[str, Any], overridden: set[str], device: str) -> dict[str, Any]:

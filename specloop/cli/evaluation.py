@@ -14,7 +14,7 @@ from transformers import set_seed
 from specloop import released
 from specloop.cli.command import is_swept, shareable_overrides, wants_traceback
 from specloop.cli.identity import drafter_weights, file_digests, journal_keys
-from specloop.cli.narration import narrated
+from specloop.cli.narration import job_name, narrated
 from specloop.cli.settings import Settings
 from specloop.engine import Engine
 from specloop.engine.learner import Learner
@@ -189,7 +189,7 @@ def report_results(
     early_answers = threading.Timer(_SECONDS_BEFORE_ANSWERS, print_answers, [results])
     early_answers.start()
     try:
-        with narrated(aloud=True):
+        with narrated(aloud=True, job=job_name(is_swept)):
             if report:
                 _write_report(folder, quietly=in_sweep)
             if logger is not None:

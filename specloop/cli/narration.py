@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+
 from specloop import progress
 from specloop.compat.hydra import command_line
 from specloop.version import __version__
 
 _SLOW_WORK_LOGGERS = ("specloop_kernels", "specloop.drafters.ranking")  # each logs, at INFO, work that is done once
 _RECENT_SECONDS = 60
+_LONGEST_JOB_NAME = 36  # the progress bar needs the rest of the line
 
 
 def is_first_rank() -> bool:
@@ -30,11 +34,11 @@ def announced() -> Iterator[None]:
 
 
 @contextmanager
-def narrated(folder: Path | None = None, *, aloud: bool) -> Iterator[None]:
+def narrated(folder: Path | None = None, *, aloud: bool, job: str = "") -> Iterator[None]:
     """Around a part of a job. One rank narrates `aloud`, and the others are left as they are."""
     with ExitStack() as stack:
         if aloud:
-            stack.enter_context(progress.narrating(folder))
+            stack.enter_context(progress.narrating(folder, job))
             for name in _SLOW_WORK_LOGGERS:
                 stack.enter_context(_said(logging.getLogger(name)))
             for handler in logging.getLogger().handlers:
@@ -42,6 +46,17 @@ def narrated(folder: Path | None = None, *, aloud: bool) -> Iterator[None]:
                     stack.callback(handler.setFormatter, handler.formatter)
                     handler.setFormatter(_WrappedWarnings(handler.formatter or logging.Formatter()))
         yield
+
+
+def job_name(is_swept: Callable[[str], bool]) -> str:
+    """The running job's name within its sweep: its folder's, or its number and swept overrides. Empty in one run."""
+    setup = HydraConfig.get()
+    if setup.mode is not RunMode.MULTIRUN:
+        return ""
+    name, number = str(setup.sweep.subdir), f"#{setup.job.num}"
+    if name == str(setup.job.num):
+        name = " ".join([number, *filter(is_swept, setup.overrides.task)])
+    return name if len(name) <= _LONGEST_JOB_NAME else number
 
 
 def download_watcher() -> Callable[[], str]:
@@ -82,6 +97,13 @@ def _said(logger: logging.Logger) -> Iterator[None]:
             handler.addFilter(is_for_hydra)
             stack.callback(handler.removeFilter, is_for_hydra)
         yield
+
+
+class WrappedLines(logging.Formatter):
+    """For the lines of Hydra's launcher, which list each job's overrides. The primary configs name this class."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(progress.wrapped(line.lstrip("\t")) for line in super().format(record).split("\n"))
 
 
 class _WrappedWarnings(logging.Formatter):

@@ -7,10 +7,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from specloop import progress
-from specloop.cli.command import command, refusals_without_traceback
+from specloop.cli.command import command, is_swept, refusals_without_traceback
 from specloop.cli.config import job_config, require_exactly, shipped_config
 from specloop.cli.engine import assemble, build_parts
-from specloop.cli.narration import announced, narrated
+from specloop.cli.narration import announced, job_name, narrated
 from specloop.cli.settings import Settings
 from specloop.errors import SpecloopError, require_flag
 
@@ -26,7 +26,8 @@ _PROJECTED_BATCH_SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 @announced()
 @command("planning")
 def main(config: DictConfig) -> None:
-    with refusals_without_traceback(), narrated(aloud=True):
+    with refusals_without_traceback(), narrated(aloud=True, job=job_name(is_swept)):
+        progress.doing("Importing PyTorch and loading the models")
         _job(job_config(config))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from specloop import progress
@@ -31,9 +31,9 @@ class _Row(NamedTuple):
 def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
     """A bar on a terminal, and lines in a log. Both are written between rounds, so they take no time from one."""
     console = Console(stderr=True, soft_wrap=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    columns = TextColumn("{task.description}", markup=False), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_interactive)
-    task = bar.add_task("Decoding", total=total_turns)
+    task = bar.add_task(progress.of_job("Decoding"), total=total_turns)
     if bar.disable:
         progress.begin(f"Decoding {counted(total_turns, 'turn')}")
     bar.start()
@@ -49,7 +49,7 @@ def with_progress(rounds: Iterable[Round], total_turns: int) -> Iterator[Round]:
                 bar.update(task, completed=done, refresh=True)
                 progress.heard()
             elif is_due:
-                progress.say(f"Decoded {done} of {total_turns} turns")
+                progress.say(progress.of_job(f"Decoded {done} of {total_turns} turns"))
             last = now
             yield round
     finally:

@@ -192,15 +192,15 @@ class WandbLogger:
                 raise
             _log.warning("W&B could not be reached, so the run is kept offline: %.200r", error)
             run = wandb.init(mode="offline", **options)
-        sync = f"upload it with `wandb sync {shortest(Path(run.dir).parent)}`"
-        place = f"offline; {sync}" if run.offline else run.url
+        sync = _how_to_upload(Path(run.dir).parent)
+        place = f"offline. {sync}" if run.offline else run.url
         try:
             with _staging_in(folder), run:
                 _fill(run, results, outputs, history, folder, with_text="text" in self._upload)
                 if "weights" in self._upload and results.get("training") and (folder / "drafter").is_dir():
                     run.log_artifact(_checkpoint(folder / "drafter", run.id, options["config"]))
         except TimeoutError:
-            place = f"not all sent within {self._timeout:g} seconds; {sync}"
+            place = f"not all sent within {self._timeout:g} seconds. {sync}"
         print(wrapped(f"W&B run: {place}"))
 
     def _options(self, config: Mapping[str, Any], folder: Path, name: str, group: str | None) -> dict[str, Any]:
@@ -248,6 +248,12 @@ class WandbLogger:
         if self._mode == "online":
             _log.warning("logger.mode=online needs `wandb login`; the run is kept offline")
         return "offline"
+
+
+def _how_to_upload(run_folder: Path) -> str:
+    """The run is in <folder>/wandb/<run>. One command with that whole path would not fit a line."""
+    folder = run_folder.parents[1]
+    return f"To upload it, go to {shortest(folder)} and run `wandb sync {run_folder.relative_to(folder)}`"
 
 
 @contextmanager

@@ -92,7 +92,9 @@ def test_the_answers_do_not_wait_for_a_report_that_hangs_and_then_fails(run, mon
     assert capsys.readouterr().out.count("Lossless: yes.") == 2
 
 
-def test_a_sweeps_job_prints_no_table(run, capsys):
+def test_a_sweeps_job_is_named_in_its_progress_and_prints_no_table(run, capsys):
     run("tree.depth=2,3", sweep=True)
-    printed = capsys.readouterr().out
+    printed, said = capsys.readouterr()
     assert printed.count("Lossless: yes.") == 2 and "Acceptance rate" not in printed
+    assert "[#0 tree.depth=2] Decoding" in said and "[#1 tree.depth=3] Decoding" in said
+    assert "\n#1 : " in printed and all(len(line) <= 80 or "/" in line for line in printed.splitlines())

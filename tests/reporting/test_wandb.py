@@ -1,8 +1,10 @@
 """The real client, offline. `wandb_runs` fails any test in which it opens a connection."""
 
 import os
+import re
 import subprocess
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -45,7 +47,8 @@ def test_config_metrics_and_table_with_no_error_reports(log, monkeypatch, capsys
         ("7", 1, True),
         ("x", 0, True),
     ]
-    assert "wandb sync" in capsys.readouterr().out
+    advice = re.search(r"go to\s+(\S+)\s+and\s+run\s+(`wandb sync (\S+)`)", capsys.readouterr().out)
+    assert list(Path(advice[1], advice[3]).glob("*.wandb")) and len(advice[2]) < 78
     (service,) = (command for command in commands if "wandb-core" in str(command[0]))
     assert "--no-observability" in service
 
