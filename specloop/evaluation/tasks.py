@@ -104,7 +104,7 @@ def score_turn(metrics: Mapping[str, Metric], prompt: Prompt, turn: Turn) -> dic
     return fields
 
 
-def score_output(metrics: dict[str, Metric], prompt: Prompt, output: Output) -> dict[str, float | None]:
+def score_output(metrics: Mapping[str, Metric], prompt: Prompt, output: Output) -> dict[str, float | None]:
     """By metric. None where a built-in one could not read the answer, which counts as 0."""
     scores: dict[str, float | None] = {}
     for name, metric in metrics.items():

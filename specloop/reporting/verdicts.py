@@ -110,7 +110,7 @@ def faster(results: Results) -> Answer:
         rounds = counted(len(results.rounds), "timed round") if results.rounds else "so few timed rounds"
         reason = f"{measured}, but there is no interval from {rounds}. Use more prompts."
         return _answer("unsure", "Cannot tell", reason)
-    figures = f"{speedup:.2f}× (95% interval {ratio_bounds(*interval)})"
+    figures = f"{speedup:.2f}× (95% interval {ratio_bounds(interval[0], interval[1])})"
     if known(length):
         figures += f", at {length:.2f} tokens per step"
     if interval[0] > 1:
