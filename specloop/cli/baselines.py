@@ -1,21 +1,18 @@
 """`experiment=baselines`: the user's method and the usual baselines as one sweep, and then their comparison."""
 
-import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from specloop.cli.config import job_part, parse_override, resolved, swept_keys
+from specloop.cli.config import job_part, parse_override, swept_keys
+from specloop.cli.early_checks import check_early
 from specloop.cli.method_keys import overrides_of, require_methods
 from specloop.cli.narration import is_first_rank, narrated
-from specloop.cli.settings import Settings
 from specloop.cli.sweep import Job, Outcome, Sweep, Task, require_success
-from specloop.core.user_code import isolated_imports
 from specloop.errors import SpecloopError
 from specloop.progress import begin, say, wrapped
 
@@ -47,7 +44,7 @@ def run_baselines(sweep: Sweep, task: Task, compare: Compare) -> None:
         jobs = _named(_planned(sweep))
         # A cluster's nodes may have packages and files that this machine lacks.
         if str(sweep.config.hydra.launcher["_target_"]).endswith(_LOCAL_LAUNCHERS):
-            _check_early(jobs)
+            check_early(jobs)
     outcomes = sweep.launch(jobs, task)
     finished = [outcome for outcome in outcomes if (outcome.folder / "results.json").exists()]
     try:
@@ -259,41 +256,6 @@ def _named(runs: Sequence[_Run]) -> list[Job]:
 def _in_brief(line: str) -> str:
     key, _, value = line.partition("=")
     return re.split(r"[+./@]", key)[-1] + "=" + re.sub(r"[^\w.-]+", "_", value)[-_LONGEST_VALUE:].strip("_")
-
-
-def _check_early(jobs: Sequence[Job]) -> None:
-    """Make the checks that need no target, so that the last method's typo does not wait for the other methods."""
-    from specloop.cli.engine import build_parts  # which imports the command that calls this
-
-    for job in jobs:
-        try:
-            with isolated_imports(Path.cwd(), in_sweep=True):
-                config = resolved(job_part(job.config))
-                Settings(config, ranks=True)
-                build_parts(config)
-                _require_weights("drafter", config["drafter"])
-        except SpecloopError as error:
-            raise SpecloopError(f"{job.name}: {error}") from error
-
-
-def _require_weights(key: str, drafter: dict[str, Any]) -> None:
-    """A job reads a head or a draft model only after it has loaded the target. Look for them now."""
-    from specloop.drafters.checkpoints.files import opened  # imported late, for --help's sake
-
-    for name, part in drafter.items():
-        if isinstance(part, dict) and "_target_" in part:  # of a merged drafter
-            _require_weights(f"{key}.{name}", part)
-    if "load_format" not in drafter or not str(drafter["_target_"]).startswith("specloop."):
-        return
-    if checkpoint := drafter.get("checkpoint"):
-        source = os.path.expanduser(str(checkpoint))  # noqa: PTH111 - pathlib would rewrite a hub id
-        with opened(source, drafter.get("revision"), f"{key}.checkpoint", drafter.get("config_overrides")):
-            return  # opening reads config.json alone
-    model = str(drafter.get("name") or "")
-    has_many_parts = model.rstrip("/").count("/") > 1 and not model.endswith(".gguf")
-    is_path = model.startswith(("/", ".", "~")) or has_many_parts
-    if is_path and not Path(model).expanduser().exists():
-        raise SpecloopError(f"{key}.name: no such file or folder: {model}")
 
 
 def _comparison_arguments(sweep: Sweep, jobs: Sequence[Job], finished: Sequence[Outcome]) -> list[str]:

@@ -92,7 +92,6 @@ class EvaluationJob:
             digests["drafter weights"] = weights
         coming = self._rounds(folder)
         rounds = list(coming) if folder is None else self._recorded(coming, folder, on_progress)
-        doing("Scoring the outputs and computing the intervals")
         findings, online = examine(self._evaluation, rounds, settings.metrics)
         findings += [
             *self._findings,

@@ -15,6 +15,7 @@ from specloop.evaluation.rollout import ReplayEvaluation
 from specloop.evaluation.rounds import Round, in_input_order
 from specloop.evaluation.tasks import Metric, score_turn
 from specloop.findings import Finding
+from specloop.progress import doing
 
 _ONE_PROCESS = {"pipeline": 1, "tensor": 1, "data": 1}
 
@@ -23,11 +24,13 @@ def examine(
     evaluation: LiveEvaluation | ReplayEvaluation, rounds: Sequence[Round], metrics: Mapping[str, Metric]
 ) -> tuple[list[Finding], Online | None]:
     """Add task scores and rejections to the turns. Returns the findings, and what any online training gained."""
+    doing("Scoring the outputs")
     turns = in_input_order(rounds)
     for turn in turns:
         turn.findings.update(score_turn(metrics, evaluation.schedule.prompts[turn.prompt_index], turn))
     online = None
     if isinstance(evaluation, LiveEvaluation):
+        doing("Diagnosing the rejected drafts")
         diagnose(evaluation.engine, evaluation.traced)
         if evaluation.adaptation is not None:
             online = evaluation.adaptation.summary()
@@ -56,6 +59,7 @@ def build_results(
     loading_seconds  what the drafter took to load in an earlier engine.
     mode             as for `summarise`.
     """
+    doing("Computing the intervals")
     draftable = None if engine.drafter is None else engine.drafter.draftable_tokens
     startup_seconds = dict(engine.startup_seconds)
     startup_seconds["drafter"] += loading_seconds
