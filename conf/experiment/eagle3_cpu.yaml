@@ -15,4 +15,4 @@ tree:  # on a CPU every node and level takes time
 train:
   epochs: 2
 data:
-  limit: 12
+  limit: 30

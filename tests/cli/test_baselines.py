@@ -25,7 +25,7 @@ def planned(tmp_path, monkeypatch, own_root_logger):
     """Each job's config, by its folder, from a command whose jobs decode nothing."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    monkeypatch.setattr("specloop.cli.baselines._check_early", lambda jobs: None)
+    monkeypatch.setattr("specloop.cli.baselines.check_early", lambda jobs: None)
 
     def plan(*words):
         configs = {}
