@@ -3,6 +3,10 @@
     python -m experiments.recipe --data question.jsonl --out runs/recipe
 
 The heads are scored by replay, on Spec-Bench's MT-Bench and math_reasoning rows. It resumes in the same --out.
+
+Induction heads and D-PACE are defaults because they raise the acceptance length here. Eagle 3.1's norms and a start
+from the target's first layer lower it, though their published gains are for long runs on large targets. Other taps,
+the LK loss and the wider prompts make no clear difference.
 """
 
 import argparse
