@@ -19,7 +19,7 @@ def test_it_trains_only_when_told_and_a_set_rate_is_taken_as_it_is(run):
     default = shipped_config("train/optimizer/muon")["lr"]
     scaled, chosen = run(*DRAFT, *TRAIN), run(*DRAFT, *TRAIN, f"train.optimizer.lr={default}")
     rates = [each.results["training"]["history"][-1]["learning_rate"] for each in (scaled, chosen)]
-    assert rates == [default / 2, default]
+    assert rates == [default * 8 / 64, default]  # the tiny model's hidden size is 64
     loaded = run("drafter=draft_model", f"drafter.name={scaled.path / 'drafter'}")
     assert loaded.results["training"] is None and not (loaded.path / "drafter").exists()
     assert loaded.tokens == scaled.tokens
