@@ -9,8 +9,7 @@ from specloop.engine import Engine, Output
 from specloop.errors import SpecloopError
 from specloop.evaluation import conditions
 from specloop.evaluation.findings import of_counted_repeats, raised_by
-from specloop.evaluation.likelihood import log_likelihoods
-from specloop.evaluation.live import fidelity_with_drafts
+from specloop.evaluation.live import fidelity_with_drafts, with_likelihoods
 from specloop.evaluation.rounds import NOT_DECODED, Round, Turn
 from specloop.findings import Finding
 from specloop.rollouts.replay_guards import may_remember
@@ -37,7 +36,7 @@ def rounds_of(engine: Engine, outputs: Outputs, plain: Outputs | None) -> tuple[
         )
         findings.append(Finding("unexplained_differences", message))
     if plain is not None and turns[0].fidelity != "identical":
-        turns = [_scored(engine, turn) for turn in turns]
+        turns = [with_likelihoods(engine, turn) for turn in turns]
     return [Round(turns)], [*findings, *conditions.of_turns(engine, turns), *_of_known_prompts(engine, turns)]
 
 
@@ -89,12 +88,6 @@ def _baselines(ours: dict[_Place, Output], plain: dict[_Place, Output]) -> dict[
                 'nothing; leave out plain, or use specloop.evaluate(mode="replay")'
             )
     return copy.deepcopy(plain)
-
-
-def _scored(engine: Engine, turn: Turn) -> Turn:
-    answers = [turn.output.token_ids, turn.baseline.token_ids]
-    ours, plain = log_likelihoods(engine.target, turn.output.prompt_ids, answers)
-    return replace(turn, log_likelihood=ours, baseline_log_likelihood=plain)
 
 
 def _of_known_prompts(engine: Engine, turns: Sequence[Turn]) -> Iterator[Finding]:

@@ -39,6 +39,13 @@ def fidelity_with_drafts(engine: Engine) -> Fidelity:
     return "unproven" if declared == "lossless" and doubted else declared
 
 
+def with_likelihoods(engine: Engine, turn: Turn) -> Turn:
+    """The turn, with the target's log-likelihood of each side's output."""
+    outputs = [turn.output.token_ids, turn.baseline.token_ids]
+    ours, plain = log_likelihoods(engine.target, turn.output.prompt_ids, outputs)
+    return replace(turn, log_likelihood=ours, baseline_log_likelihood=plain)
+
+
 class LiveEvaluation:
     """Decodes prompts speculatively and plainly, in alternation, and yields each timed `Round`.
 
@@ -182,7 +189,7 @@ class LiveEvaluation:
         ]
         if self._check is None:
             doing("Scoring the outputs' log-likelihood")
-            return Round(list(map(self._scored, turns)), ours, plain, cpu_time)
+            return Round([with_likelihoods(self.engine, turn) for turn in turns], ours, plain, cpu_time)
         doing("Checking that the outputs are lossless")
         found = self._check(traced(questions, 0), ours.outputs, baselines, kv_tokens=ours.treatment.kv_tokens)
         for turn in turns:
@@ -191,11 +198,6 @@ class LiveEvaluation:
         checked = zip(turns, found, strict=True)
         turns = [replace(turn, check=check, divergence=parts) for turn, (check, parts) in checked]
         return Round(turns, ours, plain, cpu_time)
-
-    def _scored(self, turn: Turn) -> Turn:
-        outputs = [turn.output.token_ids, turn.baseline.token_ids]
-        ours, plain = log_likelihoods(self.engine.target, turn.output.prompt_ids, outputs)
-        return replace(turn, log_likelihood=ours, baseline_log_likelihood=plain)
 
     def _remind_drafter(self, questions: Sequence[Question], round: Round) -> None:
         """What a drafter learnt from a round went with the interrupted process. A replay teaches it again."""
