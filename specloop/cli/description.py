@@ -190,7 +190,9 @@ def _kept_otherwise(part: Any) -> dict[str, Any]:
         return _of_head(part)
     if (recorded := held.get("specloop_configuration")) is not None:  # a user's trainable drafter
         return {"checkpoint": recorded.checkpoint, **recorded.arguments}
-    return {"layers": held["_layers"]} if "_layers" in held else {}  # `LayerSkip.layers` are those that it chose
+    if "_layers" in held:  # `LayerSkip`'s argument; its public `layers` are the layers that it chose
+        return {"layers": held["_layers"]}
+    return {}
 
 
 def _of_head(drafter: Any) -> dict[str, Any]:

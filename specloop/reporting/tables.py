@@ -30,13 +30,12 @@ def tables_of(results: Results) -> list[Table]:
 def _metrics(results: Results) -> Table:
     rows = []
     for key, label, form in _metric_labels(results):
+        sides = (key, f"baseline_{key}")
         if key in SPEEDUPS and results.against_speedup:
             rows.append((label, [Cell(in_brief(results.against_speedup)), Cell("")]))
-        elif any(known(results.metrics.get(side)) for side in (key, f"baseline_{key}")):
-            sides = (key, f"baseline_{key}")
-            rows.append(
-                (label, [_cell(results.metrics.get(side), results.intervals.get(side), form) for side in sides])
-            )
+        elif any(known(results.metrics.get(side)) for side in sides):
+            cells = [_cell(results.metrics.get(side), results.intervals.get(side), form) for side in sides]
+            rows.append((label, cells))
         if answers := results.answers.get(key):
             scored = f"{label}: of {answers.scored} answers"
             rows.append((f"{scored}, cut at the length limit", _counts(answers.cut, answers.baseline_cut)))
